@@ -1,0 +1,1 @@
+"""Groups of workers: in this process, forked, on Ray or under torchrun."""

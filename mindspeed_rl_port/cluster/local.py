@@ -1,0 +1,48 @@
+"""A group of one rank, in this process."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_rl_port.cluster.group import (
+    LOOPBACK_ENVIRONMENT,
+    Factory,
+    WorkerGroup,
+    environment,
+    file_store,
+)
+
+
+class LocalGroup(WorkerGroup):
+    """Calls its worker directly: nothing is copied, and exceptions pass through."""
+
+    size = 1
+
+    def __init__(self, factory: Factory) -> None:
+        assert not dist.is_initialized(), "a process holds one group at a time"
+        with ExitStack() as cleanup:
+            cleanup.enter_context(environment({**LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
+            init_method = cleanup.enter_context(file_store())
+            cleanup.callback(_leave_process_group)
+            self._worker = factory(0, 1, init_method)
+            cleanup.callback(self._close_worker)
+            self._cleanup = cleanup.pop_all()
+
+    def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
+        (args,) = args_per_rank
+        return [getattr(self._worker, method)(*args)]
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _close_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        worker.close()
+
+
+def _leave_process_group() -> None:
+    # A factory that fails half way leaves its process group behind, which would refuse the next one.
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,41 @@
+"""Ranks reached through multiprocessing connections."""
+
+import pickle
+from abc import abstractmethod
+from collections.abc import Collection
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from mindspeed_rl_port.cluster.remote import Failure, Rank, RemoteGroup
+
+
+def answer_until_closed(rank: Rank, connection: Connection) -> None:
+    with connection, suppress(EOFError, ConnectionError):
+        while True:
+            connection.send_bytes(rank.answer(connection.recv_bytes()))
+
+
+class PipeGroup(RemoteGroup):
+    """A subclass fills `_connections`, in rank order, as it starts the ranks."""
+
+    _connections: list[Connection]
+
+    @abstractmethod
+    def _cause_of_death(self, rank: int) -> str:
+        """What is known about a rank whose connection has closed."""
+
+    def _send(self, rank: int, request: bytes) -> None:
+        with suppress(ConnectionError):  # _receive reports a dead rank
+            self._connections[rank].send_bytes(request)
+
+    def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
+        ready = wait([self._connections[rank] for rank in ranks], timeout_s)
+        return {rank: self._read(rank) for rank in ranks if self._connections[rank] in ready}
+
+    def _read(self, rank: int) -> Any:
+        try:
+            reply = self._connections[rank].recv_bytes()
+        except (EOFError, OSError):
+            return Failure.of_death(rank, self._cause_of_death(rank))
+        return pickle.loads(reply)

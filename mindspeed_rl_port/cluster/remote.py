@@ -1,0 +1,129 @@
+"""Calls to ranks outside the controller's thread, and the choice of the error to show when some fail."""
+
+import pickle
+import re
+import time
+import traceback
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
+from mindspeed_rl_port.errors import RunError, UserError
+
+START = "start"
+CLOSE_TIMEOUT_S = 60.0
+# How long an error that only says "my peer is gone" waits for news of that peer.
+ROOT_CAUSE_WAIT_S = 3.0
+PEER_IS_GONE = re.compile(r"(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.I)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The reply of a rank that raised or died."""
+
+    error: UserError | RunError
+    blames_peer: bool = False
+
+    @staticmethod
+    def of_exception(rank: int, error: Exception) -> "Failure":
+        if isinstance(error, UserError | RunError):
+            return Failure(error)
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        return Failure(RunError(f"Rank {rank} failed:\n{trace}"), bool(PEER_IS_GONE.search(str(error))))
+
+    @staticmethod
+    def of_death(rank: int, cause: str) -> "Failure":
+        return Failure(RunError(f"Rank {rank} died: {cause}"))
+
+
+class Rank:
+    """The far end of a group. A rank that raises stays alive, so its peers add no errors of their own."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._worker: Any = None
+
+    def answer(self, request: bytes) -> bytes:
+        # Plain pickle copies tensors; multiprocessing's would move them into shared memory.
+        try:
+            return pickle.dumps(self._run(*pickle.loads(request)))
+        except Exception as error:
+            return pickle.dumps(Failure.of_exception(self._rank, error))
+
+    def _run(self, method: str, args: tuple[Any, ...]) -> Any:
+        if self._worker is not None:
+            return getattr(self._worker, method)(*args)
+        assert method == START
+        factory, size, init_method = args
+        self._worker = factory(self._rank, size, init_method)
+        return None
+
+
+class RemoteGroup(WorkerGroup):
+    """A subclass starts the ranks and carries bytes to and from them."""
+
+    def __init__(self, factory: Factory, size: int, timeout_s: float | None = None) -> None:
+        self.size = size
+        self._timeout_s = timeout_s
+        self._in_step = False
+        with ExitStack() as cleanup:
+            init_method = self._start_ranks(cleanup)
+            self._exchange(START, [(factory, size, init_method)] * size, timeout_s)
+            self._cleanup = cleanup.pop_all()
+
+    @abstractmethod
+    def _start_ranks(self, cleanup: ExitStack) -> str:
+        """Start a Rank for each rank, tell cleanup how to end them, and return their init_method."""
+
+    @abstractmethod
+    def _send(self, rank: int, request: bytes) -> None:
+        """Hand over a request without waiting for its reply."""
+
+    @abstractmethod
+    def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
+        """Wait for some of these ranks' replies, a Failure for a dead one. Empty when the time is up."""
+
+    def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
+        assert len(args_per_rank) == self.size, f"{len(args_per_rank)} argument lists for {self.size} ranks"
+        assert self._in_step, "this group is closed, or an earlier call failed"
+        return self._exchange(method, args_per_rank, self._timeout_s)
+
+    def close(self) -> None:
+        with self._cleanup:
+            # After a failure some ranks may be stuck in a collective, and can only be ended.
+            if self._in_step:
+                self._exchange("close", [()] * self.size, CLOSE_TIMEOUT_S)
+                self._in_step = False
+
+    def _exchange(
+        self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
+    ) -> list[Any]:
+        self._in_step = False
+        for rank, args in enumerate(args_per_rank):
+            self._send(rank, pickle.dumps((method, args)))
+        results = self._collect(method, timeout_s)
+        self._in_step = True
+        return results
+
+    def _collect(self, method: str, timeout_s: float | None) -> list[Any]:
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        replies: dict[int, Any] = {}
+        symptom: Failure | None = None
+        while pending := [rank for rank in range(self.size) if rank not in replies]:
+            arrived = self._receive(pending, None if deadline is None else deadline - time.monotonic())
+            if not arrived:
+                break
+            replies |= arrived
+            for failure in (arrived[rank] for rank in sorted(arrived) if isinstance(arrived[rank], Failure)):
+                if not failure.blames_peer:
+                    raise failure.error
+                if symptom is None:
+                    symptom, deadline = failure, time.monotonic() + ROOT_CAUSE_WAIT_S
+        if symptom is not None:
+            raise symptom.error
+        if pending:
+            raise RunError(f"Ranks {pending} did not finish `{method}` within {timeout_s:g} s.")
+        return [replies[rank] for rank in range(self.size)]

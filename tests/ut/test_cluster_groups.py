@@ -1,0 +1,153 @@
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mindspeed_rl_port.cluster.forked import ForkedGroup
+from mindspeed_rl_port.cluster.group import import_path
+from mindspeed_rl_port.cluster.local import LocalGroup
+from mindspeed_rl_port.errors import RunError, UserError
+
+
+class Worker:
+    def __init__(self, rank, world_size, init_method, closed_in=None, refuse_on=None):
+        self.rank, self.init_method, self.closed_in = rank, init_method, closed_in
+        dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
+        dist.barrier()
+        if rank == refuse_on:
+            raise UserError("no such model")
+
+    def total(self, value):
+        tensor = torch.tensor(value)
+        dist.all_reduce(tensor)
+        return self.rank, tensor
+
+    def place(self):
+        return {
+            "pid": os.getpid(),
+            "threads": torch.get_num_threads(),
+            "init_method": self.init_method,
+            "cwd": os.getcwd(),
+            "env": dict(os.environ),
+        }
+
+    def fail(self, rank, error):
+        """One rank raises, or dies if there is no error, while the others wait for it."""
+        if self.rank != rank:
+            dist.barrier()
+        elif error is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        else:
+            raise error
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def close(self):
+        dist.destroy_process_group()
+        if self.closed_in:
+            Path(self.closed_in, str(self.rank)).touch()
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def survivors(pids, patience_s=30):
+    deadline = time.monotonic() + patience_s
+    while (pids := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return pids
+
+
+def test_local_group_runs_here_and_can_be_opened_again(tmp_path):
+    before = dict(os.environ)
+    for _ in range(2):
+        with LocalGroup(functools.partial(Worker, closed_in=tmp_path)) as group:
+            assert group.call_all("total", 3) == [(0, 3)]
+            (place,) = group.call_all("place")
+            assert (place["pid"], place["env"]["LOCAL_RANK"]) == (os.getpid(), "0")
+            with pytest.raises(KeyError):
+                group.call_all("fail", 0, KeyError("x"))
+        (tmp_path / "0").unlink()
+    assert dict(os.environ) == before
+
+
+def test_local_group_opens_after_one_that_failed_to_start():
+    with pytest.raises(UserError):
+        LocalGroup(functools.partial(Worker, refuse_on=0))
+    with LocalGroup(Worker) as group:
+        assert group.call_all("total", 1) == [(0, 1)]
+
+
+def test_forked_ranks_run_together_and_leave_nothing(tmp_path, monkeypatch):
+    ForkedGroup(Worker, 1).close()
+    monkeypatch.setenv("SET_AFTER_THE_FIRST_GROUP", "yes")
+    with ForkedGroup(functools.partial(Worker, closed_in=tmp_path), 8) as group:
+        assert group.call("total", [(rank,) for rank in range(8)]) == [(rank, 28) for rank in range(8)]
+        places = group.call_all("place")
+    group.close()
+    assert [place["env"]["LOCAL_RANK"] for place in places] == list("01234567")
+    assert {(place["threads"], place["env"]["SET_AFTER_THE_FIRST_GROUP"]) for place in places} == {(1, "yes")}
+    assert sorted(path.name for path in tmp_path.iterdir()) == list("01234567")
+    assert not survivors([place["pid"] for place in places], patience_s=0)
+    assert not Path(places[0]["init_method"].removeprefix("file://")).parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "message"),
+    [
+        (UserError("bad row"), UserError, "^bad row$"),
+        (RunError("disk full"), RunError, "^disk full$"),
+        (ValueError("odd"), RunError, r"(?s)^Rank 2 failed:\nTraceback.*in fail.*ValueError: odd$"),
+        (None, RunError, r"^Rank 2 died: killed by SIGKILL\.$"),
+    ],
+)
+def test_the_root_error_is_raised_while_peers_wait_in_a_collective(error, kind, message):
+    with ForkedGroup(Worker, 3) as group:
+        pids = [place["pid"] for place in group.call_all("place")]
+        with pytest.raises(kind, match=message):
+            group.call_all("fail", 2, error)
+    assert not survivors(pids, patience_s=0)
+
+
+def test_a_lost_peer_is_reported_only_when_no_other_cause_turns_up():
+    lost = RuntimeError("Connection closed by peer")
+    with ForkedGroup(Worker, 2) as group, pytest.raises(UserError, match="the cause"):
+        group.call("fail", [(0, lost), (1, UserError("the cause"))])
+    with ForkedGroup(Worker, 1) as group, pytest.raises(RunError, match="closed by peer"):
+        group.call_all("fail", 0, lost)
+
+
+def test_an_error_in_the_factory_is_raised():
+    with pytest.raises(UserError, match="no such model"):
+        ForkedGroup(functools.partial(Worker, refuse_on=1), 2)
+
+
+def test_a_call_past_its_timeout_names_the_late_ranks():
+    with ForkedGroup(Worker, 2, timeout_s=2) as group, pytest.raises(RunError, match=r"\[1\].*`sleep`"):
+        group.call("sleep", [(0,), (600,)])
+
+
+@pytest.mark.slow
+def test_busy_ranks_end_with_a_killed_parent():
+    script = f"""
+from {__name__} import ForkedGroup, Worker
+group = ForkedGroup(Worker, 2)
+print(*[place["pid"] for place in group.call_all("place")], flush=True)
+group.call_all("sleep", 600)
+"""
+    env = {**os.environ, "PYTHONPATH": import_path()}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=env) as parent:
+        pids = [int(pid) for pid in parent.stdout.readline().split()]
+        parent.kill()
+    assert len(pids) == 2
+    assert not survivors(pids)
