@@ -1,0 +1,154 @@
+"""Every key that a section accepts: a schema field, a hint with no effect, or a feature that we refuse.
+
+Nested keys are dotted here (`sampling_config.top_k`). To honour a key, move it from a table to the schema.
+"""
+
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from mindspeed_rl_port.config.fields import Section
+from mindspeed_rl_port.config.schema import ROLE_SECTIONS, GenerateConfig, RLConfig, RoleConfig
+
+SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
+SECTIONS = (
+    SHARED,
+    *ROLE_SECTIONS.values(),
+    "rl_config",
+    "generate_config",
+    "profiler_config",
+    "msprobe_config",
+)
+
+_HINTS = {
+    SHARED: """
+        accumulate_allreduce_grads_in_fp32 algorithm attention_softmax_in_fp32 coc_fused_kernel coc_mode
+        coc_parallel_num distributed_backend do_sample enable_high_availability finetune
+        full_shuffle_instruction_dataset gemm_gradient_accumulation_fusion initial_loss_scale
+        is_instruction_dataset is_pairwise_dataset log_interval log_throughput lora_alpha lora_ckpt_filter
+        lora_fusion lora_r moe_alltoall_overlap_comm moe_grouped_gemm moe_permutation_async_comm
+        moe_token_dispatcher_type no_bias_dropout_fusion no_check_for_nan_in_loss_and_grad
+        no_gradient_accumulation_fusion no_load_optim no_load_rng no_masked_softmax_fusion no_save_optim
+        no_save_rng no_shared_storage npu_deterministic num_workers pad_to_multiple_of prompt_type_path
+        reuse_fp32_param save_interval shape_order tokenizer_not_use_fast tokenizer_padding_side
+        transformer_impl use_ascend_coc use_cp_send_recv_overlap use_flash_attn
+        use_fused_moe_token_permute_and_unpermute use_fused_ring_attention_update use_fused_rmsnorm
+        use_fused_rotary_pos_emb use_fused_swiglu use_kv_cache use_mcore_models use_tp_pp_dp_mapping""",
+    "rl_config": """
+        actor_image_embeds_dispatch_size actor_logprob_dispatch_size actor_rollout_dispatch_size
+        actor_update_dispatch_size adv_dispatch_size advantage_whiten async_engine blocking
+        critic_update_dispatch_size critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size
+        guarantee_order hccl_buffersize kl_dispatch_size log_max_throughput max_parallel_calls max_tool_calls
+        max_tool_response_length max_total_response_length num_cpus_for_local_task
+        num_cpus_for_placement_group num_samples_per_step ref_dispatch_size require_max_age_all_finished
+        reward_dispatch_size runtime_env_path swanlab_exp_name swanlab_mode swanlab_project swanlab_save_dir
+        tool_config_path tool_parser_format tool_response_truncate_side tp_split_expert
+        transfer_queue_data_shard_num transfer_queue_data_shard_port_base use_dp_batch_balance
+        vit_forward_micro_batch_size vit_resource.num_npus wandb_exp_name wandb_project wandb_save_dir
+        zmq_communication""",
+    "generate_config": """
+        ascend_scheduler_config_enabled data_parallel_size enable_expert_parallel enable_prefix_caching
+        enforce_eager eplb_token_collects eplb_token_save_path expert_map_path gpu_memory_utilization
+        infer_expert_parallel_size infer_pipeline_parallel_size infer_tensor_parallel_size
+        limit_mm_image_per_prompt limit_mm_video_per_prompt num_scheduler_steps offload_train_grad
+        offload_train_optimizer offload_train_param sampling_config.detokenize sampling_config.logprobs
+        tokenizer_name_or_path torchair_graph""",
+    "profiler_config": """
+        integrated.profile_analysis integrated.profile_export_type integrated.profile_level
+        integrated.profile_ranks integrated.profile_record_shapes integrated.profile_save_path
+        integrated.profile_step_end integrated.profile_step_start integrated.profile_with_cpu
+        integrated.profile_with_memory integrated.profile_with_module integrated.profile_with_npu
+        integrated.stage""",
+    "msprobe_config": """
+        actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
+        reference_dump step_end step_start token_range_end token_range_start""",
+}
+HINTS = {space: frozenset(names.split()) for space, names in _HINTS.items()}
+
+
+class Refusal(NamedTuple):
+    feature: str
+    allowed: tuple[Any, ...] = (False,)  # besides leaving the key out
+
+
+REFUSALS = {
+    SHARED: {
+        "ai_framework": Refusal("a framework other than PyTorch", ()),
+        "attention_dropout": Refusal("attention dropout", (0,)),
+        "dataloader_type": Refusal("another data loader", ("single",)),
+        "load_checkpoint_loosely": Refusal("loading a checkpoint with missing weights"),
+        "lora_target_modules": Refusal("LoRA", ()),
+        "mm_model": Refusal("multimodal training", ()),
+        "optimizer": Refusal("an optimizer other than AdamW", ("adam", "adamw")),
+        "pretrained_checkpoint": Refusal("a second source of weights beside `load`", ()),
+        "prompt_type": Refusal("a named prompt template", ("empty",)),
+        "refer_model_iter": Refusal("choosing the reference's iteration", (1,)),
+        "resume": Refusal("this way to resume", ("auto", "never")),
+        "skip_train": Refusal("skipping training"),
+        "swap_attention": Refusal("swapping activations to the host"),
+        "swap_optimizer": Refusal("swapping optimizer state to the host"),
+        "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
+        "vocab_extra_ids": Refusal("adding tokens to the vocabulary", (0,)),
+    },
+    "rl_config": {
+        "colocate_actor_and_vit": Refusal("multimodal training"),
+        "is_multimodal": Refusal("multimodal training"),
+        "multi_turn_enable": Refusal("tool use"),
+        "partial_rollout_max_split": Refusal("partial rollout", (1,)),
+        "reuse_image_embeds": Refusal("multimodal training"),
+        "share_backbone": Refusal("LoRA"),
+        "use_swanlab": Refusal("logging to SwanLab"),
+        "use_wandb": Refusal("logging to wandb"),
+    },
+    "generate_config": {"backend": Refusal("this rollout backend", ("auto", "builtin"))},
+    "profiler_config": {
+        "integrated.mstx": Refusal("the profiler"),
+        "integrated.profile": Refusal("the profiler"),
+    },
+    "msprobe_config": {"msprobe": Refusal("msprobe")},
+}
+
+
+def _dotted_fields(model: type[Section]) -> frozenset[str]:
+    keys: set[str] = set()
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, Section):
+            keys.update(f"{name}.{inner}" for inner in _dotted_fields(type(field.default)))
+        else:
+            keys.add(name)
+    return frozenset(keys)
+
+
+FIELDS = {
+    SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | {"model", "stage"},
+    "rl_config": _dotted_fields(RLConfig),
+    "generate_config": _dotted_fields(GenerateConfig),
+    "profiler_config": frozenset[str](),
+    "msprobe_config": frozenset[str](),
+}
+KNOWN = {space: FIELDS[space] | HINTS[space] | set(REFUSALS[space]) for space in FIELDS}
+
+
+def key_space(section: str) -> str:
+    return section if section in KNOWN else SHARED
+
+
+def canonical(key: str) -> str:
+    """Hyphens equal underscores, and num_gpus equals num_npus."""
+    return ".".join("num_npus" if part == "num_gpus" else part for part in key.replace("-", "_").split("."))
+
+
+def suggestion(section: str, key: str) -> str:
+    """Where a key that `section` does not know belongs, or the nearest key."""
+    spaces = sorted(KNOWN, key=lambda space: space != key_space(section))
+    places = [(known, space) for space in spaces for known in sorted(KNOWN[space])]
+    for known, space in places:
+        if key == known or known.startswith(f"{key}."):
+            return f"It belongs at {space}.{known}."
+    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1, cutoff=0.8):
+        return f"Did you mean {section}.{nearest[0]}?"
+    leaves = {known.rpartition(".")[2]: f"{space}.{known}" for known, space in reversed(places)}
+    if nearest := get_close_matches(key.rpartition(".")[2], leaves, n=1, cutoff=0.85):
+        return f"Did you mean {leaves[nearest[0]]}?"
+    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1):
+        return f"Did you mean {section}.{nearest[0]}?"
+    return "docs/configuration.md lists the keys."

@@ -1,0 +1,85 @@
+"""From a config's name and overrides, or from a dict, to a resolved Config. Neither runs the rules."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mindspeed_rl_port.config import files
+from mindspeed_rl_port.config.keys import SHARED, canonical
+from mindspeed_rl_port.config.resolve import Resolver
+from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
+from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
+from mindspeed_rl_port.errors import UserError
+
+
+def load_config(
+    name: str,
+    config_dir: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    algorithm: str | None = None,
+) -> Config:
+    """Load NAME.yaml from `config_dir` or the shipped presets. `algorithm`, if given, beats `stage`."""
+    folders = files.search_path(config_dir)
+    is_path = name.endswith(".yaml") and "/" in name and Path(name).is_file()
+    file = Path(name).resolve() if is_path else files.find(name, folders, "config")
+    tables = to_tables(files.read(file, folders))
+    edits = _parse_overrides(overrides, tables)
+    _add_blocks(tables, edits, folders)
+    apply_overrides(tables, edits)
+    check_keys(tables)
+    with files.reading(file):
+        tables = to_tables(files.interpolate(_nest(tables)))
+    _add_blocks(tables, {}, folders)  # a block's name may itself be an interpolation
+    return Resolver(tables).config(algorithm, file.stem, str(file))
+
+
+def config_from_dict(sections: Mapping[str, Any], algorithm: str | None = None) -> Config:
+    """The Config that a file with these sections would give."""
+    tables = to_tables(sections)
+    _add_blocks(tables, {}, files.search_path(None))
+    check_keys(tables)
+    return Resolver(tables).config(algorithm, "config", "")
+
+
+def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
+    edits: Tables = {}
+    for override in overrides:
+        path, equals, text = override.lstrip("+").partition("=")
+        if path.startswith("~"):  # Hydra's way to remove a key
+            path, equals, text = path[1:], "=", "null"
+        if not equals or path == "model":
+            example = f"{SHARED}.model={text}" if equals else "rl_config.epochs=2"
+            raise UserError(f"Override {override}: write section.key=value, such as {example}.")
+        with files.reading(f"override {override}"):
+            nested = files.parse_value(text)
+        section, *keys = path.split(".")
+        if len(keys) == 2 and canonical(keys[0]) == "map_keys":  # one entry joins those already there
+            earlier = {**tables.get(section, {}), **edits.get(section, {})}.get("map_keys")
+            nested = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): nested}
+        for key in reversed(keys):
+            nested = {key: nested}
+        for name, table in to_tables({section: nested}).items():
+            edits.setdefault(name, {}).update(table)
+    return edits
+
+
+def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
+    """Read each selected or edited block that the `defaults` list did not bring."""
+    apply_overrides(tables, {name: {"model": t["model"]} for name, t in edits.items() if "model" in t})
+    selected = {block_name(tables, section) for section in ROLE_SECTIONS.values()}
+    edited = {section.removeprefix("model.") for section in edits if section.startswith("model.")}
+    for name in sorted(str(name) for name in selected | edited if name):
+        if f"model.{name}" not in tables and "${" not in name:
+            tables |= to_tables({"model": {name: files.read_block(name, folders)}})
+
+
+def _nest(tables: Tables) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for section, table in tables.items():
+        for key, value in table.items():
+            *parents, leaf = *section.split(".", 1), *key.split(".")
+            node = nested
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[leaf] = value
+    return nested

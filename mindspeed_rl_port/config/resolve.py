@@ -1,0 +1,229 @@
+"""Merge checked sections into a Config, and fill in the defaults that depend on other keys."""
+
+import os
+from typing import Any, TypeVar, cast, get_args
+
+from pydantic import ValidationError
+
+from mindspeed_rl_port.config.fields import Section
+from mindspeed_rl_port.config.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
+from mindspeed_rl_port.config.schema import (
+    OFFLINE_ALGORITHMS,
+    OFFLINE_SEQ_LENGTH,
+    ROLE_RESOURCES,
+    ROLE_SECTIONS,
+    Algorithm,
+    CommonRLSettings,
+    Config,
+    GenerateConfig,
+    Resource,
+    RLConfig,
+    RoleConfig,
+    RunSettings,
+)
+from mindspeed_rl_port.config.sections import Table, Tables, block_name, fail_on, show
+from mindspeed_rl_port.errors import UserError
+
+S = TypeVar("S", bound=Section)
+_UNSET: tuple[Any, ...] = (None, "", [])
+_DTYPE_ALIASES = {
+    "auto": None,
+    "bf16": "bfloat16",
+    "half": "float16",
+    "fp16": "float16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+def torchrun_world_size() -> int | None:
+    """None unless this process was started by torchrun."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def _with(section: S, **changes: Any) -> S:
+    return section.model_copy(update=changes)
+
+
+def _with_defaults(section: S, **defaults: Any) -> S:
+    return _with(section, **{key: defaults[key] for key in defaults.keys() - section.model_fields_set})
+
+
+def _refusal(place: str, value: Any, feature: str, allowed: tuple[Any, ...]) -> str:
+    other = f", or set it to {' or '.join(show(item) for item in allowed)}" if allowed else ""
+    return f"{place}={show(value)}: {feature} is not supported. Remove the key{other}."
+
+
+class Resolver:
+    """Reads only the sections that the run uses, so a role that it lacks raises nothing."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.hints: list[str] = []
+        self.warnings: list[str] = []
+
+    def config(self, algorithm: str | None, name: str, source: str) -> Config:
+        self.algorithm = self._algorithm(algorithm)
+        offline = self.algorithm in OFFLINE_ALGORITHMS
+        actor = _with_defaults(self._role("actor"), save=f"runs/{name}")
+        actor = _with_defaults(actor, load=actor.tokenizer_name_or_path, tokenizer_name_or_path=actor.load)
+        if offline:
+            actor = _with_defaults(actor, seq_length=OFFLINE_SEQ_LENGTH)
+        generate = self._generate(actor)
+        rl = self._rl(actor, generate)
+        for section in ("profiler_config", "msprobe_config"):
+            self._honoured(section)
+
+        roles = self._place(self._roles(actor, rl), rl)
+        trained = [role for name, role in roles.items() if name in ("actor", "critic")]
+        exact = not any(role.hidden_dropout or role.moe_aux_loss_coeff for role in trained)
+        resources = {ROLE_RESOURCES[name]: Resource(num_npus=role.num_ranks) for name, role in roles.items()}
+        if offline:
+            self._note_on_policy_keys()
+        return Config(
+            algorithm=self.algorithm,
+            actor=roles["actor"],
+            ref=roles.get("ref"),
+            critic=roles.get("critic"),
+            reward=roles.get("reward"),
+            rl=_with(_with_defaults(rl, share_prompt=exact), **resources),
+            generate=generate,
+            source=source,
+            hints=tuple(sorted(set(self.hints))),
+            warnings=tuple(self.warnings),
+        )
+
+    def _algorithm(self, launched_as: str | None) -> Algorithm:
+        stage = {**self.tables.get(SHARED, {}), **self.tables.get("actor_config", {})}.get("stage")
+        stated = str(stage).removeprefix("ray_") if stage else None
+        for name in (stated, launched_as):
+            if name and name not in get_args(Algorithm):
+                raise UserError(
+                    f"{SHARED}.stage={stage or name}: use ray_grpo, ray_dapo, ray_ppo, dpo or sft."
+                )
+        if stated and launched_as and stated != launched_as:
+            self.warnings.append(f"The config's stage is {stage}, but this script runs {launched_as}.")
+        return cast(Algorithm, launched_as or stated or "grpo")
+
+    def _honoured(self, *sections: str) -> dict[str, tuple[str, Any]]:
+        """Merge sections, lowest first, into {schema key: (place, value)}. Sets hints aside."""
+        space = key_space(sections[-1])
+        merged = {
+            key: (f"{section}.{key}", value)
+            for section in sections
+            for key, value in self.tables.get(section, {}).items()
+        }
+        stated = {key: entry for key, entry in merged.items() if entry[1] not in _UNSET}
+        fail_on(
+            [
+                _refusal(*stated[key], *refusal)
+                for key, refusal in REFUSALS[space].items()
+                if key in stated and stated[key][1] not in refusal.allowed
+            ]
+        )
+        if space not in ("profiler_config", "msprobe_config"):  # settings of a tool that is switched off
+            self.hints += stated.keys() & HINTS[space]
+        return {key: entry for key, entry in stated.items() if key in FIELDS[space] - {"model", "stage"}}
+
+    def _build(self, model: type[S], *sections: str) -> S:
+        stated = self._honoured(*sections)
+        nested: Table = {}
+        for key, (_, value) in stated.items():
+            outer, _, inner = key.rpartition(".")
+            (nested.setdefault(outer, {}) if outer else nested)[inner] = value
+        try:
+            return model.model_validate(nested)
+        except ValidationError as error:
+            reasons: dict[str, list[str]] = {}
+            for problem in error.errors():
+                path = ".".join(map(str, problem["loc"]))
+                place, value = next(stated[key] for key in stated if f"{path}.".startswith(f"{key}."))
+                reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+                reasons.setdefault(f"{place}={show(value)}", []).append(reason)
+            lines = [f"{place}: {', or '.join(dict.fromkeys(found))}." for place, found in reasons.items()]
+            raise UserError("\n".join(lines)) from None
+
+    def _role(self, name: str) -> RoleConfig:
+        section = ROLE_SECTIONS[name]
+        role = self._build(RoleConfig, f"model.{block_name(self.tables, section)}", SHARED, section)
+        return _with(role, sequence_parallel=role.sequence_parallel and role.tensor_model_parallel_size > 1)
+
+    def _states(self, section: str, key: str) -> bool:
+        return self.tables.get(section, {}).get(key) not in _UNSET
+
+    def _roles(self, actor: RoleConfig, rl: RLConfig) -> dict[str, RoleConfig]:
+        roles = {"actor": actor}
+        on_policy = self.algorithm not in OFFLINE_ALGORITHMS
+        if self.algorithm == "dpo" or (on_policy and rl.init_kl_coef > 0):
+            load = actor.ref_model or rl.integrated_mode_config.ref_model_load_path or actor.load
+            own_layout = self.tables.get("ref_config")
+            roles["ref"] = self._other_role("ref", actor, load) if own_layout else _with(actor, load=load)
+        if self.algorithm == "ppo":
+            roles["critic"] = self._other_role("critic", actor, actor.load)
+        if on_policy and self.tables.get("reward_config"):
+            load = self.tables["reward_config"].get("tokenizer_name_or_path") or ""
+            roles["reward"] = self._other_role("reward", actor, str(load))
+        self.hints += [s for name, s in ROLE_SECTIONS.items() if name not in roles and self.tables.get(s)]
+        return roles
+
+    def _other_role(self, name: str, actor: RoleConfig, default_load: str) -> RoleConfig:
+        section = ROLE_SECTIONS[name]
+        role = self._role(name)
+        run = {key: getattr(actor, key) for key in RunSettings.model_fields}
+        differing = [key for key in run if self._states(section, key) and getattr(role, key) != run[key]]
+        if "save" in differing:
+            self.hints.append(f"{section}.save")
+        fail_on(
+            [
+                f"{section}.{key}={show(getattr(role, key))}: the whole run has one {key}, "
+                f"now {show(run[key])}. Set it in {SHARED} only."
+                for key in differing
+                if key != "save"
+            ]
+        )
+        load = role.load if self._states(section, "load") else default_load
+        tokenizer = actor.tokenizer_name_or_path if load == actor.load else load
+        return _with(_with_defaults(role, tokenizer_name_or_path=tokenizer), load=load, **run)
+
+    def _place(self, roles: dict[str, RoleConfig], rl: RLConfig) -> dict[str, RoleConfig]:
+        actor_ranks = rl.actor_resource.num_npus or torchrun_world_size() or roles["actor"].ranks_per_replica
+        placed = {}
+        for name, role in roles.items():
+            default = actor_ranks if name == "actor" or rl.use_integrated_worker else role.ranks_per_replica
+            placed[name] = _with(role, num_ranks=getattr(rl, ROLE_RESOURCES[name]).num_npus or default)
+        return placed
+
+    def _generate(self, actor: RoleConfig) -> GenerateConfig:
+        table = self.tables.setdefault("generate_config", {})
+        if str(table.get("dtype")) in _DTYPE_ALIASES:
+            table["dtype"] = _DTYPE_ALIASES[table["dtype"]]
+        generate = self._build(GenerateConfig, "generate_config")
+        generate = _with_defaults(generate, dtype="bfloat16" if actor.bf16 else "float32")
+        return _with(generate, sampling_config=_with_defaults(generate.sampling_config, seed=actor.seed))
+
+    def _rl(self, actor: RoleConfig, generate: GenerateConfig) -> RLConfig:
+        rl = self._build(RLConfig, "rl_config")
+        rl = _with_defaults(
+            rl,
+            token_level_loss=rl.policy_loss != "gspo" or self.algorithm in OFFLINE_ALGORITHMS,
+            verifier_weight=(1.0,) * len(rl.verifier_function),
+            rollout_max_tokens=generate.sampling_config.max_tokens,
+            filter_groups_metric=rl.verifier_function[0],
+            filter_groups_train_batch_size=actor.global_batch_size,
+        )
+        if self.algorithm == "dapo":
+            rl = _with_defaults(rl, init_kl_coef=0.0)
+        if self.algorithm == "ppo":
+            rl = _with_defaults(rl, adv_estimator="gae")
+        if self.algorithm == "ppo" and not rl.use_kl_in_reward:
+            if rl.init_kl_coef and self._states("rl_config", "init_kl_coef"):
+                self.warnings.append("PPO applies init_kl_coef only with rl_config.use_kl_in_reward=true.")
+            rl = _with(rl, init_kl_coef=0.0)
+        batch = rl.filter_groups_train_batch_size if rl.filter_groups_enable else actor.global_batch_size
+        return _with(rl, mini_batch_size=min(rl.mini_batch_size or batch, batch))
+
+    def _note_on_policy_keys(self) -> None:
+        on_policy_keys = RLConfig.model_fields.keys() - CommonRLSettings.model_fields.keys()
+        self.hints += [key for key in on_policy_keys if self._states("rl_config", key)]
+        if self.tables["generate_config"].keys() - {"trust_remote_code"}:
+            self.hints.append("generate_config")

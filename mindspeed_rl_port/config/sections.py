@@ -1,0 +1,94 @@
+"""Config sections as flat tables of dotted keys, and the command-line overrides that edit them."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from mindspeed_rl_port.config.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
+from mindspeed_rl_port.config.schema import ROLE_SECTIONS
+from mindspeed_rl_port.errors import UserError
+
+Table = dict[str, Any]
+Tables = dict[str, Table]  # by section; the block NAME is the section "model.NAME"
+
+
+def show(value: Any) -> str:
+    """A value as a user writes it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(show(item) for item in value)}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def fail_on(problems: Sequence[str]) -> None:
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
+
+
+def _mapping(place: str, value: Any) -> Mapping[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise UserError(f"{place} should hold `key: value` lines, not {show(value)}.")
+    return value or {}
+
+
+def _flatten(section: str, values: Mapping[Any, Any], prefix: str = "") -> Table:
+    table: Table = {}
+    for name, value in values.items():
+        key = canonical(f"{prefix}{name}")
+        inner = [known for known in KNOWN[key_space(section)] if known.startswith(f"{key}.")]
+        if inner and value is None:
+            table |= dict.fromkeys(inner)
+        elif inner and isinstance(value, Mapping):
+            table |= _flatten(section, value, f"{key}.")
+        else:
+            table[key] = value
+    return table
+
+
+def to_tables(sections: Mapping[str, Any]) -> Tables:
+    tables: Tables = {}
+    for name, values in sections.items():
+        section = canonical(str(name))
+        if section == "model":
+            for block, keys in _mapping("model", values).items():
+                tables[f"model.{block}"] = _flatten(SHARED, _mapping(f"model.{block}", keys))
+        elif section in SECTIONS:
+            tables[section] = _flatten(section, _mapping(section, values))
+        else:
+            raise _unknown_section(section)
+    return tables
+
+
+def _unknown_section(name: str) -> UserError:
+    is_key = name in KNOWN[SHARED] or any(key.split(".")[0] == name for k in KNOWN.values() for key in k)
+    nearest = get_close_matches(name, SECTIONS, n=1)
+    if is_key or not nearest:
+        return UserError(f"{name} is not a section ({', '.join(SECTIONS)}). {suggestion(SHARED, name)}")
+    return UserError(f"Unknown section {name}. Did you mean {nearest[0]}?")
+
+
+def check_keys(tables: Tables) -> None:
+    fail_on(
+        [
+            f"Unknown key {section}.{key}. {suggestion(section, key)}"
+            for section, table in tables.items()
+            for key in table
+            if key not in KNOWN[key_space(section)]
+        ]
+    )
+
+
+def block_name(tables: Tables, section: str) -> Any:
+    """The model block that a role section selects, if any."""
+    return {**tables.get(SHARED, {}), **tables.get(section, {})}.get("model")
+
+
+def apply_overrides(tables: Tables, overrides: Tables) -> None:
+    """Write each override into its section, and over the files' value in every section that it feeds."""
+    roles = [section for section in ROLE_SECTIONS.values() if tables.get(section)]
+    for section in sorted(overrides, key=lambda name: (not name.startswith("model."), name != SHARED)):
+        for key, value in overrides[section].items():
+            tables.setdefault(section, {})[key] = value
+            for fed in (SHARED, *roles):
+                uses_block = section == f"model.{block_name(tables, fed)}"
+                if (section == SHARED and key in tables.get(fed, {})) or uses_block:
+                    tables[fed][key] = value
