@@ -42,8 +42,9 @@ class Failure:
 class Rank:
     """The far end of a group. A rank that raises stays alive, so its peers add no errors of their own."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, factory: Factory | None = None) -> None:
         self._rank = rank
+        self._factory = factory  # in place of the controller's
         self._worker: Any = None
 
     def answer(self, request: bytes) -> bytes:
@@ -58,7 +59,7 @@ class Rank:
             return getattr(self._worker, method)(*args)
         assert method == START
         factory, size, init_method = args
-        self._worker = factory(self._rank, size, init_method)
+        self._worker = (self._factory or factory)(self._rank, size, init_method)
         return None
 
 

@@ -1,0 +1,142 @@
+"""Join a running Ray cluster, or start a private one that stays on loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from mindspeed_rl_port.cluster.group import environment
+from mindspeed_rl_port.errors import UserError
+
+OBJECT_STORE_BYTES = 256 * 2**20  # only batches and results pass through it
+LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
+LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means loopback on Linux too
+# One for the life of the process, since Ray keeps the first token that it reads.
+TOKEN = secrets.token_hex(32)
+
+
+@dataclass(frozen=True)
+class RaySession:
+    cpus_per_rank: float
+    resource_wait_s: float
+    worker_environment: dict[str, str]
+
+
+@contextmanager
+def ray_session() -> Iterator[RaySession]:
+    """Connect to Ray. On exit a private cluster is gone, and a joined one keeps running."""
+    address = _running_cluster()
+    with ExitStack() as cleanup:
+        yield _start_private(cleanup) if address is None else _join(address, cleanup)
+
+
+def _running_cluster() -> str | None:
+    named = os.environ.get("RAY_ADDRESS") or None
+    if named == "local":
+        return None
+    if named not in (None, "auto"):
+        if not _answers(named):
+            raise UserError(
+                f"No Ray cluster answers at RAY_ADDRESS={named}. "
+                "Give the head's host:port, or unset it to run on this machine."
+            )
+        return named
+    # `ray start` leaves its address here, and a crash does not remove it.
+    record = Path(os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp")), "ray/ray_current_cluster")
+    if os.access(record, os.R_OK) and _answers(started := record.read_text().strip()):
+        return started
+    if named == "auto":
+        raise UserError("RAY_ADDRESS=auto, but no Ray runs on this machine. Run `ray start`, or unset it.")
+    return None
+
+
+def _answers(address: str) -> bool:
+    """Ray itself would retry a dead address for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.port is None:
+            return False
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _join(address: str, cleanup: ExitStack) -> RaySession:
+    on_loopback = urlsplit(f"//{address}").hostname in ("127.0.0.1", "::1", "localhost")
+    try:
+        with environment({LOOPBACK_SWITCH: "0"} if on_loopback else {}):
+            _connect(cleanup, address=address)
+    except (ConnectionError, RuntimeError) as error:
+        raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from error
+    return RaySession(cpus_per_rank=1, resource_wait_s=120, worker_environment={})
+
+
+def _start_private(cleanup: ExitStack) -> RaySession:
+    root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_ROOT else "/tmp"
+    folder = cleanup.enter_context(
+        tempfile.TemporaryDirectory(prefix="msrl-", dir=root, ignore_cleanup_errors=True)
+    )
+    # Unless this file is in its home, Ray asks the cloud metadata addresses which cloud it runs on,
+    # even with usage statistics off. So Ray's own processes get a home that has it.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = os.path.expanduser("~")
+    variables = {
+        "HOME": folder,
+        "PYTHONUSERBASE": site.getuserbase(),
+        LOOPBACK_SWITCH: "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": TOKEN,
+        # A rank needs its own environment, so workers started ahead of time would go unused.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    with environment(variables):
+        _connect(
+            cleanup,
+            address="local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            _temp_dir=folder,
+        )
+    # Nobody else uses this cluster, so ranks may outnumber its cores, and waiting frees no device.
+    return RaySession(cpus_per_rank=0.001, resource_wait_s=15, worker_environment={"HOME": real_home})
+
+
+def _connect(cleanup: ExitStack, **options: Any) -> None:
+    # Ray would otherwise rebuild a `uv run` environment for each rank, from a copy of the working directory.
+    with environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
+        import ray
+        from ray._private import ray_constants, worker
+
+    if os.environ.get(LOOPBACK_SWITCH) == "0":
+        # Ray reads the switch at its first import, which may have been another library's.
+        cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    # Ray prints its own account of a dead worker whatever log_to_driver says. We report it once.
+    cleanup.enter_context(patch.object(worker, "print_to_stdstream", lambda *args, **kwargs: None))
+    handler = signal.getsignal(signal.SIGTERM)
+    cleanup.callback(_on_sigterm, handler)
+    cleanup.callback(ray.shutdown, wait_for_processes=True)
+    ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
+    # Ray's handler prints a native stack and replaces the caller's. Ours unwinds, so cleanup runs.
+    _on_sigterm(handler if callable(handler) else _exit)
+
+
+def _on_sigterm(handler: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
+
+
+def _exit(signal_number: int, frame: object) -> None:
+    raise SystemExit(128 + signal_number)

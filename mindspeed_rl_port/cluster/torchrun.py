@@ -1,0 +1,103 @@
+"""A group made of torchrun's processes. Rank 0 runs the controller, and its worker in a thread."""
+
+import json
+import os
+import secrets
+import threading
+from contextlib import ExitStack
+from datetime import timedelta
+from multiprocessing import Pipe
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+import torch.distributed as dist
+
+from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, environment
+from mindspeed_rl_port.cluster.pipes import PipeGroup, answer_until_closed
+from mindspeed_rl_port.cluster.remote import Rank
+
+# The controller may spend long on data and downloads before it opens the group.
+INVITATION_WAIT = timedelta(hours=24)
+
+
+def is_launched() -> bool:
+    """Whether torchrun started this process."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_follower() -> bool:
+    """Whether this process should call serve() in place of running the controller."""
+    return is_launched() and os.environ["RANK"] != "0"
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"])
+
+
+def serve(factory: Factory | None = None) -> None:
+    """Be a worker until rank 0 closes its group. Without a factory, use the one that rank 0 sends."""
+    store = _store()
+    invitation = json.loads(store.get(_key()))
+    if invitation is None:
+        return
+    host, port, secret = invitation
+    rank = int(os.environ["RANK"])
+    connection = Client((host, port), authkey=secret.encode())
+    connection.send(rank)
+    with environment(_variables()):
+        answer_until_closed(Rank(rank, factory), connection)
+
+
+def dismiss_followers() -> None:
+    """Let the other ranks' serve() return, when rank 0 will open no group."""
+    _store().set(_key(), json.dumps(None))
+
+
+class TorchrunGroup(PipeGroup):
+    """Rank 0's handle on all ranks. A job has one."""
+
+    def __init__(self, factory: Factory) -> None:
+        super().__init__(factory, world_size())
+
+    def _start_ranks(self, cleanup: ExitStack) -> str:
+        cleanup.enter_context(environment(_variables()))
+        ours, theirs = Pipe()
+        # In the controller's thread, a collective that a failed peer never enters would hide its error.
+        thread = threading.Thread(target=answer_until_closed, args=(Rank(0), theirs), daemon=True)
+        thread.start()
+        cleanup.callback(thread.join, timeout=10)  # once the peers have left, their collectives fail
+        self._connections = [ours, *self._invite_followers()]
+        for connection in self._connections:
+            cleanup.callback(connection.close)
+        return "env://"
+
+    def _invite_followers(self) -> list[Connection]:
+        # Rank 0's node may know its own name only as a loopback address, so it cannot listen by name.
+        interface, host = ("127.0.0.1", "127.0.0.1") if _on_one_machine() else ("", os.environ["MASTER_ADDR"])
+        secret = secrets.token_hex(32)
+        self._store = _store()  # kept, since rank 0 may be the one that hosts it
+        with Listener((interface, 0), backlog=self.size, authkey=secret.encode()) as listener:
+            self._store.set(_key(), json.dumps([host, listener.address[1], secret]))
+            followers = [listener.accept() for _ in range(self.size - 1)]
+        return sorted(followers, key=lambda connection: connection.recv())
+
+    def _cause_of_death(self, rank: int) -> str:
+        return "its connection closed. torchrun's report has its exit code."
+
+
+def _store() -> Any:
+    store, _, _ = next(dist.rendezvous("env://", timeout=INVITATION_WAIT))
+    return store
+
+
+def _key() -> str:
+    # The store outlives torchrun's restarts.
+    return f"msrl/invitation/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+
+
+def _on_one_machine() -> bool:
+    return os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
+
+
+def _variables() -> dict[str, str]:
+    return LOOPBACK_ENVIRONMENT if _on_one_machine() else {}

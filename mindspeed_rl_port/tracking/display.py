@@ -1,0 +1,142 @@
+"""What a run shows in the terminal. Piped to a file, it is plain lines."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+LONGEST_TEXT = 240
+ETA_WINDOW = 50  # iterations; responses lengthen as a run goes on, so old timings mislead
+REWARD_METRICS = ("grpo/score/mean", "dapo/score/mean", "critic/score/mean")
+# Control codes, line separators, overrides of the writing direction, and halves of surrogate pairs.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Display:
+    def __init__(self, total_iterations: int) -> None:
+        self._total = total_iterations
+        self._recent_seconds: deque[float] = deque(maxlen=ETA_WINDOW)
+        self._console = Console(markup=False, emoji=False, highlight=False)
+        self._progress = Progress(
+            SpinnerColumn("line"),
+            BarColumn(bar_width=30),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[eta]}", markup=False),
+            TextColumn("{task.description}", style="dim", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._task = self._progress.add_task("starting", total=total_iterations, eta="")
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._console.is_interactive:
+            self._progress.stop()
+
+    def note(self, text: str) -> None:
+        for line in text.split("\n"):
+            self._print(Text(self._printable(line)))
+
+    def phase(self, name: str) -> None:
+        """Name what is running now, beside the progress bar."""
+        self._progress.update(self._task, description=name.replace("_", " "))
+
+    def iteration(self, iteration: int, metrics: Mapping[str, float]) -> None:
+        """One line for an iteration. Iteration 0 is the evaluation before training."""
+        eta = self._eta(iteration, metrics)
+        self._progress.update(self._task, completed=iteration, eta=eta)
+        line = Text(f"{iteration:>{len(str(self._total))}}/{self._total}")
+        for label, value in _figures(metrics):
+            line.append(f"  {label} ").append(value, style="bold")
+        for part in (_timings(metrics), "" if self._console.is_interactive else eta):
+            line.append(f"  {part}" if part else "", style="dim")
+        self._print(line)
+
+    def answers(self, title: str, rows: Iterable[tuple[str, str, float | None]]) -> None:
+        self._table(title, ("Prompt", "Response", "Reward"), rows)
+
+    def before_after(self, rows: Iterable[tuple[str, str, float | None, str, float | None]]) -> None:
+        self._table("Before and after training", ("Prompt", "Before", "Reward", "After", "Reward"), rows)
+
+    def _eta(self, iteration: int, metrics: Mapping[str, float]) -> str:
+        if iteration > 0 and "timing/all" in metrics:
+            self._recent_seconds.append(metrics["timing/all"] + metrics.get("timing/eval", 0.0))
+        if not self._recent_seconds or iteration >= self._total:
+            return ""
+        minutes, seconds = divmod(round(fmean(self._recent_seconds) * (self._total - iteration)), 60)
+        return f"ETA {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
+
+    def _table(
+        self, title: str, headers: Sequence[str], rows: Iterable[Sequence[str | float | None]]
+    ) -> None:
+        cells = [[self._cell(value) for value in row] for row in rows]
+        if not cells:
+            return
+        self._print(Text(self._printable(title), style="bold"))
+        if not self._console.is_interactive:
+            for row in cells:
+                self.note(
+                    "  " + " | ".join(f"{name}: {cell}" for name, cell in zip(headers, row, strict=True))
+                )
+            return
+        table = Table(box=box.HORIZONTALS, show_lines=True, border_style="dim")
+        for header in headers:
+            is_number = header == "Reward"
+            table.add_column(
+                header, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+            )
+        for row in cells:
+            table.add_row(*map(Text, row))
+        self._console.print(table)
+
+    def _cell(self, value: str | float | None) -> str:
+        if not isinstance(value, str):
+            return "failed" if value is None else f"{value:.3g}"
+        if len(value) > LONGEST_TEXT:  # the end holds the final answer
+            value = f"{value[: LONGEST_TEXT // 2]} [...] {value[-LONGEST_TEXT // 2 :]}"
+        return self._printable(value)
+
+    def _printable(self, text: str) -> str:
+        text = UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+        encoding = self._console.encoding
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+    def _print(self, line: Text) -> None:
+        self._console.print(line, soft_wrap=True)
+
+
+def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
+    rewards = [("reward", name, ".3f") for name in REWARD_METRICS if name in metrics]
+    evaluations = [name for name in metrics if name.startswith("eval/")]
+    shown = [
+        *(rewards or [("loss", "actor/loss", ".4f")]),
+        ("length", "response_length/mean", ".1f"),
+        ("grad", "actor/grad_norm", ".3g"),
+        *([("failed", "reward/failed", "g")] if metrics.get("reward/failed") else []),
+        *((name.replace("/", " "), name, ".3f") for name in evaluations),
+    ]
+    return [(label, format(metrics[name], style)) for label, name, style in shown if name in metrics]
+
+
+def _timings(metrics: Mapping[str, float]) -> str:
+    seconds = {name.removeprefix("timing/"): metrics[name] for name in metrics if name.startswith("timing/")}
+    total, evaluation = seconds.pop("all", None), seconds.pop("eval", None)
+    phases = ", ".join(f"{name} {value:.1f}" for name, value in seconds.items() if value >= 0.05)
+    parts = [
+        "" if total is None else f"{total:.1f}s",
+        f"({phases})" if phases else "",
+        "" if evaluation is None else f"+{evaluation:.1f}s eval",
+    ]
+    return " ".join(part for part in parts if part)
