@@ -1,0 +1,1 @@
+"""Reads data files and turns their rows into token ids."""

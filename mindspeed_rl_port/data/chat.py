@@ -1,0 +1,140 @@
+"""Turns conversations into token ids, through the tokenizer's chat template or as plain text."""
+
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mindspeed_rl_port.data.columns import Message
+from mindspeed_rl_port.data.examples import Demonstration, Ids
+from mindspeed_rl_port.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.
+
+
+class ChatFormat:
+    """How conversations are written. Without `templated`, contents are joined, with EOS after each reply."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", templated: bool) -> None:
+        self._tokenizer = tokenizer
+        self._templated = templated
+        self._added_ids = set(tokenizer.added_tokens_decoder)
+
+    def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
+        """The text and ids that the model continues. A final assistant message is its reply's start."""
+        if messages[-1]["role"] == "assistant":
+            text = self._render(messages[:-1], open_reply=True) + messages[-1]["content"]
+        else:
+            text = self._render(messages, open_reply=True)
+        ids = self._encode(text)["input_ids"]
+        if not ids:
+            raise UserError("the prompt has no tokens. Fill it in or remove the row.")
+        return text, np.array(ids, dtype=np.int32)
+
+    def reply(self, message: Message) -> Ids:
+        """A single answer, tokenised on its own and ended with EOS."""
+        if _needs_template(message):
+            raise UserError(
+                "a reply with tool_calls or reasoning_content must be written out in its content."
+            )
+        return np.array([*self._encode(message["content"])["input_ids"], self._eos_id()], dtype=np.int32)
+
+    def demonstration(self, messages: list[Message]) -> Demonstration:
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        messages = messages[: turns[-1] + 1]
+        if len(turns) == 1 and not _needs_template(messages[-1]):
+            if len(messages) == 1:
+                raise UserError("the reply has no message before it. Add the question.")
+            response = self.reply(messages[-1])
+            return Demonstration(
+                self.prompt(messages[:-1])[1], response, np.ones(len(response), dtype=np.bool_)
+            )
+        ids, scored = self._scored_ids(messages, turns)
+        first, last = np.flatnonzero(scored)[[0, -1]]
+        if first == 0:
+            raise UserError("the first reply has no text before it. Start with a user or system message.")
+        tokens = np.array(ids[: last + 1], dtype=np.int32)
+        return Demonstration(tokens[:first], tokens[first:], np.array(scored[first : last + 1]))
+
+    def _scored_ids(self, messages: list[Message], turns: list[int]) -> tuple[list[int], list[bool]]:
+        """The whole conversation's ids, and which are an assistant's, its end-of-turn tokens included."""
+        text = self._render(messages, open_reply=False)
+        encoding = self._encode(text, return_offsets_mapping=True)
+        ids, offsets = encoding["input_ids"], np.array(encoding["offset_mapping"]).reshape(-1, 2)
+        scored = [False] * len(ids)
+        for turn in turns:
+            start, stop = self._reply_span(messages, turn, text)
+            first = int(np.searchsorted(offsets[:, 1], start, side="right"))
+            end = after = int(np.searchsorted(offsets[:, 0], stop))
+            while after < len(ids) and not text[slice(*offsets[after])].strip():
+                after += 1
+            if after < len(ids) and ids[after] in self._added_ids:
+                end = after + 1
+            elif (
+                turn == turns[-1]
+            ):  # This template has no end-of-turn token, and the model must learn to stop.
+                ids, scored, end = [*ids[:end], self._eos_id()], [*scored[:end], True], end + 1
+            scored[first:end] = [True] * (end - first)
+        return ids, scored
+
+    def _reply_span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
+        """Where a reply lies in the whole conversation's text.
+
+        Rendering turn by turn would not do: a template may write a turn differently once others
+        follow it. So the whole is rendered again with only this reply replaced.
+        """
+        stand_in = {"role": "assistant", "content": _PLACEHOLDER}
+        probe = self._render([*messages[:turn], stand_in, *messages[turn + 1 :]], open_reply=False)
+        head, found, tail = probe.rpartition(_PLACEHOLDER)
+        if not found or not text.endswith(tail):
+            raise UserError(
+                f"cannot find message {turn + 1} in the chat template's text. Use another template."
+            )
+        start = len(head) if text.startswith(head) else _shared_length(head, text)
+        # What the template adds after the generation prompt, such as an empty think block, is the model's.
+        if turn and text.startswith(opening := self._render(messages[:turn], open_reply=True)):
+            start = min(start, len(opening))
+        return start, len(text) - len(tail)
+
+    def _render(self, messages: list[Message], open_reply: bool) -> str:
+        if not self._templated:
+            if any(map(_needs_template, messages)):
+                raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
+            ending = {"assistant": str(self._tokenizer.eos_token or "")}
+            return "".join(message["content"] + ending.get(message["role"], "") for message in messages)
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "the tokenizer has no chat template. Set prompt_type=empty to use the text as it is."
+            )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=open_reply
+            )
+        except Exception as error:  # A template may raise anything at a conversation that it dislikes.
+            raise UserError(f"the tokenizer's chat template refused these messages: {error}") from None
+        assert isinstance(text, str)
+        return text
+
+    def _encode(self, text: str, **options: Any) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"the text holds half a character, {text[error.start]!r}. Remove it.") from None
+        return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+    def _eos_id(self) -> int:
+        eos = self._tokenizer.eos_token_id
+        if not isinstance(eos, int):
+            raise UserError("the tokenizer has no EOS token to end an answer. Set eos_token in its config.")
+        return eos
+
+
+def _shared_length(left: str, right: str) -> int:
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, left, right)))
+
+
+def _needs_template(message: Message) -> bool:
+    return bool(message.get("tool_calls") or message.get("reasoning_content"))

@@ -1,0 +1,178 @@
+"""Finds the conversation, the label and the answers in a row. The caller adds the row's place to errors."""
+
+import json
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from mindspeed_rl_port.errors import UserError
+
+Message = dict[str, Any]
+
+# For each key of `map_keys`, the columns tried when it is not set.
+USUAL_COLUMNS = {
+    "prompt": ("prompt", "question", "problem", "instruction", "messages"),
+    "query": ("input",),
+    "system": ("system",),
+    "history": ("history",),
+    "response": ("response", "output", "completion", "answer", "labels"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+}
+_LABEL_COLUMNS = ("labels", "answer", "response", "output", "label")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Columns:
+    """One row, read through `map_keys`."""
+
+    def __init__(self, values: Mapping[str, Any], map_keys: Mapping[str, str | None]) -> None:
+        self.values = values
+        self._map_keys = map_keys
+
+    def prompt(self) -> list[Message]:
+        """The conversation so far. A final assistant message is a prefilled reply."""
+        column = self._require("prompt")
+        value, query = self.values[column], self._find("query")
+        if isinstance(value, list):
+            return self._with_context(_messages(value, column))
+        parts = [_text(value, column)]
+        if query not in (None, column):
+            parts.append(_text(self.values[query], query))
+        if not "".join(parts).strip():
+            raise UserError(f"the column '{column}' is empty. Fill it in or remove the row.")
+        return self._with_context([{"role": "user", "content": "\n".join(filter(None, parts))}])
+
+    def label(self, required: bool) -> str:
+        """The label as text. `required` says that a built-in verifier will compare answers with it."""
+        column = (self._require if required else self._find)("response", _LABEL_COLUMNS)
+        if column is None:
+            return ""
+        value = self.values[column]
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if isinstance(value, list | dict) and not required:
+            return json.dumps(value, ensure_ascii=False, default=str)
+        label = _text(value, column)
+        if required and not label.strip():
+            raise UserError(f"the label '{column}' is empty. Fill it in or remove the row.")
+        return label
+
+    def demonstration(self) -> list[Message]:
+        """A conversation that holds at least one reply to learn."""
+        if "prompt" not in self._map_keys and isinstance(self.values.get("messages"), list):
+            # Chat data sets often repeat their first question in a `prompt` column.
+            messages = self._with_context(_messages(self.values["messages"], "messages"))
+        else:
+            messages = self.prompt()
+        replied = any(message["role"] == "assistant" for message in messages)
+        has_response = self._find("response") is not None
+        if (
+            replied
+            and (not has_response or _ends_with_reply(messages))
+            and not self._map_keys.get("response")
+        ):
+            return messages
+        return messages + self._replies(self._require("response"))
+
+    def pair(self) -> tuple[list[Message], Message, Message]:
+        """The shared conversation, the chosen reply and the rejected one."""
+        chosen, rejected = (self._replies(self._require(key)) for key in ("chosen", "rejected"))
+        shared = chosen[:-1]
+        if shared != rejected[:-1]:
+            raise UserError("chosen and rejected differ before their last message. Only the last may differ.")
+        repeats_prompt = bool(shared) and shared[0]["role"] != "assistant"
+        prompt = self._with_context(shared) if repeats_prompt else self.prompt() + shared
+        return prompt, chosen[-1], rejected[-1]
+
+    def _replies(self, column: str) -> list[Message]:
+        value = self.values[column]
+        if not isinstance(value, list | dict):
+            return [{"role": "assistant", "content": _text(value, column)}]
+        messages = _messages(value if isinstance(value, list) else [value], column)
+        if not _ends_with_reply(messages):
+            raise UserError(f"the column '{column}' must end with an assistant message.")
+        return messages
+
+    def _with_context(self, messages: list[Message]) -> list[Message]:
+        """Put the system and history columns before the messages. Their own system message wins."""
+        own = 1 if messages[0]["role"] == "system" else 0
+        system, earlier = messages[:own], []
+        if not own and (column := self._find("system")) and (text := _text(self.values[column], column)):
+            system = [{"role": "system", "content": text}]
+        if (column := self._find("history")) and self.values[column]:
+            earlier = _history(self.values[column], column)
+        return system + earlier + messages[own:]
+
+    def _candidates(self, key: str, usual: tuple[str, ...] | None) -> tuple[str, ...]:
+        if key not in self._map_keys:
+            return usual or USUAL_COLUMNS[key]
+        column = self._map_keys[key]
+        return (column,) if column else ()
+
+    def _find(self, key: str, usual: tuple[str, ...] | None = None) -> str | None:
+        return next((name for name in self._candidates(key, usual) if _is_set(self.values.get(name))), None)
+
+    def _require(self, key: str, usual: tuple[str, ...] | None = None) -> str:
+        column = self._find(key, usual)
+        if column is None:
+            tried = ", ".join(self._candidates(key, usual)) or "none, as map_keys turns it off"
+            present = ", ".join(repr(name) for name, value in self.values.items() if _is_set(value))
+            raise UserError(
+                f"found no {'label' if usual else key} (columns tried: {tried}). "
+                f"The row has values in {present}. Fill it in, or name its column with map_keys.{key}."
+            )
+        return column
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
+
+
+def _ends_with_reply(messages: list[Message]) -> bool:
+    return bool(messages[-1]["role"] == "assistant")
+
+
+def _text(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int | float | Decimal):
+        digits = format(Decimal(str(value)), "f")
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
+    raise UserError(f"the column '{column}' must hold text or a number, not {value!r:.60}.")
+
+
+def _history(turns: Any, column: str) -> list[Message]:
+    if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise UserError(
+            f"the column '{column}' must be a list of [question, reply] pairs. To have it ignored, rename it."
+        )
+    return [
+        {"role": role, "content": _text(content, column)}
+        for turn in turns
+        for role, content in zip(("user", "assistant"), turn, strict=True)
+    ]
+
+
+def _messages(values: list[Any], column: str) -> list[Message]:
+    if not values:
+        raise UserError(f"the column '{column}' holds no message. Fill it in or remove the row.")
+    return [_message(value, f"message {number} of '{column}'") for number, value in enumerate(values, 1)]
+
+
+def _message(value: Any, place: str) -> Message:
+    if not isinstance(value, dict) or value.get("role") not in _ROLES:
+        raise UserError(f"{place} needs a role ({', '.join(_ROLES)}) and content, but is {value!r:.80}.")
+    # Parquet gives every message every key, with nulls that templates would take for values.
+    message = {key: item for key, item in value.items() if item is not None}
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    if isinstance(content, list) and all(
+        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str | int | float):
+        raise UserError(f"{place} needs text as its content, but has {content!r:.60}.")
+    return {**message, "content": _text(content, place)}
