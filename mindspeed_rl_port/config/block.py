@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mindspeed_rl_port.config.fields import Count, Counts, Names, NonNegative, Positive, Section, Size
+from mindspeed_rl_port.config.fields import Count, Int, Names, NonNegative, Positive, Section, Size
 
 
 class ModelBlock(Section):
@@ -53,8 +53,8 @@ class ModelBlock(Section):
     moe_router_topk: Size | None = None
     moe_ffn_hidden_size: Size | None = None
     n_shared_experts: Count | None = None
-    first_k_dense_replace: Count | None = None
-    moe_layer_freq: Counts | None = None
+    first_k_dense_replace: Int | None = None  # -1: none
+    moe_layer_freq: Int | None = None  # 1 or -1: every layer
     norm_topk_prob: bool | None = None
     moe_router_score_function: Literal["softmax", "sigmoid"] | None = None
     moe_router_num_groups: Size | None = None

@@ -317,6 +317,10 @@ class Config(Section):
         return {name: getattr(self, name) for name in ROLE_SECTIONS if getattr(self, name) is not None}
 
     @property
+    def trained_roles(self) -> dict[str, RoleConfig]:
+        return {name: role for name, role in self.roles.items() if name in ("actor", "critic")}
+
+    @property
     def max_prompt_tokens(self) -> int:
         """The longest prompt kept: RL drops those of max_prompt_length or more, then cuts to seq_length."""
         if not self.on_policy:

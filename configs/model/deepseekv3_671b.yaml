@@ -1,0 +1,36 @@
+# deepseek-ai/DeepSeek-V3 and DeepSeek-R1, without the multi-token-prediction layer
+deepseekv3_671b:
+  num_layers: 61
+  hidden_size: 7168
+  ffn_hidden_size: 18432
+  num_attention_heads: 128
+  padded_vocab_size: 129280
+  untie_embeddings_and_output_weights: true
+  norm_epsilon: 1.0e-6
+  multi_latent_attention: true
+  qk_layernorm: true
+  q_lora_rank: 1536
+  kv_lora_rank: 512
+  qk_head_dim: 128
+  qk_pos_emb_head_dim: 64
+  v_head_dim: 128
+  rotary_base: 10000
+  max_position_embeddings: 163840
+  rope_scaling_type: yarn
+  rope_scaling_factor: 40
+  rope_scaling_original_max_position_embeddings: 4096
+  beta_fast: 32
+  beta_slow: 1
+  rope_scaling_mscale: 1.0
+  rope_scaling_mscale_all_dim: 1.0
+  num_experts: 256
+  n_shared_experts: 1
+  moe_ffn_hidden_size: 2048
+  first_k_dense_replace: 3
+  moe_router_topk: 8
+  norm_topk_prob: true
+  moe_router_score_function: sigmoid
+  moe_router_enable_expert_bias: true
+  moe_router_num_groups: 8
+  moe_router_group_topk: 4
+  moe_router_topk_scaling_factor: 2.5

@@ -1,0 +1,19 @@
+# Qwen/Qwen3-30B-A3B
+qwen3_30b_a3b:
+  num_layers: 48
+  hidden_size: 2048
+  ffn_hidden_size: 6144
+  num_attention_heads: 32
+  group_query_attention: true
+  num_query_groups: 4
+  kv_channels: 128
+  padded_vocab_size: 151936
+  untie_embeddings_and_output_weights: true
+  norm_epsilon: 1.0e-6
+  rotary_base: 1000000
+  max_position_embeddings: 40960
+  qk_layernorm: true
+  num_experts: 128
+  moe_ffn_hidden_size: 768
+  moe_router_topk: 8
+  norm_topk_prob: true

@@ -1,0 +1,137 @@
+"""`msrl check`: say what a valid config means. Imports no torch and opens no model or data."""
+
+from collections.abc import Iterator
+from math import ceil
+
+from mindspeed_rl_port.config.architecture import has_block, hf_config_from_block
+from mindspeed_rl_port.config.engine_rules import budget_key, passes
+from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.schema import Config, RoleConfig
+
+
+def run(config: Config) -> int:
+    topics = {
+        "Run": _run(config),
+        "Layout": _layout(config),
+        "Batch": _on_policy_batch(config) if config.on_policy else _offline_batch(config),
+        "Micro-batches": _micro_batches(config),
+        "Shared prompts": _sharing(config),
+    }
+    for title, lines in topics.items():
+        print(f"\n{title}", *(f"  {line}" for line in lines), sep="\n")
+    print("\nThe config is valid.")
+    if not all(has_block(role) for role in config.roles.values()):
+        print("With no model block, the layout is checked against the model's sizes when the run starts.")
+    return 0
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _run(config: Config) -> Iterator[str]:
+    actor = config.actor
+    precision = "bf16" if actor.bf16 else "fp32"
+    yield f"{config.algorithm.upper()} in {precision} on device {actor.device}, saved to {actor.save}"
+    yield f"Model {actor.load}, data {actor.data_path}"
+
+
+def _layout(config: Config) -> Iterator[str]:
+    for name, role in config.roles.items():
+        yield f"{name:<7}{_count(role.num_ranks, 'rank')} = {_parallel_sizes(role)}"
+        block = hf_config_from_block(role) if has_block(role) else None
+        if block and role.pipeline_model_parallel_size > 1:
+            chunks = layers_per_chunk(role, block["num_hidden_layers"])
+            yield f"{'':<7}layers per pipeline chunk: {', '.join(map(str, chunks))}"
+    if len(config.roles) > 1 and config.rl.use_integrated_worker:
+        yield f"All roles share the actor's {_count(config.actor.num_ranks, 'device')}."
+    elif len(config.roles) > 1:
+        total = sum(role.num_ranks for role in config.roles.values())
+        yield f"Each role has its own devices, {total} in all."
+
+
+def _parallel_sizes(role: RoleConfig) -> str:
+    sizes = (
+        f"DP {role.data_parallel_size} x TP {role.tensor_model_parallel_size} "
+        f"x PP {role.pipeline_model_parallel_size} x CP {role.context_parallel_size}"
+    )
+    extras = {
+        f"ring {role.ring_size}": role.ring_size > 1,
+        f"Ulysses {role.ulysses_size}": role.ulysses_size > 1,
+        "sequence parallel": role.sequence_parallel,
+        f"EP {role.expert_model_parallel_size}": role.expert_model_parallel_size > 1,
+        "whole experts over TP x EP": role.moe_tp_extend_ep,
+    }
+    return ", ".join([sizes, *(text for text, is_on in extras.items() if is_on)])
+
+
+def _on_policy_batch(config: Config) -> Iterator[str]:
+    rl, prompts = config.rl, config.actor.global_batch_size
+    n, mini = rl.n_samples_per_prompt, rl.mini_batch_size
+    unit = "sampling round" if rl.filter_groups_enable else "iteration"
+    yield f"Each {unit}: {_count(prompts, 'prompt')} x {n} = {_count(prompts * n, 'sample')}"
+    if rl.filter_groups_enable:
+        prompts, rounds = rl.filter_groups_train_batch_size, rl.filter_groups_max_batches
+        limit = f"at most {_count(rounds, 'round')}" if rounds > 0 else "any number of rounds"
+        yield f"Each iteration: {limit} to find {_count(prompts, 'prompt')} whose scores differ"
+    last = f" (the last of an epoch: {_count(prompts % mini, 'prompt')})" if prompts % mini else ""
+    yield f"Each optimizer step: {_count(mini, 'prompt')} = {_count(mini * n, 'sample')}{last}"
+    steps, iterations = rl.epochs * ceil(prompts / mini), config.actor.train_iters
+    yield (
+        f"{_count(steps, 'optimizer step')} an iteration ({_count(rl.epochs, 'epoch')}), "
+        f"{steps * iterations:,} in {_count(iterations, 'iteration')}"
+    )
+    yield (
+        f"A prompt has up to {config.max_prompt_tokens:,} tokens, a response up to "
+        f"{config.generate.sampling_config.max_tokens:,}, a sample up to {config.max_sample_tokens:,}"
+    )
+
+
+def _offline_batch(config: Config) -> Iterator[str]:
+    row, actor = "pair" if config.algorithm == "dpo" else "example", config.actor
+    yield f"Each iteration: one optimizer step on {_count(actor.global_batch_size, row)}"
+    total = actor.global_batch_size * actor.train_iters
+    yield f"{_count(total, row)} in {_count(actor.train_iters, 'iteration')}"
+    yield f"A sequence has up to {config.max_sample_tokens:,} tokens"
+
+
+def _micro_batches(config: Config) -> Iterator[str]:
+    for kind in passes(config):
+        tokens, sequences = config.batch_limits(kind)
+        limits = [_count(size, noun) for size, noun in ((tokens, "token"), (sequences, "sequence")) if size]
+        yield f"{kind.replace('_', ' '):<16}up to {' and '.join(limits)}"
+    yield "Sequences are packed." if config.rl.use_remove_padding else "Sequences are padded to the longest."
+
+
+def _sharing(config: Config) -> Iterator[str]:
+    n = config.rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
+    if n == 1:
+        yield "Nothing to share: each prompt has one response."
+    elif not config.rl.share_prompt:
+        yield f"Off: each prompt is computed {n} times."
+    elif not config.on_policy:
+        yield "Each pair's prompt is computed once."
+    else:
+        yield from _group_sharing(config, n)
+
+
+def _group_sharing(config: Config, n: int) -> Iterator[str]:
+    tokens, sequences = config.batch_limits("update")
+    prompt = config.max_prompt_tokens - 1  # the prompt's last token moves into each response
+    response = config.max_sample_tokens - prompt
+    by_tokens = (tokens - prompt) // response if tokens else n
+    together = min(n, sequences or n, by_tokens)
+    if together == n:
+        yield f"Each prompt is computed once for all {n} of its samples."
+        return
+    lengths = "At the longest lengths, a" if together < min(n, sequences or n) else "A"
+    if together == 1:
+        yield f"{lengths} micro-batch holds 1 sample, so it shares none: a prompt is computed {n} times."
+    else:
+        times = ceil(n / together)
+        yield f"{lengths} micro-batch holds {together} of {n} samples: a prompt is computed {times} times."
+    budget = f"rl_config.{budget_key(config, 'update')}={prompt + n * response}"
+    if tokens is None:
+        yield f"A token budget shares more. Any group fits rl_config.use_dynamic_bsz=true {budget}"
+    elif by_tokens < n:
+        yield f"If memory allows, any group fits a token budget of {budget}"

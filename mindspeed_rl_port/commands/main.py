@@ -1,0 +1,96 @@
+"""The entry point of `msrl` and of the cli/train_*.py scripts."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from mindspeed_rl_port.commands import check
+from mindspeed_rl_port.config.load import load_config
+from mindspeed_rl_port.config.resolve import torchrun_world_size
+from mindspeed_rl_port.config.rules import notices, validate
+from mindspeed_rl_port.errors import RunError, UserError
+
+COMMANDS = {
+    "train": "Train with the algorithm that the config's stage names.",
+    "check": "Validate and explain a config, without opening its model or data.",
+    "verify": "Compare the config's layout with plain transformers, in log-probs and every gradient.",
+}
+RANK_0_HEAD_START_SECONDS = 10
+
+
+def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int:
+    """Run a command and return its exit status. With `algorithm`, the command is to train it."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _run(_parse(arguments, algorithm), algorithm)
+    except UserError as error:
+        _report(error)
+        return 2
+    except RunError as error:
+        _report(error)
+        return 1
+    except KeyboardInterrupt:
+        if _is_rank_0():
+            print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _parse(arguments: list[str], algorithm: str | None) -> argparse.Namespace:
+    if algorithm:
+        command = "train"
+        parser = argparse.ArgumentParser(description=f"Train with {algorithm.upper()}.")
+    else:
+        command = _parse_command(arguments[:1])
+        arguments = arguments[1:]
+        parser = argparse.ArgumentParser(prog=f"msrl {command}", description=COMMANDS[command])
+    parser.allow_abbrev = False
+    parser.set_defaults(command=command)
+    parser.add_argument("--config-name", required=True, metavar="NAME", help="a preset, or your NAME.yaml")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder to search before the presets")
+    if command == "verify":
+        parser.add_argument("--tiny", action="store_true", help="shrink the model, keeping heads and layout")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="section.key=value", help="beats the files"
+    )
+    return parser.parse_intermixed_args(arguments)
+
+
+def _parse_command(arguments: list[str]) -> str:
+    parser = argparse.ArgumentParser(prog="msrl", description="RL post-training for language models.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(arguments).command)
+
+
+def _run(args: argparse.Namespace, algorithm: str | None) -> int:
+    config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
+    if _is_rank_0():
+        print(
+            f"Config: {config.source}", *(f"Note: {line}" for line in notices(config)), sep="\n", flush=True
+        )
+    validate(config, require_inputs=args.command != "verify")
+    if args.command == "check":
+        return check.run(config)
+    # These two import torch, which takes seconds that a refused config should not cost.
+    if args.command == "verify":
+        from mindspeed_rl_port.commands import verify
+
+        return verify.run(config, args.tiny)
+    from mindspeed_rl_port.commands import train
+
+    return train.run(config)
+
+
+def _is_rank_0() -> bool:
+    return torchrun_world_size() is None or os.environ["RANK"] == "0"
+
+
+def _report(error: Exception) -> None:
+    if not _is_rank_0():
+        # torchrun stops every rank once one exits. If rank 0 has this error too, it gets to print it and
+        # we are stopped here. If not, the error is ours alone and must not be lost.
+        time.sleep(RANK_0_HEAD_START_SECONDS)
+    print(f"Error: {error}", file=sys.stderr)
