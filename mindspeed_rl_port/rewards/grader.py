@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 from mindspeed_rl_port.errors import RunError, UserError
 
 _MOST_AUTOMATIC_WORKERS = 8
+# -P keeps the current folder off the import path, which is then the trainer's own.
+_COMMAND = (sys.executable, "-u", "-P", "-m", "mindspeed_rl_port.rewards.worker")
 
 # A verifier's index, a response, its label and its row.
 _Request = tuple[int, str, str, dict[str, Any]]
@@ -43,14 +45,7 @@ class _Worker:
         # A new interpreter: a fork would copy torch and its threads, and multiprocessing reruns __main__.
         with theirs:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-m",
-                    "mindspeed_rl_port.rewards.worker",
-                    str(theirs.fileno()),
-                    *names,
-                ],
+                [*_COMMAND, str(theirs.fileno()), *names],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -85,7 +85,8 @@ def _spaced_fractions(text: str) -> str:
 
 
 def _comparable(text: str) -> str:
-    return re.sub(r"\s+", "", _undecorated(text)).strip("\"'*.!\u3002").casefold()
+    text = re.sub(r"[\u2018\u2019]", "'", _undecorated(text))
+    return re.sub(r"\s+", "", text).strip("\"\u201c\u201d'*.!\u3002").casefold()
 
 
 def _stated_number(answer: str) -> str | None:

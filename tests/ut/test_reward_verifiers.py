@@ -30,6 +30,7 @@ from mindspeed_rl_port.rewards.verifiers import BUILT_IN
         (" 57.\n\n", "57"),
         (" 57, because 57 is more than 23", "57"),
         ("The answer is  PARIS.", "Paris"),
+        ("Answer: \u201cBob\u2019s cafe\u0301\u201d", "Bob's\u00a0caf\u00e9"),
         (r"\boxed{\text{B}}", "b"),
         (r"\boxed{2 \sqrt{3}}", r"2\sqrt{3}"),
     ],
