@@ -117,7 +117,7 @@ def _sharing(config: Config) -> Iterator[str]:
 
 def _group_sharing(config: Config, n: int) -> Iterator[str]:
     tokens, sequences = config.batch_limits("update")
-    prompt = config.max_prompt_tokens - 1  # the prompt's last token moves into each response
+    prompt = config.max_prompt_tokens
     response = config.max_sample_tokens - prompt
     by_tokens = (tokens - prompt) // response if tokens else n
     together = min(n, sequences or n, by_tokens)

@@ -1,5 +1,6 @@
 """Find and read config files: a user's folder first, then the shipped presets."""
 
+import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,12 +10,14 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mindspeed_rl_port.errors import UserError
 
+_PRIMARY = "_msrl_primary"
 _PACKAGE = Path(__file__).resolve().parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
@@ -26,6 +29,7 @@ def reading(place: object) -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = str(error).split("Config search path")[0].split("    full_key")[0].strip()
+        cause = cause.removeprefix(f"In '{_PRIMARY}': ")
         raise UserError(f"Cannot read {place}: {cause}") from None
     except RecursionError:
         raise UserError(f"Cannot read {place}: it includes or refers to itself.") from None
@@ -52,16 +56,13 @@ def find(name: str, folders: Sequence[Path], what: str) -> Path:
 
 
 def read(file: Path, folders: Sequence[Path]) -> dict[str, Any]:
-    """A file with its `defaults` list merged in, and `${...}` left for after the overrides."""
-    home = next((folder for folder in folders if file.is_relative_to(folder)), None)
-    if home is None:
-        home, folders = file.parent, [file.parent, *folders]
-    later = ",".join(f"'file://{folder}'" for folder in folders[1:])
+    """The sections of a file in one of `folders`, with its `defaults` merged in and `${...}` left as is."""
+    # Hydra looks for its primary config in the first folder only, so ours just includes the real one.
+    ConfigStore.instance().store(name=_PRIMARY, node={"defaults": [file.name]})
+    later = ",".join(json.dumps(f"file://{folder}", ensure_ascii=False) for folder in folders[1:])
     with reading(file), warnings.catch_warnings(), initialize_config_dir(str(folders[0]), version_base=None):
         warnings.simplefilter("ignore")  # Hydra asks for `_self_`; without it the file itself comes last
-        merged = compose(
-            file.name if home == file.parent else str(file.relative_to(home)), [f"hydra.searchpath=[{later}]"]
-        )
+        merged = compose(_PRIMARY, [f"hydra.searchpath=[{later}]"])
     return _as_dict(merged)
 
 

@@ -11,6 +11,8 @@ from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
 from mindspeed_rl_port.errors import UserError
 
+_PATH_KEYS = ("load", "save", "data_path", "valid_data_path", "tokenizer_name_or_path", "ref_model")
+
 
 def load_config(
     name: str,
@@ -20,8 +22,10 @@ def load_config(
 ) -> Config:
     """Load NAME.yaml from `config_dir` or the shipped presets. `algorithm`, if given, beats `stage`."""
     folders = files.search_path(config_dir)
-    is_path = name.endswith(".yaml") and "/" in name and Path(name).is_file()
-    file = Path(name).resolve() if is_path else files.find(name, folders, "config")
+    is_path = "/" in name  # then it is relative to --config-dir, or else to the working folder
+    file = files.find(name, [Path.cwd()] if is_path and config_dir is None else folders, "config")
+    if is_path:
+        folders = [file.parent, *folders]
     tables = to_tables(files.read(file, folders))
     edits = _parse_overrides(overrides, tables)
     _add_blocks(tables, edits, folders)
@@ -53,6 +57,8 @@ def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
         with files.reading(f"override {override}"):
             nested = files.parse_value(text)
         section, *keys = path.split(".")
+        if keys and canonical(keys[-1]) in _PATH_KEYS and isinstance(nested, int | float):
+            nested = text  # YAML would read a folder called 2024_01 as 202401
         if len(keys) == 2 and canonical(keys[0]) == "map_keys":  # one entry joins those already there
             earlier = {**tables.get(section, {}), **edits.get(section, {})}.get("map_keys")
             nested = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): nested}
@@ -68,7 +74,7 @@ def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
     apply_overrides(tables, {name: {"model": t["model"]} for name, t in edits.items() if "model" in t})
     selected = {block_name(tables, section) for section in ROLE_SECTIONS.values()}
     edited = {section.removeprefix("model.") for section in edits if section.startswith("model.")}
-    for name in sorted(str(name) for name in selected | edited if name):
+    for name in sorted(name for name in selected | edited if name):
         if f"model.{name}" not in tables and "${" not in name:
             tables |= to_tables({"model": {name: files.read_block(name, folders)}})
 

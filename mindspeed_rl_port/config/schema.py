@@ -6,7 +6,7 @@ config never shows the placeholder.
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-import yaml
+from omegaconf import OmegaConf
 from pydantic import Field
 
 from mindspeed_rl_port.config.block import ModelBlock
@@ -381,8 +381,15 @@ class Config(Section):
         for name, role in self.roles.items():
             sections[ROLE_SECTIONS[name]] = _dump(role, exclude={"num_ranks", *run_keys})
         sections["rl_config"] = _dump(self.rl)
+        # What only follows the actor is left out, so that it still follows when the file is edited.
+        for name, role in self.roles.items():
+            if name != "actor" and self.rl.use_integrated_worker and role.num_ranks == self.actor.num_ranks:
+                del sections["rl_config"][ROLE_RESOURCES[name]]
+        own_weights = self.actor.ref_model or self.rl.integrated_mode_config.ref_model_load_path
+        if not own_weights and sections.get("ref_config") == sections["actor_config"]:
+            del sections["ref_config"]
         sections["generate_config"] = _dump(self.generate)
-        return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+        return OmegaConf.to_yaml(sections)
 
 
 def _dump(section: Section, **selection: Any) -> dict[str, Any]:

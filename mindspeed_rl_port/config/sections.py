@@ -77,9 +77,12 @@ def check_keys(tables: Tables) -> None:
     )
 
 
-def block_name(tables: Tables, section: str) -> Any:
+def block_name(tables: Tables, section: str) -> str | None:
     """The model block that a role section selects, if any."""
-    return {**tables.get(SHARED, {}), **tables.get(section, {})}.get("model")
+    name = {**tables.get(SHARED, {}), **tables.get(section, {})}.get("model")
+    if not isinstance(name, str | None):
+        raise UserError(f"model={show(name)} should be the name of one model block, such as qwen3_8b.")
+    return name
 
 
 def apply_overrides(tables: Tables, overrides: Tables) -> None:
