@@ -64,6 +64,13 @@ def clip_higher_order(config: Config) -> Violations:
         )
 
 
+def dual_clip_loss(config: Config) -> Violations:
+    if config.rl.clip_ratio_dual and config.rl.policy_loss not in ("ppo", "gspo"):
+        problem = "Only the ppo and gspo losses have a dual clip"
+        fix = "set rl_config.clip_ratio_dual=null"
+        yield Violation(_keys(config, "clip_ratio_dual", "policy_loss"), problem, fix)
+
+
 def training_temperature(config: Config) -> Violations:
     if config.generate.sampling_config.temperature == 0:
         key = "generate_config.sampling_config.temperature"
@@ -163,6 +170,7 @@ ON_POLICY_RULES = (
     group_size,
     dr_grpo_denominator,
     clip_higher_order,
+    dual_clip_loss,
     training_temperature,
     room_for_a_response,
     reward_source,

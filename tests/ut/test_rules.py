@@ -72,6 +72,7 @@ REFUSED = [
     ("group-size", {"rl": {"n_samples_per_prompt": 1}}),
     ("dr-grpo-denominator", {"rl": {"adv_estimator": "dr_grpo", "policy_loss": "gspo"}}),
     ("clip-higher-order", {"rl": {"clip_higher_enable": True, "clip_ratio_low": 0.2}}),
+    ("dual-clip-loss", {"rl": {"clip_ratio_dual": 3, "policy_loss": "cispo"}}),
     ("training-temperature", {"generate_config": {"sampling_config": {"temperature": 0}}}),
     ("room-for-a-response", {"generate_config": {"max_model_len": 511}}),
     ("reward-source", {"rl": {"rule_reward": False}}),
