@@ -18,7 +18,7 @@ class Cluster:
     """Starts groups on torchrun's processes, in this process (the first of one rank), or on Ray."""
 
     def __init__(self, device: str) -> None:
-        self._device = device
+        self.device = device
         self._groups = ExitStack()
         self._connection = ExitStack()
         self._in_process: WorkerGroup | None = None
@@ -70,11 +70,9 @@ class Cluster:
         if self._in_process is not None and self._in_process not in self._slots:
             # Ray must learn that this process holds a device, or it would give that one to the next group.
             self._slots[self._in_process] = reserve(
-                self._ray, self._device, 1, self._connection, on_this_node=True
+                self._ray, self.device, 1, self._connection, on_this_node=True
             )
-        group = RayGroup(
-            self._ray, self._device, factory, size, self._slots[share_with] if share_with else ()
-        )
+        group = RayGroup(self._ray, self.device, factory, size, self._slots[share_with] if share_with else ())
         self._slots[group] = group.slots
         return group
 

@@ -4,7 +4,8 @@ import os
 import pickle
 import socket
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -48,7 +49,7 @@ class RayGroup(RemoteGroup):
         self._device = device
         self.slots = list(shared[:size])
         self._actors: list[Any] = []
-        self._replies: dict[int, Any] = {}
+        self._replies: dict[int, Future[bytes]] = {}
         super().__init__(factory, size)
 
     def _start_ranks(self, cleanup: ExitStack) -> str:
@@ -99,21 +100,25 @@ class RayGroup(RemoteGroup):
         for actor in self._actors:
             ray.kill(actor)
         # A kill is only a request. A call fails once it has been carried out, and the device is free.
-        with suppress(RayError):
-            calls = [actor.__ray_terminate__.remote() for actor in self._actors]
-            ray.wait(calls, num_returns=len(calls), timeout=30)
+        wait([actor.__ray_terminate__.remote().future() for actor in self._actors], timeout=30)
 
     def _send(self, rank: int, request: bytes) -> None:
-        self._replies[rank] = self._actors[rank].answer.remote(request)
+        # Inside ray.wait, Ray would replace whatever a signal handler raises with an exit of its own.
+        self._replies[rank] = self._actors[rank].answer.remote(request).future()
 
     def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
-        timeout_s = None if timeout_s is None else max(timeout_s, 0)
-        ready, _ = ray.wait([self._replies[rank] for rank in ranks], timeout=timeout_s)
+        ready, _ = wait([self._replies[rank] for rank in ranks], timeout_s, FIRST_COMPLETED)
         return {rank: self._read(rank) for rank in ranks if self._replies[rank] in ready}
 
     def _read(self, rank: int) -> Any:
         try:
-            reply = ray.get(self._replies.pop(rank))
+            reply = self._replies.pop(rank).result()
         except RayError as error:
-            return Failure.of_death(rank, str(error))
+            return Failure.of_death(rank, _cause_of_death(error))
         return pickle.loads(reply)
+
+
+def _cause_of_death(error: RayError) -> str:
+    if "connection error code" in str(error):  # Ray's long way to say that it does not know
+        return "its process was killed or crashed. The usual cause is running out of memory."
+    return str(error)

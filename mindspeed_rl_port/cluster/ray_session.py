@@ -139,4 +139,5 @@ def _on_sigterm(handler: Any) -> None:
 
 
 def _exit(signal_number: int, frame: object) -> None:
+    signal.signal(signal_number, signal.SIG_IGN)  # a second one would cut the cleanup short
     raise SystemExit(128 + signal_number)

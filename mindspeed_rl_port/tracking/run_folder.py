@@ -28,7 +28,7 @@ LINE_BREAK_ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 class RunFolder:
     """Opens `path` for a new run, after moving an earlier run's files to `previous/<n>/`.
 
-    `keep` is where the run loads its weights from, which must not be among the files that move.
+    `keep` lists where the run loads weights and tokenizers from, which must not be among the files that move.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class RunFolder:
         config_yaml: str,
         resume: Literal["auto", "never"],
         tensorboard: bool,
-        keep: Path | None = None,
+        keep: Iterable[Path] = (),
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         self.notices: list[str] = []
@@ -97,7 +97,7 @@ class RunFolder:
             self._written += new
             _write_marker(self.path, self._written)
 
-    def _set_earlier_run_aside(self, resume: str, keep: Path | None) -> None:
+    def _set_earlier_run_aside(self, resume: str, keep: Iterable[Path]) -> None:
         written = _read_marker(self.path)
         found = {name: sorted(self.path.glob(pattern)) for name, pattern in PATTERNS.items()}
         if foreign := [file for name in PATTERNS if name not in written for file in found[name]]:
@@ -108,8 +108,11 @@ class RunFolder:
         ours = [file for files in found.values() for file in files]
         if not ours:
             return
-        if keep is not None and found["hf"]:
-            self._refuse_to_move_weights(keep)
+        if found["hf"] and any(self._reads_our_weights(source) for source in keep):
+            raise UserError(
+                f"This run loads from {self.path / 'hf'}, which it would move aside. "
+                "Set `megatron_training.save` to another folder."
+            )
         numbered = (self.path / "previous" / str(number) for number in itertools.count(1))
         aside = next(folder for folder in numbered if not folder.exists())
         aside.mkdir(parents=True)
@@ -121,13 +124,11 @@ class RunFolder:
         reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
         self.notices.append(f"Moved the earlier run to {aside} ({reason}).")
 
-    def _refuse_to_move_weights(self, keep: Path) -> None:
-        source = Path(keep).expanduser().resolve()
-        if source == self.path.resolve() or source.is_relative_to((self.path / "hf").resolve()):
-            raise UserError(
-                f"This run loads its weights from {self.path / 'hf'}, which it would move aside. "
-                "Set `megatron_training.save` to another folder."
-            )
+    def _reads_our_weights(self, source: Path) -> bool:
+        source = source.expanduser().resolve()
+        if source == self.path.resolve():  # means hf/, unless the folder is itself a model's
+            return not (source / "config.json").exists()
+        return source.is_relative_to((self.path / "hf").resolve())
 
 
 class _Curves:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import import_path
+from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.errors import RunError, UserError
 
@@ -137,15 +138,32 @@ def test_a_call_past_its_timeout_names_the_late_ranks():
         group.call("sleep", [(0,), (600,)])
 
 
+def test_a_cluster_runs_one_rank_here_and_closes_it(tmp_path):
+    with Cluster("cpu") as cluster:
+        group = cluster.start(functools.partial(Worker, closed_in=tmp_path), 1)
+        assert group.call_all("place")[0]["pid"] == os.getpid()
+    assert (tmp_path / "0").exists()
+
+
+def test_a_forked_cluster_ends_all_its_groups_after_an_exception():
+    with pytest.raises(KeyError), ForkedCluster() as cluster:
+        first = cluster.start(Worker, 1)
+        second = cluster.start(Worker, 2, share_with=first)
+        pids = [place["pid"] for group in (first, second) for place in group.call_all("place")]
+        raise KeyError
+    assert len({*pids, os.getpid()}) == 4
+    assert not survivors(pids, patience_s=0)
+
+
 @pytest.mark.slow
-def test_busy_ranks_end_with_a_killed_parent():
+def test_busy_ranks_end_with_a_killed_parent(tmp_path):
     script = f"""
 from {__name__} import ForkedGroup, Worker
 group = ForkedGroup(Worker, 2)
 print(*[place["pid"] for place in group.call_all("place")], flush=True)
 group.call_all("sleep", 600)
 """
-    env = {**os.environ, "PYTHONPATH": import_path()}
+    env = {**os.environ, "PYTHONPATH": import_path(), "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=env) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         parent.kill()

@@ -1,0 +1,67 @@
+import io
+import sys
+import time
+
+import pytest
+
+from mindspeed_rl_port.tracking.display import Display
+from mindspeed_rl_port.tracking.timer import PhaseTimer
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_piped_output_is_one_plain_line_an_iteration(capsys):
+    step = {"actor/loss": 0.25, "actor/grad_norm": 1.5, "timing/all": 30.0, "timing/update": 20.0}
+    policy = {"grpo/score/mean": 0.5, "response_length/mean": 4.0, "reward/failed": 2, "timing/adv": 0.001}
+    with Display(200) as display:
+        display.phase("rollout")
+        display.iteration(0, {"eval/score": 0.5, "timing/eval": 99.0})
+        display.iteration(1, step | policy)
+        display.iteration(2, step | {"eval/loss": 2.0, "timing/eval": 10.0})
+    assert capsys.readouterr().out.splitlines() == [
+        "  0/200  eval score 0.500  +99.0s eval",
+        "  1/200  reward 0.500  length 4.0  grad 1.5  failed 2  30.0s (update 20.0)  ETA 1:39:30",
+        "  2/200  loss 0.2500  grad 1.5  eval loss 2.000  30.0s (update 20.0) +10.0s eval  ETA 1:55:30",
+    ]
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_model_text_stays_text(capsys, monkeypatch, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    text = "[/b]:smile:\x1b]0;x\x07\r\u202e"
+    with Display(1) as display:
+        display.note(text)
+        display.answers("Samples", [(text, text, 1.0)])
+        display.before_after([("2 or 3?", text, 0.0, "long " * 500 + "END", 1.0)])
+    shown = capsys.readouterr().out
+    assert shown.count(r"[/b]:smile:\x1b]0;x\x07\r\u202e") == 4
+    assert "END" in shown
+    assert shown.count("long") < 60
+    assert ("\x1b" in shown) == terminal
+
+
+def test_text_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    output = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding="ascii"))
+    Display(1).answers("Samples", [("十", "18", 1.0)])
+    assert output.getvalue() == b"Samples\n  Prompt: \\u5341 | Response: 18 | Reward: 1\n"
+
+
+def test_the_timer_adds_up_each_phase_until_it_is_popped(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter([0, 1, 3, 4, 7, 10]).__next__)
+    phases = []
+    timer = PhaseTimer(phases.append)
+    with timer("all"):
+        for _ in range(2):
+            with timer("rollout"):
+                pass
+    monkeypatch.undo()
+    assert timer.pop() == {"timing/rollout": 5, "timing/all": 10}
+    assert timer.pop() == {}
+    assert phases == ["all", "rollout", "rollout"]
