@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 class Cluster:
     """Starts groups on torchrun's processes, in this process (the first of one rank), or on Ray."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, in_process: bool = True) -> None:
         self.device = device
+        self._may_run_in_process = in_process
         self._groups = ExitStack()
         self._connection = ExitStack()
         self._in_process: WorkerGroup | None = None
@@ -41,7 +42,7 @@ class Cluster:
     def _start(self, factory: Factory, size: int, share_with: WorkerGroup | None) -> WorkerGroup:
         if torchrun.is_launched():
             return self._start_under_torchrun(factory, size)
-        if size == 1 and self._in_process is None and self._ray is None:
+        if size == 1 and self._may_run_in_process and self._in_process is None and self._ray is None:
             self._in_process = LocalGroup(factory)
             return self._in_process
         return self._start_on_ray(factory, size, share_with)

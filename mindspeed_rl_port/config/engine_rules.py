@@ -80,12 +80,12 @@ def learning_rate_range(role: Role) -> Violations:
 
 def balance_loss_kind(role: Role) -> Violations:
     config = role.config
-    other_kind = config.seq_aux or config.moe_router_load_balancing_type != "aux_loss"
-    if config.moe_router_load_balancing_type == "sinkhorn" or (config.moe_aux_loss_coeff and other_kind):
+    kind = config.moe_router_load_balancing_type
+    if kind == "sinkhorn" or (config.moe_aux_loss_coeff and kind not in ("aux_loss", "seq_aux_loss")):
         yield Violation(
-            role.keys("moe_aux_loss_coeff", "moe_router_load_balancing_type", "seq_aux"),
-            "The only load balancing supported is aux_loss over a whole micro-batch",
-            "set moe_router_load_balancing_type=aux_loss and seq_aux=false",
+            role.keys("moe_aux_loss_coeff", "moe_router_load_balancing_type"),
+            "Experts are balanced by a loss over each micro-batch or over each sequence, or not at all",
+            "set moe_router_load_balancing_type to aux_loss or seq_aux_loss",
         )
 
 

@@ -33,7 +33,7 @@ def _three_weights(weights: tuple[float, ...]) -> tuple[float, ...]:
 
 def _column_map(value: Any) -> Any:
     columns = json.loads(value) if isinstance(value, str) else value
-    return {role: name for role, name in columns.items() if name} if isinstance(columns, dict) else columns
+    return {role: name or "" for role, name in columns.items()} if isinstance(columns, dict) else columns
 
 
 _NUMBER = BeforeValidator(_not_bool)

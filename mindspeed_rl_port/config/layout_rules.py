@@ -2,7 +2,6 @@
 
 from math import gcd, lcm
 
-from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.config.violation import Role, Violation, Violations, divisors, either
 
@@ -135,22 +134,6 @@ def layers_fill_pipeline(role: Role, shape: Shape) -> Violations:
         yield Violation(role.keys(CHUNK, PP) | layers, problem, fix)
 
 
-def uniform_recompute_groups(role: Role, shape: Shape) -> Violations:
-    """Megatron's last group runs past the end of a chunk that the group size does not divide."""
-    config = role.config
-    uniform = config.recompute_granularity == "full" and config.recompute_method == "uniform"
-    uncut = [*virtual_pipeline(role), *layer_list_length(role), *layers_fill_pipeline(role, shape)]
-    if not uniform or not config.recompute_num_layers or uncut or role.name not in ("actor", "critic"):
-        return
-    chunks = layers_per_chunk(config, shape.layers)
-    if gcd(*chunks) % config.recompute_num_layers:
-        yield Violation(
-            role.keys("recompute_method", "recompute_num_layers") | {"layers per pipeline chunk": chunks},
-            "Uniform recompute needs a group size that divides every chunk's layers",
-            f"set {role.section}.recompute_num_layers to {either(divisors(gcd(*chunks)))}",
-        )
-
-
 def attention_heads(role: Role, shape: Shape) -> Violations:
     if shape.kv_heads and shape.heads % shape.kv_heads:
         yield Violation(
@@ -188,7 +171,6 @@ SHAPE_RULES = (
     sequence_parallel_required,
     experts_divide_by_ep,
     layers_fill_pipeline,
-    uniform_recompute_groups,
     attention_heads,
     router_groups,
 )

@@ -1,0 +1,1 @@
+"""Advantages and losses. Pure functions that know nothing of parallelism."""

@@ -1,0 +1,1 @@
+"""Attention over a token layout: block merging, ring and Ulysses. Free of any device."""

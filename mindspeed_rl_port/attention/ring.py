@@ -1,0 +1,101 @@
+"""Ring attention. Keys and values travel while a rank computes, and it holds two ranks' worth at most.
+
+A ring of one rank is attention without context parallelism. Tensors are [rows, heads, dim].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_rl_port.attention.blocks import Call, accumulate, merge
+from mindspeed_rl_port.devices.kernel import Kernel, check_inputs
+
+
+@dataclass(frozen=True)
+class Ring:
+    kernel: Kernel
+    group: dist.ProcessGroup
+
+    def pass_on(self, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+        """Start sending to the next rank. The result waits for the previous rank's tensors."""
+        rank, size = self.group.rank(), self.group.size()
+        if size == 1:
+            return lambda: tensors
+        outgoing = torch.stack(tensors)
+        incoming = torch.empty_like(outgoing)
+        transfers = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend, outgoing, group=self.group, group_peer=(rank + 1) % size),
+                dist.P2POp(dist.irecv, incoming, group=self.group, group_peer=(rank - 1) % size),
+            ]
+        )
+
+        def wait() -> tuple[Tensor, ...]:
+            for transfer in transfers:
+                transfer.wait()
+            return incoming.unbind()
+
+        return wait
+
+
+class RingAttention(torch.autograd.Function):
+    """Rows that no block covers, the end padding, get zero output and zero gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, steps: list[list[Call]], ring: Ring, scale: float
+    ) -> Tensor:
+        output = query.new_zeros(query.shape, dtype=torch.float32)
+        lse = output.new_full(query.shape[:2], -torch.inf)
+        held = (key, value)
+        for step, calls in enumerate(steps, start=1):
+            receive = ring.pass_on(*held) if step < len(steps) else None
+            for call in calls:
+                inputs = (query[call.queries], held[0][call.keys], held[1][call.keys], call.spans)
+                check_inputs(*inputs)
+                block_output, block_lse = ring.kernel.forward(*inputs, scale)
+                if call.spans.causal:  # always the first call, so there is nothing to merge with
+                    output[call.queries], lse[call.queries] = block_output, block_lse
+                else:
+                    merge(output, lse, call.queries, block_output, block_lse)
+            if receive:
+                held = receive()  # type: ignore[assignment]
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.steps, ctx.ring, ctx.scale = steps, ring, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, key, value, output, lse = ctx.saved_tensors
+        grad = grad.contiguous()
+        d_query = query.new_zeros(query.shape, dtype=torch.float32)
+        held = (key, value)
+        receive_grads = None
+        for step, calls in enumerate(ctx.steps, start=1):
+            receive = ctx.ring.pass_on(*held) if step < len(ctx.steps) else None
+            d_key, d_value = key.new_zeros((2, *key.shape), dtype=torch.float32)
+            for call in calls:
+                rows, keys = call.queries, call.keys
+                inputs = (query[rows], held[0][keys], held[1][keys])
+                check_inputs(*inputs, call.spans)
+                parts = ctx.ring.kernel.backward(
+                    grad[rows], *inputs, output[rows], lse[rows], call.spans, ctx.scale
+                )
+                for total, where, part in zip(
+                    (d_query, d_key, d_value), (rows, keys, keys), parts, strict=True
+                ):
+                    accumulate(total, where, part)
+            # The gradients of a rank's keys follow them round the ring, one step behind, and end at home.
+            if receive_grads:
+                for total, earlier in zip((d_key, d_value), receive_grads(), strict=True):
+                    total.add_(earlier)
+            receive_grads = ctx.ring.pass_on(d_key, d_value)
+            if receive:
+                held = receive()
+        assert receive_grads
+        return *(total.to(query.dtype) for total in (d_query, *receive_grads())), None, None, None

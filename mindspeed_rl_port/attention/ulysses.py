@@ -1,0 +1,58 @@
+"""Ulysses: ranks trade their share of the rows for a share of the heads, for any head count."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class _AllToAll(torch.autograd.Function):
+    """Slice i of the first dimension goes to rank i. The exchange is its own transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, outgoing: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        incoming = outgoing.new_empty(outgoing.shape)
+        dist.all_to_all_single(incoming, outgoing.contiguous(), group=group)
+        return incoming
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+def _resize_heads(rows: Tensor, repeats: int, heads: int) -> Tensor:
+    if repeats > 1:
+        rows = rows.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2)
+    return rows if rows.shape[1] == heads else torch.nn.functional.pad(rows, (0, 0, 0, heads - rows.shape[1]))
+
+
+def ulysses(
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    group: dist.ProcessGroup,
+) -> Tensor:
+    """Run `attend` on all of the group's rows for this rank's heads. Tensors are [rows, heads, dim]."""
+    size, heads = group.size(), query.shape[1]
+    if size == 1:
+        return attend(query, key, value)
+    local_heads = -(-heads // size)
+    # Repeat each KV head just enough that no rank's query heads start in the middle of a copy's.
+    heads_per_kv = heads // key.shape[1]
+    heads_per_copy = math.gcd(heads_per_kv, local_heads)
+    repeats, local_kv = heads_per_kv // heads_per_copy, local_heads // heads_per_copy
+
+    counts = [local_heads, local_kv, local_kv]
+    by_rank = [
+        _resize_heads(rows, times, count * size).unflatten(1, (size, count)).transpose(0, 1)
+        for rows, times, count in zip((query, key, value), (1, repeats, repeats), counts, strict=True)
+    ]
+    gathered = _AllToAll.apply(torch.cat(by_rank, dim=2), group).flatten(0, 1)
+    output = attend(*gathered.split(counts, dim=1))
+    returned: Tensor = _AllToAll.apply(output.unflatten(0, (size, -1)), group)
+    return returned.transpose(0, 1).flatten(1, 2)[:, :heads]

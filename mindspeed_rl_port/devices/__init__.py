@@ -1,0 +1,1 @@
+"""Devices: the only place with vendor calls or patches to torch."""

@@ -1,0 +1,134 @@
+"""The CPU as a device: its attention kernel, and the patches that let Megatron run without CUDA."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_rl_port.devices.kernel import Spans
+
+_CPU = torch.device("cpu")
+
+
+def _batched(rows: Tensor, count: int) -> Tensor:
+    """[count * length, heads, ...] as [count, heads, length, ...]."""
+    return rows.unflatten(0, (count, -1)).transpose(1, 2)
+
+
+class FlashKernel:
+    """torch's CPU flash attention has no variable-length form, so it runs once per run of equal blocks."""
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+        for count, queries, keys in spans.runs():
+            inputs = (_batched(rows, count) for rows in (query[queries], key[keys], value[keys]))
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, 0.0, spans.causal, scale=scale
+            )
+            for target, result in zip((output[queries], lse[queries]), results, strict=True):
+                _batched(target, count).copy_(result)
+        return output, lse
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        spans: Spans,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+        for count, queries, keys in spans.runs():
+            inputs = (grad[queries], query[queries], key[keys], value[keys], output[queries], lse[queries])
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *(_batched(rows, count) for rows in inputs), 0.0, spans.causal, scale=scale
+            )
+            for target, result in zip((d_query[queries], d_key[keys], d_value[keys]), results, strict=True):
+                _batched(target, count).copy_(result)
+        return d_query, d_key, d_value
+
+
+class _NoStream:
+    """CPU work is synchronous, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    def wait_stream(self, stream: Any) -> None: ...
+    def wait_event(self, event: Any) -> None: ...
+    def synchronize(self) -> None: ...
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _type_as_cuda(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _host_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _all_gather_unevenly(
+    outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
+) -> Any:
+    if all(output.shape == tensor.shape for output in outputs):
+        return torch.distributed.distributed_c10d.all_gather(outputs, tensor, group, async_op)
+    assert not async_op
+    for rank, output in enumerate(outputs):
+        if rank == torch.distributed.get_rank(group):
+            output.copy_(tensor)
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return None
+
+
+@functools.cache
+def patch_for_cpu() -> None:
+    """Changes torch for the whole process. Only a worker calls it."""
+    from megatron.core.tensor_parallel import random as megatron_random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    patches: list[tuple[Any, str, Any]] = [
+        # Megatron places buffers on current_device(), on a literal "cuda", and with .cuda().
+        (torch.cuda, "current_device", lambda: _CPU),
+        *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
+        (Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
+        # Its optimizers tell dtypes apart by comparing Tensor.type() with "torch.cuda.*Tensor".
+        (Tensor, "type", _type_as_cuda),
+        # Dropout and recompute save and restore the CUDA generator.
+        (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
+        (torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
+        (megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
+        (megatron_random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
+        # Pipelines and the MoE dispatcher synchronise streams.
+        (torch.cuda, "synchronize", lambda *args: None),
+        (torch.cuda, "Stream", _NoStream),
+        (torch.cuda, "current_stream", _NoStream),
+        (torch.cuda, "stream", contextlib.nullcontext),
+        # The dispatcher turns its split sizes into host integers only if they were on a GPU.
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _host_sizes),
+        # Experts split by TP gather uneven row counts, which gloo refuses.
+        (torch.distributed, "all_gather", _all_gather_unevenly),
+    ]
+    for owner, name, replacement in patches:
+        setattr(owner, name, replacement)
+    # Megatron wraps small functions in torch.compile, which on a CPU needs a compiler and gains nothing.
+    torch.compiler.set_stance("force_eager")

@@ -1,0 +1,66 @@
+"""The one kernel that a device supplies: variable-length block attention.
+
+Shapes: query and output [query rows, heads, dim]; key and value [key rows, KV heads, dim];
+lse (natural log-sum-exp of the scaled scores, fp32) [query rows, heads].
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Block i is the next query_lengths[i] query rows against the next key_lengths[i] key rows."""
+
+    causal: bool
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        # Kernels die on an empty block, and disagree on how to align an uneven causal one.
+        assert len(self.query_lengths) == len(self.key_lengths)
+        assert min(self.query_lengths + self.key_lengths) > 0
+        assert not self.causal or self.query_lengths == self.key_lengths
+
+    def runs(self) -> Iterator[tuple[int, slice, slice]]:
+        """Neighbouring blocks of one shape, as (count, their query rows, their key rows)."""
+        query_start = key_start = 0
+        for (queries, keys), alike in groupby(zip(self.query_lengths, self.key_lengths, strict=True)):
+            count = len(list(alike))
+            query_end, key_end = query_start + count * queries, key_start + count * keys
+            yield count, slice(query_start, query_end), slice(key_start, key_end)
+            query_start, key_start = query_end, key_end
+
+
+def check_inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> None:
+    """Kernels read out of bounds, or give wrong numbers, where they should raise. So check on the host."""
+    assert len(query) == sum(spans.query_lengths) and len(key) == sum(spans.key_lengths)
+    assert max(len(query), len(key)) <= torch.iinfo(torch.int32).max
+    assert key.shape == value.shape and query.shape[2] == key.shape[2] and query.shape[1] % key.shape[1] == 0
+    assert query.dtype == key.dtype == value.dtype
+    assert query.stride(2) == key.stride(2) == value.stride(2) == 1
+
+
+class Kernel(Protocol):
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """The output and lse of these blocks alone."""
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        spans: Spans,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """These blocks' share of the query, key and value gradients, given the merged output and lse."""

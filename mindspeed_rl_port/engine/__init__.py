@@ -1,0 +1,1 @@
+"""The base training engine: log-probs, values and the train step."""

@@ -1,0 +1,53 @@
+"""Wrap a model in Megatron's data parallelism and optimizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.models.builder import PackedGPT
+from mindspeed_rl_port.models.settings import training_dtype
+
+
+def make_trainable(
+    chunks: Sequence[PackedGPT], role: RoleConfig
+) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
+    config = chunks[0].config
+    reduction = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=role.use_distributed_optimizer,
+        overlap_grad_reduce=role.overlap_grad_reduce,
+        overlap_param_gather=role.overlap_param_gather,
+        bucket_size=role.ddp_bucket_size,
+    )
+    replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
+    config.finalize_model_grads_func = _sum_gradients
+    if role.overlap_grad_reduce:
+        no_sync = [replica.no_sync for replica in replicas]
+        config.no_sync_func = no_sync if len(replicas) > 1 else no_sync[0]
+    settings = OptimizerConfig(
+        optimizer="adam",
+        lr=role.lr,
+        weight_decay=role.weight_decay,
+        adam_beta1=role.adam_beta1,
+        adam_beta2=role.adam_beta2,
+        adam_eps=role.adam_eps,
+        clip_grad=role.clip_grad,
+        bf16=role.bf16,
+        params_dtype=training_dtype(role),
+        use_distributed_optimizer=role.use_distributed_optimizer,
+        overlap_param_gather=role.overlap_param_gather,
+    )
+    return replicas, get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
+
+
+def _sum_gradients(replicas: list[DistributedDataParallel], num_tokens: Tensor, **groups: Any) -> None:
+    """Given no token count, Megatron does not divide by one."""
+    finalize_model_grads(replicas, None, **groups)

@@ -1,0 +1,99 @@
+"""One rank's process: the roles that share its parallel layout, and the sampler beside the actor."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.devices.kernel_check import check_kernel
+from mindspeed_rl_port.devices.select import activate
+from mindspeed_rl_port.engine.engine import Engine, MicroBatch
+from mindspeed_rl_port.models.files import write_weights
+from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
+from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.models.stream import BUCKET_BYTES
+from mindspeed_rl_port.packing.sample import Floats
+from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.rollout.sampler import Sampler
+
+TRAINED_ROLES = ("actor", "critic")
+
+
+class Seat(NamedTuple):
+    data_rank: int
+    reports: bool  # true on one rank of each replica
+
+
+class Worker:
+    def __init__(
+        self,
+        config: Config,
+        sources: Mapping[str, Source],
+        device: str,
+        rank: int,
+        world_size: int,
+        init_method: str,
+    ) -> None:
+        logging.getLogger("megatron").setLevel(logging.ERROR)
+        self.device = activate(device)
+        for dtype in {training_dtype(config.roles[name]) for name in sources}:
+            check_kernel(self.device.kernel, self.device.place, dtype)
+
+        name, source = next(iter(sources.items()))
+        role = config.roles[name]
+        dist.init_process_group(self.device.backend, init_method, rank=rank, world_size=world_size)
+        sizes = parallel_sizes(role, source.config.num_hidden_layers)
+        parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+        # Tensor-parallel peers must drop out the same units, and other ranks different ones.
+        tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
+
+        self.engines = {
+            name: Engine(config, config.roles[name], source, self.device, trainable=name in TRAINED_ROLES)
+            for name, source in sources.items()
+        }
+        if "actor" in sources and config.on_policy:
+            self.sampler = Sampler(sources["actor"].config, config.generate, self.device.place)
+
+    def seat(self) -> Seat:
+        reports = (
+            parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+            and parallel_state.get_tensor_model_parallel_rank() == 0
+            and parallel_state.get_context_parallel_rank() == 0
+        )
+        return Seat(parallel_state.get_data_parallel_rank(), reports)
+
+    def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        outputs = self.engines[role].infer(micro_batches)
+        return outputs if self.seat().reports else []
+
+    def backward(
+        self, role: str, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
+    ) -> dict[str, float]:
+        return self.engines[role].backward(micro_batches, loss, total_tokens)
+
+    def step(self, role: str, lr: float) -> float:
+        return self.engines[role].step(lr)
+
+    def sync_sampler(self) -> None:
+        self.sampler.load(self.engines["actor"].weights())
+
+    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
+        return self.sampler.generate(requests, stop_ids)
+
+    def export(self, folder: Path, file_bytes: int = BUCKET_BYTES) -> None:
+        tensors = self.engines["actor"].weights()
+        if dist.get_rank() == 0:
+            write_weights(tensors, folder, file_bytes)
+        else:
+            deque(tensors, maxlen=0)
+
+    def close(self) -> None:
+        self.engines.clear()
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Model families, the Megatron model builder and the weight stream."""

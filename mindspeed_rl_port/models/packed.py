@@ -1,0 +1,78 @@
+"""One rank's share of a micro-batch, on the device. It travels through Megatron with the activations."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from mindspeed_rl_port.attention.blocks import Call, ring_steps
+from mindspeed_rl_port.attention.ring import Ring, RingAttention
+from mindspeed_rl_port.attention.ulysses import ulysses
+from mindspeed_rl_port.devices.select import Device
+from mindspeed_rl_port.packing.layout import NONE, Layout
+from mindspeed_rl_port.packing.sample import Ints
+from mindspeed_rl_port.packing.stream import Stream
+
+
+@dataclass(kw_only=True, eq=False)
+class Packed(PackedSeqParams):  # type: ignore[misc]
+    # Not "thd": Megatron would then derive positions itself, assuming its own padding and split.
+    qkv_format: str = "sbhd"
+    layout: Layout
+    tokens: Tensor  # [row]
+    positions: Tensor  # [row]
+    segments: Tensor  # [row] the segment's number from 1, or 0 for padding
+    scored_rows: Tensor  # [local output]
+    labels: Tensor  # [local output]
+    output_slots: Tensor  # [local output] its place among the micro-batch's outputs
+    num_outputs: int
+    num_real: int  # tokens of the whole micro-batch, without any padding
+    token_weight: float  # 1 / the real tokens of the whole mini-batch
+    temperature: float
+    steps: list[list[Call]]
+    ring: Ring
+    ulysses_group: torch.distributed.ProcessGroup
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def over_ring(*inputs: Tensor) -> Tensor:
+            output: Tensor = RingAttention.apply(*inputs, self.steps, self.ring, scale)
+            return output
+
+        return ulysses(over_ring, query, key, value, self.ulysses_group)
+
+
+def pack(stream: Stream, device: Device, temperature: float, token_weight: float) -> Packed:
+    ulysses_group, ring_group = parallel_state.get_hierarchical_context_parallel_groups()
+    tensor_size = parallel_state.get_tensor_model_parallel_world_size()
+    layout = Layout(stream.lengths, stream.parents, ring_group.size(), ulysses_group.size(), tensor_size)
+    sources = layout.sources(parallel_state.get_context_parallel_rank())
+    to_device = partial(torch.as_tensor, device=device.place)
+
+    def local(values: Ints, padding: int) -> Ints:
+        return np.append(values, padding)[sources]  # NONE is -1, so it picks the appended value
+
+    segments = np.repeat(np.arange(1, len(stream.lengths) + 1), stream.lengths)
+    segments[stream.num_real :] = 0
+    is_scored = stream.labels != NONE
+    labels = local(stream.labels, NONE)
+    scored_rows = np.flatnonzero(labels != NONE)
+    return Packed(
+        layout=layout,
+        tokens=to_device(local(stream.tokens, 0)),
+        positions=to_device(local(layout.positions, 0)),
+        segments=to_device(local(segments, 0)),
+        scored_rows=to_device(scored_rows),
+        labels=to_device(labels[scored_rows]),
+        output_slots=to_device(local(np.cumsum(is_scored) - 1, NONE)[scored_rows]),
+        num_outputs=int(is_scored.sum()),
+        num_real=stream.num_real,
+        token_weight=token_weight,
+        temperature=temperature,
+        steps=ring_steps(layout, ring_group.rank(), device.place),
+        ring=Ring(device.kernel, ring_group),
+        ulysses_group=ulysses_group,
+    )

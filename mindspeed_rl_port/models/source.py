@@ -1,0 +1,152 @@
+"""Where a role's first weights come from. Everything here is checked before a worker starts."""
+
+import json
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from mindspeed_rl_port.config.architecture import compare_with_block, hf_config_from_block
+from mindspeed_rl_port.config.schema import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
+from mindspeed_rl_port.models.files import WeightFiles
+from mindspeed_rl_port.models.shards import Reader
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+WEIGHT_FILES = ("model*.safetensors",)
+
+
+class NotAtHandError(UserError):
+    """A model's files are neither on disk nor on the hub."""
+
+
+def locate(location: str, patterns: tuple[str, ...]) -> Path:
+    """A Hugging Face folder, from a path, a run folder or a hub id."""
+    path = Path(location).expanduser().absolute()
+    if path.is_dir():
+        return (
+            path / "hf"
+            if (path / "hf" / "config.json").exists() and not (path / "config.json").exists()
+            else path
+        )
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location):
+        raise NotAtHandError(f"{location} is not a folder. Give a Hugging Face folder or a hub id.")
+    try:
+        return Path(snapshot_download(location, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub client raises its own, its transport's and the system's errors
+        cause = str(error).strip().partition("\n")[0]
+        raise NotAtHandError(
+            f"{location} is not a folder, and not a model that the hub gives us ({cause})."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return fields
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    config: PreTrainedConfig
+    shapes: Mapping[str, tuple[int, ...]]
+    drawn: Mapping[str, float]  # tensors that no file holds, with the deviation to draw them at
+    seed: int
+    fp8_block: tuple[int, ...] | None
+    notices: tuple[str, ...]
+
+    @property
+    def has_value_head(self) -> bool:
+        return VALUE_HEAD in self.shapes
+
+    def reader(self) -> Reader:
+        files = WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
+        return lambda name, index: self._draw(name)[index] if name in self.drawn else files.read(name, index)
+
+    def _draw(self, name: str) -> Tensor:
+        """Drawn whole from the seed and the name, so that every layout gets the same values."""
+        shape = self.shapes[name]
+        if len(shape) == 1:
+            return torch.full(shape, float("norm" in name))
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
+        return torch.randn(shape, generator=generator) * self.drawn[name]
+
+
+def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
+    """The fields of a role's config.json, or of the `model` block that stands in for it, and warnings."""
+    folder = locate(role.load, SMALL_FILES)
+    if fields := read_json(folder / "config.json"):
+        read_architecture(fields, str(folder / "config.json"))
+        return fields, compare_with_block(role, fields)
+    if fields := hf_config_from_block(role):
+        return fields, []
+    raise NotAtHandError(
+        f"{ROLE_SECTIONS[name]}.load: {folder} has no config.json. "
+        "Give a Hugging Face folder, or describe the model in a `model` block."
+    )
+
+
+def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Source:
+    folder = locate(role.load, WEIGHT_FILES + SMALL_FILES)
+    place = f"{ROLE_SECTIONS[name]}.load ({folder})"
+    config = read_architecture(fields, place)
+    shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
+    stored = WeightFiles(folder).shapes
+    drawn, notices = {}, []
+    if not stored:
+        others = [
+            path
+            for pattern in ("config.json", "*.bin", "*.safetensors", "*.pt", "iter_*")
+            for path in folder.glob(pattern)
+        ]
+        if others or role.load != role.tokenizer_name_or_path or name == "reward":
+            raise NotAtHandError(
+                f"{place} has no model.safetensors or model.safetensors.index.json. "
+                "Save the weights in that form."
+            )
+        drawn = dict.fromkeys(shapes, role.init_method_std)
+        notices.append(f"{folder} holds a tokenizer only, so the {name} starts from RANDOM weights.")
+    if name == "critic" and VALUE_HEAD not in stored:
+        drawn[VALUE_HEAD] = 1 / (config.hidden_size + 1)
+    if name == "reward" and VALUE_HEAD not in stored:
+        raise UserError(
+            f"{place} has no {VALUE_HEAD}. "
+            "A reward model is a sequence-classification checkpoint with one label."
+        )
+
+    for tensor, shape in shapes.items():
+        if tensor not in drawn and stored.get(tensor) != shape:
+            found = f"has shape {list(stored[tensor])}" if tensor in stored else "is missing"
+            raise UserError(f"{place}: {tensor} {found}, but the architecture needs {list(shape)}.")
+    notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
+    block = (fields.get("quantization_config") or {}).get("weight_block_size")
+    return Source(role.load, config, shapes, drawn, role.seed, block and tuple(block), tuple(notices))
+
+
+def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> list[str]:
+    """Leaving out a tensor that the model was trained with would silently change it."""
+    first = config.num_hidden_layers
+    extra_layers = tuple(f"model.layers.{first + i}." for i in range(getattr(config, "num_mtp_layers", 0)))
+    harmless = ("lm_head.weight", "rotary_emb.inv_freq", "weight_scale_inv")
+    if unknown := sorted(n for n in names if not n.startswith(extra_layers) and not n.endswith(harmless)):
+        raise UserError(
+            f"{place} holds {unknown[0]}, which this {config.model_type} architecture has no place for."
+        )
+    if any(name.startswith(extra_layers) for name in names):
+        return [f"{place}: the multi-token-prediction layer is skipped, and is not exported."]
+    return []

@@ -1,0 +1,100 @@
+"""Where each token of a micro-batch lives, and which tokens it sees. Computed from lengths alone.
+
+The *plain stream* is all segments end to end. Each segment is cut into 2 * ring_size pieces, and
+ring rank r holds pieces r and 2 * ring_size - 1 - r of every segment, which evens out causal work.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mindspeed_rl_port.packing.sample import Ints
+
+NONE = -1
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """The concatenation of arange(start, start + length) for each pair."""
+    return np.repeat(starts - _starts(lengths), lengths) + np.arange(lengths.sum())
+
+
+def _starts(lengths: Ints) -> Ints:
+    return np.cumsum(lengths, axis=0) - lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """One kernel call: run i of the query rows attends to run i of the key rows. No run is empty."""
+
+    causal: bool
+    query_starts: Ints
+    query_lengths: Ints
+    key_starts: Ints
+    key_lengths: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A segment is causal within itself and sees all of its parent. Children follow their parent."""
+
+    lengths: Ints  # [segment]
+    parents: Ints  # [segment], or NONE
+    ring_size: int = 1
+    ulysses_size: int = 1
+    tensor_size: int = 1
+
+    @cached_property
+    def _held(self) -> Ints:
+        """[segment, ring rank] token counts. Remainders are dealt in turn, which keeps ranks level."""
+        turn = (np.arange(self.ring_size) - _starts(self.lengths)[:, None]) % self.ring_size
+        return (self.lengths[:, None] + self.ring_size - 1 - turn) // self.ring_size
+
+    @cached_property
+    def rows_per_rank(self) -> int:
+        """The length of every context-parallel rank's stream: a positive multiple of TP."""
+        longest = max(int(self._held.sum(axis=0).max()), 1)
+        return -(-longest // (self.ulysses_size * self.tensor_size)) * self.tensor_size
+
+    @cached_property
+    def positions(self) -> Ints:
+        """Each plain-stream token's position in its own sequence."""
+        return ranges(np.where(self.parents == NONE, 0, self.lengths[self.parents]), self.lengths)
+
+    def sources(self, cp_rank: int) -> Ints:
+        """For each row of a rank's stream, its index in the plain stream, or NONE for end padding."""
+        ring_rank, ulysses_rank = divmod(cp_rank, self.ulysses_size)
+        early = self._held // 2
+        late = self._held - early
+        segment_starts = _starts(self.lengths)
+        early_starts = segment_starts + early[:, :ring_rank].sum(axis=1)
+        late_starts = segment_starts + self.lengths - late[:, : ring_rank + 1].sum(axis=1)
+        real = ranges(
+            np.column_stack([early_starts, late_starts]).ravel(),
+            np.column_stack([early[:, ring_rank], late[:, ring_rank]]).ravel(),
+        )
+        stream = np.full(self.rows_per_rank * self.ulysses_size, NONE)
+        stream[: len(real)] = real
+        return stream.reshape(self.ulysses_size, -1)[ulysses_rank]
+
+    def blocks(self, query_rank: int, key_rank: int) -> list[Blocks]:
+        """What one ring rank's queries see of another's keys, in at most two kernel calls."""
+        queries, keys = self._held[:, query_rank], self._held[:, key_rank]
+        query_starts, key_starts = _starts(queries), _starts(keys)
+        # Keys from a lower rank: only their early piece comes first, and before both of ours.
+        # Keys from a higher rank: both lie between our two pieces.
+        skipped = queries // 2 if key_rank > query_rank else np.zeros_like(queries)
+        visible = keys // 2 if key_rank < query_rank else keys
+        own = (query_starts + skipped, queries - skipped, key_starts, visible)
+
+        is_child = self.parents != NONE
+        of_children = np.zeros_like(queries)
+        np.add.at(of_children, self.parents[is_child], queries[is_child])
+        inherited = (query_starts + queries, of_children, key_starts, keys)
+
+        calls = []
+        for causal, runs in ((key_rank == query_rank, own), (False, inherited)):
+            filled = (runs[1] > 0) & (runs[3] > 0)
+            if filled.any():
+                calls.append(Blocks(causal, *(column[filled] for column in runs)))
+        return calls

@@ -1,0 +1,134 @@
+"""The built-in sampler: transformers' model code over our own cache, with a whole replica on each rank."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
+from transformers.initialization import no_init_weights
+
+from mindspeed_rl_port.config.schema import GenerateConfig
+from mindspeed_rl_port.models.architecture import published_tensors
+from mindspeed_rl_port.models.rotary import head_size
+from mindspeed_rl_port.rollout.cache import GroupCache, cached_attention
+from mindspeed_rl_port.rollout.choose import choose_tokens
+from mindspeed_rl_port.rollout.requests import Completion, Request
+
+# What `max_num_seqs` is chosen from when it is unset.
+CACHE_BYTES = 2 << 30
+MOST_ROWS = 256
+
+AttentionInterface.register("group_cache", cached_attention)
+
+
+class Sampler:
+    """It has no weights until the first `load`."""
+
+    def __init__(self, hf: PreTrainedConfig, settings: GenerateConfig, device: torch.device) -> None:
+        self._settings, self._sampling, self._device = settings, settings.sampling_config, device
+        dtype = getattr(torch, settings.dtype)
+        with no_init_weights(), device:
+            self._model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(hf),
+                dtype=dtype,
+                attn_implementation="group_cache",
+                experts_implementation="eager",
+            )
+        self._model.tie_weights()
+        self._model.eval()
+        key_size = getattr(hf, "qk_head_dim", head_size(hf))
+        self._token_bytes = 2 * hf.num_hidden_layers * hf.num_key_value_heads * key_size * dtype.itemsize
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        own = dict(published_tensors(self._model.state_dict()))
+        if self._model.config.tie_word_embeddings:
+            del own["lm_head.weight"]
+        for name, tensor in tensors:
+            own.pop(name).copy_(tensor)
+        assert not any(tensor.numel() for tensor in own.values()), f"the weight stream left out {list(own)}"
+
+    @torch.inference_mode()
+    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
+        stops = torch.tensor(
+            [] if self._sampling.ignore_eos else stop_ids, dtype=torch.long, device=self._device
+        )
+        return [completion for wave in self._waves(requests) for completion in self._complete(wave, stops)]
+
+    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """Requests that run together. A group is cut only if it is larger than a wave."""
+        longest = max((len(request.prompt) for request in requests), default=0) + self._sampling.max_tokens
+        limit = self._settings.max_num_seqs or min(
+            max(CACHE_BYTES // (longest * self._token_bytes), 1), MOST_ROWS
+        )
+        wave: list[Request] = []
+        for request in requests:
+            for start in range(0, len(request.seeds), limit):
+                part = replace(request, seeds=request.seeds[start : start + limit])
+                if sum(len(other.seeds) for other in (*wave, part)) > limit:
+                    yield wave
+                    wave = []
+                wave.append(part)
+        if wave:
+            yield wave
+
+    def _complete(self, wave: list[Request], stops: Tensor) -> list[Completion]:
+        to_device = partial(torch.as_tensor, device=self._device)
+        most = self._sampling.max_tokens
+        prompt_lengths = [len(request.prompt) for request in wave]
+        cache = GroupCache(prompt_lengths, [len(request.seeds) for request in wave], most, self._device)
+        hidden = self._prefill(wave, cache)[cache.group]
+
+        starts = to_device(prompt_lengths)[cache.group]
+        room = torch.full_like(starts, most)
+        if self._settings.max_model_len:
+            room = room.minimum(self._settings.max_model_len - starts)
+        greedy = to_device([request.greedy for request in wave])[cache.group]
+        generators = (np.random.default_rng(seed) for request in wave for seed in request.seeds)
+        uniforms = to_device(np.stack([1 - generator.random(most, np.float32) for generator in generators]))
+        ids, log_probs = torch.zeros_like(uniforms, dtype=torch.long), torch.zeros_like(uniforms)
+        lengths = torch.zeros_like(starts)
+
+        live = torch.arange(len(starts), device=self._device)
+        for step in range(most):
+            scores = self._model.lm_head(hidden).float().div_(self._sampling.temperature).log_softmax(1)
+            drawn = choose_tokens(scores, uniforms[live, step], self._sampling)
+            tokens = torch.where(greedy[live], scores.argmax(1), drawn) if greedy.any() else drawn
+            ids[live, step], log_probs[live, step] = tokens, scores.gather(1, tokens[:, None])[:, 0]
+            lengths[live] = step + 1
+            finished = torch.isin(tokens, stops) | (room[live] <= step + 1)
+            if finished.all():
+                break
+            if finished.any():
+                live = live[cache.drop(finished)]
+            hidden = self._forward(ids[live, step, None], starts[live, None] + step, cache.decode)[:, 0]
+            cache.written += 1
+        rows = zip(ids.int().cpu().numpy(), log_probs.cpu().numpy(), lengths.tolist(), strict=True)
+        return [Completion(row[:length].copy(), values[:length].copy()) for row, values, length in rows]
+
+    def _prefill(self, wave: list[Request], cache: GroupCache) -> Tensor:
+        """The hidden state after each prompt. Prompts run end to end, up to max_num_batched_tokens a pass."""
+        last, start = [], 0
+        while start < len(wave):
+            ends = np.cumsum([len(request.prompt) for request in wave[start:]])
+            count = max(int((ends <= self._settings.max_num_batched_tokens).sum()), 1)
+            prompts = [
+                torch.tensor(request.prompt, dtype=torch.long) for request in wave[start : start + count]
+            ]
+            positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
+            attend = partial(cache.prefill, groups=range(start, start + count))
+            last.append(self._forward(torch.cat(prompts)[None], positions[None], attend)[0, ends[:count] - 1])
+            start += count
+        return torch.cat(last)
+
+    def _forward(self, ids: Tensor, positions: Tensor, attend: object) -> Tensor:
+        hidden: Tensor = self._model.model(
+            input_ids=ids.to(self._device),
+            position_ids=positions.to(self._device),
+            use_cache=False,
+            attend=attend,
+        ).last_hidden_state
+        return hidden

@@ -1,0 +1,62 @@
+"""Held-out evaluation of the policy's own answers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.tracking.timer import PhaseTimer
+from mindspeed_rl_port.trainers.metrics import Metrics
+from mindspeed_rl_port.trainers.rollouts import Episode, Rollouts
+from mindspeed_rl_port.trainers.run import Run
+
+SHOWN = 6
+# Training's keys start with its iteration, from 1. One key for every evaluation keeps noise out of the curve.
+_SEED_KEY = (0,)
+
+
+class Evaluation:
+    def __init__(self, run: Run, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
+        self._run, self._rollouts, self._prompts = run, rollouts, prompts
+        self._first: list[Episode] = []
+
+    def __call__(self, iteration: int) -> Metrics:
+        rl = self._run.config.rl
+        untimed = PhaseTimer()  # all of it counts as timing/eval
+        answers = [
+            group[0] for group in self._rollouts.collect(self._prompts, 1, _SEED_KEY, untimed, greedy=True)
+        ]
+        metrics = {"eval/score": float(np.nanmean([answer.reward for answer in answers]))}
+        if (k := rl.eval_samples) > 1:
+            groups = self._rollouts.collect(self._prompts, k, _SEED_KEY, untimed)
+            metrics[f"eval/avg@{k}"] = float(
+                np.nanmean([[episode.reward for episode in group] for group in groups])
+            )
+            if rl.rule_reward:
+                solved = [any(e.scores[rl.verifier_function[0]] >= 1 for e in group) for group in groups]
+                metrics[f"eval/pass@{k}"] = float(np.mean(solved))
+        self._show(iteration, answers[:SHOWN])
+        return metrics
+
+    def _show(self, iteration: int, answers: list[Episode]) -> None:
+        display = self._run.display
+        if iteration == 0:
+            self._first = answers
+            display.answers(
+                "Held-out answers before training", [(self._question(a), *_verdict(a)) for a in answers]
+            )
+        elif iteration == self._run.config.actor.train_iters:
+            pairs = zip(self._first, answers, strict=True)
+            display.before_after(
+                [(self._question(old), *_verdict(old), *_verdict(new)) for old, new in pairs]
+            )
+
+    def _question(self, episode: Episode) -> str:
+        return " ".join(
+            str(self._run.tokenizer.decode(episode.prompt.ids.tolist(), skip_special_tokens=True)).split()
+        )
+
+
+def _verdict(episode: Episode) -> tuple[str, float | None]:
+    return episode.text, None if math.isnan(episode.reward) else episode.reward

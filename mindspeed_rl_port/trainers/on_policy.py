@@ -1,0 +1,144 @@
+"""The on-policy loop: GRPO, DAPO, PPO and their variants."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain, groupby
+
+import numpy as np
+import torch
+
+from mindspeed_rl_port.algorithms.advantages import Array, gae, group_advantages, whiten
+from mindspeed_rl_port.algorithms.kl import kl_estimate, next_kl_coef
+from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
+from mindspeed_rl_port.algorithms.schedule import learning_rate
+from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.data.load import Splits
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rewards.grader import Grader
+from mindspeed_rl_port.trainers.batches import Batches
+from mindspeed_rl_port.trainers.evaluation import Evaluation
+from mindspeed_rl_port.trainers.metrics import Metrics, batch_metrics, over_steps, rollout_rows, spread
+from mindspeed_rl_port.trainers.roles import Role, weighted, with_outputs
+from mindspeed_rl_port.trainers.rollouts import Episode, Rollouts
+from mindspeed_rl_port.trainers.run import Run
+
+
+class OnPolicyTrainer:
+    def __init__(self, run: Run, prompts: Splits[Prompt], grader: Grader | None) -> None:
+        self.run, self.rl = run, run.config.rl
+        self.actor, self.ref, self.critic = run.roles["actor"], run.roles.get("ref"), run.roles.get("critic")
+        rollouts = Rollouts(run, grader)
+        self.batches = Batches(run, rollouts, prompts.train)
+        self.evaluation = Evaluation(run, rollouts, prompts.valid) if prompts.valid else None
+        self.kl_coef = self.rl.init_kl_coef
+
+    def fit(self) -> None:
+        self.actor.group.call_all("sync_sampler")
+        self.run.loop(self.iterate, self.evaluation)
+
+    def iterate(self, iteration: int) -> Metrics:
+        rl, timer = self.rl, self.run.timer
+        groups, metrics = self.batches.next(iteration)
+        if not groups:
+            return metrics
+        episodes = list(chain.from_iterable(groups))
+        samples = [episode.sample for episode in episodes]
+        schedule = list(self._mini_batches(samples, iteration))
+
+        # With a single step, the update's own forward pass is the old policy's.
+        if len(schedule) > 1 or (self.ref and rl.use_kl_in_reward):
+            with timer("old_log_p"):
+                samples = with_outputs(samples, "old_log_prob", self.actor)
+        if self.ref:
+            with timer("reference_model"):
+                samples = with_outputs(samples, "ref_log_prob", self.ref)
+        if self.critic:
+            with timer("critic_model"):
+                samples = with_outputs(samples, "old_value", self.critic)
+        with timer("adv"):
+            samples = self._with_advantages(samples, self._token_rewards(samples, episodes, metrics), metrics)
+
+        if self.critic:
+            with timer("update_critic"):
+                loss = partial(value_loss, clip_range=rl.cliprange_value)
+                metrics |= self._update(self.critic, loss, samples, schedule, iteration)
+        if not self.critic or iteration > rl.critic_warmup:
+            with timer("update"):
+                loss = partial(policy_loss, rl=rl, kl_coef=0.0 if rl.use_kl_in_reward else self.kl_coef)
+                metrics |= self._update(self.actor, loss, samples, schedule, iteration)
+            with timer("resharding_to_infer"):
+                self.actor.group.call_all("sync_sampler")
+        if "actor/kl_loss" in metrics:
+            metrics["actor/kl_coef"] = self.kl_coef
+            self.kl_coef = next_kl_coef(self.kl_coef, metrics["actor/kl_loss"], len(samples), rl)
+
+        first_epoch = chain.from_iterable(schedule[: len(schedule) // rl.epochs])
+        self.run.folder.log_rollouts(
+            iteration, rollout_rows([episodes[i] for i in first_epoch], rl.log_rollouts)
+        )
+        return metrics | batch_metrics(episodes, self.run.config.algorithm)
+
+    def _mini_batches(self, samples: Sequence[Sample], iteration: int) -> Iterator[list[int]]:
+        """The indices of each optimizer step's samples. A mini-batch is a number of whole groups."""
+        groups = [list(indices) for _, indices in groupby(range(len(samples)), lambda i: samples[i].group)]
+        generator = np.random.default_rng([self.actor.settings.seed, iteration])
+        for _ in range(self.rl.epochs):
+            if self.rl.shuffle_mini_batch:
+                groups = [groups[number] for number in generator.permutation(len(groups))]
+            for start in range(0, len(groups), self.rl.mini_batch_size):
+                yield list(chain.from_iterable(groups[start : start + self.rl.mini_batch_size]))
+
+    def _token_rewards(
+        self, samples: Sequence[Sample], episodes: Sequence[Episode], metrics: Metrics
+    ) -> list[Array]:
+        """The reward on each response's last token, less the KL penalty on every token if that goes here."""
+        rewards = [np.append(np.zeros(len(e.sample.response) - 1), e.reward) for e in episodes]
+        if not (self.ref and self.rl.use_kl_in_reward):
+            return rewards
+        pairs = (
+            [torch.tensor(s.targets[name]) for name in ("old_log_prob", "ref_log_prob")] for s in samples
+        )
+        penalties = [kl_estimate(old, ref, self.rl.kl_penalty).double().numpy() for old, ref in pairs]
+        metrics["actor/kl_loss"] = float(np.concatenate(penalties).mean())
+        return [reward - self.kl_coef * penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+
+    def _with_advantages(
+        self, samples: Sequence[Sample], rewards: Sequence[Array], metrics: Metrics
+    ) -> list[Sample]:
+        if not self.critic:
+            by_group = groupby(zip(samples, rewards, strict=True), lambda pair: pair[0].group)
+            totals = (np.array([reward.sum() for _, reward in group]) for _, group in by_group)
+            per_sample = np.concatenate([group_advantages(group, self.rl.adv_estimator) for group in totals])
+            return [
+                s.with_targets(advantage=advantage) for s, advantage in zip(samples, per_sample, strict=True)
+            ]
+        values = [sample.targets["old_value"].astype(np.float64) for sample in samples]
+        raw = gae(rewards, values, self.rl.gamma, self.rl.lam)
+        returns, advantages = [a + v for a, v in zip(raw, values, strict=True)], whiten(raw)
+        for name, arrays in {"values": values, "returns": returns, "advantages": advantages}.items():
+            metrics |= spread(f"critic/{name}", np.concatenate(arrays))
+        return [
+            s.with_targets(advantage=a, returns=g)
+            for s, a, g in zip(samples, advantages, returns, strict=True)
+        ]
+
+    def _update(
+        self, role: Role, loss: Loss, samples: Sequence[Sample], schedule: Sequence[list[int]], iteration: int
+    ) -> Metrics:
+        fixed_length = (
+            self.run.config.generate.sampling_config.max_tokens
+            if self.rl.adv_estimator == "dr_grpo"
+            else None
+        )
+        steps = []
+        for step, indices in enumerate(schedule):
+            mini_batch = weighted(
+                [samples[index] for index in indices], self.rl.token_level_loss, fixed_length
+            )
+            steps.append(
+                role.update(
+                    mini_batch, loss, learning_rate(role.settings, iteration - 1 + step / len(schedule))
+                )
+            )
+        return over_steps(steps, role.name)

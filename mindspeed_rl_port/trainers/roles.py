@@ -1,0 +1,124 @@
+"""The controller's handle on each model. Ranks, micro-batches and their order stay behind these verbs."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from transformers import PreTrainedConfig
+
+from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.algorithms.weights import token_weights
+from mindspeed_rl_port.cluster.group import WorkerGroup
+from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.config.schema import BatchKind, Config
+from mindspeed_rl_port.engine.worker import Seat, Worker
+from mindspeed_rl_port.models.settings import parallel_sizes
+from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.packing.planner import Plan, Planner
+from mindspeed_rl_port.packing.sample import Floats, Sample
+
+_FORWARD: dict[str, BatchKind] = {
+    "actor": "actor_forward",
+    "ref": "ref_forward",
+    "critic": "critic_forward",
+    "reward": "reward_forward",
+}
+_UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
+
+
+class Role:
+    def __init__(self, name: str, config: Config, architecture: PreTrainedConfig, group: WorkerGroup) -> None:
+        self.name, self.settings, self.architecture, self.group = (
+            name,
+            config.roles[name],
+            architecture,
+            group,
+        )
+        self._config = config
+        self._seats: list[Seat] = group.call_all("seat")
+        sizes = parallel_sizes(self.settings, architecture.num_hidden_layers)
+        interleaved = sizes["virtual_pipeline_model_parallel_size"]
+        self._planner = Planner(
+            ranks=self.settings.data_parallel_size,
+            count_multiple=self.settings.pipeline_model_parallel_size if interleaved else 1,
+            share_prompt=config.rl.share_prompt,
+            whole_groups=config.algorithm == "dpo",
+            # Per token, a layer's linears cost 2 * (4h + 3 * ffn) * h, and each key attended to costs 4h.
+            attention_span=2 * architecture.hidden_size + 1.5 * architecture.intermediate_size,
+        )
+
+    def infer(self, samples: Sequence[Sample]) -> list[Floats]:
+        """Each sample's log-probs or values, in the caller's order."""
+        plan = self._plan(samples, _FORWARD[self.name])
+        bare = [replace(sample, targets={}) for sample in samples]
+        results = self.group.call("infer", [(self.name, share) for share in self._shares(bare, plan)])
+        outputs: dict[int, Floats] = {}
+        for seat, result in zip(self._seats, results, strict=True):
+            if seat.reports:
+                outputs.update(zip((i for batch in plan[seat.data_rank] for i in batch), result, strict=True))
+        return [outputs[index] for index in range(len(samples))]
+
+    def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        """Computes the gradient of one mini-batch, and returns the loss's terms."""
+        shares = self._shares(samples, self._plan(samples, _UPDATE[self.name]))
+        total_tokens = sum(sample.length - 1 for sample in samples)
+        results = self.group.call("backward", [(self.name, share, loss, total_tokens) for share in shares])
+        totals: Counter[str] = Counter()
+        for seat, result in zip(self._seats, results, strict=True):
+            if seat.reports:
+                totals.update(result)
+        return {f"{self.name}/loss" if name == "loss" else name: value for name, value in totals.items()}
+
+    def step(self, lr: float) -> dict[str, float]:
+        return {
+            f"{self.name}/grad_norm": self.group.call_all("step", self.name, lr)[0],
+            f"{self.name}/lr": lr,
+        }
+
+    def update(self, samples: Sequence[Sample], loss: Loss, lr: float) -> dict[str, float]:
+        return self.backward(samples, loss) | self.step(lr)
+
+    def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> Plan:
+        limits = self._config.batch_limits(kind)
+        # A reward model's samples end in a placeholder, which is never computed.
+        max_tokens = (limits.max_tokens or math.inf) + (self.name == "reward")
+        return replace(self._planner, max_tokens=max_tokens, max_rows=limits.max_sequences or math.inf).plan(
+            samples
+        )
+
+    def _shares(self, samples: Sequence[Sample], plan: Plan) -> list[list[list[Sample]]]:
+        per_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
+        return [per_replica[seat.data_rank] for seat in self._seats]
+
+
+def start_roles(
+    config: Config, sources: Mapping[str, Source], cluster: Cluster, worker: type[Worker] = Worker
+) -> dict[str, Role]:
+    """Megatron's parallel state belongs to a process, so each layout gets a group of its own."""
+    together: dict[str, dict[str, Source]] = {}
+    for name, source in sources.items():
+        role = config.roles[name]
+        layout = (role.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
+        together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
+
+    roles: dict[str, Role] = {}
+    for members in together.values():
+        host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
+        size = config.roles[next(iter(members))].num_ranks
+        group = cluster.start(partial(worker, config, members, cluster.device), size, share_with=host)
+        roles.update({name: Role(name, config, source.config, group) for name, source in members.items()})
+    return roles
+
+
+def weighted(samples: Sequence[Sample], token_level: bool, fixed_length: int | None = None) -> list[Sample]:
+    """A mini-batch with each token's weight in its loss, and its share of the token means."""
+    lengths = [sample.num_scored for sample in samples]
+    weights, share = token_weights(lengths, token_level, fixed_length), 1 / sum(lengths)
+    return [sample.with_targets(weight=w, share=share) for sample, w in zip(samples, weights, strict=True)]
+
+
+def with_outputs(samples: Sequence[Sample], name: str, role: Role) -> list[Sample]:
+    """The samples with a role's outputs added as the target `name`."""
+    return [s.with_targets(**{name: output}) for s, output in zip(samples, role.infer(samples), strict=True)]

@@ -1,0 +1,1 @@
+"""Compare a layout with plain transformers."""

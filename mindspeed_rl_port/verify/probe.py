@@ -1,0 +1,39 @@
+"""A worker that also shows its gradients and weights, under their Hugging Face names."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_rl_port.engine.worker import Worker
+from mindspeed_rl_port.models.stream import stream_tensors
+from mindspeed_rl_port.packing.sample import Floats
+
+
+class ProbeWorker(Worker):
+    """Only rank 0 returns anything."""
+
+    def gradients(self, role: str, choose_sender: Callable[[list[int]], int] = min) -> dict[str, Floats]:
+        """Between backward and step. `choose_sender` picks which of a shard's holders is asked."""
+        engine = self.engines[role]
+        if engine.role.use_distributed_optimizer:  # each rank has the sum of its own slice only
+            for module in engine.modules:
+                for buffer in module.buffers + module.expert_parallel_buffers:
+                    group = buffer.data_parallel_group
+                    for bucket in buffer.buckets:
+                        own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                        dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
+        shards = [
+            replace(s, tensor=s.tensor.main_grad)
+            for s in engine.model.shards
+            if hasattr(s.tensor, "main_grad")
+        ]
+        return _on_rank_0(stream_tensors(shards, self.device.place, choose_sender=choose_sender))
+
+    def weights(self, role: str) -> dict[str, Floats]:
+        return _on_rank_0(self.engines[role].weights())
+
+
+def _on_rank_0(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Floats]:
+    return {name: tensor.float().cpu().numpy().copy() for name, tensor in tensors if dist.get_rank() == 0}

@@ -1,0 +1,92 @@
+"""The independent side: transformers in fp32, one sequence at a time, with no code of the engine's."""
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from mindspeed_rl_port.config.schema import RLConfig, RoleConfig
+from mindspeed_rl_port.models.architecture import published_tensors
+from mindspeed_rl_port.models.source import SMALL_FILES, Source, locate
+from mindspeed_rl_port.packing.sample import Sample
+
+
+class Reference:
+    def __init__(self, source: Source, role: RoleConfig, temperature: float) -> None:
+        self._role, self._temperature = role, temperature
+        config = copy.deepcopy(source.config)
+        if source.fp8_block:  # transformers cannot run these weights on a CPU
+            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            read = source.reader()
+            self.load({name: read(name, (slice(None),)) for name in source.shapes})
+        else:
+            folder = locate(source.location, SMALL_FILES)
+            self.model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
+        self.model.eval()
+        # Like Megatron, decay no norm and no bias.
+        groups = [
+            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": role.weight_decay},
+            {"params": [p for p in self.model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(
+            groups, role.lr, (role.adam_beta1, role.adam_beta2), role.adam_eps
+        )
+
+    def distributions(self, sample: Sample) -> Tensor:
+        """Log-probs [response token, vocabulary]."""
+        ids = torch.tensor([[*sample.prompt, *sample.response]], dtype=torch.long)
+        logits: Tensor = self.model(ids, use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
+        return (logits / self._temperature).log_softmax(-1)
+
+    @torch.no_grad()
+    def log_probs(self, sample: Sample) -> Tensor:
+        return _of_response(self.distributions(sample), sample)
+
+    def backward(self, samples: Sequence[Sample], rl: RLConfig) -> float:
+        """GRPO's token-mean loss, with its KL and entropy terms."""
+        for parameter in self.model.parameters():
+            parameter.grad = torch.zeros_like(parameter)  # an expert that sees no token still takes a step
+        total, tokens = 0.0, sum(len(sample.response) for sample in samples)
+        for sample in samples:
+            distributions = self.distributions(sample)
+            log_prob = _of_response(distributions, sample)
+            old, ref, advantage = (
+                torch.tensor(sample.targets[name]) for name in ("old_log_prob", "ref_log_prob", "advantage")
+            )
+            ratio = (log_prob - old).exp()
+            gain = torch.minimum(
+                ratio * advantage, ratio.clamp(1 - rl.clip_ratio, 1 + rl.clip_ratio) * advantage
+            )
+            kl = (ref - log_prob).exp() - (ref - log_prob) - 1
+            entropy = -(distributions.exp() * distributions).sum(-1)
+            loss = (rl.init_kl_coef * kl - gain - rl.entropy_coeff * entropy).sum() / tokens
+            loss.backward()  # type: ignore[no-untyped-call]
+            total += loss.item()
+        return total
+
+    def step(self) -> float:
+        """Clips, updates, and returns the norm before clipping."""
+        grads = [p.grad for p in self.model.parameters()]
+        norm = float(sum(grad.double().square().sum() for grad in grads)) ** 0.5
+        for grad in grads:
+            grad.mul_(min(1.0, self._role.clip_grad / (norm + 1e-6)))
+        self._optimizer.step()
+        return norm
+
+    def gradients(self) -> dict[str, Tensor]:
+        return dict(published_tensors({name: p.grad for name, p in self.model.named_parameters()}))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Views of the live weights."""
+        return dict(published_tensors(self.model.state_dict()))
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        own = self.weights()
+        for name, tensor in tensors.items():
+            own[name].copy_(tensor)
+
+
+def _of_response(distributions: Tensor, sample: Sample) -> Tensor:
+    return distributions[torch.arange(len(sample.response)), torch.tensor(sample.response, dtype=torch.long)]

@@ -1,0 +1,85 @@
+"""Smaller versions of a model and its layout."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.models.architecture import read_architecture
+
+MOST_TINY_RANKS = 16
+
+
+def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
+    """The same family, heads, experts and RoPE, with every width as small as the layout allows."""
+    heads, tensor_size = fields["num_attention_heads"], role.tensor_model_parallel_size
+    sizes = {
+        "hidden_size": heads * math.ceil(32 / heads),
+        "intermediate_size": 16 * tensor_size,
+        "head_dim": 8,
+        "vocab_size": 101,
+    }
+    if "moe_intermediate_size" in fields:
+        sizes["moe_intermediate_size"] = 8 * tensor_size
+    if fields["model_type"] == "deepseek_v3":
+        sizes |= {
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 8,
+            "qk_rope_head_dim": 4,
+            "v_head_dim": 6,
+            "head_dim": 4,
+            "qk_head_dim": 12,
+        }
+        sizes["first_k_dense_replace"] = min(fields.get("first_k_dense_replace", 1), 1)
+        if fields.get("q_lora_rank", True):
+            sizes["q_lora_rank"] = 12
+    unused = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "quantization_config"))
+    return {**fields, **sizes, **unused}
+
+
+def with_layers(
+    fields: Mapping[str, Any], role: RoleConfig, layers: int
+) -> tuple[dict[str, Any], RoleConfig]:
+    """The model's first layers, spread over the same number of pipeline chunks."""
+    if layers >= fields["num_hidden_layers"]:
+        return dict(fields), role
+    chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
+    per_chunk = math.ceil(layers / chunks)
+    short_chunks = range(layers % chunks or chunks, chunks)
+    layout = {
+        "num_layer_list": None,
+        "noop_layers": tuple(per_chunk * (chunk + 1) - 1 for chunk in short_chunks),
+        "num_layers_per_virtual_pipeline_stage": role.num_layers_per_virtual_pipeline_stage and per_chunk,
+    }
+    kept = {name: value for name, value in fields.items() if name != "layer_types"}
+    return kept | {"num_hidden_layers": layers}, role.model_copy(update=layout)
+
+
+def with_few_replicas(role: RoleConfig) -> RoleConfig:
+    """Beyond two, data-parallel replicas add processes and nothing to check."""
+    if role.num_ranks <= MOST_TINY_RANKS:
+        return role
+    experts = (
+        role.tensor_model_parallel_size * role.expert_model_parallel_size * role.pipeline_model_parallel_size
+    )
+    ranks = max(math.lcm(role.ranks_per_replica, experts), min(2 * role.ranks_per_replica, role.num_ranks))
+    return role.model_copy(update={"num_ranks": ranks})
+
+
+def save_random_model(
+    fields: Mapping[str, Any], folder: Path, seed: int = 0, kind: Any = AutoModelForCausalLM
+) -> None:
+    """Written by transformers. Norms and biases are random too, and activations are of order one."""
+    model = kind.from_config(read_architecture(fields, "the tiny model"), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        tensor.copy_(
+            noise / math.sqrt(tensor.shape[-1] or 1) if tensor.ndim > 1 else 0.2 * noise + ("norm" in name)
+        )
+    model.save_pretrained(folder)
