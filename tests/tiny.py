@@ -14,10 +14,11 @@ from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules import validate
 from mindspeed_rl_port.models.source import describe, open_source
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
+from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import save_random_model
 from tests.tiny_tokenizer import save_tiny_tokenizer
 
-TIMEOUT_S = 240
+TIMEOUT_S = 120
 VOCAB = 101  # prime, so no TP size divides it
 BASE = {
     "hidden_size": 32,
@@ -135,10 +136,16 @@ def actor_source(config):
     return open_source("actor", config.actor, fields)
 
 
-def run_comparison(config, groups=GROUPS, **options):
+class Probe(ProbeWorker):
+    """The fork server imports its first worker's module, so ranks get this one's imports for free."""
+
+
+def run_comparison(config, groups=GROUPS, worker=Probe, **options):
     source = actor_source(config)
     with ForkedCluster(TIMEOUT_S) as cluster:
-        return compare(config, source, ragged_batch(groups, source.config.vocab_size), cluster, **options)
+        return compare(
+            config, source, ragged_batch(groups, source.config.vocab_size), cluster, worker, **options
+        )
 
 
 def assert_matches(folder, groups=GROUPS, updates=2, **settings):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.families import FAMILIES
@@ -64,7 +64,7 @@ def published_tensors(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tens
 
 def tensor_shapes(config: PreTrainedConfig, value_head: bool) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        model = FAMILIES[config.model_type].model(copy.deepcopy(config))
     shapes = {name: tuple(tensor.shape) for name, tensor in published_tensors(model.state_dict())}
     if value_head or config.tie_word_embeddings:
         del shapes["lm_head.weight"]

@@ -4,7 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedConfig
+from transformers import (
+    DeepseekV3ForCausalLM,
+    LlamaForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    Qwen2ForCausalLM,
+    Qwen3ForCausalLM,
+    Qwen3MoeForCausalLM,
+)
 
 ROWS, COLUMNS, WHOLE = 0, 1, None
 
@@ -71,6 +79,7 @@ _LATENT_ATTENTION = _attention(
 
 @dataclass(frozen=True)
 class Family:
+    model: type[PreTrainedModel]  # transformers' own
     layer: Table
     # TransformerConfig arguments beyond those that every family shares.
     settings: Callable[[PreTrainedConfig], dict[str, Any]] = lambda config: {}
@@ -106,18 +115,23 @@ def _deepseek_v3(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 FAMILIES: Mapping[str, Family] = {
-    "llama": Family({**_LAYER, **_qkv("weight")}, fixed={"attention_bias": False, "mlp_bias": False}),
+    "llama": Family(
+        LlamaForCausalLM, {**_LAYER, **_qkv("weight")}, fixed={"attention_bias": False, "mlp_bias": False}
+    ),
     "qwen2": Family(
+        Qwen2ForCausalLM,
         {**_LAYER, **_qkv("weight"), **_qkv("bias")},
         settings=lambda config: {"add_qkv_bias": True},
         fixed={"use_sliding_window": False},
     ),
     "qwen3": Family(
+        Qwen3ForCausalLM,
         {**_LAYER, **_qkv("weight"), **_QK_NORM},
         settings=lambda config: {"qk_layernorm": True},
         fixed={"attention_bias": False, "use_sliding_window": False},
     ),
     "qwen3_moe": Family(
+        Qwen3MoeForCausalLM,
         {**_LAYER, **_qkv("weight"), **_QK_NORM, **_EXPERTS},
         settings=lambda config: {"qk_layernorm": True, **_experts(config)},
         fixed={"attention_bias": False, "use_sliding_window": False},
@@ -126,6 +140,7 @@ FAMILIES: Mapping[str, Family] = {
         ),
     ),
     "deepseek_v3": Family(
+        DeepseekV3ForCausalLM,
         {
             **_LAYER,
             **_LATENT_ATTENTION,

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.source import SMALL_FILES, locate
 from mindspeed_rl_port.tracking.display import Display
@@ -50,7 +51,7 @@ class Run:
         self.display.phase("export")
         architecture = copy.deepcopy(actor.architecture)
         architecture.dtype = training_dtype(actor.settings)
-        architecture.architectures = [type(architecture).__name__.replace("Config", "ForCausalLM")]
+        architecture.architectures = [FAMILIES[architecture.model_type].model.__name__]
         if hasattr(architecture, "num_mtp_layers"):
             architecture.num_mtp_layers = 0
         try:

@@ -14,7 +14,7 @@ from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema import SMALLEST_DEFAULT_BUDGET, Config, RLConfig
 from mindspeed_rl_port.models.source import Source
-from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
 from mindspeed_rl_port.rollout.requests import Request
 from mindspeed_rl_port.trainers.roles import Role, start_roles, weighted
 from mindspeed_rl_port.trainers.rollouts import generate
@@ -44,7 +44,11 @@ class Check:
 
 def ragged_batch(groups: Sequence[tuple[int, Sequence[int]]], vocab_size: int, seed: int = 0) -> list[Sample]:
     """Random tokens for (prompt length, response lengths) groups."""
-    draw = partial(np.random.default_rng(seed).integers, 0, vocab_size)
+    generator = np.random.default_rng(seed)
+
+    def draw(length: int) -> Ints:
+        return generator.integers(0, vocab_size, length)
+
     prompts = [draw(length) for length, _ in groups]
     return [
         Sample(group, prompts[group], draw(length))
