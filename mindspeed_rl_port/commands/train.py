@@ -13,6 +13,7 @@ from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.tracking.display import Display
+from mindspeed_rl_port.tracking.monitor import Monitor
 from mindspeed_rl_port.tracking.run_folder import RunFolder
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 from mindspeed_rl_port.trainers.offline import OfflineTrainer
@@ -72,6 +73,7 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
             folder,
             display,
             PhaseTimer(display.phase),
+            stack.enter_context(Monitor(config, folder.path, display.note)),
         )
         trainer = (
             OnPolicyTrainer(run, examples, grader) if config.on_policy else OfflineTrainer(run, examples)

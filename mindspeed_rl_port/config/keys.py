@@ -62,7 +62,6 @@ _HINTS = {
         actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
         reference_dump step_end step_start token_range_end token_range_start""",
 }
-HINTS = {space: frozenset(names.split()) for space, names in _HINTS.items()}
 
 
 class Refusal(NamedTuple):
@@ -70,7 +69,7 @@ class Refusal(NamedTuple):
     allowed: tuple[Any, ...] = (False,)  # besides leaving the key out
 
 
-REFUSALS = {
+_REFUSALS = {
     SHARED: {
         "ai_framework": Refusal("a framework other than PyTorch", ()),
         "attention_dropout": Refusal("attention dropout", (0,)),
@@ -124,6 +123,11 @@ FIELDS = {
     "generate_config": _dotted_fields(GenerateConfig),
     "profiler_config": frozenset[str](),
     "msprobe_config": frozenset[str](),
+}
+HINTS = {space: frozenset(names.split()) - FIELDS[space] for space, names in _HINTS.items()}
+REFUSALS = {
+    space: {key: refusal for key, refusal in table.items() if key not in FIELDS[space]}
+    for space, table in _REFUSALS.items()
 }
 KNOWN = {space: FIELDS[space] | HINTS[space] | set(REFUSALS[space]) for space in FIELDS}
 

@@ -16,8 +16,6 @@ from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.violation import Role, Violations
 from mindspeed_rl_port.errors import UserError
 
-_CHECKPOINT_HINTS = ("save_interval", "no_save_optim", "no_save_rng")
-
 
 def validate(
     config: Config,
@@ -74,7 +72,7 @@ def _role_reports(role: Role, hf_config: Mapping[str, Any] | None, config: Confi
 def notices(config: Config) -> list[str]:
     """Start-up warnings, then one line for the stated keys that have no effect."""
     lines = [*config.warnings, *_warnings(config)]
-    if idle := sorted({*config.hints, *_idle_keys(config)} - set(_CHECKPOINT_HINTS)):
+    if idle := sorted({*config.hints, *_idle_keys(config)}):
         lines.append(f"No effect in this run: {', '.join(idle)}.")
     return lines
 
@@ -84,8 +82,6 @@ def _warnings(config: Config) -> Iterator[str]:
     for key in ("hidden_dropout", "moe_aux_loss_coeff"):
         if value := max(getattr(role, key) for role in config.trained_roles.values()):
             yield f"{key}={value} makes the result depend on the layout, and prompts are not shared."
-    if stated := [key for key in _CHECKPOINT_HINTS if key in config.hints]:
-        yield f"No effect: {', '.join(stated)}. There are no checkpoints; hf/ is written when the run ends."
     if not config.on_policy:
         return
     room = config.max_sample_tokens - config.max_prompt_tokens

@@ -12,7 +12,6 @@ from pydantic import Field
 from mindspeed_rl_port.config.block import ModelBlock
 from mindspeed_rl_port.config.fields import (
     BelowOne,
-    ColumnMap,
     Count,
     Counts,
     Float,
@@ -25,8 +24,11 @@ from mindspeed_rl_port.config.fields import (
     Section,
     Seed,
     Size,
-    Split,
 )
+from mindspeed_rl_port.config.inputs import DataSettings
+from mindspeed_rl_port.config.kernels import KernelSettings
+from mindspeed_rl_port.config.saving import SavingSettings
+from mindspeed_rl_port.config.trackers import TrackerSettings
 
 Algorithm = Literal["grpo", "dapo", "ppo", "dpo", "sft"]
 BatchKind = Literal[
@@ -72,25 +74,15 @@ class BatchLimits(NamedTuple):
     max_sequences: int | None
 
 
-class RunSettings(Section):
+class RunSettings(SavingSettings, DataSettings):
     """Keys that hold for the whole run. Every role carries the actor's values."""
 
     global_batch_size: Size = 32
     train_iters: Count = 100
     seed: Seed = 1234
-    save: str = ""  # unset: runs/<config name>
-    resume: Literal["auto", "never"] = "auto"
     device: Literal["auto", "cpu", "cuda", "npu"] = "auto"
     hardware: str | None = None
 
-    data_path: str = ""
-    valid_data_path: str | None = None
-    split: Split | None = None  # train, valid and test weights
-    map_keys: ColumnMap = Field(default_factory=dict)
-    dataset_additional_keys: Names = ()
-    no_shuffle: bool = False
-    prompt_type: Literal["empty"] | None = None
-    seq_length: Size | None = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
     eval_interval: Count = 0
     eval_iters: Count | None = None
 
@@ -99,7 +91,7 @@ class RunSettings(Section):
     ref_model: str | None = None
 
 
-class RoleConfig(RunSettings, ModelBlock):
+class RoleConfig(RunSettings, ModelBlock, KernelSettings):
     """One model of the run: its weights, parallel layout and optimizer."""
 
     load: str = ""  # unset: tokenizer_name_or_path
@@ -183,12 +175,11 @@ class IntegratedModeConfig(Section):
     ref_model_load_path: str | None = None
 
 
-class CommonRLSettings(Section):
+class CommonRLSettings(TrackerSettings):
     """The keys of rl_config that DPO and SFT read too."""
 
     token_level_loss: bool = True  # unset, with GSPO: false
     beta: Positive = 0.1
-    use_tensorboard: bool = True
 
     use_integrated_worker: bool = True
     integrated_mode_config: IntegratedModeConfig = IntegratedModeConfig()

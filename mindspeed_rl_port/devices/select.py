@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mindspeed_rl_port.config.schema import RoleConfig
 from mindspeed_rl_port.devices import cpu
 from mindspeed_rl_port.devices.kernel import Kernel
 from mindspeed_rl_port.errors import UserError
@@ -14,6 +15,9 @@ class Device:
     place: torch.device
     backend: str  # of torch.distributed
     kernel: Kernel
+
+    def release_memory(self) -> None:
+        """Give the allocator's cached blocks back, so that a rollout engine can have them."""
 
 
 def choose_device(requested: str) -> str:
@@ -26,7 +30,7 @@ def choose_device(requested: str) -> str:
     return "cpu"
 
 
-def activate(kind: str) -> Device:
+def activate(kind: str, role: RoleConfig) -> Device:
     assert kind == "cpu"
     cpu.patch_for_cpu()
     return Device(torch.device("cpu"), "gloo", cpu.FlashKernel())

@@ -15,7 +15,7 @@ from torch import Tensor
 from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
 from mindspeed_rl_port.config.schema import Config, RoleConfig
 from mindspeed_rl_port.devices.select import Device
-from mindspeed_rl_port.engine.optimizer import make_trainable
+from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.packed import Packed, pack
 from mindspeed_rl_port.models.source import Source
@@ -98,15 +98,11 @@ class Engine:
 
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping."""
-        for group in self.optimizer.param_groups:
-            # Megatron marks norms and biases as free of decay, and leaves applying that to its scheduler.
-            group.update(lr=lr, weight_decay=self.role.weight_decay * group["wd_mult"])
-        return float(self.optimizer.step()[1])
+        return take_step(self.optimizer, self.role, lr)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        if (
-            self.role.overlap_param_gather
-        ):  # or the last step's weights would arrive with the next forward pass
+        # Otherwise the last step's weights would arrive with the next forward pass.
+        if self.role.overlap_param_gather:
             for module in self.modules:
                 module.start_param_sync(force_sync=True)
         return stream_tensors(self.model.shards, self.device.place)

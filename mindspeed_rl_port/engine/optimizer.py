@@ -48,6 +48,13 @@ def make_trainable(
     return replicas, get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
 
 
+def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> float:
+    for group in optimizer.param_groups:
+        # Megatron marks norms and biases as free of decay, and leaves applying that to its scheduler.
+        group.update(lr=lr, weight_decay=role.weight_decay * group["wd_mult"])
+    return float(optimizer.step()[1])
+
+
 def _sum_gradients(replicas: list[DistributedDataParallel], num_tokens: Tensor, **groups: Any) -> None:
     """Given no token count, Megatron does not divide by one."""
     finalize_model_grads(replicas, None, **groups)

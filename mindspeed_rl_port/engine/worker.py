@@ -2,9 +2,9 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
@@ -41,7 +41,7 @@ class Worker:
         init_method: str,
     ) -> None:
         logging.getLogger("megatron").setLevel(logging.ERROR)
-        self.device = activate(device)
+        self.device = activate(device, config.actor)
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)
 
@@ -79,6 +79,12 @@ class Worker:
 
     def step(self, role: str, lr: float) -> float:
         return self.engines[role].step(lr)
+
+    def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs function(engine, *args) with the role's whole training state in place."""
+        return function(self.engines[role], *args)
+
+    def begin_iteration(self, iteration: int) -> None: ...
 
     def sync_sampler(self) -> None:
         self.sampler.load(self.engines["actor"].weights())

@@ -42,7 +42,9 @@ class GroupCache:
             for stored, new in zip(self._prompts[layer], pair, strict=True):
                 stored[group, :, : new.shape[2]] = new[0]
             outputs.append(
-                scaled_dot_product_attention(queries, *pair, is_causal=True, scale=scale, enable_gqa=True)
+                scaled_dot_product_attention(
+                    queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
+                )
             )
         return torch.cat(outputs, dim=2).transpose(1, 2)
 

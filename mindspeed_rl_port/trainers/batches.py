@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
+from statistics import fmean
 
 import numpy as np
 
@@ -33,10 +34,12 @@ class Batches:
         )
         sampled: list[Episode] = []
         kept: list[Group] = []
+        flat = 0
         for rounds in count(1):
             for group in self._sample_round(iteration, first=(rounds - 1) * per_round):
                 sampled += group
                 graded = [self._with_length_penalty(e) for e in group if not math.isnan(e.reward)]
+                flat += len({episode.reward for episode in graded}) <= 1
                 if graded and (not rl.filter_groups_enable or self._is_informative(graded)):
                     kept.append(graded)
             if len(kept) >= wanted or rounds >= most or not rl.filter_groups_enable:
@@ -45,6 +48,8 @@ class Batches:
             self._report_shortfall(len(kept), wanted, rounds)
         metrics = {
             "train/num_gen_batches": rounds,
+            "reward/flat_groups": flat / (rounds * per_round),
+            "response_length/clip_ratio": fmean(episode.cut_off for episode in sampled),
             "reward/failed": sum(math.isnan(episode.reward) for episode in sampled),
             **{
                 f"{name}_rewards/mean": float(np.nanmean([e.scores[name] for e in sampled]))

@@ -26,6 +26,7 @@ _FORWARD: dict[str, BatchKind] = {
     "reward": "reward_forward",
 }
 _UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
+_TOKEN_COUNTS = ("tokens/useful", "tokens/computed")
 
 
 class Role:
@@ -69,6 +70,7 @@ class Role:
         for seat, result in zip(self._seats, results, strict=True):
             if seat.reports:
                 totals.update(result)
+                totals.update({f"{name}/dp{seat.data_rank}": result[name] for name in _TOKEN_COUNTS})
         return {f"{self.name}/loss" if name == "loss" else name: value for name, value in totals.items()}
 
     def step(self, lr: float) -> dict[str, float]:

@@ -25,6 +25,7 @@ class Episode:
     text: str
     reward: float  # NaN if a verifier failed
     scores: dict[str, float]  # by verifier, unweighted
+    cut_off: bool  # by a length limit, not a stop token
 
 
 Group = list[Episode]
@@ -110,7 +111,12 @@ class Rollouts:
                 )
         return [
             Episode(
-                prompt, sample, text, float(rewards[i]), {name: float(s[i]) for name, s in scores.items()}
+                prompt,
+                sample,
+                text,
+                float(rewards[i]),
+                {name: float(s[i]) for name, s in scores.items()},
+                cut_off=sample.response[-1] not in self._stops,
             )
             for i, (prompt, sample, text) in enumerate(zip(prompts, samples, texts, strict=True))
         ]

@@ -13,6 +13,7 @@ from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.source import SMALL_FILES, locate
 from mindspeed_rl_port.tracking.display import Display
+from mindspeed_rl_port.tracking.monitor import Monitor
 from mindspeed_rl_port.tracking.run_folder import RunFolder
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 from mindspeed_rl_port.trainers.metrics import Metrics, throughput
@@ -27,12 +28,15 @@ class Run:
     folder: RunFolder
     display: Display
     timer: PhaseTimer
+    monitor: Monitor
 
     def loop(self, train: Callable[[int], Metrics], evaluate: Callable[[int], Metrics] | None) -> None:
         settings = self.config.actor
         for iteration in range(settings.train_iters + 1):
             metrics: Metrics = {"ranks": settings.num_ranks}
             if iteration > 0:
+                for group in dict.fromkeys(role.group for role in self.roles.values()):
+                    group.call_all("begin_iteration", iteration)
                 with self.timer("all"):
                     metrics |= train(iteration)
             on_interval = settings.eval_interval and iteration % settings.eval_interval == 0
@@ -44,6 +48,7 @@ class Run:
             if iteration > 0 or evaluate:
                 self.folder.log_metrics(iteration, metrics)
                 self.display.iteration(iteration, metrics)
+                self.monitor.log(iteration, metrics)
 
     def export(self) -> None:
         """Writes `hf/`. Its config comes last, so a folder that was cut short does not load."""

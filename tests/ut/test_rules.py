@@ -157,7 +157,6 @@ def test_under_torchrun(monkeypatch, settings, rules):
     ("settings", "text"),
     [
         ({"actor": {"moe_aux_loss_coeff": 0.01}}, "depend on the layout"),
-        ({"actor": {"save_interval": 5}}, "save_interval. There are no checkpoints"),
         ({"generate_config": {"max_model_len": 600}}, "at 89 tokens"),
         ({"algorithm": "ppo", "rl": {"init_kl_coef": 0.1}}, "use_kl_in_reward"),
         ({"algorithm": "ppo", "rl": {"critic_warmup": 100}}, "the actor is not trained"),

@@ -1,0 +1,15 @@
+# SFT on the quick-start task's right answers.
+megatron_training:
+  stage: sft
+  device: cpu
+  load: HuggingFaceTB/SmolLM2-135M-Instruct
+  data_path: builtin:larger_number:train
+  valid_data_path: builtin:larger_number:test
+  global_batch_size: 8
+  train_iters: 12
+  eval_iters: 4
+  bf16: false  # most laptop CPUs have no bf16 arithmetic
+
+actor_config:
+  lr: 1e-4
+  lr_decay_style: constant

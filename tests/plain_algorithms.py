@@ -1,0 +1,219 @@
+"""The algorithms as their papers give them, on transformers, one sequence at a time.
+
+No training code of the package is used here. Each `replay_*` follows a recorded run with its own weights and
+optimizer, from the same tokens, and asserts that every gradient of every step agrees.
+"""
+
+import copy
+import statistics
+from itertools import groupby
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from mindspeed_rl_port.verify.compare import gradient_errors
+
+TOLERANCE = 1e-4
+
+
+def language_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def classifier(folder):
+    return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float32, num_labels=1)
+
+
+def distribution(model, prompt, response, temperature=1.0):
+    """The response's log-probs and entropies."""
+    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    policy = torch.distributions.Categorical(logits=logits / temperature)
+    return policy.log_prob(torch.tensor(response)), policy.entropy()
+
+
+def values(critic, prompt, response):
+    hidden = critic.model(torch.tensor([prompt + response])).last_hidden_state
+    return critic.score(hidden)[0, len(prompt) - 1 : -1, 0]
+
+
+def average(sequences, token_level):
+    return torch.cat(sequences).mean() if token_level else torch.stack([s.mean() for s in sequences]).mean()
+
+
+def assert_same_gradients(step, model):
+    plain = {name: weight.grad for name, weight in model.named_parameters()}
+    assert step["gradients"].keys() == plain.keys()
+    assert all(gradient.any() for gradient in plain.values())
+    errors = gradient_errors(step["gradients"], plain)
+    assert {name: error for name, error in errors.items() if not error <= TOLERANCE} == {}
+    return max(errors.values())
+
+
+class Learner:
+    def __init__(self, model, settings, recorded_steps):
+        self.model, self.settings, self.recorded, self.losses = model, settings, recorded_steps, []
+        matrices, vectors = ([w for w in model.parameters() if w.ndim == ndim] for ndim in (2, 1))
+        groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(
+            groups, settings.lr, eps=settings.adam_eps, weight_decay=settings.weight_decay
+        )
+
+    def step(self, loss):
+        recorded = self.recorded.pop(0)
+        self.optimizer.zero_grad()
+        loss.backward()
+        print(f"worst gradient error {assert_same_gradients(recorded, self.model):.1e}")
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad)
+        self.optimizer.step()
+        for name, weight in self.model.named_parameters():
+            torch.testing.assert_close(torch.from_numpy(recorded["after"][name]), weight, rtol=0, atol=1e-5)
+        self.losses.append(loss.item())
+
+    def assert_logged(self, loss):
+        assert loss == pytest.approx(statistics.mean(self.losses), rel=TOLERANCE, abs=1e-6)
+        self.losses.clear()
+
+
+def kl(log_prob, reference, form):
+    if form == "kl":
+        return log_prob - reference
+    ratio = (reference - log_prob).exp()
+    return (ratio - ratio.log() - 1).clamp(max=10)
+
+
+def add_group_advantages(groups):
+    """Shao et al., 2024, section 4.1.2."""
+    for group in groups:
+        totals = [row["rewards"].sum().item() for row in group]
+        for row, total in zip(group, totals, strict=True):
+            deviation = statistics.stdev(totals) if len(group) > 1 else 0
+            row["advantage"] = (total - statistics.mean(totals)) / (deviation + 1e-6)
+
+
+def add_gae(rows, gamma, lam):
+    """Schulman et al., 2016, equation 16, as the sum that it is. Then whitened over the batch."""
+    for row in rows:
+        value = [*row["value"].tolist(), 0.0]
+        deltas = [
+            reward + gamma * value[t + 1] - value[t] for t, reward in enumerate(row["rewards"].tolist())
+        ]
+        row["advantage"] = torch.tensor(
+            [
+                sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[t:]))
+                for t in range(len(deltas))
+            ]
+        )
+        row["return"] = row["advantage"] + row["value"]
+    every = torch.cat([row["advantage"] for row in rows])
+    for row in rows:
+        row["advantage"] = (row["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
+
+
+def policy_objective(actor, rows, rl, temperature, kl_coef):
+    low, high = (rl.clip_ratio_low, rl.clip_ratio_high) if rl.clip_higher_enable else [rl.clip_ratio] * 2
+    gains = []
+    for row in rows:
+        log_prob, entropy = distribution(actor, *row["ids"], temperature)
+        ratio = (log_prob - row["old"]).exp()
+        if rl.policy_loss == "gspo":  # Zheng et al., 2025, equation 7
+            ratio = ratio.prod() ** (1 / len(ratio))
+        gain = torch.minimum(ratio * row["advantage"], ratio.clamp(1 - low, 1 + high) * row["advantage"])
+        gain = gain + rl.entropy_coeff * entropy
+        gains.append(gain - kl_coef * kl(log_prob, row["ref"], rl.kl_penalty) if kl_coef else gain)
+    return average(gains, rl.token_level_loss)
+
+
+def value_error(critic, rows, rl):
+    errors = []
+    for row in rows:
+        value = values(critic, *row["ids"])
+        clipped = row["value"] + (value - row["value"]).clamp(-rl.cliprange_value, rl.cliprange_value)
+        errors.append(torch.maximum((value - row["return"]) ** 2, (clipped - row["return"]) ** 2) / 2)
+    return average(errors, rl.token_level_loss)
+
+
+def start_critic(config, steps):
+    model = classifier(config.critic.load)
+    if config.critic.load == config.actor.load:  # the head is new, so only the run knows it
+        model.score.weight.data = torch.from_numpy(steps[0]["before"]["score.weight"]).clone()
+    return Learner(model, config.critic, steps)
+
+
+@torch.no_grad()
+def add_experience(row, actor, reference, critic, config, kl_coef):
+    temperature = config.generate.sampling_config.temperature
+    row["ids"] = row["prompt_ids"], row["response_ids"]
+    row["old"] = distribution(actor.model, *row["ids"], temperature)[0]
+    row["rewards"] = torch.zeros(len(row["old"]), dtype=torch.float64)
+    row["rewards"][-1] = row["reward"]
+    if reference:
+        row["ref"] = distribution(reference, *row["ids"], temperature)[0]
+        row["kl"] = kl(row["old"], row["ref"], config.rl.kl_penalty)
+    if config.rl.use_kl_in_reward:
+        row["rewards"] -= kl_coef * row["kl"]
+    if critic:
+        row["value"] = values(critic.model, *row["ids"])
+
+
+def replay_on_policy(config, run):
+    rl, temperature, kl_coef = config.rl, config.generate.sampling_config.temperature, config.rl.init_kl_coef
+    actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
+    critic = start_critic(config, run.steps("critic")) if config.algorithm == "ppo" else None
+    reference = language_model(config.actor.ref_model or config.actor.load) if kl_coef else None
+    for iteration in range(1, config.actor.train_iters + 1):
+        rows, logged = run.rollouts(iteration), run.metrics[iteration]
+        groups = [list(group) for _, group in groupby(rows, lambda row: row["group"])]
+        for row in rows:
+            add_experience(row, actor, reference, critic, config, kl_coef)
+        add_gae(rows, rl.gamma, rl.lam) if critic else add_group_advantages(groups)
+        size = rl.mini_batch_size
+        batches = [[row for g in groups[i : i + size] for row in g] for i in range(0, len(groups), size)]
+        if critic:
+            for batch in batches * rl.epochs:
+                critic.step(value_error(critic.model, batch, rl))
+            critic.assert_logged(logged["critic/vf_loss"])
+        if iteration > rl.critic_warmup:
+            in_loss = 0 if rl.use_kl_in_reward else kl_coef
+            for batch in batches * rl.epochs:
+                actor.step(-policy_objective(actor.model, batch, rl, temperature, in_loss))
+            actor.assert_logged(logged["actor/loss"])
+        if rl.kl_ctrl_type == "adaptive":  # Ziegler et al., 2019, section 2.2
+            assert logged["actor/kl_coef"] == pytest.approx(kl_coef)
+            error = torch.cat([row["kl"] for row in rows]).mean() / rl.kl_target - 1
+            kl_coef *= 1 + error.clamp(-0.2, 0.2).item() * len(rows) / rl.kl_horizon
+    assert not actor.recorded
+    assert not critic or not critic.recorded
+
+
+def dpo_objective(model, reference, pairs, beta):
+    """Rafailov et al., 2023, equation 7. A pair is the ids of a prompt and of two responses."""
+
+    def reward(*ids):
+        return beta * (distribution(model, *ids)[0] - distribution(reference, *ids)[0].detach()).sum()
+
+    margins = torch.stack([reward(prompt, won) - reward(prompt, lost) for prompt, won, lost in pairs])
+    return -margins.sigmoid().log().mean(), (margins > 0).float().mean()
+
+
+def sft_objective(model, conversations, token_level=True):
+    """A conversation is a list of (ids, whether they are the assistant's). The loss is transformers' own."""
+    losses, counts = [], []
+    for turns in conversations:
+        ids = [token for tokens, _ in turns for token in tokens]
+        labels = [token if learnt else -100 for tokens, learnt in turns for token in tokens]
+        losses.append(model(torch.tensor([ids]), labels=torch.tensor([labels])).loss)
+        counts.append(len(labels) - labels.count(-100) if token_level else 1)
+    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def replay_offline(config, run, objective):
+    """`objective(model)` is the loss of the batch that every iteration takes. Returns the model's history."""
+    actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
+    history = [copy.deepcopy(actor.model)]
+    for iteration in range(1, config.actor.train_iters + 1):
+        actor.step(objective(actor.model))
+        actor.assert_logged(run.metrics[iteration]["actor/loss"])
+        history.append(copy.deepcopy(actor.model))
+    assert not actor.recorded
+    return history

@@ -1,0 +1,21 @@
+"""Verifiers for runs of a random model. Grading processes import this, so it imports nothing heavy."""
+
+import time
+import zlib
+
+
+def checksum(response, label, row):
+    return zlib.crc32(response.encode()) % 1000 / 1000
+
+
+def parity(response, label, row):
+    return float(zlib.crc32(response.encode()) % 2)
+
+
+def by_label(response, label, row):
+    """The row's label says how to behave."""
+    if label == "hang":
+        time.sleep(600)
+    if label == "raise" or (label == "flaky" and parity(response, label, row)):
+        raise ValueError("no grade")
+    return 0.35 if label == "constant" else checksum(response, label, row)
