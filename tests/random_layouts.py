@@ -7,6 +7,7 @@ import argparse
 import random
 import sys
 from collections import Counter
+from itertools import pairwise
 
 import torch
 
@@ -50,7 +51,7 @@ def draw_pipeline(rng, pp, layers):
     style = rng.choice(["even", "list", "virtual", "virtual", "noop"]) if pp > 1 else "even"
     if style == "list":
         cuts = [0, *sorted(rng.randint(0, layers) for _ in range(pp - 1)), layers]
-        return {"num_layer_list": ",".join(str(b - a) for a, b in zip(cuts, cuts[1:], strict=False))}
+        return {"num_layer_list": ",".join(str(b - a) for a, b in pairwise(cuts))}
     if style == "even":
         return {}
     round_size = pp * (2 if style == "virtual" else 1)

@@ -17,18 +17,24 @@ def patch_missing_transformer_engine() -> None:
         multi_latent_attention.HAVE_TE = False
 
 
+def allow_as_down_projection(linear: type[nn.Module]) -> None:
+    """MLA takes only the classes that it lists. `Linear`, which needs ModelOpt, is one that we never use."""
+    multi_latent_attention.Linear = linear
+
+
 def mark_split_weights(split_tensors: Iterable[Tensor], model: nn.Module) -> None:
     """Set the flags that gradient reduction and the gradient norm go by.
 
     Megatron sets `tensor_model_parallel` only while it draws random weights, which we skip, so the norm
     would count one shard of each weight. And it gives experts their own data-parallel group only when
-    EP > 1, though they need it whenever their TP size differs from the model's.
+    EP > 1, though they need it whenever their TP size differs from the model's. In that case its norm
+    also takes an expert on a TP rank above 0 for a copy.
     """
     for tensor in split_tensors:
         tensor.tensor_model_parallel = True  # type: ignore[attr-defined]
     for name, parameter in model.named_parameters():
         if ".local_experts." in name:
-            parameter.allreduce = False  # type: ignore[attr-defined]
+            parameter.allreduce, parameter.tensor_model_parallel = False, True  # type: ignore[attr-defined]
 
 
 def allow_short_recompute_group(block: TransformerBlock) -> None:

@@ -59,6 +59,7 @@ def load_model(role: RoleConfig, source: Source, device: torch.device) -> Model:
 def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool) -> list[PackedGPT]:
     """With no values in their weights yet."""
     fixes.patch_missing_transformer_engine()
+    fixes.allow_as_down_projection(ReplicatedLinear)
     config = megatron_config(role, hf)
     sizes = layers_per_chunk(role, hf.num_hidden_layers)
     stages, tensor_size = role.pipeline_model_parallel_size, role.tensor_model_parallel_size
@@ -101,6 +102,7 @@ def _layer_spec(config: TransformerConfig, role: RoleConfig, hf: PreTrainedConfi
     attention.core_attention = CoreAttention
     if config.multi_latent_attention:
         attention.q_layernorm = attention.kv_layernorm = LatentNorm
+        attention.linear_q_down_proj = attention.linear_kv_down_proj = ReplicatedLinear
     elif config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     if has_experts:
@@ -120,9 +122,6 @@ def _replace_modules(chunk: PackedGPT, hf: PreTrainedConfig) -> None:
         attention = layer.self_attention
         if isinstance(config, MLATransformerConfig):
             attention.rotary_pos_emb = chunk.rotary_pos_emb
-            for name in ("linear_q_down_proj", "linear_kv_down_proj"):
-                if hasattr(attention, name):
-                    setattr(attention, name, ReplicatedLinear(config, getattr(attention, name).output_size))
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(layer.mlp.router.see_batch, with_kwargs=True)
 

@@ -26,8 +26,8 @@ class LatentNorm(RMSNorm):
 class ReplicatedLinear(nn.Linear):
     """For MLA's down-projections. Split by TP, Megatron loses part of the shared RoPE key's gradient."""
 
-    def __init__(self, config: TransformerConfig, output_size: int) -> None:
-        super().__init__(config.hidden_size, output_size, bias=False, dtype=config.params_dtype)
+    def __init__(self, input_size: int, output_size: int, config: TransformerConfig, **unused: Any) -> None:
+        super().__init__(input_size, output_size, bias=False, dtype=config.params_dtype)
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]

@@ -4,6 +4,7 @@ Shapes: g prompts, n the most samples of a prompt, r live rows, k KV heads, q qu
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,17 +36,14 @@ class GroupCache:
                 x.new_empty(len(self.group), x.shape[1], self._max_new, x.shape[3]) for x in (key, value)
             ]
         lengths = [self._lengths[group] for group in groups]
+        attention = partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
         outputs = []
         for group, queries, *pair in zip(
             groups, *(x.split(lengths, 2) for x in (query, key, value)), strict=True
         ):
             for stored, new in zip(self._prompts[layer], pair, strict=True):
                 stored[group, :, : new.shape[2]] = new[0]
-            outputs.append(
-                scaled_dot_product_attention(
-                    queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
-                )
-            )
+            outputs.append(attention(queries, *pair))
         return torch.cat(outputs, dim=2).transpose(1, 2)
 
     def decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

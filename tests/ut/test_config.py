@@ -163,8 +163,7 @@ def test_byte_order_mark_and_crlf(load):
         ("critic_config.global_batch_size=3", "the whole run has one global_batch_size"),
         ("actor_config.lora_target_modules=[linear_qkv]", "LoRA is not supported"),
         ("megatron_training.attention_dropout=0.1", "megatron_training.attention_dropout=0.1"),
-        ("megatron_training.prompt_type=qwen", "set it to empty"),
-        ("generate_config.backend=vllm", "set it to auto or builtin"),
+        ("generate_config.backend=other", "generate_config.backend=other: should be 'auto'"),
         ("profiler_config.integrated.profile=true", "the profiler is not supported"),
     ],
 )
