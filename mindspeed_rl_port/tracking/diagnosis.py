@@ -1,0 +1,74 @@
+"""Warnings that say why a run is not learning."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from mindspeed_rl_port.tracking.display import REWARD_METRICS
+
+IN_A_ROW = 3  # iterations; a symptom that is there from the first one is reported at once
+REPEAT_AFTER = 100  # iterations
+MOST_CUT_OFF = 0.5
+MOST_LOGPROB_ERROR = 1.05
+
+
+@dataclass
+class Finding:
+    text: str
+    first: int
+    last: int
+
+
+class Diagnosis:
+    def __init__(self, cuts_on_purpose: bool) -> None:
+        self.findings: dict[str, Finding] = {}
+        self.reported: dict[str, int] = {}  # the iteration at which each was last shown
+        self._cuts_on_purpose = cuts_on_purpose
+        self._streaks: Counter[str] = Counter()
+
+    def add(self, iteration: int, metrics: Mapping[str, float]) -> list[str]:
+        """The warnings to show now."""
+        symptoms = dict(self._symptoms(metrics))
+        self._streaks = Counter({name: self._streaks[name] + 1 for name in symptoms})
+        due = []
+        for name, text in symptoms.items():
+            if self._streaks[name] < min(IN_A_ROW, iteration):
+                continue
+            first = iteration - self._streaks[name] + 1
+            finding = self.findings.setdefault(name, Finding(text, first, iteration))
+            finding.text, finding.last = text, iteration
+            if iteration - self.reported.get(name, -REPEAT_AFTER) >= REPEAT_AFTER:
+                self.reported[name] = iteration
+                due.append(text)
+        return due
+
+    def _symptoms(self, metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        if "critic/score/max" in metrics:  # PPO learns from differences between prompts too
+            is_flat = metrics["critic/score/max"] == metrics.get("critic/score/min")
+        else:
+            is_flat = metrics.get("reward/flat_groups", 0) >= 1
+        if is_flat:
+            mean = "".join(f" (mean {metrics[name]:.3g})" for name in REWARD_METRICS if name in metrics)
+            yield (
+                "flat",
+                f"All rewards are equal among the answers to each prompt{mean}, so they teach nothing. "
+                "Read the samples in report.html. If right answers score low, rl_config.verifier_function "
+                "does not match their form or the labels. If all are right or all are wrong, use other "
+                "prompts, or raise rl_config.n_samples_per_prompt or the sampling temperature.",
+            )
+        cut_off = metrics.get("response_length/clip_ratio", 0)
+        if cut_off > MOST_CUT_OFF and not self._cuts_on_purpose:
+            yield (
+                "cut_off",
+                f"Most answers are cut off: {cut_off:.0%} reached the length limit before a stop token. "
+                "Raise generate_config.sampling_config.max_tokens, and max_model_len if it is set. If they "
+                "run on after answering, prompt_type or the EOS token does not suit the model.",
+            )
+        error = metrics.get("rollout/logprob_error", 1)
+        if not error <= MOST_LOGPROB_ERROR:
+            yield (
+                "drift",
+                f"The sampler and the trainer are drifting apart: rollout/logprob_error is {error:.3g}, "
+                "where 1 is agreement. Updates then follow samples that this policy would not give. Give "
+                "generate_config.dtype the training precision, set hidden_dropout=0, and run `msrl verify`.",
+            )
