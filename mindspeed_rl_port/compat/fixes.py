@@ -1,11 +1,15 @@
 """Fixes to megatron-core 0.16."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from megatron.core.transformer import multi_latent_attention
+import torch
+from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.optimizer import clip_grads
+from megatron.core.transformer import TransformerConfig, attention, multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlock
+from megatron.core.utils import local_multi_tensor_l2_norm
 from torch import Tensor, nn
 
 
@@ -15,6 +19,30 @@ def patch_missing_transformer_engine() -> None:
         moe_utils.te_general_gemm = None
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
+    # Its stand-in for the fused gradient norm also waits for the device once per parameter.
+    if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
+        clip_grads.l2_norm_impl = _l2_norm
+
+
+def _l2_norm(chunk_size: int, flag: Tensor, lists: list[list[Tensor]], *unused: Any) -> tuple[Tensor, None]:
+    return nn.utils.get_total_norm(lists[0]).reshape(1), None
+
+
+def rotate_with(rotate: Callable[[Tensor, Tensor, Tensor], Tensor], config: TransformerConfig) -> None:
+    """Megatron's only fused RoPE is Transformer Engine's. Models with another config are not affected."""
+    config.fused_rotate = rotate
+    attention.apply_rotary_pos_emb = multi_latent_attention.apply_rotary_pos_emb = _apply_rotary
+
+
+def _apply_rotary(x: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **others: Any) -> Any:
+    if not hasattr(config, "fused_rotate"):
+        return rope_utils.apply_rotary_pos_emb(x, angles, config=config, mscale=mscale, **others)
+    if config.multi_latent_attention:  # its pairs are neighbours
+        x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
+    angles = angles.view(len(x), 1, 1, -1)
+    rows = x.reshape(len(x), 1, *x.shape[-2:])
+    rotated = config.fused_rotate(rows, angles.cos().to(x.dtype), angles.sin().to(x.dtype)).view(x.shape)
+    return rotated if mscale == 1 else rotated * mscale
 
 
 def allow_as_down_projection(linear: type[nn.Module]) -> None:

@@ -8,9 +8,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.kernel import Spans
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
+BACKEND = "gloo"
+DETERMINISTIC: dict[str, str] = {}
 _CPU = torch.device("cpu")
+
+
+def why_absent() -> str | None:
+    return None
+
+
+def prepare(role: RoleConfig) -> None:
+    patch_for_cpu()
+
+
+def kernel() -> Kernel:
+    return FlashKernel()
+
+
+def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
+    return ()
+
+
+def fused(role: RoleConfig) -> Fused:
+    return Fused()
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:
@@ -78,11 +103,6 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-def _type_as_cuda(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
-    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
-
-
 def _host_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
@@ -103,21 +123,17 @@ def _all_gather_unevenly(
 @functools.cache
 def patch_for_cpu() -> None:
     """Changes torch for the whole process. Only a worker calls it."""
-    from megatron.core.tensor_parallel import random as megatron_random
     from megatron.core.transformer.moe import token_dispatcher
 
+    stand_in_for_cuda(torch.get_rng_state, torch.set_rng_state)
     patches: list[tuple[Any, str, Any]] = [
         # Megatron places buffers on current_device(), on a literal "cuda", and with .cuda().
         (torch.cuda, "current_device", lambda: _CPU),
         *((torch, name, _on_cpu(getattr(torch, name))) for name in ("zeros", "ones", "tensor")),
         (Tensor, "cuda", lambda tensor, *args, **kwargs: tensor),
-        # Its optimizers tell dtypes apart by comparing Tensor.type() with "torch.cuda.*Tensor".
-        (Tensor, "type", _type_as_cuda),
-        # Dropout and recompute save and restore the CUDA generator.
+        # It seeds the CUDA generator, and keeps one state of it for each kind of parallelism.
         (torch.cuda, "manual_seed", torch.default_generator.manual_seed),
         (torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
-        (megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
-        (megatron_random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state)),
         # Pipelines and the MoE dispatcher synchronise streams.
         (torch.cuda, "synchronize", lambda *args: None),
         (torch.cuda, "Stream", _NoStream),

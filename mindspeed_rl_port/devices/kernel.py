@@ -4,9 +4,10 @@ Shapes: query and output [query rows, heads, dim]; key and value [key rows, KV h
 lse (natural log-sum-exp of the scaled scores, fp32) [query rows, heads].
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 from typing import Protocol
 
 import torch
@@ -20,6 +21,7 @@ class Spans:
     causal: bool
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
+    _offsets: list[Tensor] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Kernels die on an empty block, and disagree on how to align an uneven causal one.
@@ -35,6 +37,25 @@ class Spans:
             query_end, key_end = query_start + count * queries, key_start + count * keys
             yield count, slice(query_start, query_end), slice(key_start, key_end)
             query_start, key_start = query_end, key_end
+
+    def split(self, most_blocks: int, most_rows: int) -> Iterator[tuple["Spans", slice, slice]]:
+        """Neighbouring blocks within a kernel's limits, as (their spans, query rows, key rows)."""
+        queries, keys = ([0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths))
+        first = 0
+        while first < len(self.query_lengths):
+            fitting = (bisect_right(ends, ends[first] + most_rows) - 1 for ends in (queries, keys))
+            end = max(min(first + most_blocks, *fitting), first + 1)
+            part = Spans(self.causal, self.query_lengths[first:end], self.key_lengths[first:end])
+            yield part, slice(queries[first], queries[end]), slice(keys[first], keys[end])
+            first = end
+
+    def offsets(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Where the query and the key blocks start and end, in int32. Copied once, for all layers."""
+        if not self._offsets:
+            for lengths in (self.query_lengths, self.key_lengths):
+                on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+                self._offsets.append(on_host.to(device, non_blocking=True))
+        return self._offsets[0], self._offsets[1]
 
 
 def check_inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> None:

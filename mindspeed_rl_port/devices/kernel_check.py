@@ -1,48 +1,118 @@
-"""The start-up check of a device's attention kernel against plain maths."""
+"""The start-up check of a device's kernels against plain maths."""
+
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.fused import Fused, GroupedLinear, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.errors import RunError
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
-_CASES = (Spans(True, (1, 19, 19, 6), (1, 19, 19, 6)), Spans(False, (5, 1, 18), (2, 21, 7)))
+_CASES = (
+    Spans(True, (1, 19, 19, 6), (1, 19, 19, 6)),
+    Spans(False, (5, 1, 18), (2, 21, 7)),
+    Spans(False, (1, 1, 1), (4, 1, 9)),
+)
 _SCALE = 0.2
+_COUNTS = [5, 0, 11]
+Shape = tuple[int, ...]
 
 
 def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
-    generator = torch.Generator().manual_seed(0)
     for spans in _CASES:
         query_shape, key_shape = (sum(spans.query_lengths), 4, 32), (sum(spans.key_lengths), 2, 32)
-        grad, *inputs = (
-            torch.randn(shape, generator=generator).to(dtype)
-            for shape in (query_shape, query_shape, key_shape, key_shape)
+        grad, *inputs = _draw([query_shape, query_shape, key_shape, key_shape], dtype)
+        leaves = [tensor.double().requires_grad_() for tensor in inputs]
+        # As in a ring, backward gets the result of a merge with keys that this call does not hold.
+        merged, merged_lse = _plain_attention(leaves, spans, other_score=1.0)
+        plain = (*_plain_attention(leaves, spans), *torch.autograd.grad(merged, leaves, grad.double()))
+
+        grad, query, key, value, merged = (x.detach().to(dtype).to(device) for x in (grad, *inputs, merged))
+        lse = merged_lse.detach().float().to(device)
+        ours = (
+            *kernel.forward(query, key, value, spans, _SCALE),
+            *kernel.backward(grad, query, key, value, merged, lse, spans, _SCALE),
         )
-        query, key, value = (tensor.to(device) for tensor in inputs)
-        output, lse = kernel.forward(query, key, value, spans, _SCALE)
-        got = (output, lse, *kernel.backward(grad.to(device), query, key, value, output, lse, spans, _SCALE))
         names = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
-        for name, ours, plain in zip(names, got, _plain_maths(grad, inputs, spans), strict=True):
-            error = float((ours.cpu().double() - plain).norm() / plain.norm())
-            if not error <= _TOLERANCE[dtype]:
-                raise RunError(
-                    f"The {device.type} attention kernel disagrees with plain maths in its {name} "
-                    f"(relative error {error:.1e}, {dtype}, torch {torch.__version__}). "
-                    "Install the versions in requirements/."
-                )
+        _compare("attention", zip(names, ours, plain, strict=True), dtype, "")
 
 
-def _plain_maths(grad: Tensor, inputs: list[Tensor], spans: Spans) -> tuple[Tensor, ...]:
-    leaves = query, key, value = [tensor.double().requires_grad_() for tensor in inputs]
+def check_fused(fused: Fused, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Returns the names of the operations that it checked."""
+    checked = []
+
+    def check(name: str, key: str, ours: Callable, plain: Callable, shapes: Sequence[Shape]) -> None:
+        results = []
+        for function, place, kind in ((ours, device, dtype), (plain, torch.device("cpu"), torch.float64)):
+            leaves = [tensor.to(place, kind).requires_grad_() for tensor in _draw(shapes, dtype)]
+            output = function(*leaves)
+            (grad,) = _draw([output.shape], dtype, seed=1)
+            results.append((output, *torch.autograd.grad(output, leaves, grad.to(output))))
+        names = ["output", *["gradient"] * len(shapes)]
+        _compare(name, zip(names, *results, strict=True), dtype, f", or set {key}")
+        checked.append(name)
+
+    if fused.norm:
+        norm, exact = (
+            fused.norm(64, eps=0.1, dtype=dtype).to(device),
+            nn.RMSNorm(64, 0.1, dtype=torch.float64),
+        )
+        key = "use_fused_rmsnorm=false" if device.type == "npu" else "transformer_impl=local"
+        check("RMSNorm", key, norm, exact, [(7, 1, 64)])
+    if fused.swiglu:
+        check("SwiGLU", "use_fused_swiglu=false", fused.swiglu, plain_swiglu, [(7, 1, 64)])
+    if rotate := fused.rotate:
+        (angles,) = _draw([(7, 1, 1, 64)], dtype)
+        check(
+            "RoPE",
+            "use_fused_rotary_pos_emb=false",
+            lambda x: rotate(x, angles.cos().to(x), angles.sin().to(x)),
+            lambda x: x * angles.cos() + torch.cat([-x[..., 32:], x[..., :32]], dim=-1) * angles.sin(),
+            [(7, 1, 3, 64)],
+        )
+    if fused.grouped_gemm:
+        check(
+            "grouped GEMM",
+            "moe_grouped_gemm=false",
+            lambda *inputs: GroupedLinear.apply(fused.grouped_gemm, _COUNTS, *inputs),
+            lambda x, *weights: torch.cat(list(map(nn.functional.linear, x.split(_COUNTS), weights))),
+            [(sum(_COUNTS), 64), *[(32, 64)] * len(_COUNTS)],
+        )
+    return checked
+
+
+def _draw(shapes: Sequence[Shape], dtype: torch.dtype, seed: int = 0) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def _compare(
+    kernel: str, results: Iterable[tuple[str, Tensor, Tensor]], dtype: torch.dtype, fix: str
+) -> None:
+    for name, ours, plain in results:
+        difference = ours.detach().cpu().double() - plain.detach()
+        error = float(difference.norm() / plain.detach().norm().clamp(min=1e-30))
+        if not error <= _TOLERANCE[dtype]:
+            raise RunError(
+                f"The {ours.device.type} {kernel} kernel disagrees with plain maths in its {name} "
+                f"(relative error {error:.1e}, {dtype}, torch {torch.__version__}). "
+                f"Install the versions in docs/devices.md{fix}."
+            )
+
+
+def _plain_attention(
+    inputs: list[Tensor], spans: Spans, other_score: float = -torch.inf
+) -> tuple[Tensor, Tensor]:
+    """The output and lse, with one more key whose value is zero."""
+    query, key, value = inputs
     blocks = [torch.ones(q, k) for q, k in zip(spans.query_lengths, spans.key_lengths, strict=True)]
     visible = torch.block_diag(*(block.tril() if spans.causal else block for block in blocks)).bool()
     repeats = query.shape[1] // key.shape[1]
     scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(repeats, dim=1)) * _SCALE
-    scores = scores.masked_fill(~visible, -torch.inf)
-    output = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(repeats, dim=1))
-    return (
-        output.detach(),
-        scores.detach().logsumexp(-1).T,
-        *torch.autograd.grad(output, leaves, grad.double()),
-    )
+    scores = nn.functional.pad(scores.masked_fill(~visible, -torch.inf), (0, 1), value=other_score)
+    probs = scores.softmax(-1)[..., :-1]
+    return torch.einsum("hqk,khd->qhd", probs, value.repeat_interleave(repeats, dim=1)), scores.logsumexp(
+        -1
+    ).T

@@ -1,36 +1,109 @@
 """Choose a device and make it this process's own."""
 
+import os
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
-from mindspeed_rl_port.config.schema import RoleConfig
-from mindspeed_rl_port.devices import cpu
+from mindspeed_rl_port.config.kernels import DeviceSettings, KernelSettings
+from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.devices import cpu, cuda, npu
+from mindspeed_rl_port.devices.fused import Fused
 from mindspeed_rl_port.devices.kernel import Kernel
 from mindspeed_rl_port.errors import UserError
+
+
+class Platform(Protocol):
+    """What each of the modules cpu, cuda and npu supplies."""
+
+    BACKEND: str  # of torch.distributed
+    DETERMINISTIC: dict[str, str]  # environment variables
+
+    def why_absent(self) -> str | None: ...
+    def prepare(self, role: RoleConfig) -> None:
+        """Runs before the process first touches the device."""
+
+    def kernel(self) -> Kernel: ...
+    def fused(self, role: RoleConfig) -> Fused: ...
+    def honoured_keys(self, role: RoleConfig) -> tuple[str, ...]:
+        """The keys of KernelSettings that fused() goes by."""
+
+
+PLATFORMS: dict[str, Platform] = {"npu": npu, "cuda": cuda, "cpu": cpu}  # in the order that `auto` tries
 
 
 @dataclass(frozen=True)
 class Device:
     place: torch.device
-    backend: str  # of torch.distributed
+    backend: str
     kernel: Kernel
+    fused: Callable[[RoleConfig], Fused]
 
     def release_memory(self) -> None:
         """Give the allocator's cached blocks back, so that a rollout engine can have them."""
+        if self.place.type != "cpu":
+            module = torch.get_device_module(self.place)
+            module.synchronize()
+            module.empty_cache()
 
 
-def choose_device(requested: str) -> str:
-    """The kind of device that `megatron_training.device` stands for."""
-    if requested not in ("auto", "cpu"):
+def is_here(kind: str) -> bool:
+    return PLATFORMS[kind].why_absent() is None
+
+
+def choose_device(requested: str, in_cluster: Callable[[], Collection[str] | None] = lambda: None) -> str:
+    """The kind of device that `megatron_training.device` stands for.
+
+    `in_cluster` lists the accelerators of a running cluster, or gives None if there is no cluster. It is
+    asked only when this machine lacks the device, as a head node may.
+    """
+    if requested == "auto":
+        kind = next(filter(is_here, PLATFORMS))
+        elsewhere = (in_cluster() or ()) if kind == "cpu" else ()
+        return next((other for other in PLATFORMS if other in elsewhere), kind)
+    reason = PLATFORMS[requested].why_absent()
+    # A cluster's nodes may still be joining, so there the wait for resources has the last word.
+    if reason and in_cluster() is None:
         raise UserError(
-            f"megatron_training.device={requested} is not supported by this release. "
-            "Set megatron_training.device=cpu."
+            f"megatron_training.device={requested}, but {reason}. Run where that device is (see "
+            "docs/devices.md), or set megatron_training.device=auto."
         )
-    return "cpu"
+    return requested
+
+
+def device_notices(config: Config, kind: str) -> list[str]:
+    """The start-up line for the kernel keys that are switched on and do nothing on this device."""
+    idle = {
+        key
+        for role in config.roles.values()
+        for key, field in KernelSettings.model_fields.items()
+        if getattr(role, key) not in (field.default, "local")
+        and key not in (*DeviceSettings.model_fields, *PLATFORMS[kind].honoured_keys(role))
+    }
+    return [f"No effect on {kind}: {', '.join(sorted(idle))} (see docs/devices.md)."] if idle else []
 
 
 def activate(kind: str, role: RoleConfig) -> Device:
-    assert kind == "cpu"
-    cpu.patch_for_cpu()
-    return Device(torch.device("cpu"), "gloo", cpu.FlashKernel())
+    platform = PLATFORMS[kind]
+    if role.npu_deterministic:
+        os.environ.update(platform.DETERMINISTIC)
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if reason := platform.why_absent():
+        raise UserError(f"A rank on {os.uname().nodename} cannot use its {kind} device: {reason}.")
+    platform.prepare(role)
+    place = torch.device("cpu") if kind == "cpu" else _take_device(kind)
+    return Device(place, platform.BACKEND, platform.kernel(), platform.fused)
+
+
+def _take_device(kind: str) -> torch.device:
+    module, index = torch.get_device_module(kind), int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= module.device_count():
+        raise UserError(
+            f"Local rank {index} on {os.uname().nodename} has no device: {module.device_count()} {kind} "
+            "device(s) are visible. Start no more ranks on a node than it has devices."
+        )
+    module.set_device(index)
+    return torch.device(kind, index)

@@ -59,7 +59,7 @@ class Engine:
     ) -> None:
         self.role, self.device, self._rl = role, device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.model = load_model(role, source, device.place)
+        self.model = load_model(role, source, device)
         self.modules: Sequence[Any] = self.model.chunks
         if trainable:
             self.modules, self.optimizer = make_trainable(self.model.chunks, role)
@@ -107,6 +107,8 @@ class Engine:
                 module.start_param_sync(force_sync=True)
         return stream_tensors(self.model.shards, self.device.place)
 
+    # Megatron wraps a few small functions in torch.compile, which would need a compiler on every node.
+    @torch.compiler.set_stance("force_eager")
     def _run(
         self,
         micro_batches: Sequence[MicroBatch],

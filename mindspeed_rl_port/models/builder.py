@@ -19,13 +19,17 @@ from transformers import PreTrainedConfig
 from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.kernel_check import check_fused
+from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.models.fusion import fuse, runs_grouped
 from mindspeed_rl_port.models.heads import LanguageHead, ValueHead
 from mindspeed_rl_port.models.layers import CoreAttention, LatentNorm, ReplicatedLinear, RMSNorm
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
 from mindspeed_rl_port.models.router import Router
-from mindspeed_rl_port.models.settings import megatron_config
+from mindspeed_rl_port.models.settings import megatron_config, training_dtype
 from mindspeed_rl_port.models.shards import Shard, local_shards
 from mindspeed_rl_port.models.source import Source
 
@@ -46,8 +50,10 @@ class Model:
     shards: Sequence[Shard]
 
 
-def load_model(role: RoleConfig, source: Source, device: torch.device) -> Model:
-    chunks = [chunk.to(device) for chunk in build_chunks(role, source.config, source.has_value_head)]
+def load_model(role: RoleConfig, source: Source, device: Device) -> Model:
+    fused = device.fused(role)
+    check_fused(fused, device.place, training_dtype(role))
+    chunks = [c.to(device.place) for c in build_chunks(role, source.config, source.has_value_head, fused)]
     shards = list(local_shards(chunks, source.config, source.shapes))
     fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), torch.nn.ModuleList(chunks))
     read = source.reader()
@@ -56,7 +62,7 @@ def load_model(role: RoleConfig, source: Source, device: torch.device) -> Model:
     return Model(chunks, shards)
 
 
-def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool) -> list[PackedGPT]:
+def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: Fused) -> list[PackedGPT]:
     """With no values in their weights yet."""
     fixes.patch_missing_transformer_engine()
     fixes.allow_as_down_projection(ReplicatedLinear)
@@ -83,6 +89,7 @@ def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool) -> li
                 ValueHead(config) if value_head else LanguageHead(chunk.output_layer, hf.vocab_size)
             )
         _replace_modules(chunk, hf)
+        fuse(chunk.decoder, fused)
         _set_up_recompute(chunk, role)
         chunks.append(chunk)
     if config.multi_latent_attention:
@@ -130,7 +137,7 @@ def _set_up_recompute(chunk: PackedGPT, role: RoleConfig) -> None:
     fixes.allow_short_recompute_group(chunk.decoder)
     if role.recompute_activation_function:
         for module in chunk.modules():
-            if isinstance(module, MLP):  # dense, shared and routed experts alike
+            if isinstance(module, MLP) or runs_grouped(module):  # dense, shared and routed experts alike
                 module.forward = partial(
                     checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
                 )

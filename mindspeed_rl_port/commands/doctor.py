@@ -1,0 +1,70 @@
+"""`msrl doctor`: this machine's versions and devices, and their kernels against plain maths."""
+
+import argparse
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.errors import RunError, UserError
+
+PACKAGES = "torch megatron-core transformers ray transformer-engine torch-npu vllm vllm-ascend"
+EVERY_FUSION = RoleConfig(
+    use_fused_rmsnorm=True, use_fused_swiglu=True, use_fused_rotary_pos_emb=True, moe_grouped_gemm=True
+)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msrl doctor", description="Print versions and devices, and check the device's kernels."
+    )
+    parser.add_argument("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto")
+    requested = parser.parse_args(argv).device
+    _row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in PACKAGES.split():
+        _row(
+            package, next((found.version for found in metadata.distributions(name=package)), "not installed")
+        )
+    print()
+    try:
+        return _examine(requested)
+    except (ImportError, OSError, RuntimeError) as error:  # a vendor's library can break `import torch`
+        _row("FAILED", f"{type(error).__name__}: {error}")
+        return 1
+
+
+def _examine(requested: str) -> int:
+    import torch
+
+    from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
+    from mindspeed_rl_port.devices.select import PLATFORMS, activate, choose_device
+
+    for kind, module in PLATFORMS.items():
+        if reason := module.why_absent():
+            _row(kind, f"none: {reason}")
+        elif kind == "cpu":
+            _row(kind, f"{torch.get_num_threads()} thread(s), {torch.backends.cpu.get_cpu_capability()}")
+        else:
+            devices = torch.get_device_module(kind)
+            for index in range(devices.device_count()):
+                found = devices.get_device_properties(index)
+                _row(f"{kind}:{index}", f"{found.name}, {found.total_memory / 2**30:.0f} GiB")
+    if requested != "auto" and PLATFORMS[requested].why_absent():
+        raise UserError(f"--device {requested}: {PLATFORMS[requested].why_absent()}. See docs/devices.md.")
+
+    device = activate(choose_device(requested), EVERY_FUSION)
+    print(f"\nKernels on {device.place}, against plain maths:")
+    failed = False
+    for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
+        try:
+            check_kernel(device.kernel, device.place, dtype)
+            checked = ["attention", *check_fused(device.fused(EVERY_FUSION), device.place, dtype)]
+            _row(name, f"ok: {', '.join(checked)}")
+        except (RunError, UserError, RuntimeError) as error:
+            failed = True
+            _row(name, f"FAILED: {error}")
+    return int(failed)
+
+
+def _row(name: str, text: str) -> None:
+    print(f"{name:<20}{text}", flush=True)

@@ -1,0 +1,169 @@
+"""NVIDIA GPUs: torch's own variable-length flash attention, and Transformer Engine where it is installed."""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.tiled import TiledKernel
+from mindspeed_rl_port.errors import UserError
+
+BACKEND = "nccl"
+DETERMINISTIC = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NCCL_ALGO": "Ring",
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
+}
+FLASH_DTYPES = (torch.bfloat16, torch.float16)
+LARGEST_FLASH_HEAD = 256
+
+
+def why_absent() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is not a CUDA build"
+    return (
+        None if torch.cuda.is_available() else "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    )
+
+
+def prepare(role: RoleConfig) -> None:
+    # Transformer Engine would round fp32 products to TF32, those of the expert routers among them.
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    if role.tensor_model_parallel_size > 1:  # Megatron overlaps TP traffic only if kernels start in order
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+
+
+def kernel() -> Kernel:
+    return FlashKernel() if torch.cuda.get_device_capability() >= (8, 0) else TiledKernel()
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """Flash attention loads 8 channels at a time. Zeros change no score and no output."""
+    spare = -rows.shape[2] % 8
+    return (nn.functional.pad(rows, (0, spare)) if spare else rows).contiguous()
+
+
+def _bounds(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    # A longest query of 1 would take a decoding path, which regroups the heads and their log-sum-exp.
+    return *spans.offsets(device), max(2, *spans.query_lengths), max(spans.key_lengths)
+
+
+def _flash_takes(query: Tensor) -> bool:
+    return query.dtype in FLASH_DTYPES and query.shape[2] <= LARGEST_FLASH_HEAD
+
+
+class FlashKernel(TiledKernel):
+    """Calls the aten operators, since torch's varlen_attn drops the log-sum-exp's gradient."""
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if not _flash_takes(query):
+            return super().forward(query, key, value, spans, scale)
+        inputs, bounds = map(_aligned, (query, key, value)), _bounds(spans, query.device)
+        output, lse, *_ = torch.ops.aten._flash_attention_forward(
+            *inputs, *bounds, dropout_p=0.0, is_causal=spans.causal, return_debug_mask=False, scale=scale
+        )
+        return output[..., : query.shape[2]], lse.T
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        spans: Spans,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not _flash_takes(query):
+            return super().backward(grad, query, key, value, output, lse, spans, scale)
+        grads = torch.ops.aten._flash_attention_backward(
+            *map(_aligned, (grad, query, key, value, output)),
+            lse.T.contiguous(),  # read as raw [heads, rows] memory, whatever its strides
+            *_bounds(spans, query.device),
+            dropout_p=0.0,
+            is_causal=spans.causal,
+            rng_state=query.new_empty(2, dtype=torch.uint64),  # only dropout reads these two
+            unused=query.new_empty(0),
+            scale=scale,
+        )
+        d_query, d_key, d_value = (part[..., : query.shape[2]] for part in grads)
+        return d_query, d_key, d_value
+
+
+def _uses_transformer_engine(role: RoleConfig) -> bool:
+    if role.transformer_impl == "auto":
+        return find_spec("transformer_engine") is not None
+    return role.transformer_impl == "transformer_engine"
+
+
+def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
+    return (
+        ("transformer_impl", "moe_grouped_gemm") if _uses_transformer_engine(role) else ("transformer_impl",)
+    )
+
+
+def fused(role: RoleConfig) -> Fused:
+    """Megatron takes Transformer Engine's Adam by itself, whenever it can import it."""
+    if not _uses_transformer_engine(role):
+        return Fused()
+    try:
+        from transformer_engine.pytorch import RMSNorm
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UserError(
+            f"transformer_impl={role.transformer_impl}, but Transformer Engine does not load: {error}. "
+            "Install the version in docs/devices.md, or set megatron_training.transformer_impl=local."
+        ) from error
+    from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
+
+    class Norm(RMSNorm):  # type: ignore[misc]
+        # Its extra state is for fp8 only, and would add a key to checkpoints.
+        get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+
+    return Fused(
+        norm=Norm,
+        linears=(TEColumnParallelLinear, TERowParallelLinear),
+        grouped_gemm=GroupedGemm() if role.moe_grouped_gemm else None,
+    )
+
+
+class GroupedGemm:
+    """Transformer Engine's. It is column-major, so the operands and the layout's letters are swapped."""
+
+    def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+        output = rows.new_empty(len(rows), len(weights[0]))
+        self._multiply(rows.split(counts), weights, [output], counts, "TN")
+        return output
+
+    def backward(
+        self, grad: Tensor, rows: Tensor, weights: Sequence[Tensor], counts: list[int]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        d_rows, d_weights = torch.empty_like(rows), [torch.empty_like(weight) for weight in weights]
+        self._multiply(grad.split(counts), weights, [d_rows], counts, "NN")
+        self._multiply(grad.split(counts), rows.split(counts), d_weights, counts, "NT")
+        return d_rows, d_weights
+
+    @staticmethod
+    def _multiply(
+        left: Sequence[Tensor], right: Sequence[Tensor], outputs: list[Tensor], counts: list[int], layout: str
+    ) -> None:
+        from transformer_engine.pytorch.cpp_extensions import general_grouped_gemm
+
+        general_grouped_gemm(
+            list(right),
+            list(left),
+            outputs,
+            quantization_params=[None] * len(counts),
+            out_dtype=outputs[0].dtype,
+            layout=layout,
+            m_splits=counts,
+            grad=layout != "TN",
+            single_output=layout != "NT",
+        )

@@ -1,0 +1,24 @@
+"""What Megatron needs of any device that is not CUDA. These change torch for the whole process."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def stand_in_for_cuda(get_rng_state: Callable[[], Tensor], set_rng_state: Callable[[Tensor], None]) -> None:
+    from megatron.core.tensor_parallel import random as megatron_random
+
+    # Dropout and recompute save and restore the CUDA generator, through names bound at import.
+    megatron_random._get_cuda_rng_state = lambda *args, **kwargs: get_rng_state()
+    megatron_random._set_cuda_rng_state = lambda state, *args, **kwargs: set_rng_state(state)
+
+    # Its optimizers tell dtypes apart by comparing Tensor.type() with "torch.cuda.*Tensor".
+    stock_type = Tensor.type
+
+    def type_as_cuda(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = stock_type(tensor, *args, **kwargs)
+        return re.sub(r"^torch\.(\w+\.)?", "torch.cuda.", result) if isinstance(result, str) else result
+
+    Tensor.type = type_as_cuda  # type: ignore[assignment, method-assign]

@@ -1,0 +1,68 @@
+"""Block attention in plain maths, a tile of queries at a time, for what a vendor's kernel cannot take.
+
+Shapes: q query rows, t key rows, k KV heads, g query heads per KV head, d head size.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mindspeed_rl_port.devices.kernel import Spans
+
+TILE_SCORES = 1 << 25  # elements, so 128 MiB
+
+
+def _tiles(query: Tensor, key: Tensor, spans: Spans, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile's query rows, the key rows that they see, and their scores [q, k, g, t]."""
+    query_start = key_start = 0
+    for queries, keys in zip(spans.query_lengths, spans.key_lengths, strict=True):
+        size = max(TILE_SCORES // (query.shape[1] * query.shape[2] * keys), 1)
+        for first in range(0, queries, size):
+            end = min(first + size, queries)
+            rows = slice(query_start + first, query_start + end)
+            seen = slice(key_start, key_start + (end if spans.causal else keys))
+            scores = torch.einsum("qkgd,tkd->qkgt", query[rows], key[seen]).mul_(scale)
+            if spans.causal:
+                later = scores.new_ones((end - first, end), dtype=torch.bool).triu_(first + 1)
+                scores.masked_fill_(later[:, None, None], -torch.inf)
+            yield rows, seen, scores
+        query_start, key_start = query_start + queries, key_start + keys
+
+
+class TiledKernel:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        grouped, key, value = query.float().unflatten(1, (key.shape[1], -1)), key.float(), value.float()
+        output, lse = grouped.new_empty(grouped.shape), grouped.new_empty(grouped.shape[:3])
+        for rows, seen, scores in _tiles(grouped, key, spans, scale):
+            lse[rows] = scores.logsumexp(-1)
+            output[rows] = torch.einsum("qkgt,tkd->qkgd", scores.softmax(-1), value[seen])
+        return output.flatten(1, 2).to(query.dtype), lse.flatten(1)
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        lse: Tensor,
+        spans: Spans,
+        scale: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad, query, output, lse = (
+            x.float().unflatten(1, (key.shape[1], -1)) for x in (grad, query, output, lse.unsqueeze(-1))
+        )
+        key, value = key.float(), value.float()
+        d_query, d_key, d_value = (x.new_zeros(x.shape) for x in (query, key, value))
+        mean = (grad * output).sum(-1, keepdim=True)
+        for rows, seen, scores in _tiles(query, key, spans, scale):
+            probs = scores.sub_(lse[rows]).exp_()
+            d_value[seen] += torch.einsum("qkgt,qkgd->tkd", probs, grad[rows])
+            d_probs = torch.einsum("qkgd,tkd->qkgt", grad[rows], value[seen])
+            d_scores = d_probs.sub_(mean[rows]).mul_(probs).mul_(scale)
+            d_query[rows] = torch.einsum("qkgt,tkd->qkgd", d_scores, key[seen])
+            d_key[seen] += torch.einsum("qkgt,qkgd->tkd", d_scores, query[rows])
+        return d_query.flatten(1, 2), d_key, d_value

@@ -1,0 +1,50 @@
+"""CPU bodies for torch's own CUDA flash operators. Calls reach them through torch's real schemas."""
+
+from collections import Counter
+
+import torch
+
+from tests.stand_ins.maths import attend, attend_backward
+
+DTYPES = {torch.bfloat16, torch.float16}
+CALLS = Counter()
+
+
+def install(library):
+    """`library` is an IMPL library of aten."""
+    library.impl("_flash_attention_forward", _forward, "CPU")
+    library.impl("_flash_attention_backward", _backward, "CPU")
+
+
+def _layout(query, key, value, cum_q, cum_k, max_q, max_k, dropout_p, is_causal, scale):
+    assert query.dtype == key.dtype == value.dtype and query.dtype in DTYPES
+    assert query.ndim == 3 and key.shape == value.shape and query.shape[2] == key.shape[2]
+    assert query.shape[2] % 8 == 0 and query.shape[2] <= 256 and dropout_p == 0
+    for x in (query, key, value):
+        assert x.stride(2) == 1 and not (x.stride(0) % 8 or x.stride(1) % 8 or x.storage_offset() % 8)
+    for offsets, longest in ((cum_q, max_q), (cum_k, max_k)):
+        assert offsets.dtype == torch.int32 and offsets.is_contiguous() and offsets[0] == 0
+        assert len(offsets) > 1 and offsets.diff().max() <= longest, "rows past the maximum are skipped"
+    if max_q == 1 and query.shape[1] > key.shape[1]:
+        assert len(query) == len(cum_q) - 1, "the decoding path reshapes to one query a sequence"
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    return cum_q.tolist(), cum_k.tolist(), "bottom-right" if is_causal else None, scale
+
+
+def _forward(query, key, value, cum_q, cum_k, max_q, max_k, dropout_p, is_causal, debug_mask, *, scale=None):
+    CALLS["flash forward"] += 1
+    layout = _layout(query, key, value, cum_q, cum_k, max_q, max_k, dropout_p, is_causal, scale)
+    output, lse = attend(query, key, value, *layout)
+    lse = lse.masked_fill(lse.isneginf(), torch.inf).T.contiguous()
+    return output, lse, torch.empty(2, dtype=torch.uint64), torch.empty(()), torch.empty(0)
+
+
+def _backward(grad, query, key, value, output, lse, *bounds_and_state, scale=None):
+    CALLS["flash backward"] += 1
+    *bounds, rng_state, _ = bounds_and_state
+    assert grad.dtype == output.dtype == query.dtype and grad.shape == output.shape == query.shape
+    assert lse.dtype == torch.float32 and rng_state.dtype == torch.uint64
+    raw = lse.as_strided((query.shape[1], len(query)), (len(query), 1))  # shape and strides are ignored
+    return attend_backward(
+        grad, query, key, value, output, raw.T, *_layout(query, key, value, *bounds, scale)
+    )

@@ -1,0 +1,49 @@
+"""CPU ranks that compute through the CUDA or the Ascend adapter."""
+
+import warnings
+from dataclasses import replace
+
+import torch
+
+from mindspeed_rl_port.devices import cuda, npu
+from mindspeed_rl_port.engine import worker
+from tests.stand_ins import ascend, flash, transformer_engine
+from tests.tiny import Probe
+
+
+class _Adapted(Probe):
+    def __init__(self, config, *args):
+        warnings.simplefilter("ignore")
+        on_cpu, adapter = worker.activate, self.install(config.actor)
+        worker.activate = lambda *args: replace(on_cpu(*args), **adapter)
+        super().__init__(config, *args)
+        flash.CALLS.clear()  # those of the start-up checks
+
+    def vendor_calls(self):
+        return set(flash.CALLS)
+
+
+class CudaWorker(_Adapted):
+    def install(self, role):
+        self.library = torch.library.Library("aten", "IMPL")
+        flash.install(self.library)
+        if role.transformer_impl == "transformer_engine":
+            transformer_engine.install()
+        return {"kernel": cuda.FlashKernel(), "fused": cuda.fused}
+
+
+class SharpCudaWorker(CudaWorker):
+    """Sends fp32 down the flash path too, so that it is held to 1e-4 and not to bf16's tolerance."""
+
+    def install(self, role):
+        flash.DTYPES.add(torch.float32)
+        cuda.FLASH_DTYPES += (torch.float32,)
+        return super().install(role)
+
+
+class AscendWorker(_Adapted):
+    def install(self, role):
+        self.library = torch.library.Library("npu", "FRAGMENT")
+        ascend.install(self.library)
+        npu.MOST_BLOCKS = 3  # so that tiny batches are split too
+        return {"kernel": npu.kernel(), "fused": npu.fused}
