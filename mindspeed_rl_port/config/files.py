@@ -1,6 +1,7 @@
 """Find and read config files: a user's folder first, then the shipped presets."""
 
 import json
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose, initialize
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mindspeed_rl_port.config import yaml_text
 from mindspeed_rl_port.errors import UserError
 
+MOST_REFERENCES = 10_000  # of `${...}`, with those behind each one
 _PRIMARY = "_msrl_primary"
 _PACKAGE = Path(__file__).resolve().parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -47,41 +53,113 @@ def search_path(config_dir: str | Path | None) -> list[Path]:
 def find(name: str, folders: Sequence[Path], what: str) -> Path:
     stem = name.removesuffix(".yaml")
     for folder in folders:
-        if (folder / f"{stem}.yaml").is_file():
-            return folder / f"{stem}.yaml"
+        if (file := folder / _file_name(folder, name)).is_file():
+            return file
     names = sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
     nearest = get_close_matches(stem, names, n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(names) or 'none'}."
     raise UserError(f"No {what} {stem}.yaml in {' or '.join(map(str, folders))}. {advice}")
 
 
+def _file_name(folder: Path, name: str) -> str:
+    if name.endswith((".yaml", ".yml")):
+        return name
+    only_short = (folder / f"{name}.yml").is_file() and not (folder / f"{name}.yaml").is_file()
+    return f"{name}.yml" if only_short else f"{name}.yaml"
+
+
+def read_mapping(file: Path) -> dict[str, Any]:
+    """One file as it stands."""
+    with reading(file):
+        content = yaml_text.parse(yaml_text.read_text(file), file.name)
+    if not isinstance(content, dict | None):
+        raise UserError(f"{file} should hold `key: value` lines, not {content!r:.60}.")
+    return {str(key): value for key, value in (content or {}).items()}
+
+
+class _Folder(FileConfigSource):
+    """Has Hydra read every file, included ones too, with our parser and its limits."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "msrl"
+
+    def _normalize_file_name(self, filename: str) -> str:  # type: ignore[override]
+        return _file_name(Path(self.path), filename)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        content = read_mapping(file)
+        package = re.search(r"(?m)\A(?:\s*#.*\n)*?\s*#\s*@package +(\S+)", yaml_text.read_text(file)[:512])
+        header = {"package": package[1] if package else None}
+        return ConfigResult(self.provider, f"msrl://{self.path}", OmegaConf.create(content), header)
+
+
 def read(file: Path, folders: Sequence[Path]) -> dict[str, Any]:
     """The sections of a file in one of `folders`, with its `defaults` merged in and `${...}` left as is."""
-    # Hydra looks for its primary config in the first folder only, so ours just includes the real one.
+    SourcesRegistry.instance().register(_Folder)
+    # Only a primary config may extend Hydra's search path, which can import code. So the user's is included.
     ConfigStore.instance().store(name=_PRIMARY, node={"defaults": [file.name]})
-    later = ",".join(json.dumps(f"file://{folder}", ensure_ascii=False) for folder in folders[1:])
-    with reading(file), warnings.catch_warnings(), initialize_config_dir(str(folders[0]), version_base=None):
+    path = ",".join(json.dumps(f"msrl://{folder}", ensure_ascii=False) for folder in folders)
+    with reading(file), warnings.catch_warnings(), initialize(config_path=None, version_base=None):
         warnings.simplefilter("ignore")  # Hydra asks for `_self_`; without it the file itself comes last
-        merged = compose(_PRIMARY, [f"hydra.searchpath=[{later}]"])
-    return _as_dict(merged)
+        try:
+            return _as_dict(compose(_PRIMARY, [f"hydra.searchpath=[{path}]"]))
+        except (AssertionError, AttributeError, TypeError, IndexError):  # how Hydra meets odd entries
+            raise ValueError("`defaults` should list files, as in `- model: [qwen3_8b]`.") from None
 
 
 def read_block(name: str, folders: Sequence[Path]) -> Any:
     file = find(name, [folder / "model" for folder in folders], "model block")
-    with reading(file):
-        blocks = OmegaConf.to_container(OmegaConf.load(file))
-    if not isinstance(blocks, dict) or name not in blocks:
+    blocks = read_mapping(file)
+    if name not in blocks:
         raise UserError(f"{file} should have one top key, `{name}:`, with the model's keys under it.")
     return blocks[name]
 
 
-def parse_value(text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     """An override's value, typed as it would be in a file."""
-    return _as_dict(OmegaConf.from_dotlist([f"value={text}"]))["value"]
+    value = yaml_text.parse(text, "the value")
+    return text if yaml_text.holds_text(key) and isinstance(value, int | float) else value
 
 
 def interpolate(sections: dict[str, Any]) -> dict[str, Any]:
+    _limit_references(sections)
     return _as_dict(OmegaConf.create(sections), resolve=True)
+
+
+def _limit_references(sections: dict[str, Any]) -> None:
+    """Keys that each name the next twice would take for ever to resolve, so the work is counted first."""
+    targets = {place: list(_targets(place, text)) for place, text in _texts(sections, ()) if "${" in text}
+    count = 0
+
+    def follow(target: tuple[str, ...], trail: frozenset[tuple[str, ...]]) -> None:
+        nonlocal count
+        for place in targets.keys() - trail:
+            if place[: len(target)] == target[: len(place)]:
+                count += len(targets[place])
+                if count > MOST_REFERENCES:
+                    raise ValueError(f"it is over the limit of {MOST_REFERENCES} `${{...}}` references.")
+                for further in targets[place]:
+                    follow(further, trail | {place})
+
+    follow((), frozenset())
+
+
+def _texts(node: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(node, str):
+        yield place, node
+    elif isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _texts(child, (*place, str(key)))
+
+
+def _targets(place: tuple[str, ...], text: str) -> Iterator[tuple[str, ...]]:
+    """Where each reference points. One whose end is itself computed may mean any key below its start."""
+    pattern = r"\$\{\s*(?:oc\.(?:select|dict\.\w+)\s*:[\s'\"]*)?(\.*)([\w.\[\]-]*)(?=(\$?))"
+    for dots, path, computed in re.findall(pattern, text):
+        keys = re.findall(r"[\w-]+", re.sub(r"[\w-]*$", "", path) if computed else path)
+        yield (*(place[: -len(dots)] if dots else ()), *keys)
 
 
 def _as_dict(node: Any, resolve: bool = False) -> dict[str, Any]:

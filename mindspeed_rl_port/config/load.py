@@ -11,8 +11,6 @@ from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
 from mindspeed_rl_port.errors import UserError
 
-_PATH_KEYS = ("load", "save", "data_path", "valid_data_path", "tokenizer_name_or_path", "ref_model")
-
 
 def load_config(
     name: str,
@@ -54,11 +52,9 @@ def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
         if not equals or path == "model":
             example = f"{SHARED}.model={text}" if equals else "rl_config.epochs=2"
             raise UserError(f"Override {override}: write section.key=value, such as {example}.")
-        with files.reading(f"override {override}"):
-            nested = files.parse_value(text)
         section, *keys = path.split(".")
-        if keys and canonical(keys[-1]) in _PATH_KEYS and isinstance(nested, int | float):
-            nested = text  # YAML would read a folder called 2024_01 as 202401
+        with files.reading(f"override {override}"):
+            nested = files.parse_value(path.rpartition(".")[2], text)
         if len(keys) == 2 and canonical(keys[0]) == "map_keys":  # one entry joins those already there
             earlier = {**tables.get(section, {}), **edits.get(section, {})}.get("map_keys")
             nested = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): nested}
