@@ -18,9 +18,12 @@ _PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treat
 class ChatFormat:
     """How conversations are written. Without `templated`, contents are joined, with EOS after each reply."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", templated: bool) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", templated: bool, thinking: bool | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._templated = templated
+        self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
         self._added_ids = set(tokenizer.added_tokens_decoder)
 
     def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
@@ -36,7 +39,7 @@ class ChatFormat:
 
     def reply(self, message: Message) -> Ids:
         """A single answer, tokenised on its own and ended with EOS."""
-        if _needs_template(message):
+        if needs_template(message):
             raise UserError(
                 "a reply with tool_calls or reasoning_content must be written out in its content."
             )
@@ -45,7 +48,7 @@ class ChatFormat:
     def demonstration(self, messages: list[Message]) -> Demonstration:
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         messages = messages[: turns[-1] + 1]
-        if len(turns) == 1 and not _needs_template(messages[-1]):
+        if len(turns) == 1 and not needs_template(messages[-1]):
             if len(messages) == 1:
                 raise UserError("the reply has no message before it. Add the question.")
             response = self.reply(messages[-1])
@@ -101,7 +104,7 @@ class ChatFormat:
 
     def _render(self, messages: list[Message], open_reply: bool) -> str:
         if not self._templated:
-            if any(map(_needs_template, messages)):
+            if any(map(needs_template, messages)):
                 raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
             ending = {"assistant": str(self._tokenizer.eos_token or "")}
             return "".join(message["content"] + ending.get(message["role"], "") for message in messages)
@@ -111,7 +114,7 @@ class ChatFormat:
             )
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply
+                messages, tokenize=False, add_generation_prompt=open_reply, **self._options
             )
         except Exception as error:  # A template may raise anything at a conversation that it dislikes.
             raise UserError(f"the tokenizer's chat template refused these messages: {error}") from None
@@ -136,5 +139,5 @@ def _shared_length(left: str, right: str) -> int:
     return sum(1 for _ in takewhile(bool, map(str.__eq__, left, right)))
 
 
-def _needs_template(message: Message) -> bool:
+def needs_template(message: Message) -> bool:
     return bool(message.get("tool_calls") or message.get("reasoning_content"))

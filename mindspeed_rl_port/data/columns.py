@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from mindspeed_rl_port.errors import UserError
@@ -12,16 +14,46 @@ Message = dict[str, Any]
 
 # For each key of `map_keys`, the columns tried when it is not set.
 USUAL_COLUMNS = {
-    "prompt": ("prompt", "question", "problem", "instruction", "messages"),
+    "prompt": ("prompt", "question", "problem", "instruction", "messages", "conversations", "问题"),
     "query": ("input",),
     "system": ("system",),
     "history": ("history",),
-    "response": ("response", "output", "completion", "answer", "labels"),
+    "response": ("response", "output", "completion", "answer", "labels", "答案"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
 }
-_LABEL_COLUMNS = ("labels", "answer", "response", "output", "label")
+LABEL_COLUMNS = (
+    "labels",
+    "reward_model.ground_truth",
+    "answer",
+    "response",
+    "output",
+    "label",
+    "ground_truth",
+    "答案",
+)
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant"}
+
+
+@lru_cache(maxsize=256)
+def folded(name: str) -> str:
+    """Case and spacing do not tell columns apart."""
+    return "_".join(name.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+
+
+@lru_cache(maxsize=16)
+def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(folded(str(name)), []).append(name)
+    return spellings
+
+
+class Cells(dict[str, Any]):
+    """A row whose numbers are text, as a spreadsheet spelled them."""
+
+    may_have_decimal_comma = False
 
 
 class Columns:
@@ -30,26 +62,35 @@ class Columns:
     def __init__(self, values: Mapping[str, Any], map_keys: Mapping[str, str | None]) -> None:
         self.values = values
         self._map_keys = map_keys
+        self._spellings = _spellings(tuple(values))
 
     def prompt(self) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""
         column = self._require("prompt")
-        value, query = self.values[column], self._find("query")
+        value, query = self._get(column), self._find("query")
         if isinstance(value, list):
             return self._with_context(_messages(value, column))
         parts = [_text(value, column)]
-        if query not in (None, column):
-            parts.append(_text(self.values[query], query))
+        if query is not None and folded(query) != folded(column):
+            parts.append(_text(self._get(query), query))
         if not "".join(parts).strip():
             raise UserError(f"the column '{column}' is empty. Fill it in or remove the row.")
         return self._with_context([{"role": "user", "content": "\n".join(filter(None, parts))}])
 
     def label(self, required: bool) -> str:
         """The label as text. `required` says that a built-in verifier will compare answers with it."""
-        column = (self._require if required else self._find)("response", _LABEL_COLUMNS)
+        column = (self._require if required else self._find)("response", LABEL_COLUMNS)
         if column is None:
             return ""
-        value = self.values[column]
+        value = self._get(column)
+        if (
+            isinstance(value, dict)
+            and folded(column) == "reward_model"
+            and _is_set(value.get("ground_truth"))
+        ):
+            value = value["ground_truth"]
+        if isinstance(value, str) and isinstance(self.values, Cells):
+            value = _spreadsheet_label(value, self.values.may_have_decimal_comma)
         if isinstance(value, list) and len(value) == 1:
             value = value[0]
         if isinstance(value, list | dict) and not required:
@@ -61,9 +102,9 @@ class Columns:
 
     def demonstration(self) -> list[Message]:
         """A conversation that holds at least one reply to learn."""
-        if "prompt" not in self._map_keys and isinstance(self.values.get("messages"), list):
+        if "prompt" not in self._map_keys and isinstance(self._get("messages"), list):
             # Chat data sets often repeat their first question in a `prompt` column.
-            messages = self._with_context(_messages(self.values["messages"], "messages"))
+            messages = self._with_context(_messages(self._get("messages"), "messages"))
         else:
             messages = self.prompt()
         replied = any(message["role"] == "assistant" for message in messages)
@@ -86,8 +127,27 @@ class Columns:
         prompt = self._with_context(shared) if repeats_prompt else self.prompt() + shared
         return prompt, chosen[-1], rejected[-1]
 
+    def text(self, column: str) -> str:
+        """Any column as text, for a format that holds nothing else."""
+        value = self._get(column)
+        if isinstance(value, list | dict):
+            return json.dumps(value, ensure_ascii=False, default=str)
+        return _text(value, column) if _is_set(value) else ""
+
+    def _get(self, column: str) -> Any:
+        """None if the row lacks it. `a.b` is also the key `b` within the column `a`."""
+        if column in self.values:
+            return self.values[column]
+        names = self._spellings.get(folded(column), [])
+        if len(names) > 1:
+            raise UserError(f"'{names[0]}' and '{names[1]}' could both be the column '{column}'. Rename one.")
+        if names or "." not in column:
+            return self.values[names[0]] if names else None
+        outer, _, key = column.rpartition(".")
+        return parent.get(key) if isinstance(parent := self._get(outer), dict) else None
+
     def _replies(self, column: str) -> list[Message]:
-        value = self.values[column]
+        value = self._get(column)
         if not isinstance(value, list | dict):
             return [{"role": "assistant", "content": _text(value, column)}]
         messages = _messages(value if isinstance(value, list) else [value], column)
@@ -99,10 +159,10 @@ class Columns:
         """Put the system and history columns before the messages. Their own system message wins."""
         own = 1 if messages[0]["role"] == "system" else 0
         system, earlier = messages[:own], []
-        if not own and (column := self._find("system")) and (text := _text(self.values[column], column)):
+        if not own and (column := self._find("system")) and (text := _text(self._get(column), column)):
             system = [{"role": "system", "content": text}]
-        if (column := self._find("history")) and self.values[column]:
-            earlier = _history(self.values[column], column)
+        if (column := self._find("history")) and self._get(column):
+            earlier = _history(self._get(column), column)
         return system + earlier + messages[own:]
 
     def _candidates(self, key: str, usual: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -112,7 +172,7 @@ class Columns:
         return (column,) if column else ()
 
     def _find(self, key: str, usual: tuple[str, ...] | None = None) -> str | None:
-        return next((name for name in self._candidates(key, usual) if _is_set(self.values.get(name))), None)
+        return next((name for name in self._candidates(key, usual) if _is_set(self._get(name))), None)
 
     def _require(self, key: str, usual: tuple[str, ...] | None = None) -> str:
         column = self._find(key, usual)
@@ -145,6 +205,16 @@ def _text(value: Any, column: str) -> str:
     raise UserError(f"the column '{column}' must hold text or a number, not {value!r:.60}.")
 
 
+def _spreadsheet_label(text: str, may_have_decimal_comma: bool) -> str:
+    text = text.strip()
+    if may_have_decimal_comma and re.fullmatch(r"-?\d+(\.\d{3})*,\d+", text):
+        raise UserError(
+            f"in a file with semicolons, the comma in the label '{text}' may be a decimal point. "
+            "Write the number with a point and no grouping, or save the file with commas between cells."
+        )
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)  # one fraction or gap makes a data frame's column float
+
+
 def _history(turns: Any, column: str) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         raise UserError(
@@ -164,6 +234,8 @@ def _messages(values: list[Any], column: str) -> list[Message]:
 
 
 def _message(value: Any, place: str) -> Message:
+    if isinstance(value, dict) and value.get("role") not in _ROLES:
+        value = _in_standard_form(value)
     if not isinstance(value, dict) or value.get("role") not in _ROLES:
         raise UserError(f"{place} needs a role ({', '.join(_ROLES)}) and content, but is {value!r:.80}.")
     # Parquet gives every message every key, with nulls that templates would take for values.
@@ -176,3 +248,13 @@ def _message(value: Any, place: str) -> Message:
     if not isinstance(content, str | int | float):
         raise UserError(f"{place} needs text as its content, but has {content!r:.60}.")
     return {**message, "content": _text(content, place)}
+
+
+def _in_standard_form(message: dict[str, Any]) -> Message:
+    """Also takes ShareGPT's {"from": "human", "value": ...}, and capital letters."""
+    keys = {"from": "role", "value": "content"}
+    message = {
+        keys.get(name := folded(str(key)), name): item for key, item in message.items() if item is not None
+    }
+    role = str(message.get("role")).strip().lower()
+    return {**message, "role": _OTHER_ROLE_NAMES.get(role, role)}

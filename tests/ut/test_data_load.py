@@ -94,8 +94,8 @@ def test_a_folder_of_parquet_and_json_is_read_in_order_of_name(load, tmp_path):
     splits = load(folder)
     assert summary(splits) == [*CLEAN, (turn("user", "x") + REPLY, "0.1")]
     assert splits.train[2].row["level"] == 3
-    (folder / "c.csv").write_text("question,answer")
-    with pytest.raises(UserError, match=r"c\.csv is not in a supported format"):
+    (folder / "c.xls").write_text("question,answer")
+    with pytest.raises(UserError, match=r"c\.xls is not in a supported format"):
         load(folder)
 
 
@@ -113,7 +113,7 @@ def test_a_folder_of_parquet_and_json_is_read_in_order_of_name(load, tmp_path):
         ("a.jsonl", '{"text": "x", "answer": 1}', r"found no prompt.*'text'.*map_keys\.prompt"),
         ("a.jsonl", '{"question": " ", "answer": 1}', "'question' is empty"),
         ("a.jsonl", '{"question": "\\ud83d", "answer": 1}', "half a character"),
-        ("a.jsonl", '{"prompt": [{"from": "human"}], "answer": 1}', "message 1 of 'prompt' needs a role"),
+        ("a.jsonl", '{"prompt": [{"from": "me"}], "answer": 1}', "message 1 of 'prompt' needs a role"),
         ("a.json", "[1]", "row 1: expected an object"),
         ("a.json", "[" * 5000, "cannot read this JSON"),
         ("a.jsonl", "\n", "has no rows"),
@@ -185,7 +185,7 @@ def test_the_quick_start_task_is_balanced_and_held_out(load):
     train, test = (
         [pattern.fullmatch(p.text).groups() for p in part] for part in (splits.train, splits.valid)
     )
-    assert [prompt.label for prompt in splits.train + splits.valid] == [max(pair) for pair in train + test]
+    assert [prompt.label for prompt in (*splits.train, *splits.valid)] == [max(pair) for pair in train + test]
     assert (len(test), sum(a > b for a, b in test), len(set(map(frozenset, test)))) == (200, 100, 200)
     assert len(set(train)) == 90 * 89 - 400
     assert not set(map(frozenset, train)) & set(map(frozenset, test))

@@ -1,0 +1,32 @@
+"""`msrl preprocess`: tokenise a data set into .bin/.idx files."""
+
+import argparse
+from collections.abc import Sequence
+
+from mindspeed_rl_port.config.load import config_from_dict
+from mindspeed_rl_port.config.preprocess import load_job
+
+SUMMARY = "Tokenise a data set into .bin/.idx files. Training also reads raw files directly."
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="msrl preprocess", description=SUMMARY, allow_abbrev=False)
+    parser.add_argument("name", metavar="NAME", help="a file in configs/datasets/, or the path of your own")
+    parser.add_argument("--config-dir", metavar="DIR", help="a folder to search first, with its datasets/")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="beats the file")
+    args = parser.parse_intermixed_args(argv)
+    job, lines = load_job(args.name, args.config_dir, args.overrides)
+    print(*lines, sep="\n", flush=True)
+
+    # These import torch, which takes seconds that a refused config should not cost.
+    from mindspeed_rl_port.commands.quiet import quiet_libraries
+    from mindspeed_rl_port.data.preprocess import preprocess
+    from mindspeed_rl_port.trainers.setup import load_tokenizer
+
+    quiet_libraries()
+    sections = {
+        "megatron_training": {"tokenizer_name_or_path": job.tokenizer_name_or_path},
+        "generate_config": {"trust_remote_code": job.trust_remote_code},
+    }
+    print(*preprocess(job, load_tokenizer(config_from_dict(sections))), sep="\n")
+    return 0

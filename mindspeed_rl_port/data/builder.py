@@ -1,0 +1,106 @@
+"""From a data path to examples of any length. Training and preprocessing both start here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from mindspeed_rl_port.config.inputs import RowSettings
+from mindspeed_rl_port.data.chat import ChatFormat
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, folded
+from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
+from mindspeed_rl_port.data.sources import Row, Source
+from mindspeed_rl_port.data.templates import prompt_format
+from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
+from mindspeed_rl_port.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Built = TypeVar("Built")
+MOST_DEPTH = 64  # of a row that verifiers get
+
+
+class Builder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: RowSettings, pairs: bool) -> None:
+        if unknown := sorted(
+            key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS
+        ):
+            raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
+        self.notices: list[str] = []
+        self.fields = FieldFormat(tokenizer)
+        self._settings, self._pairs = settings, pairs
+        self._own, self._rendered = prompt_format(tokenizer, settings), ChatFormat(tokenizer, False)
+
+    def open(self, name: str, held_out: bool = False) -> tuple[Source, int]:
+        """The source and its number of rows. A broken file shows here, before the slow work of tokenising."""
+        settings = self._settings
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        named = [
+            ("dataset_additional_keys", key) for key in settings.dataset_additional_keys if key != "labels"
+        ]
+        mapped = [(f"map_keys.{key}", column) for key, column in settings.map_keys.items() if column]
+        usual = [column for columns in (*USUAL_COLUMNS.values(), LABEL_COLUMNS) for column in columns]
+        source = Source(name, set(map(folded, usual + [c for _, c in named + mapped])), self._note, held_out)
+        if source.fields:
+            wanted = {*(PAIR_FIELDS if self._pairs else SEQUENCE_FIELDS), *settings.dataset_additional_keys}
+            source.fields = {
+                key: file for key, file in source.fields.items() if key in wanted
+            } or source.fields
+        count, present = 0, set[str]()
+        for row in source:
+            count += 1
+            present.update(row.values if len(present) < 10_000 else ())
+        if not count:
+            raise UserError(f"{name} has no rows. Name a file with data in it.")
+        for setting, column in [] if source.is_generated else named if source.fields else named + mapped:
+            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, present)):
+                raise UserError(
+                    f"{name} has no column '{column}', which {setting} names. "
+                    f"It has {', '.join(sorted(present))}."
+                )
+        return source, count
+
+    def prompt(self, row: Row, needs_label: bool) -> Prompt:
+        if row.origin == "tokenised":
+            return self.fields.prompt(row.values, needs_label)
+        columns, chat = self.read(row)
+        _check_depth(row.values, MOST_DEPTH)
+        text, ids = chat.prompt(columns.prompt())
+        return Prompt(ids, text, columns.label(needs_label), dict(row.values))
+
+    def demonstration(self, row: Row) -> Demonstration:
+        if row.origin == "tokenised":
+            return self.fields.demonstration(row.values)
+        columns, chat = self.read(row)
+        return chat.demonstration(columns.demonstration())
+
+    def pair(self, row: Row) -> Pair:
+        if row.origin == "tokenised":
+            return self.fields.pair(row.values)
+        columns, chat = self.read(row)
+        prompt, chosen, rejected = columns.pair()
+        return Pair(chat.prompt(prompt)[1], chat.reply(chosen), chat.reply(rejected))
+
+    def read(self, row: Row) -> tuple[Columns, ChatFormat]:
+        if row.origin == "generated":
+            return Columns(row.values, {}), self._rendered
+        return Columns(row.values, self._settings.map_keys), self._own
+
+    def _note(self, text: str) -> None:
+        if text not in self.notices:  # a source is read more than once
+            self.notices.append(text)
+
+
+def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:
+    for row in rows:
+        try:
+            yield build(row)
+        except UserError as error:
+            raise UserError(f"{row.place}: {error}") from None
+
+
+def _check_depth(value: dict | list, levels: int) -> None:
+    if not levels:
+        raise UserError(f"the row is nested past the limit of {MOST_DEPTH} levels.")
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            _check_depth(item, levels - 1)

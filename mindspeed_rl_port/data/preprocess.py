@@ -1,0 +1,69 @@
+"""Writes a data set as the .bin/.idx files that MindSpeed-RL's handlers write."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mindspeed_rl_port.config.preprocess import Job
+from mindspeed_rl_port.data.builder import Builder, build_each
+from mindspeed_rl_port.data.indexed import Fields, write_rows
+from mindspeed_rl_port.data.sources import Row
+from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, demonstration_fields, pair_fields
+from mindspeed_rl_port.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def preprocess(job: Job, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """Returns what to tell the user."""
+    is_pairs = job.handler_name == "AlpacaStylePairwiseHandler"
+    is_prompts = job.handler_name.startswith(("R1", "Math17k"))
+    extra = [key for key in job.dataset_additional_keys if key not in SEQUENCE_FIELDS]
+    if extra and not is_prompts:
+        raise UserError(f"{job.handler_name} keeps no other columns. Remove dataset_additional_keys.")
+    names = PAIR_FIELDS if is_pairs else (*SEQUENCE_FIELDS, *dict.fromkeys(extra))
+    builder = Builder(tokenizer, job, is_pairs)
+    source, size = builder.open(job.input)
+    if source.fields:
+        raise UserError(f"{job.input} is preprocessed already. Set input to the raw data.")
+    written = 0
+
+    def fields(row: Row) -> Fields:
+        if not is_prompts:
+            return (
+                pair_fields(builder.pair(row))
+                if is_pairs
+                else demonstration_fields(builder.demonstration(row))
+            )
+        prompt = builder.prompt(row, needs_label="labels" in job.dataset_additional_keys)
+        columns, _ = builder.read(row)
+        return builder.fields.prompt_fields(
+            prompt, {"labels": prompt.label} | {k: columns.text(k) for k in extra}
+        )
+
+    def short_rows() -> Iterator[Fields]:
+        nonlocal written
+        for row in build_each(source, fields):
+            if job.seq_length is None or max(map(len, row.values())) < job.seq_length:
+                written += 1
+                yield row
+        if not written:
+            raise UserError(f"{job.input}: every row has {job.seq_length} tokens or more. Raise seq_length.")
+
+    if os.path.basename(job.output_prefix) in ("", ".", ".."):
+        raise UserError(f"output_prefix={job.output_prefix} must end in a name, such as dataset/data.")
+    prefix = Path(os.path.expanduser(job.output_prefix)).absolute()
+    try:
+        write_rows(prefix, names, short_rows())
+    except OSError as error:
+        raise RunError(f"Cannot write {prefix}_packed_*: {error}") from None
+    if written < size:
+        builder.notices.append(
+            f"Dropped {size - written} of {size} rows: {job.seq_length} tokens or more (seq_length)."
+        )
+    return [
+        *builder.notices,
+        f"Wrote {written} rows. Train on them with megatron_training.data_path={prefix}",
+    ]

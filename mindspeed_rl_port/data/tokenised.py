@@ -1,0 +1,96 @@
+"""Examples as the fields of a preprocessed data set, and back."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Prompt
+from mindspeed_rl_port.data.indexed import Fields
+from mindspeed_rl_port.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+IGNORED = -100  # the label of a token that carries no loss
+PAIR_FIELDS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
+SEQUENCE_FIELDS = ("input_ids", "attention_mask", "labels")
+
+
+class FieldFormat:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = max(tokenizer.get_vocab().values()) + 1
+
+    def prompt(self, row: Fields, needs_label: bool) -> Prompt:
+        """Every field but the prompt's own is tokenised text."""
+        ids = self._ids(row, "input_ids")
+        if not len(ids):
+            raise UserError("the prompt has no tokens. Remove the row, and preprocess again.")
+        if IGNORED in row.get("labels", ()):
+            raise UserError("this is SFT data. For RL, preprocess with R1AlpacaStyleInstructionHandler.")
+        names = [name for name in row if name not in ("input_ids", "attention_mask")]
+        texts = {name: self._text(self._ids(row, name)) for name in names}
+        if needs_label and not texts.get("labels", "").strip():
+            raise UserError("found no label. Preprocess with `dataset_additional_keys: [labels]`.")
+        return Prompt(ids, self._text(ids), texts.get("labels", ""), texts)
+
+    def demonstration(self, row: Fields, side: str = "") -> Demonstration:
+        ids, labels = self._ids(row, f"{side}input_ids"), row.get(f"{side}labels", np.empty(0, np.int32))
+        scored = labels != IGNORED
+        if len(labels) != len(ids) or not scored.any() or scored[0] or (labels != ids)[scored].any():
+            raise UserError(
+                f"{side}labels must be {IGNORED} for the prompt, then repeat the response's ids. "
+                "Preprocess with AlpacaStyleInstructionHandler for SFT, "
+                "or AlpacaStylePairwiseHandler for DPO."
+            )
+        first, last = np.flatnonzero(scored)[[0, -1]]
+        return Demonstration(ids[:first], ids[first : last + 1], scored[first : last + 1])
+
+    def pair(self, row: Fields) -> Pair:
+        chosen, rejected = (self.demonstration(row, side) for side in ("chosen_", "rejected_"))
+        if not (
+            np.array_equal(chosen.prompt, rejected.prompt) and chosen.scored.all() and rejected.scored.all()
+        ):
+            raise UserError("chosen and rejected must be one prompt, each with one reply. Remove the row.")
+        return Pair(chosen.prompt, chosen.response, rejected.response)
+
+    def prompt_fields(self, prompt: Prompt, texts: Mapping[str, str]) -> Fields:
+        fields = {"input_ids": prompt.ids, "attention_mask": np.ones_like(prompt.ids)}
+        for name, text in texts.items():
+            ids = self._tokenizer.encode(text.encode(errors="replace").decode(), add_special_tokens=False)
+            fields[name] = np.array(ids, np.int32)
+            if len({unicodedata.normalize("NFKC", t).strip() for t in (text, self._text(fields[name]))}) > 1:
+                raise UserError(f"the tokenizer cannot spell {text!r:.60}. Train on the raw file instead.")
+        return fields
+
+    def _ids(self, row: Fields, name: str) -> Ids:
+        if name not in row:
+            raise UserError(f"there is no field {name}. The data was preprocessed for another algorithm.")
+        if len(strange := row[name][(row[name] < 0) | (row[name] >= np.int64(self._vocabulary))]):
+            raise UserError(
+                f"{name} holds the id {strange[0]}, but the tokenizer has {self._vocabulary} ids. "
+                "Preprocess the data with this model's tokenizer."
+            )
+        return row[name].astype(np.int32)
+
+    def _text(self, ids: Ids) -> str:
+        return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
+
+
+def demonstration_fields(example: Demonstration, side: str = "") -> Fields:
+    ids = np.concatenate([example.prompt, example.response])
+    scored = np.concatenate([np.zeros(len(example.prompt), np.bool_), example.scored])
+    labels = np.where(scored, ids, IGNORED)
+    return {f"{side}input_ids": ids, f"{side}attention_mask": np.ones_like(ids), f"{side}labels": labels}
+
+
+def pair_fields(pair: Pair) -> Fields:
+    return {
+        name: field
+        for side, reply in (("chosen_", pair.chosen), ("rejected_", pair.rejected))
+        for name, field in demonstration_fields(
+            Demonstration(pair.prompt, reply, np.ones(len(reply), np.bool_)), side
+        ).items()
+    }
