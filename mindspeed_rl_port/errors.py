@@ -1,5 +1,11 @@
 """Errors that the command line shows without a traceback."""
 
+import re
+import signal
+
+# The allocators of the CPU, CUDA, Ascend and C++ raise different types.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+
 
 class UserError(Exception):
     """A mistake in a config, a file or a command. The message gives its place and a fix."""
@@ -7,3 +13,25 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that started and cannot go on. The message gives the cause."""
+
+
+class WorkerDiedError(RunError):
+    """A rank's process is gone. New workers may well get further."""
+
+
+class OutOfMemoryError(RunError):
+    """A rank could not allocate memory."""
+
+
+class Stopped(BaseException):
+    """SIGTERM or Ctrl-C ended the run."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
+        self.exit_status = 128 + signal_number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))

@@ -19,6 +19,7 @@ from mindspeed_rl_port.cluster.group import (
 )
 from mindspeed_rl_port.cluster.pipes import PipeGroup, answer_until_closed
 from mindspeed_rl_port.cluster.remote import Rank
+from mindspeed_rl_port.cluster.watch import Watched
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -64,7 +65,7 @@ class ForkedGroup(PipeGroup):
 
 def _start_server(factory: Factory) -> None:
     """The first group decides what the server imports. It skips a module that it cannot find."""
-    while isinstance(factory, functools.partial):
+    while isinstance(factory, functools.partial | Watched):
         factory = factory.func
     CONTEXT.set_forkserver_preload(["torch", __name__, "mindspeed_rl_port.engine.worker", factory.__module__])
     # A process with a thread pool cannot fork. Python 3.11 does not pass sys.path on to the server.

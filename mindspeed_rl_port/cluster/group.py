@@ -20,6 +20,7 @@ class WorkerGroup(ABC):
     """One worker per rank, called in lockstep."""
 
     size: int
+    usable = True  # false once a call has left the ranks out of step
 
     @abstractmethod
     def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:

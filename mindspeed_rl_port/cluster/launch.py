@@ -1,6 +1,8 @@
 """Decides where a run's groups live, and closes them."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Self
 
 from mindspeed_rl_port.cluster import torchrun
@@ -8,7 +10,8 @@ from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.cluster.ray_session import RaySession, ray_session
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.cluster.watch import Watched
+from mindspeed_rl_port.errors import UserError, WorkerDiedError
 
 if TYPE_CHECKING:
     from mindspeed_rl_port.cluster.ray_placement import Slot
@@ -26,10 +29,25 @@ class Cluster:
         self._ray: RaySession | None = None
         self._slots: dict[WorkerGroup, list[Slot]] = {}
         self._followers_waiting = torchrun.is_launched()
+        self.can_restart = not torchrun.is_launched()  # there, processes are torchrun's to start
+        self._watch: tuple[float, Path] | None = None
+
+    def watch(self, timeout_s: float, folder: Path) -> None:
+        """From now on, a group's call that takes longer ends the run. Stacks come back through `folder`."""
+        self._watch = timeout_s, folder
 
     def start(self, factory: Factory, size: int, share_with: WorkerGroup | None = None) -> WorkerGroup:
         """A group of `size` ranks, on the devices of `share_with` as far as they go, or on its own."""
+        if self._watch:
+            timeout_s, folder = self._watch
+            factory = Watched(factory, timeout_s, Path(mkdtemp(dir=folder)))
         return self._groups.enter_context(self._start(factory, size, share_with))
+
+    def stop_groups(self) -> None:
+        """Ends every group and a private Ray. The cluster can then start groups as if it were new."""
+        with suppress(WorkerDiedError), self._connection:
+            self._groups.close()
+        self._in_process, self._ray, self._watch, self._slots = None, None, None, {}
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +102,7 @@ class ForkedCluster(Cluster):
     def __init__(self, timeout_s: float | None = None) -> None:
         super().__init__("cpu")
         self._timeout_s = timeout_s
-        self._followers_waiting = False
+        self._followers_waiting, self.can_restart = False, True
 
     def _start(self, factory: Factory, size: int, share_with: WorkerGroup | None) -> WorkerGroup:
         return ForkedGroup(factory, size, self._timeout_s)

@@ -1,7 +1,7 @@
 """A group of one rank, in this process."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from mindspeed_rl_port.cluster.group import (
     environment,
     file_store,
 )
+from mindspeed_rl_port.cluster.watch import Watched
 
 
 class LocalGroup(WorkerGroup):
@@ -22,20 +23,26 @@ class LocalGroup(WorkerGroup):
 
     def __init__(self, factory: Factory) -> None:
         assert not dist.is_initialized(), "a process holds one group at a time"
+        self._factory = factory
         with ExitStack() as cleanup:
             cleanup.enter_context(environment({**LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
             init_method = cleanup.enter_context(file_store())
             cleanup.callback(_leave_process_group)
-            self._worker = factory(0, 1, init_method)
+            with self._guard("start"):
+                self._worker = factory(0, 1, init_method)
             cleanup.callback(self._close_worker)
             self._cleanup = cleanup.pop_all()
 
     def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
         (args,) = args_per_rank
-        return [getattr(self._worker, method)(*args)]
+        with self._guard(method):
+            return [getattr(self._worker, method)(*args)]
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _guard(self, method: str) -> AbstractContextManager[None]:
+        return self._factory.in_controller(method) if isinstance(self._factory, Watched) else nullcontext()
 
     def _close_worker(self) -> None:
         worker, self._worker = self._worker, None

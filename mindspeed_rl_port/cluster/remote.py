@@ -1,19 +1,21 @@
 """Calls to ranks outside the controller's thread, and the choice of the error to show when some fail."""
 
+import math
 import pickle
 import re
 import time
 import traceback
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
-from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.cluster.watch import DUMP_WAIT_S, Watched
+from mindspeed_rl_port.errors import OutOfMemoryError, RunError, UserError, WorkerDiedError, is_out_of_memory
 
-START = "start"
+START, CLOSE = "start", "close"
 CLOSE_TIMEOUT_S = 60.0
 # How long an error that only says "my peer is gone" waits for news of that peer.
 ROOT_CAUSE_WAIT_S = 3.0
@@ -31,12 +33,16 @@ class Failure:
     def of_exception(rank: int, error: Exception) -> "Failure":
         if isinstance(error, UserError | RunError):
             return Failure(error)
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        return Failure(RunError(f"Rank {rank} failed:\n{trace}"), bool(PEER_IS_GONE.search(str(error))))
+        if is_out_of_memory(error):
+            return Failure(OutOfMemoryError(f"on rank {rank}, {type(error).__name__}: {error}"))
+        message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        if PEER_IS_GONE.search(str(error)):  # news of a lost node can take minutes to come by itself
+            return Failure(WorkerDiedError(message), blames_peer=True)
+        return Failure(RunError(message))
 
     @staticmethod
     def of_death(rank: int, cause: str) -> "Failure":
-        return Failure(RunError(f"Rank {rank} died: {cause}"))
+        return Failure(WorkerDiedError(f"Rank {rank} died: {cause}"))
 
 
 class Rank:
@@ -46,11 +52,16 @@ class Rank:
         self._rank = rank
         self._factory = factory  # in place of the controller's
         self._worker: Any = None
+        self._watch: Watched | None = None
 
     def answer(self, request: bytes) -> bytes:
         # Plain pickle copies tensors; multiprocessing's would move them into shared memory.
         try:
-            return pickle.dumps(self._run(*pickle.loads(request)))
+            method, args = pickle.loads(request)
+            if self._worker is None and isinstance(args[0], Watched):
+                self._watch = args[0]
+            with self._watch.on_rank(self._rank) if self._watch and method != CLOSE else nullcontext():
+                return pickle.dumps(self._run(method, args))
         except Exception as error:
             return pickle.dumps(Failure.of_exception(self._rank, error))
 
@@ -68,8 +79,11 @@ class RemoteGroup(WorkerGroup):
 
     def __init__(self, factory: Factory, size: int, timeout_s: float | None = None) -> None:
         self.size = size
+        self._watch = factory if isinstance(factory, Watched) else None
+        if self._watch:
+            timeout_s = min(timeout_s or math.inf, self._watch.timeout_s + DUMP_WAIT_S)
         self._timeout_s = timeout_s
-        self._in_step = False
+        self.usable = False
         with ExitStack() as cleanup:
             init_method = self._start_ranks(cleanup)
             self._exchange(START, [(factory, size, init_method)] * size, timeout_s)
@@ -89,24 +103,24 @@ class RemoteGroup(WorkerGroup):
 
     def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
         assert len(args_per_rank) == self.size, f"{len(args_per_rank)} argument lists for {self.size} ranks"
-        assert self._in_step, "this group is closed, or an earlier call failed"
+        assert self.usable, "this group is closed, or an earlier call failed"
         return self._exchange(method, args_per_rank, self._timeout_s)
 
     def close(self) -> None:
         with self._cleanup:
             # After a failure some ranks may be stuck in a collective, and can only be ended.
-            if self._in_step:
-                self._exchange("close", [()] * self.size, CLOSE_TIMEOUT_S)
-                self._in_step = False
+            if self.usable:
+                self._exchange(CLOSE, [()] * self.size, CLOSE_TIMEOUT_S)
+                self.usable = False
 
     def _exchange(
         self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
     ) -> list[Any]:
-        self._in_step = False
+        self.usable = False
         for rank, args in enumerate(args_per_rank):
             self._send(rank, pickle.dumps((method, args)))
         results = self._collect(method, timeout_s)
-        self._in_step = True
+        self.usable = True
         return results
 
     def _collect(self, method: str, timeout_s: float | None) -> list[Any]:
@@ -126,5 +140,6 @@ class RemoteGroup(WorkerGroup):
         if symptom is not None:
             raise symptom.error
         if pending:
-            raise RunError(f"Ranks {pending} did not finish `{method}` within {timeout_s:g} s.")
+            stacks = f" {self._watch.report(pending, self.size)}" if self._watch else ""
+            raise RunError(f"Ranks {pending} did not finish `{method}` within {timeout_s:g} s.{stacks}")
         return [replies[rank] for rank in range(self.size)]

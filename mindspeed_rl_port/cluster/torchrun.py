@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import threading
 from contextlib import ExitStack
 from datetime import timedelta
@@ -44,6 +45,9 @@ def serve(factory: Factory | None = None) -> None:
     rank = int(os.environ["RANK"])
     connection = Client((host, port), authkey=secret.encode())
     connection.send(rank)
+    # torchrun signals every rank. Rank 0 needs the others in order to save, and then closes the group.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     with environment(_variables()):
         answer_until_closed(Rank(rank, factory), connection)
 

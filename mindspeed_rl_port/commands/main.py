@@ -1,6 +1,7 @@
 """The entry point of `msrl` and of the cli/train_*.py scripts."""
 
 import argparse
+import importlib
 import os
 import sys
 import time
@@ -10,12 +11,16 @@ from mindspeed_rl_port.commands import check
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules import notices, validate
-from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.errors import RunError, Stopped, UserError
 
 COMMANDS = {
     "train": "Train with the algorithm that the config's stage names.",
     "check": "Validate and explain a config, without opening its model or data.",
     "verify": "Compare the config's layout with plain transformers, in log-probs and every gradient.",
+}
+# These take no config. Each is a module here with `main(argv)`, imported only when it runs.
+TOOLS = {
+    "export": "Turn a checkpoint into a Hugging Face folder.",
 }
 RANK_0_HEAD_START_SECONDS = 10
 
@@ -24,6 +29,8 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
     """Run a command and return its exit status. With `algorithm`, the command is to train it."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
+        if not algorithm and arguments and arguments[0] in TOOLS:
+            return int(importlib.import_module(f"{__package__}.{arguments[0]}").main(arguments[1:]))
         return _run(_parse(arguments, algorithm), algorithm)
     except UserError as error:
         _report(error)
@@ -31,6 +38,9 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
     except RunError as error:
         _report(error)
         return 1
+    except Stopped as stop:
+        print(f"{stop} The same command resumes the run.", file=sys.stderr)
+        return stop.exit_status
     except KeyboardInterrupt:
         if _is_rank_0():
             print("Interrupted.", file=sys.stderr)
@@ -60,7 +70,7 @@ def _parse(arguments: list[str], algorithm: str | None) -> argparse.Namespace:
 def _parse_command(arguments: list[str]) -> str:
     parser = argparse.ArgumentParser(prog="msrl", description="RL post-training for language models.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, summary in (COMMANDS | TOOLS).items():
         commands.add_parser(name, help=summary)
     return str(parser.parse_args(arguments).command)
 

@@ -1,26 +1,38 @@
 """`msrl train`: check everything that can be checked, start the workers, and run the algorithm's loop."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.user_code import load_function
-from mindspeed_rl_port.data.load import load_examples
+from mindspeed_rl_port.data.load import Splits, load_examples
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.engine.worker import Worker
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.rewards.grader import Grader
+from mindspeed_rl_port.tracking.checkpoints import Checkpoint, scratch
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.monitor import Monitor
 from mindspeed_rl_port.tracking.run_folder import RunFolder
 from mindspeed_rl_port.tracking.timer import PhaseTimer
+from mindspeed_rl_port.trainers.evaluation import show_again
+from mindspeed_rl_port.trainers.export import export
+from mindspeed_rl_port.trainers.faults import with_restarts
+from mindspeed_rl_port.trainers.identity import identify
 from mindspeed_rl_port.trainers.offline import OfflineTrainer
 from mindspeed_rl_port.trainers.on_policy import OnPolicyTrainer
+from mindspeed_rl_port.trainers.resuming import check_same_run, from_checkpoint, starting_point
 from mindspeed_rl_port.trainers.roles import start_roles
-from mindspeed_rl_port.trainers.run import Run
+from mindspeed_rl_port.trainers.run import Job, Run
 from mindspeed_rl_port.trainers.setup import describe_roles, load_tokenizer, open_sources
+from mindspeed_rl_port.trainers.stopping import Stopping
 
 
 def run(config: Config) -> int:
@@ -34,8 +46,10 @@ def run(config: Config) -> int:
 
 
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:
+    config, continued = starting_point(config)
     rl, settings = config.rl, config.actor
     with ExitStack() as stack:
+        stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
         display = stack.enter_context(Display(settings.train_iters))
         architectures = describe_roles(config, display.note)
         tokenizer = load_tokenizer(config)
@@ -49,34 +63,93 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
             if ":" in name:
                 load_function(name)
         sources = open_sources(config, architectures, tokenizer)
+
+        identity = identify(config, architectures, sources, examples)
+        check = partial(check_same_run, config, identity, sources, display.note)
+        if continued:
+            _check_iterations_left(config, continued)
+            check(continued)
         kept = [
             Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)
         ]
         folder = stack.enter_context(
-            RunFolder(settings.save, config.to_yaml(), settings.resume, rl.use_tensorboard, kept)
+            RunFolder(settings.save, config.to_yaml(), settings.resume, rl.use_tensorboard, kept, check)
         )
-        for notice in (
-            *examples.notices,
-            *(n for source in sources.values() for n in source.notices),
-            *folder.notices,
-        ):
+        job = Job(config, tokenizer, identity, folder, display, PhaseTimer(display.phase), stopping)
+        for notice in folder.notices:
             display.note(notice)
-        display.note(
-            f"{config.algorithm.upper()} on {settings.load}: {settings.num_ranks} {cluster.device} rank(s), "
-            f"{len(examples.train)} training rows, {len(examples.valid)} held out. Writing to {folder.path}"
-        )
+        if last := _finished(job):
+            _say_finished(job, last)
+        else:
+            _introduce(job, cluster, sources, examples)
+            with_restarts(
+                job, cluster, partial(_fit, job, cluster, worker, sources, examples, grader, continued)
+            )
+        _conclude(job)
 
-        run = Run(
-            config,
-            tokenizer,
-            start_roles(config, sources, cluster, worker),
-            folder,
-            display,
-            PhaseTimer(display.phase),
-            stack.enter_context(Monitor(config, folder.path, display.note)),
-        )
+
+def _fit(
+    job: Job,
+    cluster: Cluster,
+    worker: type[Worker],
+    sources: Mapping[str, Source],
+    examples: Splits[Any],
+    grader: Grader | None,
+    continued: Checkpoint | None,
+) -> None:
+    config, start = job.config, job.folder.checkpoint or continued
+    job.timer.enter("start")
+    with Monitor(config, job.folder.path, job.display.note) as monitor, scratch(job.folder.path) as stacks:
+        cluster.watch(60 * config.actor.hang_timeout_minutes, stacks)
+        roles = start_roles(config, from_checkpoint(sources, start), cluster, worker)
+        run = Run(**vars(job), roles=roles, monitor=monitor, start=start)
         trainer = (
             OnPolicyTrainer(run, examples, grader) if config.on_policy else OfflineTrainer(run, examples)
         )
         trainer.fit()
-        run.export()
+
+
+def _finished(job: Job) -> Checkpoint | None:
+    last = job.folder.checkpoint
+    return last if last and last.iteration >= job.config.actor.train_iters else None
+
+
+def _check_iterations_left(config: Config, continued: Checkpoint) -> None:
+    if continued.iteration >= config.actor.train_iters:
+        raise UserError(
+            f"With finetune: false this run continues {continued.path}, which is at iteration "
+            f"{continued.iteration} already. Raise train_iters, or set finetune: true to take only its "
+            "weights."
+        )
+
+
+def _introduce(job: Job, cluster: Cluster, sources: Mapping[str, Source], examples: Splits[Any]) -> None:
+    settings, note = job.config.actor, job.display.note
+    for notice in dict.fromkeys((*examples.notices, *(n for s in sources.values() for n in s.notices))):
+        note(notice)
+    if settings.no_save_optim:
+        note("no_save_optim: checkpoints hold no optimizer state, so resuming will not be exact.")
+    note(
+        f"{job.config.algorithm.upper()} on {settings.load}: {settings.num_ranks} {cluster.device} rank(s), "
+        f"{len(examples.train)} training rows, {len(examples.valid)} held out. Writing to {job.folder.path}"
+    )
+
+
+def _say_finished(job: Job, last: Checkpoint) -> None:
+    show_again(job.display, last.state["trainer"].get("evaluation"))
+    job.display.note(
+        f"The run in {job.folder.path} has already finished, at iteration {last.iteration}. To train on, "
+        "raise megatron_training.train_iters. To start over, set megatron_training.resume=never."
+    )
+
+
+def _conclude(job: Job) -> None:
+    folder = job.folder
+    if not (last := _finished(job)):
+        job.display.note("Stopped ahead of exit_duration_in_mins. The same command resumes the run.")
+        return
+    if folder.exported != last.iteration:
+        job.display.phase("export")
+        with folder.replacing_weights(last.iteration) as draft:
+            export(last.path / "actor", draft)
+    job.display.note(f"Saved the model to {folder.path / 'hf'}")

@@ -1,14 +1,17 @@
 """Wrap a model in Megatron's data parallelism and optimizer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema import RoleConfig
@@ -49,10 +52,19 @@ def make_trainable(
 
 
 def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> float:
+    """Megatron's step, except that a gradient that is not finite changes nothing. All ranks see one norm."""
     for group in optimizer.param_groups:
         # Megatron marks norms and biases as free of decay, and leaves applying that to its scheduler.
         group.update(lr=lr, weight_decay=role.weight_decay * group["wd_mult"])
-    return float(optimizer.step()[1])
+    optimizer.prepare_grads()
+    norm = float(optimizer.get_grad_norm())
+    if math.isfinite(norm):
+        weights = [weight for part in optimizer.chained_optimizers for weight in part.get_parameters()]
+        if role.clip_grad and weights:
+            with torch.no_grad():
+                clip_grad_by_total_norm_fp32(weights, role.clip_grad, norm)
+        optimizer.step_with_ready_grads()
+    return norm
 
 
 def _sum_gradients(replicas: list[DistributedDataParallel], num_tokens: Tensor, **groups: Any) -> None:

@@ -18,7 +18,10 @@ from mindspeed_rl_port.config.schema import ROLE_SECTIONS, RoleConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.files import WeightFiles
+from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
 from mindspeed_rl_port.models.shards import Reader
+from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
+from mindspeed_rl_port.tracking.run_folder import exported_iteration
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 WEIGHT_FILES = ("model*.safetensors",)
@@ -29,14 +32,10 @@ class NotAtHandError(UserError):
 
 
 def locate(location: str, patterns: tuple[str, ...]) -> Path:
-    """A Hugging Face folder, from a path, a run folder or a hub id."""
+    """A Hugging Face folder, or a checkpoint's like it, from a path, a run folder or a hub id."""
     path = Path(location).expanduser().absolute()
     if path.is_dir():
-        return (
-            path / "hf"
-            if (path / "hf" / "config.json").exists() and not (path / "config.json").exists()
-            else path
-        )
+        return path if (path / "config.json").exists() else _newest_weights(path)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location):
         raise NotAtHandError(f"{location} is not a folder. Give a Hugging Face folder or a hub id.")
     try:
@@ -46,6 +45,13 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
         raise NotAtHandError(
             f"{location} is not a folder, and not a model that the hub gives us ({cause})."
         ) from error
+
+
+def _newest_weights(path: Path) -> Path:
+    checkpoint = find_checkpoint(path)
+    if checkpoint and checkpoint.iteration != exported_iteration(path):
+        return checkpoint.path / "actor"
+    return path / "hf" if (path / "hf" / "config.json").exists() else path
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -69,13 +75,18 @@ class Source:
     seed: int
     fp8_block: tuple[int, ...] | None
     notices: tuple[str, ...]
+    checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
 
     @property
     def has_value_head(self) -> bool:
         return VALUE_HEAD in self.shapes
 
     def reader(self) -> Reader:
-        files = WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
+        files = (
+            ShardedFiles(self.checkpoint)
+            if self.checkpoint
+            else WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
+        )
         return lambda name, index: self._draw(name)[index] if name in self.drawn else files.read(name, index)
 
     def _draw(self, name: str) -> Tensor:
@@ -106,8 +117,9 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     place = f"{ROLE_SECTIONS[name]}.load ({folder})"
     config = read_architecture(fields, place)
     shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
-    stored = WeightFiles(folder).shapes
-    drawn, notices = {}, []
+    checkpoint = folder if (folder / METADATA).exists() else None
+    stored = (ShardedFiles(folder) if checkpoint else WeightFiles(folder)).shapes
+    drawn, notices = {}, [f"The weights in {role.load} are those of {folder}."] if checkpoint else []
     if not stored:
         others = [
             path
@@ -135,7 +147,9 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
             raise UserError(f"{place}: {tensor} {found}, but the architecture needs {list(shape)}.")
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
-    return Source(role.load, config, shapes, drawn, role.seed, block and tuple(block), tuple(notices))
+    return Source(
+        role.load, config, shapes, drawn, role.seed, block and tuple(block), tuple(notices), checkpoint
+    )
 
 
 def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> list[str]:

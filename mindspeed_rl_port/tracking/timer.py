@@ -11,11 +11,28 @@ class PhaseTimer:
     def __init__(self, on_phase: Callable[[str], None] | None = None) -> None:
         self._on_phase = on_phase
         self._seconds: dict[str, float] = {}
+        self._watcher: Callable[[str], None] | None = None
+        self.phase = "start"  # the last one entered
+
+    def enter(self, phase: str) -> None:
+        """Names a phase without timing it."""
+        self.phase = phase
+        for listener in (self._watcher, self._on_phase):
+            if listener is not None:
+                listener(phase)
+
+    @contextmanager
+    def watched_by(self, watcher: Callable[[str], None]) -> Iterator[None]:
+        """`watcher` is called ahead of each phase, and may raise to prevent it."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        if self._on_phase is not None:
-            self._on_phase(phase)
+        self.enter(phase)
         start = time.perf_counter()
         try:
             yield

@@ -1,7 +1,8 @@
 """The offline loop: SFT and DPO."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,14 +33,22 @@ class OfflineTrainer:
                 label_smoothing=settings.dpo_label_smoothing,
             )
         self._held_out: list[Sample] = []
+        self._position = 0  # rows taken so far
 
     def fit(self) -> None:
-        self.run.loop(self.iterate, self.evaluate if self.examples.valid else None)
+        self.run.loop(self, self.evaluate if self.examples.valid else None)
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self._position}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._position = state["position"]
 
     def iterate(self, iteration: int) -> Metrics:
         settings, train = self.actor.settings, self.examples.train
         size = settings.global_batch_size
-        rows = batch_indices(len(train), (iteration - 1) * size, size, settings.seed, not settings.no_shuffle)
+        rows = batch_indices(len(train), self._position, size, settings.seed, not settings.no_shuffle)
+        self._position += size
         samples = self._samples([train[row] for row in rows])
         with self.run.timer("update"):
             return self.actor.update(samples, self.loss, learning_rate(settings, iteration - 1))

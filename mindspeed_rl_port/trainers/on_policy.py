@@ -1,8 +1,10 @@
 """The on-policy loop: GRPO, DAPO, PPO and their variants."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,7 +37,23 @@ class OnPolicyTrainer:
 
     def fit(self) -> None:
         self.actor.group.call_all("sync_sampler")
-        self.run.loop(self.iterate, self.evaluation)
+        self.run.loop(self, self.evaluation)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "position": self.batches.position,
+            "empty_in_a_row": self.batches.empty_in_a_row,
+            "init_kl_coef": self.rl.init_kl_coef,
+            "kl_coef": self.kl_coef,
+            "evaluation": self.evaluation and self.evaluation.shown,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.batches.position, self.batches.empty_in_a_row = state["position"], state.get("empty_in_a_row", 0)
+        if self.rl.kl_ctrl_type == "adaptive" and state.get("init_kl_coef") == self.rl.init_kl_coef:
+            self.kl_coef = state["kl_coef"]
+        if self.evaluation and state.get("evaluation"):
+            self.evaluation.shown = state["evaluation"]
 
     def iterate(self, iteration: int) -> Metrics:
         rl, timer = self.rl, self.run.timer
@@ -71,7 +89,8 @@ class OnPolicyTrainer:
                 self.actor.group.call_all("sync_sampler")
         if "actor/kl_loss" in metrics:
             metrics["actor/kl_coef"] = self.kl_coef
-            self.kl_coef = next_kl_coef(self.kl_coef, metrics["actor/kl_loss"], len(samples), rl)
+            if math.isfinite(metrics["actor/kl_loss"]):
+                self.kl_coef = next_kl_coef(self.kl_coef, metrics["actor/kl_loss"], len(samples), rl)
 
         first_epoch = chain.from_iterable(schedule[: len(schedule) // rl.epochs])
         self.run.folder.log_rollouts(

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -14,6 +15,7 @@ from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema import BatchKind, Config
 from mindspeed_rl_port.engine.worker import Seat, Worker
+from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.models.settings import parallel_sizes
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.packing.planner import Plan, Planner
@@ -27,6 +29,7 @@ _FORWARD: dict[str, BatchKind] = {
 }
 _UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
 _TOKEN_COUNTS = ("tokens/useful", "tokens/computed")
+MOST_SKIPPED_UPDATES = 3
 
 
 class Role:
@@ -38,6 +41,8 @@ class Role:
             group,
         )
         self._config = config
+        self.steps = 0  # that its optimizer has taken
+        self._skipped_in_a_row = 0
         self._seats: list[Seat] = group.call_all("seat")
         sizes = parallel_sizes(self.settings, architecture.num_hidden_layers)
         interleaved = sizes["virtual_pipeline_model_parallel_size"]
@@ -74,10 +79,21 @@ class Role:
         return {f"{self.name}/loss" if name == "loss" else name: value for name, value in totals.items()}
 
     def step(self, lr: float) -> dict[str, float]:
-        return {
-            f"{self.name}/grad_norm": self.group.call_all("step", self.name, lr)[0],
-            f"{self.name}/lr": lr,
-        }
+        self.steps += 1  # first, since a step that fails may have changed weights
+        norm = self.group.call_all("step", self.name, lr)[0]
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        self.steps -= not math.isfinite(norm)
+        if self._skipped_in_a_row >= MOST_SKIPPED_UPDATES:
+            raise RunError(
+                f"The {self.name}'s gradient was not finite in {self._skipped_in_a_row} updates in a row. "
+                "None of them changed a weight. Check the rewards and any loss of your own, or lower lr and "
+                "resume with megatron_training.resume=allow_changes."
+            )
+        return {f"{self.name}/grad_norm": norm, f"{self.name}/lr": lr}
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Runs function(engine, *args) on every rank."""
+        return self.group.call_all("apply", self.name, function, *args)
 
     def update(self, samples: Sequence[Sample], loss: Loss, lr: float) -> dict[str, float]:
         return self.backward(samples, loss) | self.step(lr)

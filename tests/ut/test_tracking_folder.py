@@ -1,11 +1,14 @@
 import json
 import math
+import subprocess
+import sys
 
 import numpy
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.tracking.lock import LOCK
 from mindspeed_rl_port.tracking.run_folder import MARKER, RunFolder
 
 
@@ -13,13 +16,24 @@ def run(path, name="first", resume="auto", **options):
     with RunFolder(path, f"name: {name}\n", resume, tensorboard=True, **options) as folder:
         folder.log_metrics(1, {"actor/loss": 0.5})
         folder.log_rollouts(1, [{"response": name}])
-        folder.hf_path.mkdir()
-        (folder.hf_path / "model.safetensors").write_text(name)
+        with folder.replacing_weights(1) as draft:
+            (draft / "model.safetensors").write_text(name)
     return folder
 
 
 def files(path):
-    return {str(file.relative_to(path)): file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    found = [file for file in path.rglob("*") if file.is_file() and file.name != LOCK]
+    return {str(file.relative_to(path)): file.read_bytes() for file in found}
+
+
+def save(folder, iteration, score=None, keep=2):
+    with folder.draft_checkpoint() as draft:
+        (draft / "weights").write_text("four")
+        folder.publish(draft, iteration, score, {}, keep)
+
+
+def saved(path):
+    return sorted(entry.name for entry in (path / "checkpoints").iterdir())
 
 
 def read_lines(file):
@@ -65,9 +79,19 @@ def test_earlier_runs_move_aside_whole_and_other_files_stay(tmp_path, resume):
     assert [(tmp_path / name).read_text() for name in foreign] == ["mine"] * 3
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "hf/x", "rollouts/iter_0000001.jsonl"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.yaml",
+        "metrics.jsonl",
+        "hf/x",
+        "report.html",
+        "checkpoints/iter_0000001/x",
+        "rollouts/iter_0000001.jsonl",
+    ],
+)
 def test_a_foreign_file_in_our_place_is_refused_and_nothing_changes(tmp_path, name):
-    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match="was not written by a run"):
         run(tmp_path)
@@ -75,7 +99,8 @@ def test_a_foreign_file_in_our_place_is_refused_and_nothing_changes(tmp_path, na
 
 
 def test_weights_put_beside_a_run_that_exported_none_are_foreign(tmp_path):
-    RunFolder(tmp_path, "", "auto", tensorboard=False)
+    with RunFolder(tmp_path, "", "auto", tensorboard=False):
+        pass
     (tmp_path / "hf").mkdir()
     with pytest.raises(UserError, match="hf was not written by a run"):
         run(tmp_path)
@@ -115,3 +140,66 @@ def test_an_unwritable_path_is_a_user_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot write the run folder"):
         run(tmp_path / "file" / "run")
+
+
+def test_resuming_takes_back_what_was_logged_after_the_checkpoint(tmp_path):
+    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+        for iteration in (1, 2, 3):
+            folder.log_metrics(iteration, {"loss": iteration})
+            folder.log_rollouts(iteration, [{"response": "old"}])
+            if iteration == 1:
+                save(folder, 1)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"iteration": 1')  # of 1x, cut short
+    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+        assert folder.checkpoint.iteration == 1
+        folder.log_metrics(2, {"loss": 20})
+    assert [row["loss"] for row in read_lines(tmp_path / "metrics.jsonl")] == [1, 20]
+    assert [file.name for file in (tmp_path / "rollouts").iterdir()] == ["iter_0000001.jsonl"]
+    curve = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [point.value for point in curve] == [1, 20]
+
+
+def test_the_last_and_the_best_are_kept_across_runs(tmp_path):
+    for iteration, score in enumerate([-2.0, -1.0, None, -1.0, -3.0], 1):
+        with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+            save(folder, iteration, score)
+    assert saved(tmp_path) == ["iter_0000002", "iter_0000004", "iter_0000005"]
+    run(tmp_path, resume="never")
+    assert (saved(tmp_path), len(saved(tmp_path / "previous" / "1"))) == ([], 3)
+
+
+def test_a_damaged_checkpoint_is_left_out_and_never_removed(tmp_path):
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        save(folder, 1)
+        save(folder, 2)
+    (tmp_path / "checkpoints/iter_0000002/weights").write_text("cut")
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        assert folder.checkpoint.iteration == 1
+        assert "weights has 3 bytes, not 4" in folder.notices[0]
+        save(folder, 2, keep=1)
+    assert saved(tmp_path) == ["iter_0000002", "iter_0000002.damaged1"]
+    (tmp_path / "checkpoints/iter_0000002/trainer.json").unlink()
+    with pytest.raises(UserError, match="no other to resume from"):
+        run(tmp_path)
+    (tmp_path / "checkpoints/iter_0000002/trainer.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match="newer release"):
+        run(tmp_path)
+
+
+def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tmp_path):
+    script = f"""
+from mindspeed_rl_port.tracking.run_folder import RunFolder
+with RunFolder({str(tmp_path)!r}, "", "auto", False) as folder, folder.draft_checkpoint():
+    input("open\\n")
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as live:
+        assert live.stdout.readline() == b"open\n"
+        with pytest.raises(UserError, match=f"Another run is using .*process {live.pid} on"):
+            run(tmp_path, resume="never")
+        assert len(saved(tmp_path)) == 1
+        live.kill()
+    run(tmp_path)
+    assert saved(tmp_path) == []

@@ -1,0 +1,58 @@
+"""`msrl export`: a checkpoint as a Hugging Face folder, in one CPU process."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.tracking.checkpoints import (
+    STATE,
+    best_checkpoint,
+    find_checkpoint,
+    list_checkpoints,
+    scratch,
+)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msrl export", description=__doc__.partition(": ")[2], allow_abbrev=False
+    )
+    parser.add_argument("checkpoint", help="a checkpoint, its critic/ folder, or a run folder for its newest")
+    parser.add_argument("output", help="a folder that is new or empty")
+    parser.add_argument("--best", action="store_true", help="take the run's best checkpoint by evaluation")
+    args = parser.parse_args(argv)
+    source = _role_folder(Path(args.checkpoint).expanduser().absolute(), args.best)
+    target = Path(args.output).expanduser().resolve()
+
+    # Only now, since they import torch, which takes seconds.
+    from mindspeed_rl_port.commands.quiet import quiet_libraries
+    from mindspeed_rl_port.trainers.export import export
+
+    quiet_libraries()
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{target} is not an empty folder. Name a new one.")
+        with scratch(target) as draft:
+            export(source, draft)
+            # Without its config, a folder that was cut short does not load.
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(target / file.name)
+    except OSError as error:
+        raise UserError(f"Cannot write to {target}: {error}. Name another folder.") from error
+    print(f"Exported {source} to {target}")
+    return 0
+
+
+def _role_folder(path: Path, best: bool) -> Path:
+    role = "actor"
+    if (path.parent / STATE).exists() and path.is_dir():
+        path, role = path.parent, path.name
+    checkpoint = best_checkpoint(list_checkpoints(path)[0]) if best else find_checkpoint(path)
+    if checkpoint is None and best:
+        raise UserError(f"{path} is not a run folder with an evaluated checkpoint. Leave out --best.")
+    if checkpoint is None:
+        raise UserError(
+            f"{path} holds no checkpoint. Name a run folder, or one of its checkpoints/iter_* folders."
+        )
+    return checkpoint.path / role

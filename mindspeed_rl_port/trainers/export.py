@@ -1,0 +1,64 @@
+"""The files that describe a model, and a checkpoint as a Hugging Face folder."""
+
+import copy
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.models.files import write_weights
+from mindspeed_rl_port.models.settings import training_dtype
+from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
+from mindspeed_rl_port.models.source import SMALL_FILES, locate, read_json
+from mindspeed_rl_port.models.stream import BUCKET_BYTES
+
+_ALWAYS_FP32 = "e_score_correction_bias"
+_SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")
+
+
+def write_description(
+    name: str,
+    role: RoleConfig,
+    architecture: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+) -> None:
+    """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
+    architecture = copy.deepcopy(architecture)
+    architecture.dtype = training_dtype(role)
+    architecture.architectures = [FAMILIES[architecture.model_type].model.__name__]
+    if name == "critic":
+        architecture.architectures = [
+            architecture.architectures[0].replace("CausalLM", "SequenceClassification")
+        ]
+        architecture.num_labels = 1
+    if hasattr(architecture, "num_mtp_layers"):
+        architecture.num_mtp_layers = 0
+    architecture.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    generation = locate(role.load, SMALL_FILES) / "generation_config.json"
+    if generation.exists():
+        shutil.copyfile(generation, folder / generation.name)
+
+
+def export(role_folder: Path, target: Path) -> None:
+    """In training precision, a file at a time."""
+    files = ShardedFiles(role_folder)
+    bf16 = (read_json(role_folder / "config.json") or {}).get("dtype") == "bfloat16"
+    dtypes = {
+        n: torch.bfloat16 if bf16 and not n.endswith(_ALWAYS_FP32) else torch.float32 for n in files.shapes
+    }
+    try:
+        write_weights(((n, files.read(n, ()).to(dtypes[n])) for n in sorted(dtypes)), target, BUCKET_BYTES)
+        shutil.copytree(
+            role_folder, target, ignore=shutil.ignore_patterns(*_SHARDED_FILES), dirs_exist_ok=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Cannot write the weights to {target.parent}: {error}. The checkpoint is whole."
+        ) from error

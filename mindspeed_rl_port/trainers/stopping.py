@@ -1,0 +1,68 @@
+"""When a run must stop before its last iteration: on a signal, or ahead of a deadline."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from mindspeed_rl_port.errors import Stopped
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopping:
+    """A signal raises Stopped at once, except inside `deferred`. There only a second Ctrl-C does."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self.signal: int | None = None
+        self._deferring = False
+        self._handlers: dict[int, Any] = {}
+        self._end = None if minutes is None else time.monotonic() + 60 * minutes
+        self._longest = {"iteration": 0.0, "save": 0.0}
+        self._guessed_save_s = min(300.0, 6 * (minutes or 0))  # a tenth of the time, until one is measured
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+            self._handlers = {number: signal.signal(number, self._handle) for number in heeded}
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
+    def raise_if_signalled(self) -> None:
+        if self.signal is not None:
+            raise Stopped(self.signal)
+
+    @contextmanager
+    def timing(self, what: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._longest[what] = max(self._longest[what], time.monotonic() - start)
+
+    @property
+    def out_of_time(self) -> bool:
+        """Whether one more iteration and a save, both slower than any so far, might pass the deadline."""
+        needed = 1.5 * (self._longest["iteration"] + (self._longest["save"] or self._guessed_save_s))
+        return self._end is not None and time.monotonic() + needed > self._end
+
+    def _handle(self, number: int, frame: object) -> None:
+        first, self.signal = self.signal is None, number
+        # Launchers often pass one SIGTERM on twice, and the second must not cut the save or cleanup short.
+        if not first and number == signal.SIGTERM:
+            return
+        if not (first and self._deferring):
+            raise Stopped(number)
+        os.write(2, b"\nSaving and stopping after this step. Ctrl-C stops at once, without saving.\n")
