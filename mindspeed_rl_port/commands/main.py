@@ -21,6 +21,8 @@ COMMANDS = {
 # These take no config. Each is a module here with `main(argv)`, imported only when it runs.
 TOOLS = {
     "export": "Turn a checkpoint into a Hugging Face folder.",
+    "report": "Rebuild a run's report.html.",
+    "doctor": "Test this machine's devices and kernels.",
 }
 RANK_0_HEAD_START_SECONDS = 10
 
