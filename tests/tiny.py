@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM
@@ -13,6 +14,7 @@ from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules import validate
 from mindspeed_rl_port.models.source import describe, open_source
+from mindspeed_rl_port.trainers.roles import start_roles
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import save_random_model
@@ -140,16 +142,22 @@ class Probe(ProbeWorker):
     """The fork server imports its first worker's module, so ranks get this one's imports for free."""
 
 
-def run_comparison(config, groups=GROUPS, worker=Probe, **options):
-    source = actor_source(config)
+@contextmanager
+def running_actor(config, worker=Probe):
     with ForkedCluster(TIMEOUT_S) as cluster:
-        return compare(
-            config, source, ragged_batch(groups, source.config.vocab_size), cluster, worker, **options
-        )
+        yield start_roles(config, {"actor": actor_source(config)}, cluster, worker)["actor"]
 
 
-def assert_matches(folder, groups=GROUPS, updates=2, **settings):
+def run_comparison(config, groups=GROUPS, worker=Probe, highest_id=None, **options):
+    source = actor_source(config)
+    samples = ragged_batch(groups, highest_id or source.config.vocab_size)
+    with ForkedCluster(TIMEOUT_S) as cluster:
+        return compare(config, source, samples, cluster, worker, **options)
+
+
+def assert_matches(folder, groups=GROUPS, updates=2, worker=Probe, highest_id=None, **settings):
     """Log-probs, loss, every gradient, the update and the sampler agree with transformers to 1e-4."""
-    checks = run_comparison(make_config(folder, **settings), groups, updates=updates)
+    checks = run_comparison(make_config(folder, **settings), groups, worker, highest_id, updates=updates)
+    print(f"worst error {max(check.error for check in checks):.1e}")
     assert {check.tolerance for check in checks} == {1e-4}
     assert not [check for check in checks if not check.passed]

@@ -73,7 +73,7 @@ def test_ppo(tmp_path, sizes):
         "kl_horizon": 6,
         "gamma": 0.9,
         "lam": 0.8,
-        "cliprange_value": 0.1,
+        "cliprange_value": 0.01,
     }
     critic = {"critic_config": layout(**sizes)[0] | {"lr": 0.01}}
     settings = other_reference(train_iters=2)
@@ -91,7 +91,7 @@ def test_gspo_with_shuffled_mini_batches_and_padded_rows(tmp_path):
         "use_remove_padding": False,
     }
     sizes = {"tp": 2, "sp": True, "cp": 2, "algo": "ulysses"}
-    run = matching_run(run_config(tmp_path, "ray_grpo", rl=rl, **sizes))
+    run = matching_run(run_config(tmp_path, "ray_grpo", run={"seed": 1}, rl=rl, **sizes))
     assert [row["group"] for row in run.rollouts(1)[::3]] != [0, 1, 2, 3]
 
 

@@ -1,0 +1,55 @@
+"""A real model from the hub: HuggingFaceTB/SmolLM2-135M-Instruct."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mindspeed_rl_port.commands.main import main
+from mindspeed_rl_port.packing.sample import Sample
+from tests.plain_algorithms import distribution, language_model
+from tests.tiny import make_config, running_actor
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ANSWERS = {
+    "A shelf holds 12 books and a box holds 30. How many are there together?": ["42.", "12 + 30 = 42 books."],
+    "Name a river.": ["The Nile runs north through eleven countries before it reaches the sea.", "Rhine"],
+}
+
+
+def test_fp32_log_probs_are_transformers():
+    tokenizer, samples = AutoTokenizer.from_pretrained(MODEL), []
+    for group, (question, answers) in enumerate(ANSWERS.items()):
+        chat = [{"role": "user", "content": question}]
+        prompt = np.array(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        samples += [Sample(group, prompt, np.array(tokenizer.encode(answer))) for answer in answers]
+    with running_actor(make_config(MODEL, "sft")) as actor:
+        ours = np.concatenate(actor.infer(samples))
+    model = language_model(MODEL).requires_grad_(False)
+    plain = np.concatenate([distribution(model, s.prompt.tolist(), s.response.tolist())[0] for s in samples])
+    print(f"worst error {np.abs(ours - plain).max():.1e}")
+    assert np.abs(ours - plain).max() < 1e-4
+
+
+def test_import_then_export_is_bit_identical(tmp_path):
+    overrides = [f"save={tmp_path}", "train_iters=0", "bf16=true", "valid_data_path=null"]
+    assert (
+        main(
+            ["train", "--config-name", "sft_smollm2_135m_cpu", *(f"megatron_training.{o}" for o in overrides)]
+        )
+        == 0
+    )
+    published = load_file(
+        Path(snapshot_download(MODEL, allow_patterns="model.safetensors")) / "model.safetensors"
+    )
+    exported = load_file(tmp_path / "hf" / "model.safetensors")
+    assert exported.keys() == published.keys()
+    assert all(
+        exported[name].dtype == t.dtype and torch.equal(exported[name], t) for name, t in published.items()
+    )
+    _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", output_loading_info=True)
+    assert not any(report.values())
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template
