@@ -133,15 +133,16 @@ def support_page():
 
 <!-- Written by `python -m tests.layout_cases`. -->
 
-`make test` runs {len(CASES)} layouts on up to {MOST_RANKS} CPU ranks in fp32, and requires [`verify`](../verify.md)'s checks
-to agree with transformers to 1e-4. Between them they hold every possible pair of these settings, on or off.
-A cell counts the layouts with both. It is empty where the two exclude each other, and for hybrid below CP4,
-which is ring or Ulysses.
+`make test` runs {len(CASES)} layouts on up to {MOST_RANKS} CPU ranks in fp32, and requires
+[`verify`](../verify.md)'s checks to agree with transformers to 1e-4. Between them they hold every
+possible pair of these settings, on or off. A cell counts the layouts with both. It is empty where the
+two exclude each other, and for hybrid below CP4, which is ring or Ulysses.
 
 {table}
 
-`shared` is a [shared prompt](shared_prompt.md) and `dynamic` a [token budget](remove_padding.md). `selective`, `uniform` and
-`block` are kinds of recompute. `overlapped` is the `distributed` optimizer with overlapped reduction and gather.
+`shared` is a [shared prompt](shared_prompt.md) and `dynamic` a [token budget](remove_padding.md).
+`selective`, `uniform` and `block` are kinds of [recompute](pipeline.md). `overlapped` is the
+`distributed` optimizer with overlapped reduction and gather.
 """
 
 

@@ -98,7 +98,8 @@ def test_one_surviving_group_trains_on_two_ranks(tmp_path, capsys):
 def test_avg_and_pass_at_k(tmp_path):
     """Of four prompts, one is never solved, one always, and two about half of the time."""
     (tmp_path / "odds.py").write_text(
-        "import zlib\ndef score(response, label, row):\n    return float(zlib.crc32(response.encode()) % 2 < int(label))\n"
+        "import zlib\ndef score(response, label, row):\n"
+        "    return float(zlib.crc32(response.encode()) % 2 < int(label))\n"
     )
     held_out = write_rows(tmp_path / "test.jsonl", labelled("0", "2", "1", "1"))
     rl = {"verifier_function": [f"{tmp_path}/odds.py:score"], "eval_samples": 64}
