@@ -7,7 +7,9 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.fields import Section
-from mindspeed_rl_port.config.schema import ROLE_SECTIONS, GenerateConfig, RLConfig, RoleConfig
+from mindspeed_rl_port.config.generation import GenerateConfig
+from mindspeed_rl_port.config.profiling import ProfilerConfig
+from mindspeed_rl_port.config.schema import ROLE_SECTIONS, RLConfig, RoleConfig
 
 SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
 SECTIONS = (
@@ -40,24 +42,16 @@ _HINTS = {
         guarantee_order hccl_buffersize kl_dispatch_size log_max_throughput max_parallel_calls max_tool_calls
         max_tool_response_length max_total_response_length num_cpus_for_local_task
         num_cpus_for_placement_group num_samples_per_step ref_dispatch_size require_max_age_all_finished
-        reward_dispatch_size runtime_env_path swanlab_exp_name swanlab_mode swanlab_project swanlab_save_dir
+        reward_dispatch_size swanlab_exp_name swanlab_mode swanlab_project swanlab_save_dir
         tool_config_path tool_parser_format tool_response_truncate_side tp_split_expert
         transfer_queue_data_shard_num transfer_queue_data_shard_port_base use_dp_batch_balance
         vit_forward_micro_batch_size vit_resource.num_npus wandb_exp_name wandb_project wandb_save_dir
         zmq_communication""",
     "generate_config": """
-        ascend_scheduler_config_enabled data_parallel_size enable_expert_parallel enable_prefix_caching
-        enforce_eager eplb_token_collects eplb_token_save_path expert_map_path gpu_memory_utilization
-        infer_expert_parallel_size infer_pipeline_parallel_size infer_tensor_parallel_size
-        limit_mm_image_per_prompt limit_mm_video_per_prompt num_scheduler_steps offload_train_grad
-        offload_train_optimizer offload_train_param sampling_config.detokenize sampling_config.logprobs
-        tokenizer_name_or_path torchair_graph""",
-    "profiler_config": """
-        integrated.profile_analysis integrated.profile_export_type integrated.profile_level
-        integrated.profile_ranks integrated.profile_record_shapes integrated.profile_save_path
-        integrated.profile_step_end integrated.profile_step_start integrated.profile_with_cpu
-        integrated.profile_with_memory integrated.profile_with_module integrated.profile_with_npu
-        integrated.stage""",
+        ascend_scheduler_config_enabled data_parallel_size limit_mm_image_per_prompt limit_mm_video_per_prompt
+        num_scheduler_steps sampling_config.detokenize sampling_config.logprobs tokenizer_name_or_path
+        torchair_graph""",
+    "profiler_config": "",
     "msprobe_config": """
         actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
         reference_dump step_end step_start token_range_end token_range_start""",
@@ -83,8 +77,6 @@ _REFUSALS = {
         "refer_model_iter": Refusal("choosing the reference's iteration", (1,)),
         "resume": Refusal("this way to resume", ("auto", "never")),
         "skip_train": Refusal("skipping training"),
-        "swap_attention": Refusal("swapping activations to the host"),
-        "swap_optimizer": Refusal("swapping optimizer state to the host"),
         "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
         "vocab_extra_ids": Refusal("adding tokens to the vocabulary", (0,)),
     },
@@ -98,11 +90,8 @@ _REFUSALS = {
         "use_swanlab": Refusal("logging to SwanLab"),
         "use_wandb": Refusal("logging to wandb"),
     },
-    "generate_config": {"backend": Refusal("this rollout backend", ("auto", "builtin"))},
-    "profiler_config": {
-        "integrated.mstx": Refusal("the profiler"),
-        "integrated.profile": Refusal("the profiler"),
-    },
+    "generate_config": {},
+    "profiler_config": {},
     "msprobe_config": {"msprobe": Refusal("msprobe")},
 }
 
@@ -121,7 +110,7 @@ FIELDS = {
     SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | {"model", "stage"},
     "rl_config": _dotted_fields(RLConfig),
     "generate_config": _dotted_fields(GenerateConfig),
-    "profiler_config": frozenset[str](),
+    "profiler_config": _dotted_fields(ProfilerConfig),
     "msprobe_config": frozenset[str](),
 }
 HINTS = {space: frozenset(names.split()) - FIELDS[space] for space, names in _HINTS.items()}

@@ -6,7 +6,9 @@ from typing import Any, TypeVar, cast, get_args
 from pydantic import ValidationError
 
 from mindspeed_rl_port.config.fields import Section
+from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
+from mindspeed_rl_port.config.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema import (
     OFFLINE_ALGORITHMS,
     OFFLINE_SEQ_LENGTH,
@@ -15,7 +17,6 @@ from mindspeed_rl_port.config.schema import (
     Algorithm,
     CommonRLSettings,
     Config,
-    GenerateConfig,
     Resource,
     RLConfig,
     RoleConfig,
@@ -71,8 +72,7 @@ class Resolver:
             actor = _with_defaults(actor, seq_length=OFFLINE_SEQ_LENGTH)
         generate = self._generate(actor)
         rl = self._rl(actor, generate)
-        for section in ("profiler_config", "msprobe_config"):
-            self._honoured(section)
+        self._honoured("msprobe_config")
 
         roles = self._place(self._roles(actor, rl), rl)
         trained = [role for name, role in roles.items() if name in ("actor", "critic")]
@@ -88,6 +88,7 @@ class Resolver:
             reward=roles.get("reward"),
             rl=_with(_with_defaults(rl, share_prompt=exact), **resources),
             generate=generate,
+            profiler=self._profiler(),
             source=source,
             hints=tuple(sorted(set(self.hints))),
             warnings=tuple(self.warnings),
@@ -121,7 +122,7 @@ class Resolver:
                 if key in stated and stated[key][1] not in refusal.allowed
             ]
         )
-        if space not in ("profiler_config", "msprobe_config"):  # settings of a tool that is switched off
+        if space != "msprobe_config":  # settings of a tool that is switched off
             self.hints += stated.keys() & HINTS[space]
         return {key: entry for key, entry in stated.items() if key in FIELDS[space] - {"model", "stage"}}
 
@@ -200,6 +201,12 @@ class Resolver:
         generate = self._build(GenerateConfig, "generate_config")
         generate = _with_defaults(generate, dtype="bfloat16" if actor.bf16 else "float32")
         return _with(generate, sampling_config=_with_defaults(generate.sampling_config, seed=actor.seed))
+
+    def _profiler(self) -> ProfilerConfig:
+        """While it is off, its other keys may hold anything."""
+        if not self.tables.get("profiler_config", {}).get("integrated.profile"):
+            return ProfilerConfig()
+        return self._build(ProfilerConfig, "profiler_config")
 
     def _rl(self, actor: RoleConfig, generate: GenerateConfig) -> RLConfig:
         rl = self._build(RLConfig, "rl_config")

@@ -9,8 +9,11 @@ from typing import Any
 from mindspeed_rl_port.config.algorithm_rules import OFFLINE_RULES, ON_POLICY_RULES, inputs_named
 from mindspeed_rl_port.config.architecture import has_block, hf_config_from_block
 from mindspeed_rl_port.config.engine_rules import RUN_RULES, TRAINED_ROLE_RULES, budget_key, passes
+from mindspeed_rl_port.config.fields import Section
+from mindspeed_rl_port.config.generation import VllmSettings
 from mindspeed_rl_port.config.layout_rules import LAYOUT_RULES, SHAPE_RULES
-from mindspeed_rl_port.config.schema import Config, RLConfig, RoleConfig
+from mindspeed_rl_port.config.rollout_rules import PROFILER_RULES, VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
+from mindspeed_rl_port.config.schema import Config, RLConfig
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.violation import Role, Violations
@@ -32,6 +35,7 @@ def validate(
     for name, role in config.roles.items():
         reports += _role_reports(Role(name, role), (architectures or {}).get(name), config)
     reports += _reports((*RUN_RULES, *(ON_POLICY_RULES if config.on_policy else OFFLINE_RULES)), config)
+    reports += _reports((*PROFILER_RULES, *(VLLM_RULES if expects_vllm(config) else ())), config)
     if require_inputs:
         reports += _reports([inputs_named], config)
     # A reference that copies the actor's layout would repeat each of the actor's faults.
@@ -66,6 +70,8 @@ def _role_reports(role: Role, hf_config: Mapping[str, Any] | None, config: Confi
             reports += [f"[model-block] {line}" for line in str(error).splitlines()]
     if hf_config is not None:
         reports += _reports(SHAPE_RULES, role, shape_of(hf_config))
+        if role.name == "actor" and expects_vllm(config):
+            reports += _reports(VLLM_SHAPE_RULES, config, shape_of(hf_config))
     return reports
 
 
@@ -112,6 +118,9 @@ def _idle_keys(config: Config) -> Iterator[str]:
         **{key: budgets for key in RLConfig.model_fields if key.endswith("dynamic_max_batch_size")},
     }
     yield from _changed(rl, rl_keys_by_feature)
+    may_use_vllm = expects_vllm(config) or config.generate.backend == config.actor.device == "auto"
+    if config.on_policy:
+        yield from _changed(config.generate, {" ".join(VllmSettings.model_fields): may_use_vllm})
     for role in config.trained_roles.values():
         role_keys_by_feature = {
             "micro_batch_size": not rl.use_dynamic_bsz,
@@ -123,7 +132,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         yield from _changed(role, role_keys_by_feature)
 
 
-def _changed(section: RLConfig | RoleConfig, keys_by_feature: Mapping[str, object]) -> Iterator[str]:
+def _changed(section: Section, keys_by_feature: Mapping[str, object]) -> Iterator[str]:
     for keys, is_on in keys_by_feature.items():
         for key in keys.split():
             if not is_on and getattr(section, key) != type(section).model_fields[key].default:

@@ -25,8 +25,10 @@ from mindspeed_rl_port.config.fields import (
     Seed,
     Size,
 )
+from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.inputs import DataSettings
 from mindspeed_rl_port.config.kernels import KernelSettings
+from mindspeed_rl_port.config.profiling import ProfilerConfig
 from mindspeed_rl_port.config.saving import SavingSettings
 from mindspeed_rl_port.config.trackers import TrackerSettings
 
@@ -138,6 +140,8 @@ class RoleConfig(RunSettings, ModelBlock, KernelSettings):
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
     ddp_bucket_size: Size | None = None
+    swap_optimizer: bool = False
+    swap_attention: bool = False
 
     # Implied by use_remove_padding, each with its older spelling. Only the rules read them.
     reset_attention_mask: bool | None = None
@@ -185,6 +189,7 @@ class CommonRLSettings(TrackerSettings):
     integrated_mode_config: IntegratedModeConfig = IntegratedModeConfig()
     actor_resource: Resource = Resource()
     reference_resource: Resource = Resource()
+    runtime_env_path: str = "configs/envs/runtime_env.yaml"  # this one may be missing
 
     use_remove_padding: bool = True
     share_prompt: bool = True  # unset: true wherever it is exact
@@ -259,26 +264,6 @@ class RLConfig(CommonRLSettings):
         return self.clip_ratio, self.clip_ratio
 
 
-class SamplingConfig(Section):
-    max_tokens: Size = 128
-    temperature: NonNegative = 1.0
-    top_p: Annotated[Positive, Field(le=1)] = 1.0
-    top_k: Int = -1  # 0 or less: off
-    min_p: Fraction = 0.0
-    seed: Seed = 0  # unset: the run's seed
-    ignore_eos: bool = False
-
-
-class GenerateConfig(Section):
-    backend: Literal["auto", "builtin"] = "auto"
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"  # unset: the training dtype
-    max_model_len: Size | None = None
-    max_num_seqs: Size | None = None
-    max_num_batched_tokens: Size = 2048
-    trust_remote_code: bool = False
-    sampling_config: SamplingConfig = SamplingConfig()
-
-
 class Config(Section):
     """A resolved run. A role that the run does not use is None."""
 
@@ -289,6 +274,7 @@ class Config(Section):
     reward: RoleConfig | None
     rl: RLConfig
     generate: GenerateConfig
+    profiler: ProfilerConfig = ProfilerConfig()
 
     # How the config was written. None of it changes the run, so equality leaves it out.
     source: str = Field(default="", exclude=True)
@@ -380,6 +366,8 @@ class Config(Section):
         if not own_weights and sections.get("ref_config") == sections["actor_config"]:
             del sections["ref_config"]
         sections["generate_config"] = _dump(self.generate)
+        if self.profiler.integrated.profile:
+            sections["profiler_config"] = _dump(self.profiler)
         return OmegaConf.to_yaml(sections)
 
 

@@ -1,6 +1,7 @@
 """One rank's process: the roles that share its parallel layout, and the sampler beside the actor."""
 
 import logging
+import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,17 +11,23 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
 from mindspeed_rl_port.engine.engine import Engine, MicroBatch
+from mindspeed_rl_port.engine.offload import PARTS
+from mindspeed_rl_port.engine.phases import Phases
+from mindspeed_rl_port.engine.profiler import INFER_STAGES, Profiler
 from mindspeed_rl_port.models.files import write_weights
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.models.stream import BUCKET_BYTES
 from mindspeed_rl_port.packing.sample import Floats
+from mindspeed_rl_port.rollout.backend import Backend, choose_backend
+from mindspeed_rl_port.rollout.replica import Replica
 from mindspeed_rl_port.rollout.requests import Completion, Request
-from mindspeed_rl_port.rollout.sampler import Sampler
+from mindspeed_rl_port.rollout.vllm_engine import VllmEngine, environment_for_vllm
 
 TRAINED_ROLES = ("actor", "critic")
 
@@ -41,6 +48,11 @@ class Worker:
         init_method: str,
     ) -> None:
         logging.getLogger("megatron").setLevel(logging.ERROR)
+        os.environ.update(runtime_environment(config)[0])
+        samples = "actor" in sources and config.on_policy
+        with_vllm = samples and choose_backend(config, device)[0].generate.backend == "vllm"
+        if with_vllm:
+            os.environ.update(environment_for_vllm(config, device, rank))
         self.device = activate(device, config.actor)
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)
@@ -50,15 +62,28 @@ class Worker:
         dist.init_process_group(self.device.backend, init_method, rank=rank, world_size=world_size)
         sizes = parallel_sizes(role, source.config.num_hidden_layers)
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+
+        self._sampler: Backend | None = None
+        if with_vllm:
+            self._sampler = VllmEngine(sources["actor"].config, config, device)
+        elif samples:
+            self._sampler = Replica(sources["actor"], config.generate, self.device.place)
+        # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
         tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
 
-        self.engines = {
+        engines = {
             name: Engine(config, config.roles[name], source, self.device, trainable=name in TRAINED_ROLES)
             for name, source in sources.items()
         }
-        if "actor" in sources and config.on_policy:
-            self.sampler = Sampler(sources["actor"].config, config.generate, self.device.place)
+        self._phases = Phases(config, engines, self._sampler, self.device)
+        self._profiler = Profiler(config, device, name, rank)
+
+    @property
+    def engines(self) -> dict[str, Engine]:
+        """Every role, with its whole training state in place."""
+        self._phases.leave_rollout()
+        return {name: residence.fetch(*PARTS) for name, residence in self._phases.residences.items()}
 
     def seat(self) -> Seat:
         reports = (
@@ -69,37 +94,51 @@ class Worker:
         return Seat(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        outputs = self.engines[role].infer(micro_batches)
+        with self._profiler.stage(INFER_STAGES[role]), self._phases.training(role) as residence:
+            outputs = residence.fetch("param").infer(micro_batches)
         return outputs if self.seat().reports else []
 
     def backward(
         self, role: str, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
     ) -> dict[str, float]:
-        return self.engines[role].backward(micro_batches, loss, total_tokens)
+        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as residence:
+            residence.has_gradient = True
+            return residence.fetch("param", "grad").backward(micro_batches, loss, total_tokens)
 
     def step(self, role: str, lr: float) -> float:
-        return self.engines[role].step(lr)
+        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as residence:
+            return residence.step(lr)
 
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         """Runs function(engine, *args) with the role's whole training state in place."""
-        return function(self.engines[role], *args)
+        with self._profiler.stage("apply"), self._phases.training(role) as residence:
+            return function(residence.fetch(*PARTS), *args)
 
-    def begin_iteration(self, iteration: int) -> None: ...
+    def begin_iteration(self, iteration: int) -> None:
+        self._profiler.begin_iteration(iteration)
 
     def sync_sampler(self) -> None:
-        self.sampler.load(self.engines["actor"].weights())
+        with self._profiler.stage("sync_sampler"):
+            self._phases.sync_sampler()
 
     def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
-        return self.sampler.generate(requests, stop_ids)
+        with self._profiler.stage("actor_generate"):
+            return self._phases.generate(requests, stop_ids)
 
     def export(self, folder: Path, file_bytes: int = BUCKET_BYTES) -> None:
-        tensors = self.engines["actor"].weights()
-        if dist.get_rank() == 0:
-            write_weights(tensors, folder, file_bytes)
-        else:
-            deque(tensors, maxlen=0)
+        self._profiler.stop()
+        with self._phases.training("actor") as residence:
+            tensors = residence.fetch("param").weights()
+            if dist.get_rank() == 0:
+                write_weights(tensors, folder, file_bytes)
+            else:
+                deque(tensors, maxlen=0)
 
     def close(self) -> None:
-        self.engines.clear()
+        self._profiler.stop()
+        self._phases.residences.clear()
         parallel_state.destroy_model_parallel()
-        dist.destroy_process_group()
+        if self._sampler is not None:
+            self._sampler.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()

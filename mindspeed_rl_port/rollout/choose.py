@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema import SamplingConfig
+from mindspeed_rl_port.config.generation import SamplingConfig
 
 
 def choose_tokens(log_probs: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
-from mindspeed_rl_port.config.schema import GenerateConfig
+from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.models.rotary import head_size
 from mindspeed_rl_port.rollout.cache import GroupCache, cached_attention

@@ -78,8 +78,7 @@ def test_a_file_as_mindspeed_rl_users_write_it(load, tmp_path):
     assert (config.ref, config.reward, config.rl.adv_estimator) == (None, None, "gae")
     assert (config.rl.mini_batch_size, config.max_prompt_tokens, config.max_sample_tokens) == (64, 1023, 3071)
     assert notices(config) == [
-        "No effect in this run: critic_config.save, infer_tensor_parallel_size, sampling_config.logprobs, "
-        "use_flash_attn."
+        "No effect in this run: critic_config.save, sampling_config.logprobs, use_flash_attn."
     ]
 
 
@@ -164,7 +163,7 @@ def test_byte_order_mark_and_crlf(load):
         ("actor_config.lora_target_modules=[linear_qkv]", "LoRA is not supported"),
         ("megatron_training.attention_dropout=0.1", "megatron_training.attention_dropout=0.1"),
         ("generate_config.backend=other", "generate_config.backend=other: should be 'auto'"),
-        ("profiler_config.integrated.profile=true", "the profiler is not supported"),
+        ("msprobe_config.msprobe=true", "msprobe is not supported"),
     ],
 )
 def test_a_bad_override_is_named(load, override, message):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from mindspeed_rl_port.config import algorithm_rules, engine_rules, layout_rules
+from mindspeed_rl_port.config import algorithm_rules, engine_rules, layout_rules, rollout_rules
 from mindspeed_rl_port.config.layout_rules import CHUNK, CP, EP, PP, TP
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules import notices, validate
@@ -12,6 +12,15 @@ DENSE = {"model": "qwen25_7b"}  # 28 layers, 28 heads, 4 KV heads
 MOE = {"model": "qwen3_30b_a3b", "sequence_parallel": True}  # 128 experts
 FULL = {"recompute_granularity": "full"}
 HYBRID = {"context_parallel_algo": "hybrid_cp_algo"}
+INFER_TP, INFER_EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
+
+
+def vllm(model, ranks, **keys):
+    return {"actor": model, "ranks": ranks, "generate_config": {"backend": "vllm", **keys}}
+
+
+def profiled(**keys):
+    return {"profiler_config": {"integrated": {"profile": True, **keys}}}
 
 
 def build(actor=(), rl=(), algorithm="grpo", ranks=None, **sections):
@@ -81,9 +90,24 @@ REFUSED = [
         {"rl": {"overlong_buffer_enable": True, "overlong_buffer": 8, "rollout_max_tokens": 64}},
     ),
     ("label-smoothing", {"algorithm": "dpo", "actor": {"dpo_loss_type": "ipo", "dpo_label_smoothing": 0.1}}),
+    ("ranks-fit-rollout", vllm(MOE, 4, **{INFER_TP: 2, INFER_EP: 4})),
+    ("ranks-fit-rollout", {"actor": {"device": "npu"}, "generate_config": {INFER_TP: 2}}),
+    ("rollout-pipeline", vllm(DENSE, 2, infer_pipeline_parallel_size=2)),
+    ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json")),
+    ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json", eplb_token_collects=True, **{INFER_EP: 2})),
+    ("sizes-divide-by-rollout-tp", vllm(DENSE, 8, **{INFER_TP: 8})),
+    ("sizes-divide-by-rollout-tp", vllm(DENSE, 14, **{INFER_TP: 14})),
+    ("experts-fill-rollout", vllm(DENSE, 2, **{INFER_EP: 2})),
+    ("experts-fill-rollout", vllm(MOE, 3, **{INFER_EP: 3})),
+    ("profile-is-not-empty", profiled(profile_step_start=2)),
+    ("profile-is-not-empty", profiled(profile_ranks=[0, 1])),
 ]
 
 ACCEPTED = [
+    vllm(MOE | {TP: 2, EP: 2}, 32, **{INFER_TP: 8, INFER_EP: 2}),  # more ranks than KV heads
+    {"actor": {"device": "cpu"}, "generate_config": {INFER_TP: 8}},
+    profiled(profile_step_start=5, profile_step_end=-1, profile_ranks=0),
+    profiled(profile=False, stage="anything"),
     {"actor": DENSE | {CP: 8, TP: 4, PP: 3, "micro_batch_size": 7, "global_batch_size": 5}, "ranks": 288},
     {"actor": DENSE | HYBRID | {CP: 6, "ulysses_degree_in_cp": 3, "attention_mask_type": "general"}},
     {"actor": DENSE | {PP: 4, CHUNK: 2, "num_layers": 32, "noop_layers": "0,1,30,31"}},
@@ -113,7 +137,7 @@ def test_accepted(settings):
 
 
 def test_every_rule_has_a_case():
-    modules = (algorithm_rules, engine_rules, layout_rules)
+    modules = (algorithm_rules, engine_rules, layout_rules, rollout_rules)
     tables = [table for module in modules for name, table in vars(module).items() if name.endswith("_RULES")]
     names = {rule.__name__.replace("_", "-") for table in tables for rule in table}
     assert names - {rule for rule, _ in REFUSED} == {"torchrun-launch"}
@@ -162,6 +186,7 @@ def test_under_torchrun(monkeypatch, settings, rules):
         ({"algorithm": "ppo", "rl": {"critic_warmup": 100}}, "the actor is not trained"),
         ({"rl": {"clip_ratio_high": 0.28}}, "No effect in this run: clip_ratio_high."),
         ({"actor": {"micro_batch_size": 1}, "rl": {"use_dynamic_bsz": True}}, "run: micro_batch_size."),
+        ({"actor": {"device": "cpu"}, "generate_config": {INFER_TP: 8}}, f"run: {INFER_TP}."),
         ({"algorithm": "sft"}, "No effect in this run: n_samples_per_prompt."),
     ],
 )

@@ -1,0 +1,36 @@
+"""The environment variables that `rl_config.runtime_env_path` gives every rank."""
+
+import re
+from pathlib import Path
+
+from mindspeed_rl_port.config.files import read_mapping
+from mindspeed_rl_port.config.schema import Config, RLConfig
+from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.errors import UserError
+
+# These follow from the config, the placement or the installed packages. A stale value breaks the run.
+_DERIVED = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ASCEND_RT)_VISIBLE_DEVICES|PYTHONPATH"
+    r"|VLLM_(VERSION|DP_\w+|USE_V1|ENABLE_V1_MULTIPROCESSING|NO_USAGE_STATS|HOST_IP|ASCEND_ENABLE_NZ)"
+)
+
+
+def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
+    """The variables to set, and a notice about those that are left out."""
+    named = config.rl.runtime_env_path
+    file, place = Path(named).expanduser(), f"rl_config.runtime_env_path={named}"
+    if not file.is_file():
+        if named == RLConfig.model_fields["runtime_env_path"].default:
+            return {}, []
+        raise UserError(f"{place} is not a file. Give a YAML file with `env_vars`, or remove the key.")
+    fields = read_mapping(file)
+    given = fields.get("env_vars") or {}
+    if fields.keys() - {"env_vars"} or not isinstance(given, dict):
+        raise UserError(f"{place} should hold only `env_vars:`, with `NAME: value` lines below it.")
+    for name, value in given.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name)) or isinstance(value, dict | list):
+            raise UserError(f"{place}: env_vars.{name} should be a variable's name with one value.")
+    stated = {name: show(value) for name, value in given.items() if value is not None}
+    derived = sorted(filter(_DERIVED.fullmatch, stated))
+    notices = [f"Left out of {named}, since the run derives them: {', '.join(derived)}."] if derived else []
+    return {name: value for name, value in stated.items() if name not in derived}, notices

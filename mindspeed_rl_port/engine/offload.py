@@ -1,0 +1,115 @@
+"""Which parts of an engine's training state are on the device: "param", "grad" and "optimizer"."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from mindspeed_rl_port.devices.memory import Parking, keep_activations_on_host
+from mindspeed_rl_port.engine.engine import Engine
+
+PARTS = ("param", "grad", "optimizer")
+SWAP_ELEMENTS = 2**26  # weights updated at once under swap_optimizer: 512 MiB of Adam's moments
+
+
+class Residence:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._parking = engine, Parking(engine.device.place)
+        self.has_gradient = False  # true between backward and step
+        if engine.role.swap_attention:
+            for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):
+                keep_activations_on_host(layer.self_attention)
+        self.swap_out()
+
+    def fetch(self, *parts: str) -> Engine:
+        for part in parts:
+            self._parking.fetch(self._tensors(part))
+        return self.engine
+
+    def park(self, *parts: str) -> None:
+        if "param" in parts and self.engine.role.overlap_param_gather:
+            # A forward pass starts each next bucket's gather early, so one may still be writing.
+            for module in self._replicas():
+                for group in module.bucket_groups + module.expert_parallel_bucket_groups:
+                    if group.param_gather_handle is not None:
+                        group.start_param_sync(force_sync=True)  # only waits
+        for part in parts:
+            self._parking.park(self._tensors(part), keep_values=part != "grad" or self.has_gradient)
+
+    def swap_out(self) -> None:
+        """Under swap_optimizer, the host is where the optimizer's state belongs."""
+        if self.engine.role.swap_optimizer:
+            self.park("optimizer")
+
+    def step(self, lr: float) -> float:
+        self.has_gradient = False
+        if not self.engine.role.swap_optimizer:
+            return self.fetch(*PARTS).step(lr)
+        self.fetch("param", "grad")
+        self._parking.fetch(self._masters())
+        with ExitStack() as patches:
+            for adam in self._adams():
+                patches.enter_context(
+                    patch.object(adam, "step", partial(self._step_in_slices, adam, adam.step))
+                )
+            norm = self.engine.step(lr)
+        self.swap_out()
+        return norm
+
+    def _step_in_slices(self, adam: torch.optim.Optimizer, step: Any) -> None:
+        """Only one slice's moments are on the device at a time."""
+        for group in list(adam.param_groups):
+            view = group
+            for weights in _slices(group["params"]):
+                view = group | {"params": weights}  # a copy, since fused Adams count steps in the group
+                self._parking.fetch(_moments(adam, weights))
+                with patch.object(adam, "param_groups", [view]):
+                    step()
+                self._parking.park(_moments(adam, weights))
+            group.update(view, params=group["params"])
+
+    def _tensors(self, part: str) -> Iterator[Tensor]:
+        if part == "param":
+            yield from (weight for chunk in self.engine.model.chunks for weight in chunk.parameters())
+        elif part == "grad":
+            for module in self._replicas():
+                yield from (buffer.grad_data for buffer in module.buffers + module.expert_parallel_buffers)
+        else:
+            yield from self._masters()
+            yield from (moment for adam in self._adams() for moment in _moments(adam, list(adam.state)))
+
+    def _masters(self) -> list[Tensor]:
+        """In fp32 there are none: the optimizer works on the model's own weights."""
+        own = {weight.untyped_storage() for weight in self._tensors("param")}
+        weights = (w for adam in self._adams() for group in adam.param_groups for w in group["params"])
+        return [weight for weight in weights if weight.untyped_storage() not in own]
+
+    def _replicas(self) -> Iterable[Any]:
+        return self.engine.modules if hasattr(self.engine, "optimizer") else ()
+
+    def _adams(self) -> list[torch.optim.Optimizer]:
+        if not hasattr(self.engine, "optimizer"):
+            return []
+        chain = getattr(self.engine.optimizer, "chained_optimizers", [self.engine.optimizer])
+        return [link.optimizer for link in chain if link.optimizer is not None]
+
+
+def _moments(adam: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:
+    values = (value for weight in weights for value in adam.state.get(weight, {}).values())
+    return [value for value in values if isinstance(value, Tensor) and value.dim()]
+
+
+def _slices(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    taken: list[Tensor] = []
+    size = 0
+    for weight in weights:
+        if taken and size + weight.numel() > SWAP_ELEMENTS:
+            yield taken
+            taken, size = [], 0
+        taken.append(weight)
+        size += weight.numel()
+    yield taken
