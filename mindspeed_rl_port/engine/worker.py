@@ -63,27 +63,29 @@ class Worker:
         sizes = parallel_sizes(role, source.config.num_hidden_layers)
         parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
 
-        self._sampler: Backend | None = None
+        self.sampler: Backend | None = None
         if with_vllm:
-            self._sampler = VllmEngine(sources["actor"].config, config, device)
+            self.sampler = VllmEngine(sources["actor"].config, config, device)
         elif samples:
-            self._sampler = Replica(sources["actor"], config.generate, self.device.place)
+            self.sampler = Replica(sources["actor"], config.generate, self.device.place)
         # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
         tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
 
-        engines = {
+        self._engines = {
             name: Engine(config, config.roles[name], source, self.device, trainable=name in TRAINED_ROLES)
             for name, source in sources.items()
         }
-        self._phases = Phases(config, engines, self._sampler, self.device)
+        self._phases = Phases(config, self._engines, self.sampler, self.device)
         self._profiler = Profiler(config, device, name, rank)
 
     @property
     def engines(self) -> dict[str, Engine]:
         """Every role, with its whole training state in place."""
         self._phases.leave_rollout()
-        return {name: residence.fetch(*PARTS) for name, residence in self._phases.residences.items()}
+        for residence in self._phases.residences.values():
+            residence.fetch(*PARTS)
+        return self._engines
 
     def seat(self) -> Seat:
         reports = (
@@ -126,19 +128,18 @@ class Worker:
             return self._phases.generate(requests, stop_ids)
 
     def export(self, folder: Path, file_bytes: int = BUCKET_BYTES) -> None:
-        self._profiler.stop()
-        with self._phases.training("actor") as residence:
-            tensors = residence.fetch("param").weights()
-            if dist.get_rank() == 0:
-                write_weights(tensors, folder, file_bytes)
-            else:
-                deque(tensors, maxlen=0)
+        tensors = self.engines["actor"].weights()
+        if dist.get_rank() == 0:
+            write_weights(tensors, folder, file_bytes)
+        else:
+            deque(tensors, maxlen=0)
 
     def close(self) -> None:
         self._profiler.stop()
+        self._engines.clear()
         self._phases.residences.clear()
         parallel_state.destroy_model_parallel()
-        if self._sampler is not None:
-            self._sampler.close()
+        if self.sampler is not None:
+            self.sampler.close()
         if dist.is_initialized():
             dist.destroy_process_group()

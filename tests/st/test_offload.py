@@ -48,7 +48,7 @@ class Watcher(Probe):
         super().__init__(config, sources, *others)
         self._role = next(iter(sources))
         self._log = f"{config.actor.save}/../{self._role}.jsonl"
-        self._engine = self._phases.residences[self._role].engine
+        self._engine = self._engines[self._role]
 
     def _note(self, call, **more):
         if dist.get_rank() == 0:
@@ -71,9 +71,9 @@ class Watcher(Probe):
         self._note("step")
         return norm
 
-    def export(self, folder):
+    def close(self):
         self.apply(self._role, lambda engine: self._note("apply"))
-        super().export(folder)
+        super().close()
 
 
 def trained(folder, generate=(), stage="ray_grpo", run=(), sections=(), **layout):
@@ -111,11 +111,12 @@ def test_offload_and_swap_leave_training_bit_identical(tmp_path, family, run, la
     layout = {"model": policy_folder(family=family), **layout}
     expected = trained(plain, run=run, **layout)
     assert trained(off, OFFLOAD, run=run, **layout) == expected
+    trained(swap, run=run | SWAP | {"train_iters": 1}, **layout)  # and through a checkpoint
     assert trained(swap, run=run | SWAP, **layout) == expected
 
     (whole,) = calls(plain, "apply")
     assert min(whole[part] for part in offload.PARTS) > 0
-    assert calls(off, "apply") == calls(swap, "apply") == [whole]
+    assert calls(off, "apply") == calls(swap, "apply")[1:] == [whole]
     assert calls(plain, "generate")[-1] == whole | {"call": "generate"}
     assert {row[part] for row in calls(off, "generate") for part in offload.PARTS} == {0}
     assert {row["optimizer"] for call in ("generate", "backward", "step") for row in calls(swap, call)} == {0}
