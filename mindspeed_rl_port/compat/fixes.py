@@ -1,6 +1,8 @@
-"""Fixes to megatron-core 0.16."""
+"""Fixes to megatron-core. Each holds for 0.16 and 0.21, unless it names one."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,11 +16,13 @@ from torch import Tensor, nn
 
 
 def patch_missing_transformer_engine() -> None:
-    """Without Transformer Engine, the router hits a NameError and MLA calls isinstance(x, None)."""
+    """Without Transformer Engine, the router hits a NameError (0.16) and MLA calls isinstance(x, None)."""
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
     if not isinstance(multi_latent_attention.TELinear, type):
         multi_latent_attention.HAVE_TE = False
+    if getattr(multi_latent_attention, "QuantizedTensor", object) is None:  # 0.21
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
     # Its stand-in for the fused gradient norm also waits for the device once per parameter.
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = _l2_norm
@@ -50,6 +54,18 @@ def allow_as_down_projection(linear: type[nn.Module]) -> None:
     multi_latent_attention.Linear = linear
 
 
+def keep_latent_attention_slots() -> None:
+    """0.21: with no query rank, MLA swaps in a linear that needs Transformer Engine and adds a norm."""
+    multi_latent_attention.QKNormConfigResolver = lambda config, slots: SimpleNamespace(
+        resolve=vars(slots).copy
+    )
+
+
+def mlp_slots(mlp_spec: Any) -> Any:
+    """0.16 describes an MLP by a ModuleSpec, and 0.21 by a partial."""
+    return mlp_spec.keywords["submodules"] if isinstance(mlp_spec, partial) else mlp_spec.submodules
+
+
 def mark_split_weights(split_tensors: Iterable[Tensor], model: nn.Module) -> None:
     """Set the flags that gradient reduction and the gradient norm go by.
 
@@ -66,7 +82,7 @@ def mark_split_weights(split_tensors: Iterable[Tensor], model: nn.Module) -> Non
 
 
 def allow_short_recompute_group(block: TransformerBlock) -> None:
-    """Uniform recompute indexes past the last layer when its group size does not divide the layers."""
+    """0.16: uniform recompute indexes past the last layer when its group size does not divide the layers."""
 
     def skip(hidden_states: Tensor, context: None, **unused: Any) -> tuple[Tensor, None]:
         return hidden_states, context

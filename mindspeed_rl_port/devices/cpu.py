@@ -136,6 +136,7 @@ def patch_for_cpu() -> None:
         (torch.cuda, "get_rng_state", lambda *args, **kwargs: torch.get_rng_state()),
         # Pipelines and the MoE dispatcher synchronise streams.
         (torch.cuda, "synchronize", lambda *args: None),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.cuda, "Stream", _NoStream),
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "stream", contextlib.nullcontext),

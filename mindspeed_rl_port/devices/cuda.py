@@ -123,12 +123,8 @@ def fused(role: RoleConfig) -> Fused:
         ) from error
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
 
-    class Norm(RMSNorm):  # type: ignore[misc]
-        # Its extra state is for fp8 only, and would add a key to checkpoints.
-        get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
-
     return Fused(
-        norm=Norm,
+        norm=RMSNorm,
         linears=(TEColumnParallelLinear, TERowParallelLinear),
         grouped_gemm=GroupedGemm() if role.moe_grouped_gemm else None,
     )

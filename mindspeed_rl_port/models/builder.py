@@ -65,6 +65,7 @@ def load_model(role: RoleConfig, source: Source, device: Device) -> Model:
 def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: Fused) -> list[PackedGPT]:
     """With no values in their weights yet."""
     fixes.patch_missing_transformer_engine()
+    fixes.keep_latent_attention_slots()
     fixes.allow_as_down_projection(ReplicatedLinear)
     config = megatron_config(role, hf)
     sizes = layers_per_chunk(role, hf.num_hidden_layers)
@@ -102,6 +103,7 @@ def _layer_spec(config: TransformerConfig, role: RoleConfig, hf: PreTrainedConfi
     spec = get_gpt_layer_local_spec(
         num_experts=config.num_moe_experts if has_experts else None,
         multi_latent_attention=config.multi_latent_attention,
+        moe_grouped_gemm=False,
         normalization="RMSNorm",
     )
     slots, attention = spec.submodules, spec.submodules.self_attention.submodules
@@ -113,7 +115,7 @@ def _layer_spec(config: TransformerConfig, role: RoleConfig, hf: PreTrainedConfi
     elif config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
     if has_experts:
-        slots.mlp.submodules.router = partial(
+        fixes.mlp_slots(slots.mlp).router = partial(
             Router,
             renormalise=hf.norm_topk_prob,
             per_sequence=role.seq_aux or role.moe_router_load_balancing_type == "seq_aux_loss",

@@ -19,9 +19,9 @@ class Router(TopKRouter):  # type: ignore[misc]
     packed: Packed
 
     def __init__(
-        self, config: TransformerConfig, pg_collection: Any, renormalise: bool, per_sequence: bool
+        self, config: TransformerConfig, renormalise: bool, per_sequence: bool, **others: Any
     ) -> None:
-        super().__init__(config, pg_collection)
+        super().__init__(config, **others)
         self.renormalise, self.per_sequence = renormalise, per_sequence
         if self.score_function == "sigmoid":
             self.selection_bias = nn.Buffer(torch.zeros(self.num_experts, dtype=torch.float32))
@@ -30,7 +30,7 @@ class Router(TopKRouter):  # type: ignore[misc]
         """A pre-hook of the whole layer, which recompute runs again with the right micro-batch."""
         self.packed = kwargs["packed_seq_params"]
 
-    def routing(self, logits: Tensor, padding_mask: None = None) -> tuple[Tensor, Tensor]:
+    def routing(self, logits: Tensor, **unused: Any) -> tuple[Tensor, Tensor]:
         logits = logits.flatten(0, 1)
         if self.score_function == "sigmoid":
             scores = logits.sigmoid()

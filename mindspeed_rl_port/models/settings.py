@@ -85,6 +85,7 @@ def _training(role: RoleConfig) -> dict[str, Any]:
         "bf16": role.bf16,
         "params_dtype": training_dtype(role),
         "pipeline_dtype": training_dtype(role),
+        "transformer_impl": "local",  # a device's fused operations go in after the model is built
         "perform_initialization": False,
         "sequence_parallel": role.sequence_parallel,
         "attention_dropout": 0.0,

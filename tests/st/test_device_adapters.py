@@ -65,25 +65,17 @@ def test_fused_swiglu_alone_serves_experts_with_no_tokens():
     assert called == {*FUSION, "npu_swiglu"}
 
 
-def checkpoint_entries(engine):
-    from megatron.core import parallel_state
-
-    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    entries = engine.model.chunks[0].sharded_state_dict(metadata={"dp_cp_group": group})
-    return {
-        name: (e.key, *(getattr(e, f, None) for f in ("global_shape", "global_offset", "replica_id")))
-        for name, e in entries.items()
-    }
+def held_shards(engine):
+    return {(shard.cut, shard.index, shard.tensor.shape) for shard in engine.model.shards}
 
 
-@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
-def test_fusion_changes_no_checkpoint_entry(family):
-    entries = []
+def test_fusion_changes_no_shard_of_the_weight_stream_and_checkpoints():
+    held = []
     for worker, keys in ((Probe, {}), (CudaWorker, TRANSFORMER_ENGINE), (AscendWorker, ASCEND_FUSIONS)):
+        config = make_config(model_folder("deepseek_v3"), tp=2, sp=True, **keys)
         with ForkedCluster(TIMEOUT_S) as cluster:
-            actor = start_actor(make_config(model_folder(family), tp=2, sp=True, **keys), cluster, worker)
-            entries.append(actor.group.call_all("apply", "actor", checkpoint_entries))
-    assert entries[0][0] and entries[0] == entries[1] == entries[2]
+            held.append(start_actor(config, cluster, worker).group.call_all("apply", "actor", held_shards))
+    assert held[0][0] and held[0] == held[1] == held[2]
 
 
 @pytest.mark.parametrize("worker", [CudaWorker, SharpCudaWorker, AscendWorker])

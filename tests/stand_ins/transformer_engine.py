@@ -3,7 +3,7 @@
 import importlib
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import torch
 from megatron.core import tensor_parallel
@@ -116,4 +116,5 @@ def install():
     pytorch = sys.modules["transformer_engine.pytorch"]
     pytorch.RMSNorm, pytorch.Linear = RMSNorm, Linear
     pytorch.cpp_extensions.general_grouped_gemm = general_grouped_gemm
+    pytorch.fp8.FP8GlobalStateManager = SimpleNamespace(quantization_state=SimpleNamespace(autocast_depth=0))
     importlib.reload(importlib.import_module("megatron.core.extensions.transformer_engine"))
