@@ -26,8 +26,9 @@ LARGEST_FLASH_HEAD = 256
 def why_absent() -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is not a CUDA build"
+    # Unlike is_available(), counting does not start the driver, which would miss the variables set below.
     return (
-        None if torch.cuda.is_available() else "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+        None if torch.cuda.device_count() else "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
     )
 
 

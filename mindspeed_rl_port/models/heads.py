@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from mindspeed_rl_port.models.packed import Packed
 
 CHUNK_LOGITS = 1 << 24  # elements alive at once, so 64 MiB in fp32
+ACCELERATOR_CHUNK_LOGITS = 1 << 27  # each chunk also costs a pass over the whole weight gradient
 MIN_CHUNK_ROWS = 256  # below this the matrix product is bound by reading the weight
 
 
 def _chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
     if len(weight) == 0:  # this rank's vocabulary is all padding
         return
-    size = max(CHUNK_LOGITS // len(weight), MIN_CHUNK_ROWS)
+    size = max((CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS) // len(weight), MIN_CHUNK_ROWS)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         yield rows, (hidden[rows] @ weight.T).float().div_(temperature)

@@ -7,7 +7,7 @@ import pytest
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
 from tests.device_cases import ASCEND_FUSIONS, LAYOUTS, TRANSFORMER_ENGINE, host_transfers, start_actor
-from tests.stand_ins.workers import AscendWorker, CudaWorker, SharpCudaWorker
+from tests.stand_ins.workers import AscendWorker, CpuBesideCudaLibraries, CudaWorker, SharpCudaWorker
 from tests.tiny import GROUPS, TIMEOUT_S, VOCAB, Probe, actor_source, make_config, model_folder
 
 pytestmark = pytest.mark.skipif(
@@ -63,6 +63,10 @@ def test_each_precision_takes_its_kernel_and_nothing_is_fused_unasked(worker, bf
 def test_fused_swiglu_alone_serves_experts_with_no_tokens():
     called = vendor_calls(AscendWorker, "deepseek_v3", use_fused_swiglu=True, micro_batch_size=1)
     assert called == {*FUSION, "npu_swiglu"}
+
+
+def test_a_cpu_run_takes_nothing_from_installed_cuda_libraries():
+    assert vendor_calls(CpuBesideCudaLibraries, "qwen3_moe") == set()
 
 
 def held_shards(engine):

@@ -4,6 +4,8 @@ import warnings
 from dataclasses import replace
 
 import torch
+from megatron.core import optimizer
+from megatron.core.transformer.moe import moe_utils
 
 from mindspeed_rl_port.devices import cuda, npu
 from mindspeed_rl_port.engine import worker
@@ -47,3 +49,17 @@ class AscendWorker(_Adapted):
         ascend.install(self.library)
         npu.MOST_BLOCKS = 3  # so that tiny batches are split too
         return {"kernel": npu.kernel(), "fused": npu.fused}
+
+
+class CpuBesideCudaLibraries(_Adapted):
+    """As if Megatron had found Transformer Engine's kernels, which take no CPU tensor."""
+
+    def install(self, role):
+        def refuse(*args, **kwargs):
+            raise RuntimeError("expected a CUDA tensor")
+
+        optimizer.USING_PYTORCH_OPTIMIZER = False
+        optimizer.Adam = moe_utils.te_general_gemm = refuse
+        for name in ("multi_tensor_applier", "l2_norm_impl", "multi_tensor_scale_impl"):
+            setattr(optimizer.clip_grads, name, refuse)
+        return {}

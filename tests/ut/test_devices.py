@@ -206,6 +206,7 @@ def test_keys_with_no_effect_on_the_device_are_named(kind, impl, idle):
     assert select.device_notices(config, kind) == expected
 
 
+@pytest.mark.slow
 def test_doctor_reports_versions_devices_and_kernels():
     program = "import sys; from mindspeed_rl_port.commands.doctor import main; sys.exit(main(sys.argv[1:]))"
     done = subprocess.run([sys.executable, "-c", program, "--device", "cpu"], capture_output=True, text=True)
