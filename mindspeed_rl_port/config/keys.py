@@ -24,29 +24,26 @@ SECTIONS = (
 _HINTS = {
     SHARED: """
         accumulate_allreduce_grads_in_fp32 algorithm attention_softmax_in_fp32 coc_fused_kernel coc_mode
-        coc_parallel_num distributed_backend do_sample enable_high_availability finetune
+        coc_parallel_num distributed_backend do_sample enable_high_availability
         full_shuffle_instruction_dataset gemm_gradient_accumulation_fusion initial_loss_scale
         is_instruction_dataset is_pairwise_dataset log_interval log_throughput lora_alpha lora_ckpt_filter
-        lora_fusion lora_r moe_alltoall_overlap_comm moe_grouped_gemm moe_permutation_async_comm
-        moe_token_dispatcher_type no_bias_dropout_fusion no_check_for_nan_in_loss_and_grad
-        no_gradient_accumulation_fusion no_load_optim no_load_rng no_masked_softmax_fusion no_save_optim
-        no_save_rng no_shared_storage npu_deterministic num_workers pad_to_multiple_of prompt_type_path
-        reuse_fp32_param save_interval shape_order tokenizer_not_use_fast tokenizer_padding_side
-        transformer_impl use_ascend_coc use_cp_send_recv_overlap use_flash_attn
-        use_fused_moe_token_permute_and_unpermute use_fused_ring_attention_update use_fused_rmsnorm
-        use_fused_rotary_pos_emb use_fused_swiglu use_kv_cache use_mcore_models use_tp_pp_dp_mapping""",
+        lora_fusion lora_r moe_alltoall_overlap_comm moe_permutation_async_comm moe_token_dispatcher_type
+        no_bias_dropout_fusion no_check_for_nan_in_loss_and_grad no_gradient_accumulation_fusion
+        no_load_rng no_masked_softmax_fusion no_save_rng no_shared_storage num_workers pad_to_multiple_of
+        reuse_fp32_param shape_order tokenizer_not_use_fast tokenizer_padding_side use_ascend_coc
+        use_cp_send_recv_overlap use_flash_attn use_fused_moe_token_permute_and_unpermute
+        use_fused_ring_attention_update use_kv_cache use_mcore_models use_tp_pp_dp_mapping""",
     "rl_config": """
         actor_image_embeds_dispatch_size actor_logprob_dispatch_size actor_rollout_dispatch_size
         actor_update_dispatch_size adv_dispatch_size advantage_whiten async_engine blocking
-        critic_update_dispatch_size critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size
-        guarantee_order hccl_buffersize kl_dispatch_size log_max_throughput max_parallel_calls max_tool_calls
-        max_tool_response_length max_total_response_length num_cpus_for_local_task
-        num_cpus_for_placement_group num_samples_per_step ref_dispatch_size require_max_age_all_finished
-        reward_dispatch_size swanlab_exp_name swanlab_mode swanlab_project swanlab_save_dir
-        tool_config_path tool_parser_format tool_response_truncate_side tp_split_expert
-        transfer_queue_data_shard_num transfer_queue_data_shard_port_base use_dp_batch_balance
-        vit_forward_micro_batch_size vit_resource.num_npus wandb_exp_name wandb_project wandb_save_dir
-        zmq_communication""",
+        critic_update_dispatch_size critic_value_dispatch_size data_strategy
+        dynamic_sampling_dispatch_size guarantee_order hccl_buffersize kl_dispatch_size log_max_throughput
+        max_parallel_calls max_tool_calls max_tool_response_length max_total_response_length
+        num_cpus_for_local_task num_cpus_for_placement_group num_samples_per_step ref_dispatch_size
+        require_max_age_all_finished reward_dispatch_size tool_config_path tool_parser_format
+        tool_response_truncate_side tp_split_expert transfer_queue_data_shard_num
+        transfer_queue_data_shard_port_base use_dp_batch_balance vit_forward_micro_batch_size
+        vit_resource.num_npus zmq_communication""",
     "generate_config": """
         ascend_scheduler_config_enabled data_parallel_size limit_mm_image_per_prompt limit_mm_video_per_prompt
         num_scheduler_steps sampling_config.detokenize sampling_config.logprobs tokenizer_name_or_path
@@ -73,9 +70,7 @@ _REFUSALS = {
         "mm_model": Refusal("multimodal training", ()),
         "optimizer": Refusal("an optimizer other than AdamW", ("adam", "adamw")),
         "pretrained_checkpoint": Refusal("a second source of weights beside `load`", ()),
-        "prompt_type": Refusal("a named prompt template", ("empty",)),
         "refer_model_iter": Refusal("choosing the reference's iteration", (1,)),
-        "resume": Refusal("this way to resume", ("auto", "never")),
         "skip_train": Refusal("skipping training"),
         "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
         "vocab_extra_ids": Refusal("adding tokens to the vocabulary", (0,)),
@@ -87,8 +82,6 @@ _REFUSALS = {
         "partial_rollout_max_split": Refusal("partial rollout", (1,)),
         "reuse_image_embeds": Refusal("multimodal training"),
         "share_backbone": Refusal("LoRA"),
-        "use_swanlab": Refusal("logging to SwanLab"),
-        "use_wandb": Refusal("logging to wandb"),
     },
     "generate_config": {},
     "profiler_config": {},

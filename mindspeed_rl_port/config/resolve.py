@@ -9,6 +9,7 @@ from mindspeed_rl_port.config.fields import Section
 from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
 from mindspeed_rl_port.config.profiling import ProfilerConfig
+from mindspeed_rl_port.config.saving import SavingSettings
 from mindspeed_rl_port.config.schema import (
     OFFLINE_ALGORITHMS,
     OFFLINE_SEQ_LENGTH,
@@ -172,14 +173,13 @@ class Resolver:
         role = self._role(name)
         run = {key: getattr(actor, key) for key in RunSettings.model_fields}
         differing = [key for key in run if self._states(section, key) and getattr(role, key) != run[key]]
-        if "save" in differing:
-            self.hints.append(f"{section}.save")
+        self.hints += [f"{section}.{key}" for key in differing if key in SavingSettings.model_fields]
         fail_on(
             [
                 f"{section}.{key}={show(getattr(role, key))}: the whole run has one {key}, "
                 f"now {show(run[key])}. Set it in {SHARED} only."
                 for key in differing
-                if key != "save"
+                if key not in SavingSettings.model_fields
             ]
         )
         load = role.load if self._states(section, "load") else default_load

@@ -27,7 +27,7 @@ from mindspeed_rl_port.config.fields import (
 )
 from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.inputs import DataSettings
-from mindspeed_rl_port.config.kernels import KernelSettings
+from mindspeed_rl_port.config.kernels import DeviceSettings, KernelSettings
 from mindspeed_rl_port.config.profiling import ProfilerConfig
 from mindspeed_rl_port.config.saving import SavingSettings
 from mindspeed_rl_port.config.trackers import TrackerSettings
@@ -76,7 +76,7 @@ class BatchLimits(NamedTuple):
     max_sequences: int | None
 
 
-class RunSettings(SavingSettings, DataSettings):
+class RunSettings(SavingSettings, DataSettings, DeviceSettings):
     """Keys that hold for the whole run. Every role carries the actor's values."""
 
     global_batch_size: Size = 32

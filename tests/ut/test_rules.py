@@ -104,6 +104,7 @@ REFUSED = [
 ]
 
 ACCEPTED = [
+    {"algorithm": "ppo", "critic_config": {"finetune": False, "save_interval": 7}},
     vllm(MOE | {TP: 2, EP: 2}, 32, **{INFER_TP: 8, INFER_EP: 2}),  # more ranks than KV heads
     {"actor": {"device": "cpu"}, "generate_config": {INFER_TP: 8}},
     profiled(profile_step_start=5, profile_step_end=-1, profile_ranks=0),
