@@ -1,13 +1,29 @@
 # Each target creates the environment that it needs, from the pins in requirements/.
 PYTHON ?= python3
 
-.PHONY: demo test lint dev-env
+PYTHON312 ?= python3.12
+
+.PHONY: demo test lint dev-env test-slow test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
 
 test: dev-env
-	. .venv-dev/bin/activate && python -m pytest
+	. .venv-dev/bin/activate && python -m pytest --numprocesses 2
+
+test-slow: dev-env
+	. .venv-dev/bin/activate && python -m pytest -m slow
+
+random-layouts random-kills: random-%: dev-env
+	. .venv-dev/bin/activate && python -m tests.random_$*
+
+# These two use the active environment, since its torch must suit the device.
+test-gpu test-npu: test-%:
+	$(PYTHON) -m mindspeed_rl_port doctor --device $(subst gpu,cuda,$*)
+	$(PYTHON) -m pytest -m $* -rs tests/st
+
+test-megatron-0.21: .venv-megatron-0.21/.ready
+	. .venv-megatron-0.21/bin/activate && python -m pytest --numprocesses 2
 
 lint: dev-env
 	.venv-dev/bin/ruff check .
@@ -25,5 +41,12 @@ dev-env: .venv-dev/.ready
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --constraint requirements/demo.txt torch
 	$(@D)/bin/python -m pip install --quiet --requirement requirements/$*.txt
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+.venv-megatron-0.21/.ready: requirements/demo.txt requirements/dev.txt requirements/megatron-0.21.txt
+	$(PYTHON312) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/dev.txt
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/megatron-0.21.txt
 	$(@D)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@

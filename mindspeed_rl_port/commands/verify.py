@@ -13,6 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from mindspeed_rl_port.cluster.discover import cluster_accelerators
 from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.architecture import hf_config_from_block
@@ -44,10 +45,11 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
     validate(config, {"actor": fields}, require_inputs=False)
     with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:
         if tiny:
-            device = "cpu" if config.actor.device == "cpu" else choose_device("auto")
+            device = "cpu" if config.actor.device == "cpu" else choose_device("auto", cluster_accelerators)
             role, source = _tiny_model(config.actor, fields, Path(folder))
         else:
-            role, source = _real_model(config.actor, fields, device := choose_device(config.actor.device))
+            device = choose_device(config.actor.device, cluster_accelerators)
+            role, source = _real_model(config.actor, fields, device)
         print(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "

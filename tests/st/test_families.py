@@ -45,6 +45,11 @@ def tensors_in(folder):
     return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
 
 
+def imported_and_exported(tmp_path, folder, **sizes):
+    record(run_config(tmp_path, "sft", model=folder, run={"train_iters": 0}, **sizes))
+    return tmp_path / "run" / "hf"
+
+
 def assert_identical(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
@@ -126,18 +131,16 @@ def test_grpo_end_to_end(tmp_path, family):
         ),
     ],
 )
-def test_import_then_export_is_bit_identical(tmp_path, family, sizes, published_name):
+def test_import_then_export_is_bit_identical(tmp_path, monkeypatch, family, sizes, published_name):
+    monkeypatch.setattr("mindspeed_rl_port.trainers.export.BUCKET_BYTES", 20_000)
     folder = model_folder(family, tie_word_embeddings=family == "llama")
-    with running_actor(make_config(folder, sp=True, **sizes)) as actor:
-        actor.group.call_all("export", tmp_path, 20_000)
-    exported = tensors_in(tmp_path)
-    assert published_name in exported
-    assert_identical(exported, tensors_in(folder))
-    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    assert index == {name: file.name for file in tmp_path.glob("*.safetensors") for name in load_file(file)}
-    shutil.copy(folder / "config.json", tmp_path)
+    target = imported_and_exported(tmp_path, folder, sp=True, **sizes)
+    assert published_name in tensors_in(target)
+    assert_identical(tensors_in(target), tensors_in(folder))
+    index = json.loads((target / "model.safetensors.index.json").read_text())["weight_map"]
+    assert index == {name: file.name for file in target.glob("*.safetensors") for name in load_file(file)}
     ids = torch.arange(20)[None]
-    assert torch.equal(language_model(tmp_path)(ids).logits, language_model(folder)(ids).logits)
+    assert torch.equal(language_model(target)(ids).logits, language_model(folder)(ids).logits)
 
 
 def test_block_fp8_weights_are_read_as_bf16(tmp_path):
@@ -159,9 +162,7 @@ def test_block_fp8_weights_are_read_as_bf16(tmp_path):
     (folder / "config.json").write_text(
         json.dumps(json.loads((folder / "config.json").read_text()) | quantization)
     )
-    with running_actor(make_config(folder, tp=2, sp=True)) as actor:
-        actor.group.call_all("export", tmp_path)
-    assert_identical(tensors_in(tmp_path), expected)
+    assert_identical(tensors_in(imported_and_exported(tmp_path, folder, tp=2, sp=True)), expected)
 
 
 def plain_balance_loss(router_logits, top_k):
