@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.config.schema import RLConfig
@@ -72,7 +73,7 @@ class _Transfers(TorchDispatchMode):
     def counting(self, name, function):
         def counted(*args, **kwargs):
             if "stand_ins" not in sys._getframe(1).f_code.co_filename:
-                self.counts[name] += 1
+                self.counts[name] += max(sum(map(torch.is_tensor, tree_leaves(args))), 1)
             return function(*args, **kwargs)
 
         return counted
