@@ -62,10 +62,10 @@ def find(name: str, folders: Sequence[Path], what: str) -> Path:
 
 
 def _file_name(folder: Path, name: str) -> str:
-    if name.endswith((".yaml", ".yml")):
+    if name.lower().endswith((".yaml", ".yml")):
         return name
-    only_short = (folder / f"{name}.yml").is_file() and not (folder / f"{name}.yaml").is_file()
-    return f"{name}.yml" if only_short else f"{name}.yaml"
+    names = [f"{name}.{suffix}" for suffix in ("yaml", "yml", "YAML", "YML")]
+    return next((file for file in names if (folder / file).is_file()), names[0])
 
 
 def read_mapping(file: Path) -> dict[str, Any]:

@@ -40,13 +40,17 @@ def read_text(file: Path) -> str:
 def parse(text: str, name: str) -> Any:
     """Raises yaml.YAMLError or ValueError."""
     text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
-    text = re.sub(r"(?m)^[ \xa0\u3000]+", lambda indent: " " * len(indent[0]), text)  # as web pages paste it
+    # Text pasted from a web page has no-break spaces in its indents and after its keys.
+    text = re.sub(r"(?m)^[-\xa0 ]*([\w-]+:\xa0)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
         documents = _documents(text, name)
-    except yaml.scanner.ScannerError:
+    except yaml.scanner.ScannerError as error:
         # Tabs mean what they look like, unless other lines are indented with spaces.
-        if "\t" not in text or all(re.search(rf"(?m)^[ \t]*{mark}[ \t]*[^\s#]", text) for mark in "\t "):
+        if "\t" not in text:
             raise
+        indents = "".join(re.findall(r"(?m)^[ \t]+(?=[^\s#])", text))
+        if " " in indents and "\t" in indents:
+            raise ValueError(f"{error}\nIt is indented with both tabs and spaces. Use spaces only.") from None
         documents = _documents(text.replace("\t", " "), name)
     if len(documents) > 1:
         raise ValueError("it holds several documents. Remove the `---` between them.")

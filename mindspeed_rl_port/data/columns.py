@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from functools import lru_cache
@@ -206,7 +207,16 @@ def _text(value: Any, column: str) -> str:
 
 
 def _spreadsheet_label(text: str, may_have_decimal_comma: bool) -> str:
+    """A number as a spreadsheet or a data frame spells it becomes what JSON's number would give."""
     text = text.strip()
+    if re.fullmatch(r"[-\uff0d]?\d+([.\uff0e]\d+)?", text):  # perhaps in full-width digits
+        text = unicodedata.normalize("NFKC", text)
+    if scientific := re.fullmatch(r"-?\d(?:\.(\d+))?[eE]([-+]\d{2,3})", text):
+        if int(scientific[2]) > max(10, len(scientific[1] or "")):  # where Excel starts to round
+            raise UserError(
+                f"the label '{text}' may have lost digits when it was saved. Write it out in full."
+            )
+        return _text(Decimal(text), "")
     if may_have_decimal_comma and re.fullmatch(r"-?\d+(\.\d{3})*,\d+", text):
         raise UserError(
             f"in a file with semicolons, the comma in the label '{text}' may be a decimal point. "

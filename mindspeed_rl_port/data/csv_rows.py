@@ -26,7 +26,8 @@ def read_csv(path: Path, note: Note, known: Collection[str]) -> Iterator[tuple[s
         if not top:
             return
         start, delimiter = _find_header(top, known)
-        padded = all(re.search(rf"\{delimiter}(?! )", line) is None for line in top[start : start + 2])
+        spaced = [f"{delimiter} " in line for line in top[start + 1 :] if delimiter in line]
+        padded = not re.search(rf"\{delimiter}(?! )", top[start]) and 2 * sum(spaced) > len(spaced)
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
         if delimiter == "\t" and _quotes_are_text(_records(file, path, start, dialect)):
             dialect["quoting"] = csv.QUOTE_NONE

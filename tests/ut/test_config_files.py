@@ -24,7 +24,7 @@ UNTIDY = {
     "gbk comment": "# 学习率\n".encode("gbk") + CLEAN.encode(),
     "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").encode(),
     "trailing tabs": CLEAN.replace("\n", " \t\n\t\n").encode(),
-    "pasted": CLEAN.replace("  ", "\xa0\xa0").encode(),
+    "pasted": CLEAN.replace(" ", "\xa0").encode(),
     "markers": f"# @author A N Other\n---\n{CLEAN}---\n".encode(),
     "numbers": CLEAN.replace("123", "0123").replace("1.0e-6", "1E-6").replace('"', "").encode(),
     "aliases": CLEAN.replace("  seed: 123", "  <<: &a {seed: 123}").encode() + b"actor_config: *a",
@@ -67,7 +67,7 @@ REFUSED = {
     "large": ("#" * 300_000, "limit of 256 KiB"),
     "twice": ("actor_config:\n  min_lr: 0\n  min-lr: 1", "(?s)duplicate key min-lr.*line 3"),
     "two documents": (f"{CLEAN}---\n{CLEAN}", "several documents"),
-    "mixed indents": (CLEAN.replace("  seed", "\tseed"), "line 4"),
+    "mixed indents": (CLEAN.replace("  seed", "\tseed"), "(?s)line 4.*both tabs and spaces"),
     "gbk value": (CLEAN.encode("gbk"), "(?s)not UTF-8.*line 2"),
     "a list": ("- a", "should hold `key: value`"),
 }

@@ -70,6 +70,8 @@ UNTIDY = {
     + " ,\n\n",
     "index.csv": table(header=("", "question", "answer", ""), rows=[(1, *row) for row in CLEAN]),
     "floats.csv": table().replace(",7", ",7.0"),
+    "exponents.csv": table().replace(",0.1", ",1e-01").replace(",7", ",7.00E+00"),
+    "full-width.csv": table().replace(",7", ",\uff17"),
     "joined.csv": "\ufeff" + table(rows=CLEAN[:1]) + "\ufeff" + table(rows=CLEAN[1:]),
     "padded.csv": table(header=("answer", "question"), rows=[r[::-1] for r in CLEAN])
     .replace("r,", "r, ")
@@ -119,6 +121,7 @@ BROKEN = {
     "twice.csv": ("question,answer,answer\nq,1,2\n", "two columns are called 'answer'"),
     "two-cases.csv": ("question,Answer,ANSWER\nq,1,2\n", "line 2: 'Answer' and 'ANSWER' could both"),
     "comma.csv": ("question;answer\nq;1,5\n", "line 2: .* '1,5' may be a decimal point"),
+    "rounded.csv": ("question,answer\nq,1.23457E+11\n", "line 2: .* may have lost digits"),
     "code.csv": (table(rows=[("[{'role': open('x', 'w')}]", 1)]), "line 2: .* is not whole JSON"),
     "one-bad-byte.csv": (table().encode() + b"\xe9,1\n", "line 6: the text is not UTF-8"),
     "cut.json": (json.dumps(ROWS)[:-1], "broken JSON"),
