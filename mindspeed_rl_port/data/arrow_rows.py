@@ -33,8 +33,10 @@ def read_arrow(path: Path, kind: str) -> Iterator[tuple[str, Any]]:
                     for record in _widened(batch).to_pylist():
                         number += 1
                         yield f"row {number}", record
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UserError(f"{path} is not a whole {kind} file ({error}). Copy or download it again.") from None
+    # A damaged length asks for an impossible amount of memory.
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, MemoryError) as error:
+        cause = str(error) or "it claims an impossible size"
+        raise UserError(f"{path} is not a whole {kind} file ({cause}). Copy or download it again.") from None
 
 
 def _batches(file: IO[bytes], kind: str) -> Iterator[Any]:

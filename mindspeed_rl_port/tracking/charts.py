@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mindspeed_rl_port.tracking.history import Curve, Point
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 388, 8, 176  # of the plot, in an SVG of 400 by 200
+LEFT, RIGHT, TOP, BOTTOM = 56, 384, 8, 176  # of the plot, in an SVG of 400 by 200
 MOST_DOTS = 40
 
 
@@ -15,7 +15,7 @@ def number(value: float) -> str:
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(unit, 1e4) <= size < 1e12:
             return f"{value / unit:.4g}{suffix}"
-    return f"{value:.4g}"
+    return f"{value:.4g}".replace("e-0", "e-")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Chart:
         points = [point for curve in curves.values() for point in curve.points]
         low, high = min((p.low for p in points), default=0), max((p.high for p in points), default=0)
         if high - low <= 1e-3 * abs(high) or high - low < 1e-30:  # a constant, give or take rounding
-            margin = max(abs(high) / 100, 1e-30) if high else 1
+            margin = max(abs(high) / 10, 1e-30) if high else 1
             low, high = low - margin, high + margin
         step = _round_step(high / 4 - low / 4)
         levels = [step * i for i in range(math.floor(low / step), math.ceil(high / step) + 1)]

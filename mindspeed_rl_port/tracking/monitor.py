@@ -15,6 +15,7 @@ from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service
 
 SECONDS_BETWEEN_PAGES = 5
+SHARE_OF_TIME = 0.01  # the most that writing them may take, as on a slow shared disk
 
 
 class Monitor:
@@ -41,9 +42,9 @@ class Monitor:
         for warning in self._report.add(iteration, metrics):
             self._note(f"Warning: {warning}")
         self._send(iteration, metrics)
-        if time.monotonic() >= self._next_page:
+        if (start := time.monotonic()) >= self._next_page:
             self._attempt("write report.html", self._report.write)
-            self._next_page = time.monotonic() + SECONDS_BETWEEN_PAGES
+            self._next_page = start + max(SECONDS_BETWEEN_PAGES, (time.monotonic() - start) / SHARE_OF_TIME)
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 import yaml
 
+from mindspeed_rl_port.config.files import read_mapping
 from mindspeed_rl_port.config.keys import KNOWN
 from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.rules import validate
@@ -20,6 +21,7 @@ from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.errors import UserError
 from tests.tiny_tokenizer import save_tiny_tokenizer
 from tests.ut.test_config_files import CLEAN
+from tests.ut.test_config_files import UNTIDY as UNTIDY_YAML
 from tests.ut.test_data_files import UNTIDY, arrow, read, save, table
 
 SCALE = int(os.environ.get("MSRL_FUZZ", "1"))
@@ -153,6 +155,11 @@ def test_odd_rows_and_templates(tmp_path, tokenizer):
         load(tokenizer, path, algorithm, prompt_type=prompt_type, prompt_type_path=str(templates))
 
     outcomes(1000, attempt)
+
+
+def test_damaged_yaml(tmp_path):
+    texts = [*UNTIDY_YAML.values()]
+    outcomes(1000, lambda draw: read_mapping(save(tmp_path / "a.yaml", damaged(draw, draw.choice(texts)))))
 
 
 def test_damaged_config_files(tmp_path):
