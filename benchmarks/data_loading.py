@@ -37,8 +37,9 @@ def measure(file: Path, tokenizer_name: str) -> str:
     seconds = time.process_time() - start
     extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     return (
-        f"{len(train):>9,} rows  {file.stat().st_size / 2**20:4.0f} MiB file  {len(train[0].ids)} tokens in the first  "
-        f"{seconds:6.1f} CPU s  {seconds / len(train) * 1e6:4.0f} us a row  {extra / 2**20:4.0f} MiB extra at peak"
+        f"{len(train):>9,} rows  {file.stat().st_size / 2**20:4.0f} MiB file  "
+        f"{len(train[0].ids)} tokens in the first  {seconds:6.1f} CPU s  "
+        f"{seconds / len(train) * 1e6:4.0f} us a row  {extra / 2**20:4.0f} MiB extra at peak"
     )
 
 
