@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, file_store, import_path
 from mindspeed_rl_port.cluster.ray_placement import ACCELERATORS, Slot, reserve, share
-from mindspeed_rl_port.cluster.ray_session import RaySession
+from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession
 from mindspeed_rl_port.cluster.remote import Failure, Rank, RemoteGroup
 from mindspeed_rl_port.errors import RunError
 
@@ -22,8 +22,9 @@ DEVICE_SHARE = 0.1  # only Ray's bookkeeping: up to ten groups fit on a device, 
 
 
 class RayRank(Rank):
-    def __init__(self, rank: int, device: str, working_directory: str) -> None:
+    def __init__(self, rank: int, device: str, working_directory: str, address: str) -> None:
         super().__init__(rank)
+        os.environ.setdefault("VLLM_HOST_IP", address)
         if os.path.isdir(working_directory):  # another node may lack it, and absolute paths still work
             os.chdir(working_directory)
         if device in ACCELERATORS:
@@ -43,10 +44,17 @@ class RayGroup(RemoteGroup):
     """Uses the slots in `shared` first, and reserves what more it needs."""
 
     def __init__(
-        self, session: RaySession, device: str, factory: Factory, size: int, shared: Sequence[Slot] = ()
+        self,
+        session: RaySession,
+        device: str,
+        factory: Factory,
+        size: int,
+        shared: Sequence[Slot] = (),
+        needs: RankNeeds | None = None,
     ) -> None:
         self._session = session
         self._device = device
+        self._needs = needs or RankNeeds()
         self.slots = list(shared[:size])
         self._actors: list[Any] = []
         self._replies: dict[int, Future[bytes]] = {}
@@ -55,14 +63,22 @@ class RayGroup(RemoteGroup):
     def _start_ranks(self, cleanup: ExitStack) -> str:
         self.slots = share(self.slots, cleanup)
         if len(self.slots) < self.size:
-            self.slots += reserve(self._session, self._device, self.size - len(self.slots), cleanup)
+            self.slots += reserve(
+                self._session,
+                self._device,
+                self.size - len(self.slots),
+                cleanup,
+                together=self._needs.together,
+            )
         known = {node["NodeID"]: node for node in ray.nodes()}
         nodes = [known[slot.node_id] for slot in self.slots]
         all_here = {slot.node_id for slot in self.slots} == {ray.get_runtime_context().get_node_id()}
+        # Several nodes that are all on loopback are one machine too.
+        all_here |= {node["NodeManagerAddress"] for node in nodes} <= {"127.0.0.1", "::1"}
         store = cleanup.enter_context(file_store()) if all_here else None
         cleanup.callback(self._end_ranks)
         for rank in range(self.size):
-            self._actors.append(self._start_rank(rank, self._environment(rank, nodes)))
+            self._actors.append(self._start_rank(rank, self._environment(rank, nodes), nodes[rank]))
         return store or self._tcp_store(nodes[0]["NodeManagerAddress"])
 
     def _environment(self, rank: int, nodes: list[dict[str, Any]]) -> dict[str, str]:
@@ -74,10 +90,11 @@ class RayGroup(RemoteGroup):
             **(LOOPBACK_ENVIRONMENT if one_machine else {}),
             "PYTHONPATH": import_path(),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
+            **self._needs.environment,
             "LOCAL_RANK": str(neighbours.index(rank)),
         }
 
-    def _start_rank(self, rank: int, variables: dict[str, str]) -> Any:
+    def _start_rank(self, rank: int, variables: dict[str, str], node: dict[str, Any]) -> Any:
         slot = self.slots[rank]
         resources = {ACCELERATORS[self._device][0]: DEVICE_SHARE} if self._device in ACCELERATORS else {}
         actor = ray.remote(RayRank).options(
@@ -87,7 +104,7 @@ class RayGroup(RemoteGroup):
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.reservation.group, slot.bundle),
             runtime_env={"env_vars": variables},
         )
-        return actor.remote(rank, self._device, os.getcwd())
+        return actor.remote(rank, self._device, os.getcwd(), node["NodeManagerAddress"])
 
     def _tcp_store(self, host: str) -> str:
         try:

@@ -1,5 +1,7 @@
 """Devices reserved on a Ray cluster, which several groups may share."""
 
+import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from mindspeed_rl_port.errors import UserError
 
 # Ray's name for each device, and the variable in which it lists those that a process may use.
 ACCELERATORS = {"cuda": ("GPU", "CUDA_VISIBLE_DEVICES"), "npu": ("NPU", "ASCEND_RT_VISIBLE_DEVICES")}
+FIRST_NEWS_S, NEWS_INTERVAL_S = 10, 30
 
 
 @dataclass
@@ -41,20 +44,29 @@ class Slot:
 
 
 def reserve(
-    session: RaySession, device: str, count: int, cleanup: ExitStack, on_this_node: bool = False
+    session: RaySession,
+    device: str,
+    count: int,
+    cleanup: ExitStack,
+    on_this_node: bool = False,
+    together: int = 1,
 ) -> list[Slot]:
-    """Slots on as few nodes as possible, those of a node side by side. They are held until cleanup."""
+    """Slots on as few nodes as possible, those of a node side by side. They are held until cleanup.
+
+    Each run of `together` slots is on one node.
+    """
     needs = {"CPU": session.cpus_per_rank}
     if device in ACCELERATORS:
         needs[ACCELERATORS[device][0]] = 1
-    bundle = {**needs, f"node:{ray.util.get_node_ip_address()}": 0.001} if on_this_node else needs
-    reservation = Reservation(ray.util.placement_group([bundle] * count, strategy="PACK"))
-    reservation.hold(cleanup)
-    if not reservation.group.wait(session.resource_wait_s):
-        raise UserError(_shortage(needs, count, session.resource_wait_s))
-    nodes = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
-    slots = [Slot(reservation, index, nodes[index]) for index in range(count)]
-    return sorted(slots, key=lambda slot: (slot.node_id, slot.bundle))
+    request = _Request(needs, count, min(together, count), session.resource_wait_s)
+    if on_this_node:
+        wanted = [ray.get_runtime_context().get_node_id()] * count
+    else:
+        wanted = _choose_nodes(request) if request.together > 1 else []
+    labels = [{"ray.io/node-id": node} for node in wanted] or None
+    reservation, nodes = request.place([1] * count, cleanup, labels)
+    slots = [Slot(reservation, index, node) for index, node in enumerate(nodes)]
+    return slots if wanted else sorted(slots, key=lambda slot: (slot.node_id, slot.bundle))
 
 
 def share(slots: Sequence[Slot], cleanup: ExitStack) -> list[Slot]:
@@ -64,14 +76,56 @@ def share(slots: Sequence[Slot], cleanup: ExitStack) -> list[Slot]:
     return list(slots)
 
 
-def _shortage(needs: dict[str, float], count: int, waited_s: float) -> str:
-    free, total = ray.available_resources(), ray.cluster_resources()
-    short = [name for name in needs if free.get(name, 0) < needs[name] * count] or list(needs)
-    amounts = "; ".join(
-        f"{needs[name] * count:g} {name} needed, {free.get(name, 0):g} of {total.get(name, 0):g} free"
-        for name in short
-    )
-    return (
-        f"Ray found no room for {count} more rank(s) in {waited_s:g} s: {amounts}. "
-        "Lower `num_npus` in `rl_config.actor_resource` or another role's resource, or add nodes."
-    )
+@dataclass(frozen=True)
+class _Request:
+    needs: dict[str, float]  # of one rank
+    count: int
+    together: int
+    patience_s: float
+
+    def place(
+        self, ranks_per_bundle: Sequence[int], cleanup: ExitStack, labels: list[dict[str, str]] | None = None
+    ) -> tuple[Reservation, list[str]]:
+        """Waits for room, and returns each bundle's node."""
+        bundles = [{name: each * ranks for name, each in self.needs.items()} for ranks in ranks_per_bundle]
+        reservation = Reservation(ray.util.placement_group(bundles, "PACK", bundle_label_selector=labels))
+        reservation.hold(cleanup)
+        deadline = time.monotonic() + self.patience_s
+        pause = min(FIRST_NEWS_S, self.patience_s / 2)
+        while not reservation.group.wait(pause):
+            if (left := deadline - time.monotonic()) < 1:
+                raise UserError(
+                    f"Ray found no room for {self.count} more rank(s) in {self.patience_s:g} s: "
+                    f"{self._shortage()}. Add nodes, or lower `num_npus` in `rl_config.actor_resource` or "
+                    f"another role's resource{', or the tensor-parallel size' * (self.together > 1)}."
+                )
+            print(f"Waiting {left:.0f} s more for Ray: {self._shortage()}.", file=sys.stderr, flush=True)
+            pause = min(NEWS_INTERVAL_S, left)
+        nodes = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
+        return reservation, [nodes[index] for index in range(len(bundles))]
+
+    def _shortage(self) -> str:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        needed = {name: each * self.count for name, each in self.needs.items()}
+        short = [name for name in needed if free.get(name, 0) < needed[name]] or list(needed)
+        amounts = "; ".join(
+            f"{needed[name]:g} {name} needed, {free.get(name, 0):g} of {total.get(name, 0):g} free"
+            for name in short
+        )
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        grouping = f", and tensor parallelism needs {self.together} ranks on one node" * (self.together > 1)
+        return f"{amounts} on {nodes} node(s){grouping}"
+
+
+def _choose_nodes(request: _Request) -> list[str]:
+    """Each rank's node, found by reserving whole blocks for a moment.
+
+    The blocks cannot be kept: Ray would put all ranks that take a share of a device on a block's first one.
+    """
+    whole, rest = divmod(request.count, request.together)
+    sizes = [request.together] * whole + [rest] * (rest > 0)
+    with ExitStack() as moment:
+        _, nodes = request.place(sizes, moment)
+    # The last block may be short, so its node comes last.
+    blocks = sorted(zip(nodes, sizes, strict=True), key=lambda block: (block[0] == nodes[-1], block[0]))
+    return [node for node, size in blocks for _ in range(size)]

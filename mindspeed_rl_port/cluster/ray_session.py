@@ -1,6 +1,7 @@
 """Join a running Ray cluster, or start a private one that stays on loopback."""
 
 import logging
+import math
 import os
 import secrets
 import signal
@@ -10,13 +11,15 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from mindspeed_rl_port.cluster.group import environment
+from mindspeed_rl_port.config.runtime_env import runtime_environment
+from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import UserError
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only batches and results pass through it
@@ -31,6 +34,22 @@ class RaySession:
     cpus_per_rank: float
     resource_wait_s: float
     worker_environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RankNeeds:
+    """What a run asks of Ray beyond a device for each rank."""
+
+    together: int = 1  # each run of this many ranks is on one node
+    environment: dict[str, str] = field(default_factory=dict)  # set before a rank's process starts
+
+
+def rank_needs(config: Config) -> RankNeeds:
+    """Roles may share devices, so every tensor-parallel size counts for every group."""
+    sizes = [role.tensor_model_parallel_size for role in config.roles.values()]
+    if config.on_policy and config.generate.backend == "vllm":
+        sizes.append(config.generate.infer_tensor_parallel_size)
+    return RankNeeds(math.lcm(*sizes), runtime_environment(config)[0])
 
 
 @contextmanager
@@ -83,7 +102,8 @@ def _join(address: str, cleanup: ExitStack) -> RaySession:
     return RaySession(cpus_per_rank=1, resource_wait_s=120, worker_environment={})
 
 
-def _start_private(cleanup: ExitStack) -> RaySession:
+def private_environment(cleanup: ExitStack) -> dict[str, str]:
+    """Under it Ray's processes stay on this machine. Their HOME is a folder that lasts until cleanup."""
     root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_ROOT else "/tmp"
     folder = cleanup.enter_context(
         tempfile.TemporaryDirectory(prefix="msrl-", dir=root, ignore_cleanup_errors=True)
@@ -91,8 +111,7 @@ def _start_private(cleanup: ExitStack) -> RaySession:
     # Unless this file is in its home, Ray asks the cloud metadata addresses which cloud it runs on,
     # even with usage statistics off. So Ray's own processes get a home that has it.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-    real_home = os.path.expanduser("~")
-    variables = {
+    return {
         "HOME": folder,
         "PYTHONUSERBASE": site.getuserbase(),
         LOOPBACK_SWITCH: "0",
@@ -102,13 +121,17 @@ def _start_private(cleanup: ExitStack) -> RaySession:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
+
+
+def _start_private(cleanup: ExitStack) -> RaySession:
+    real_home, variables = os.path.expanduser("~"), private_environment(cleanup)
     with environment(variables):
         _connect(
             cleanup,
             address="local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
-            _temp_dir=folder,
+            _temp_dir=variables["HOME"],
         )
     # Nobody else uses this cluster, so ranks may outnumber its cores, and waiting frees no device.
     return RaySession(cpus_per_rank=0.001, resource_wait_s=15, worker_environment={"HOME": real_home})

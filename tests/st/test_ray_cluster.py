@@ -3,19 +3,21 @@
 import dataclasses
 import ipaddress
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import psutil
 import pytest
 
+from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.cluster.ray_session import ray_session
+from mindspeed_rl_port.cluster.ray_session import RankNeeds, private_environment, ray_session
 from mindspeed_rl_port.errors import RunError, UserError
 from tests.ut.test_cluster_groups import Worker, survivors
 
@@ -26,7 +28,7 @@ ROOT = Path(__file__).parents[2]
 def scenario(tmp_path):
     """Runs a function of this file, and checks that it was silent and left nothing behind."""
 
-    def run(function, exit_code=0):
+    def run(function, exit_code=0, news=""):
         # Ray's sockets need a short path. A fresh one also hides any cluster that this machine runs.
         with tempfile.TemporaryDirectory(dir="/tmp") as temp:
             hidden = ("RAY_", "OMP_NUM_THREADS", "PYTHONPATH")
@@ -43,7 +45,9 @@ def scenario(tmp_path):
                 text=True,
                 timeout=600,
             )
-            assert (done.stderr, done.stdout, done.returncode) == ("", "", exit_code)
+            assert news in done.stderr, done.stderr
+            errors = re.sub(r"Waiting \d+ s more for Ray: .*\n", "", done.stderr)
+            assert (errors, done.stdout, done.returncode) == ("", "", exit_code), errors
             assert not list(Path(temp).glob("msrl-*"))
         assert not survivors((tmp_path / "pids").read_text().split(), patience_s=5)
 
@@ -142,7 +146,7 @@ def two_pretend_gpus():
 
 @pytest.mark.slow
 def test_groups_share_devices_and_give_them_back(scenario):
-    scenario(two_pretend_gpus)
+    scenario(two_pretend_gpus, news="more for Ray: 1 GPU needed, 0 of 2 free on 1 node(s).")
 
 
 def guest():
@@ -172,6 +176,83 @@ def host():
 @pytest.mark.slow
 def test_a_running_cluster_is_joined_and_left_running(scenario):
     scenario(host)
+
+
+@contextmanager
+def nodes_on_this_machine(*nodes):
+    """A running cluster, on loopback like a private one, that RAY_ADDRESS names."""
+    with ExitStack() as cleanup:
+        variables = private_environment(cleanup)
+        cleanup.enter_context(environment(variables))
+        assert "ray" not in sys.modules  # it reads the loopback switch as it is imported
+        import ray.cluster_utils
+
+        Path(os.environ["TMPDIR"], "ray").mkdir(exist_ok=True)  # the head notes its address there
+        cluster = ray.cluster_utils.Cluster()
+        cleanup.callback(cluster.shutdown)  # so its processes end before their HOME goes
+        cluster.add_node(include_dashboard=False, temp_dir=variables["HOME"], **nodes[0])
+        for node in nodes[1:]:
+            cluster.add_node(**node)
+        with environment({"RAY_ADDRESS": cluster.address}):
+            yield
+
+
+class Located(Worker):
+    def node(self):
+        return sys.modules["ray"].get_runtime_context().get_node_id()
+
+
+def nodes_of_three_gpus():
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    with nodes_on_this_machine(*[{"num_cpus": 3, "num_gpus": 3}] * 2), ray_session() as session:
+        from mindspeed_rl_port.cluster.ray_group import RayGroup
+
+        pairs = RankNeeds(together=2, environment={"HCCL_BUFFSIZE": "256"})
+        with RayGroup(session, "cuda", Located, 4, needs=pairs) as group:  # packing alone gives 3 + 1
+            record_processes()
+            a, b, c, d = group.call_all("node")
+            assert a == b != c == d
+            given = [place["env"] for place in group.call_all("place")]
+            assert (
+                len({(n, env["CUDA_VISIBLE_DEVICES"]) for n, env in zip((a, b, c, d), given, strict=True)})
+                == 4
+            )
+            assert {env["HCCL_BUFFSIZE"] for env in given} == {"256"}
+        with pytest.raises(UserError, match="tensor parallelism needs 2 ranks on one node"):
+            RayGroup(dataclasses.replace(session, resource_wait_s=5), "cuda", Located, 6, needs=pairs)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_peers_share_a_node(scenario):
+    scenario(nodes_of_three_gpus, news="6 GPU needed, 6 of 6 free on 2 node(s)")
+
+
+def training_on_two_nodes():
+    from mindspeed_rl_port.commands.quiet import quiet_libraries
+    from mindspeed_rl_port.commands.train import train
+    from mindspeed_rl_port.verify.compare import compare, ragged_batch
+    from tests.recorded_run import read_rows, run_config
+    from tests.tiny import GROUPS, VOCAB, actor_source
+
+    quiet_libraries()
+    config = run_config(Path.cwd(), "ray_grpo", run={"train_iters": 2}, cp=2)
+    with nodes_on_this_machine({"num_cpus": 1}, {"num_cpus": 1}), Cluster("cpu") as cluster:
+        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster)
+        assert checks and all(check.passed for check in checks)
+        (slots,) = cluster._slots.values()
+        assert len({slot.node_id for slot in slots}) == 2
+        assert_on_loopback([psutil.Process(), *record_processes()])
+        cluster.stop_groups()
+        with redirect_stdout(None), redirect_stderr(None):
+            train(config, cluster)
+    rows = read_rows(Path("run/metrics.jsonl"))
+    assert [row["iteration"] for row in rows] == [1, 2]
+    assert all(row["actor/grad_norm"] > 0 and row["rollout/logprob_error"] < 1.0001 for row in rows)
+
+
+@pytest.mark.slow
+def test_context_parallelism_trains_across_two_nodes(scenario):
+    scenario(training_on_two_nodes)
 
 
 @pytest.mark.parametrize("address", ["auto", "127.0.0.1", "ray://127.0.0.1:10001"])

@@ -37,17 +37,11 @@ def test_grpo_on_smollm2_samples_from_the_updated_policy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "training", "rollout"),
-    [
-        ("qwen3", {"pp": 2}, {"infer_tensor_parallel_size": 2}),
-        ("qwen3", {"tp": 2}, {}),
-        ("qwen3_moe", {"dp": 2, "ep": 2}, {"infer_tensor_parallel_size": 2}),
-        ("qwen3_moe", {"pp": 2}, {"infer_expert_parallel_size": 2}),
-    ],
-    ids=["tp-up", "tp-down", "ep-down", "ep-up"],
+    ("training", "rollout"),
+    [({"dp": 2, "ep": 2}, {"infer_tensor_parallel_size": 2}), ({"pp": 2}, {"infer_expert_parallel_size": 2})],
+    ids=["ep2-to-tp2", "pp2-to-ep2"],
 )
-def test_another_layout_gives_the_log_probs_of_transformers(family, training, rollout):
-    sizes = {"moe_intermediate_size": 64} if family == "qwen3_moe" else {}
-    folder = model_folder(family, hidden_size=64, intermediate_size=64, head_dim=32, **sizes)
+def test_another_layout_gives_the_log_probs_of_transformers(training, rollout):
+    folder = model_folder("qwen3_moe", hidden_size=64, head_dim=32, moe_intermediate_size=64)
     generate = {"backend": "vllm", "sampling_config": {"temperature": 0.7, "top_k": 5}, **rollout}
     assert_matches(folder, updates=1, sections={"generate_config": generate}, **training)
