@@ -1,0 +1,35 @@
+# R1-Zero on Qwen2.5-32B: two nodes of 8 H100s.
+megatron_training:
+  stage: ray_grpo
+  device: cuda
+  hardware: H100
+  model: qwen25_32b
+  load: Qwen/Qwen2.5-32B
+  data_path: agentica-org/DeepScaleR-Preview-Dataset
+  prompt_type: qwen_r1
+  save: runs/grpo_qwen25_32b_16xH100
+  global_batch_size: 64
+  train_iters: 200
+  lr_decay_style: constant
+  tensor_model_parallel_size: 8
+  pipeline_model_parallel_size: 2
+  sequence_parallel: true
+  use_distributed_optimizer: true
+
+rl_config:
+  actor_resource:
+    num_gpus: 16
+  max_packing_token_size: 6144
+  n_samples_per_prompt: 16
+  max_prompt_length: 1024
+  verifier_function: [math_verify_reward]
+  init_kl_coef: 0.001
+
+generate_config:
+  infer_tensor_parallel_size: 2
+  gpu_memory_utilization: 0.8
+  offload_train_param: true
+  offload_train_grad: true
+  offload_train_optimizer: true
+  sampling_config:
+    max_tokens: 2048
