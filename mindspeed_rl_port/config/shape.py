@@ -21,6 +21,15 @@ class Shape(NamedTuple):
     router_groups: int
     top_groups: int
     latent_attention: bool
+    is_dense: tuple[bool, ...]  # by layer
+    vocabulary: int
+    tied: bool
+    qk_norm: bool
+    query_rank: int
+    kv_rank: int
+    plain_dim: int  # the parts of a latent-attention head
+    rotary_dim: int
+    value_dim: int
 
 
 def shape_of(hf_config: Mapping[str, Any]) -> Shape:
@@ -31,10 +40,11 @@ def shape_of(hf_config: Mapping[str, Any]) -> Shape:
     experts = size("num_experts", "num_local_experts", "n_routed_experts")
     first_sparse, step = size("first_k_dense_replace"), size("decoder_sparse_step") or 1
     dense_only = hf_config.get("mlp_only_layers") or ()
-    dense_layers = sum(
+    is_dense = tuple(
         not experts or layer < first_sparse or layer in dense_only or (layer + 1) % step != 0
         for layer in range(layers)
     )
+    dense_layers = sum(is_dense)
     latent = bool(size("kv_lora_rank"))
     return Shape(
         layers=layers,
@@ -51,4 +61,13 @@ def shape_of(hf_config: Mapping[str, Any]) -> Shape:
         router_groups=size("n_group"),
         top_groups=size("topk_group"),
         latent_attention=latent,
+        is_dense=is_dense,
+        vocabulary=size("vocab_size"),
+        tied=bool(hf_config.get("tie_word_embeddings")),
+        qk_norm=hf_config.get("model_type") in ("qwen3", "qwen3_moe"),
+        query_rank=size("q_lora_rank"),
+        kv_rank=size("kv_lora_rank"),
+        plain_dim=size("qk_nope_head_dim"),
+        rotary_dim=size("qk_rope_head_dim"),
+        value_dim=size("v_head_dim"),
     )

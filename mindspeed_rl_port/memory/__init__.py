@@ -1,0 +1,1 @@
+"""What a run needs of its devices and hosts, from the config alone."""

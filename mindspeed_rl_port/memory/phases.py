@@ -1,0 +1,171 @@
+"""The memory of a run's fullest device in each phase, and whether that fits."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from math import ceil
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.engine_rules import passes
+from mindspeed_rl_port.config.schema import BatchKind, Config
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.hardware import CHOICES, GIB, Hardware, find_hardware
+from mindspeed_rl_port.memory.sampler import Sampler, sampler_memory
+from mindspeed_rl_port.memory.stage import Load, Stage
+
+Usage = dict[str, float]  # bytes of "param", "grad", "optimizer", "activations" and "sampler"
+PHASES = ("rollout", "sync", "log-probs", "update")
+
+
+class Estimate(NamedTuple):
+    phases: dict[str, Usage]
+    host: float  # for each device
+    sampler: Sampler | None
+    sampler_share: float  # what vLLM may take of the device. 0: the device is not known
+
+    def total(self, phase: str) -> float:
+        return sum(self.phases[phase].values())
+
+    @property
+    def peak_phase(self) -> str:
+        return max(self.phases, key=self.total)
+
+    def problems(self, hardware: Hardware) -> list[str]:
+        found = [
+            f"{phase} needs {gib(self.total(phase))}"
+            for phase in self.phases
+            if self.total(phase) > hardware.usable
+        ]
+        if self.sampler and self.sampler.is_vllm and self.sampler.least > self.sampler_share:
+            found.append(
+                f"vLLM needs {gib(self.sampler.least)}, and gpu_memory_utilization gives it "
+                f"{gib(self.sampler_share)}"
+            )
+        return found
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"
+
+
+def device_count(config: Config) -> int:
+    ranks = [role.num_ranks for role in config.roles.values()]
+    return max(ranks) if config.rl.use_integrated_worker else sum(ranks)
+
+
+def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | None) -> Estimate:
+    sampler = sampler_memory(config, shapes["actor"]) if config.on_policy else None
+    share = hardware.size * config.generate.gpu_memory_utilization if hardware else 0
+    phases: dict[str, Usage] = {}
+    host = 0.0
+    for stages in _devices(config, shapes):
+        device = _Device(config, stages)
+        host = max(host, device.host())
+        for phase, usage in (*device.training(), *device.sampling(sampler, share)):
+            phases[phase] = max(phases.get(phase, {}), usage, key=lambda parts: sum(parts.values()))
+    return Estimate({phase: phases[phase] for phase in PHASES if phase in phases}, host, sampler, share)
+
+
+def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:
+    """One line. `device` is the kind that a run has found."""
+    if device:
+        roles = {name: role.model_copy(update={"device": device}) for name, role in config.roles.items()}
+        config = config.model_copy(update=roles)
+    hardware = find_hardware(config.actor.hardware)
+    found = estimate(config, shapes, hardware)
+    peak = f"about {gib(found.total(found.peak_phase))} a device at the peak ({found.peak_phase})"
+    if hardware is None:
+        unknown = f" hardware={config.actor.hardware} is none of {CHOICES}." if config.actor.hardware else ""
+        return f"Memory: {peak}.{unknown}"
+    room = f"{hardware.name} ({gib(hardware.usable)} usable)"
+    if problems := found.problems(hardware):
+        return f"Memory: does not fit {room}: {'; '.join(problems)}. `msrl plan` proposes layouts."
+    return f"Memory: fits {room}, with {peak}."
+
+
+def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[dict[str, Stage]]:
+    """Each mix of stages that shares a device. A stage is a run of neighbouring ranks."""
+    roles = config.roles
+    for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
+        spans = {name: roles[name].num_ranks // roles[name].pipeline_model_parallel_size for name in names}
+        for rank in {first for name in names for first in range(0, roles[name].num_ranks, spans[name])}:
+            yield {
+                name: Stage(roles[name], shapes[name], rank // spans[name], name in ("critic", "reward"))
+                for name in names
+                if rank < roles[name].num_ranks
+            }
+
+
+def _role_of(kind: BatchKind) -> str:
+    return "actor" if kind == "update" else kind.partition("_")[0]
+
+
+def _iteration_prompts(config: Config) -> int:
+    filters = config.on_policy and config.rl.filter_groups_enable
+    return config.rl.filter_groups_train_batch_size if filters else config.actor.global_batch_size
+
+
+def _load(config: Config, kind: BatchKind) -> Load:
+    """Every sample is as long as it may be, and shares no prompt."""
+    rl, longest = config.rl, config.max_sample_tokens
+    prompts = rl.mini_batch_size if config.on_policy and "update" in kind else _iteration_prompts(config)
+    per_prompt = rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
+    samples = ceil(prompts * per_prompt / config.roles[_role_of(kind)].data_parallel_size)
+    budget, rows = config.batch_limits(kind)
+    tokens = min(budget or samples * longest, min(rows or samples, samples) * longest)
+    return Load(tokens, ceil(samples * longest / tokens))
+
+
+class _Device:
+    """Follows engine/phases.py: offloaded parts leave for rollout, and return when they are first needed."""
+
+    def __init__(self, config: Config, stages: Mapping[str, Stage]) -> None:
+        self._config, self._stages = config, stages
+        self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
+        self._state = {name: stage.state(name in config.trained_roles) for name, stage in stages.items()}
+        self._passes = [kind for kind in passes(config) if _role_of(kind) in stages]
+
+    def training(self) -> Iterator[tuple[str, Usage]]:
+        rl = self._config.rl
+        one_step = rl.epochs == 1 and rl.mini_batch_size >= _iteration_prompts(self._config)
+        for kind in self._passes:
+            name = _role_of(kind)
+            stage, load = self._stages[name], _load(self._config, kind)
+            if "update" not in kind:
+                yield "log-probs", self._held("grad", "optimizer") | {"activations": stage.forward(load)}
+                continue
+            away = ("optimizer",) if one_step and not self._config.critic else ()
+            yield "update", self._held(*away) | {"activations": stage.backward(load)}
+            held = self._held()
+            yield "update", held | {"optimizer": held.get("optimizer", 0) + stage.step()}
+
+    def sampling(self, sampler: Sampler | None, share: float) -> Iterator[tuple[str, Usage]]:
+        if sampler is None or "actor" not in self._stages:
+            return
+        held = self._held(*self._offloaded)
+        yield "rollout", held | {"sampler": max(sampler.least, share * sampler.is_vllm)}
+        weights = max(held.get("param", 0), self._state["actor"]["param"])
+        yield "sync", held | {"param": weights, "sampler": sampler.weights + sampler.buckets}
+
+    def host(self) -> float:
+        """An offloaded gradient is dropped, not copied."""
+        parked = sum(
+            size
+            for name, state in self._state.items()
+            for part, size in state.items()
+            if part != "grad" and (part in self._offloaded or self._is_swapped(name, part))
+        )
+        updates = [kind for kind in self._passes if "update" in kind]
+        swapped = (self._stages[_role_of(k)].swapped_activations(_load(self._config, k)) for k in updates)
+        return parked + max(swapped, default=0)
+
+    def _held(self, *away: str) -> Usage:
+        """The roles' state, without those of `away` that are offloaded."""
+        held: Counter[str] = Counter()
+        for name, state in self._state.items():
+            for part, size in state.items():
+                if not (part in away and part in self._offloaded) and not self._is_swapped(name, part):
+                    held[part] += round(size)
+        return dict(held)
+
+    def _is_swapped(self, name: str, part: str) -> bool:
+        return part == "optimizer" and self._config.roles[name].swap_optimizer

@@ -1,0 +1,160 @@
+"""The bytes that one rank of a pipeline stage holds for one role."""
+
+from itertools import accumulate
+from math import ceil
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.weights import count_weights
+
+FP32 = 4
+# The sizes that the LM head and swap_optimizer work in. A test keeps them equal to the engine's.
+CHUNK_LOGITS, MIN_CHUNK_ROWS, SWAP_ELEMENTS = 1 << 24, 256, 1 << 26
+
+
+class Load(NamedTuple):
+    """A pass over a batch, on one data-parallel replica."""
+
+    tokens: int  # in the largest micro-batch
+    micro_batches: int
+
+
+class Layer(NamedTuple):
+    """What a layer keeps for its backward pass, in bytes for each token of the rank's stream."""
+
+    between: float  # the norms, and routing
+    attention: float
+    mlp: float
+
+
+class Stage:
+    def __init__(self, role: RoleConfig, shape: Shape, number: int, value_head: bool) -> None:
+        self._role, self._shape, self._number = role, shape, number
+        stages, self._tp = role.pipeline_model_parallel_size, role.tensor_model_parallel_size
+        sizes = layers_per_chunk(role, shape.layers)
+        chunks = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+        self._chunks = chunks[number::stages]
+        self._embeds, self._has_head = number == 0, number == stages - 1 and not value_head
+        self._size = 2 if role.bf16 else FP32
+        self._own_rows = 1 / self._tp if role.sequence_parallel else 1
+        self._row = shape.hidden * self._size * self._own_rows  # between layers
+        self._fuses = role.device != "cpu"
+        self._table = shape.vocabulary * shape.hidden / self._tp
+
+        tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
+        expert_ranks = self._tp * role.expert_model_parallel_size
+        layers = [layer for chunk in self._chunks for layer in chunk]
+        self.weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
+        self._updated = self.weights.total
+        if role.use_distributed_optimizer:
+            ranks = role.num_ranks / stages
+            self._updated = (self.weights.common * self._tp + self.weights.experts * expert_ranks) / ranks
+        self._layers = {dense: self._layer(dense) for dense in set(shape.is_dense)}
+
+    def state(self, trained: bool) -> dict[str, float]:
+        """By the names that `offload_train_*` has for its parts."""
+        parts = {"param": self.weights.total * self._size}
+        if trained:
+            copies = 2 + self._role.bf16  # Adam's moments, and fp32 master weights
+            parts |= {"grad": self.weights.total * FP32, "optimizer": self._updated * copies * FP32}
+        return parts
+
+    def step(self) -> float:
+        """What an optimizer step adds to the state that is on the device."""
+        largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
+        extra = 2 * min(largest, self._updated) * FP32
+        if self._role.swap_optimizer:
+            moments = 2 * min(max(SWAP_ELEMENTS, largest), self._updated)
+            extra += (self._updated * self._role.bf16 + moments) * FP32
+        return extra
+
+    def forward(self, load: Load) -> float:
+        """A pass with no gradient keeps nothing from one layer to the next."""
+        tokens = self._tokens(load)
+        widest = max(max(layer.attention, layer.mlp) for layer in self._layers.values())
+        return max(tokens * (widest + 3 * self._row), self._logits(tokens))
+
+    def backward(self, load: Load) -> float:
+        tokens, role = self._tokens(load), self._role
+        kept = [self._kept(chunk) for chunk in self._chunks]
+        held = tokens * self._in_flight(load) * sum(kept) / len(kept)
+        layers = self._layers.values()
+        # The gradients that are alive within one layer.
+        working = max(max(layer.attention, 0.5 * layer.mlp) for layer in layers)
+        if role.recompute_granularity == "full":
+            together = (role.recompute_num_layers or 1) if role.recompute_method == "uniform" else 1
+            working += min(together, max(map(len, self._chunks))) * max(map(sum, layers))
+        elif role.recompute_activation_function:
+            working += max(layer.mlp for layer in layers)
+        head = self._has_head * (self._table * (FP32 + self._size) + self._logits(tokens))
+        return held + max(tokens * working, head, self._embeds * self._table * self._size)
+
+    def swapped_activations(self, load: Load) -> float:
+        """What swap_attention moves to the host."""
+        attention = max(layer.attention for layer in self._layers.values())
+        layers = max(map(len, self._chunks)) * self._in_flight(load)
+        return self._role.swap_attention * self._tokens(load) * layers * attention
+
+    def _tokens(self, load: Load) -> int:
+        return ceil(load.tokens / self._role.context_parallel_size)
+
+    def _in_flight(self, load: Load) -> int:
+        """Forward passes through a chunk that wait for their backward pass, under Megatron's schedules."""
+        stages, rounds = self._role.pipeline_model_parallel_size, len(self._chunks)
+        later = stages - 1 - self._number
+        warm_up = later if rounds == 1 else 2 * later + (rounds - 1) * stages
+        return min(warm_up + 1, load.micro_batches * rounds)
+
+    def _kept(self, chunk: range) -> float:
+        role, total = self._role, self._row
+        recomputed = (role.recompute_num_layers or 1) if role.recompute_granularity == "full" else 0
+        if recomputed and role.recompute_method == "uniform":
+            return total + ceil(len(chunk) / recomputed) * self._row
+        for number in chunk[recomputed:]:
+            layer = self._layers[self._shape.is_dense[number]]
+            total += layer.between + layer.attention * (not role.swap_attention)
+            total += layer.mlp * (not role.recompute_activation_function)
+        return total + len(chunk[:recomputed]) * self._row
+
+    def _logits(self, tokens: int) -> float:
+        """A chunk's logits and probabilities, the last chunk's, and the head's copies of its input."""
+        width = self._shape.vocabulary / self._tp
+        rows = min(max(CHUNK_LOGITS / width, MIN_CHUNK_ROWS), tokens)
+        inputs = tokens * (
+            self._norm(self._shape.hidden) * self._own_rows + 2 * self._shape.hidden * self._size
+        )
+        return self._has_head * (rows * width * FP32 * (2 if rows == tokens else 4) + inputs)
+
+    def _norm(self, width: float) -> float:
+        """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
+        fused = self._role.device == "cuda" or (self._fuses and self._role.use_fused_rmsnorm)
+        return width * (self._size if fused else 2 * FP32)
+
+    def _layer(self, dense: bool) -> Layer:
+        shape, role = self._shape, self._role
+        norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
+        # Gate, up and their product. Unfused, also the activated gate and a copy of up.
+        per_unit = self._size * (3 if self._fuses and role.use_fused_swiglu else 5)
+        if dense:
+            return Layer(norms, self._attention(), per_unit * shape.dense_ffn / self._tp)
+        expert_tp = 1 if role.moe_tp_extend_ep else self._tp
+        routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
+        experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
+        dispatched = routed * shape.hidden * self._size
+        router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
+        shared = per_unit * shape.shared_experts * shape.expert_ffn / self._tp
+        return Layer(norms + router + dispatched, self._attention(), experts + shared)
+
+    def _attention(self) -> float:
+        shape = self._shape
+        if shape.latent_attention:
+            # Queries, keys, values and the output at one head size, and the output at its own.
+            heads = shape.heads * (4 * (shape.plain_dim + shape.rotary_dim) + shape.value_dim) / self._tp
+            latent = shape.query_rank + shape.kv_rank
+            return heads * self._size + (self._norm(latent) + latent * self._size) * self._own_rows
+        query, key = (heads * shape.head_dim / self._tp for heads in (shape.heads, shape.kv_heads))
+        # The fused projection, which the values are a view of; rotated queries and keys; the output; angles.
+        kept = 3 * query + 3 * key + 4 * shape.head_dim
+        return kept * self._size + shape.qk_norm * self._norm(query + key)
