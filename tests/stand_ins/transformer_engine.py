@@ -116,5 +116,7 @@ def install():
     pytorch = sys.modules["transformer_engine.pytorch"]
     pytorch.RMSNorm, pytorch.Linear = RMSNorm, Linear
     pytorch.cpp_extensions.general_grouped_gemm = general_grouped_gemm
-    pytorch.fp8.FP8GlobalStateManager = SimpleNamespace(quantization_state=SimpleNamespace(autocast_depth=0))
+    pytorch.fp8.FP8GlobalStateManager = SimpleNamespace(
+        quantization_state=SimpleNamespace(autocast_depth=0), reset=lambda: None
+    )
     importlib.reload(importlib.import_module("megatron.core.extensions.transformer_engine"))
