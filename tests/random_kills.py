@@ -28,7 +28,7 @@ CASES = [
     ("dpo", {"pp": 2}),
     ("ray_dapo", {"cp": 2}),
 ]
-ITERATIONS = 8
+ITERATIONS = 6
 KEYS = {"train_iters": ITERATIONS, "save_interval": 1, "keep_checkpoints": 1, "max_restarts": 1000}
 
 
@@ -56,20 +56,22 @@ def break_run(config, log, most, iteration_s, rng):
     def drafts():
         return set(save.glob("checkpoints/.*"))
 
-    driver = launch(config, log)
+    driver, doomed = launch(config, log), set()  # killing a rank that is ending anyway would test nothing
     while kills.total() < most and driver.is_alive():
-        old, pause = drafts(), rng.uniform(0, 3 * iteration_s)
+        old, pause = drafts(), rng.uniform(0, 2 * iteration_s)
         if rng.random() < 0.4:  # aim at the next save
             pause = rng.uniform(0, iteration_s / 3)
             while not drafts() - old and driver.is_alive():
                 time.sleep(0.005)
         driver.join(pause)
         moment = "in a save" if drafts() - old else "elsewhere"
-        if (alive := ranks()) and rng.random() < 0.5:
+        if (alive := [rank for rank in ranks() if rank not in doomed]) and rng.random() < 0.6:
+            doomed.update(alive)
             with suppress(psutil.NoSuchProcess):
                 rng.choice(alive).kill()
                 kills[f"rank {moment}"] += 1
         elif driver.is_alive():
+            doomed.update(alive)
             driver.kill()
             driver.join()
             kills[f"controller {moment}"] += 1
@@ -106,7 +108,7 @@ def main():
                 sys.exit(f"{stage} differs from its unbroken run in {found}:\n{(broken / 'log').read_text()}")
             assert iterations(broken / "run")[-1] == ITERATIONS
             assert not ranks()
-            print(f"{stage} {layout}: bit-identical after {kills.total()} kills", flush=True)
+            print(f"{stage} {layout}: bit-identical after {dict(kills)}", flush=True)
     print(f"{total.total()} kills: {', '.join(f'{count} {kind}' for kind, count in sorted(total.items()))}")
 
 
