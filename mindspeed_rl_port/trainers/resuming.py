@@ -66,10 +66,15 @@ def check_same_run(
     changed = differences(checkpoint.state["identity"], identity)
     listed = "".join(f"\n    {line}" for line in changed)
     if changed and config.actor.resume != "allow_changes":
+        own = checkpoint.path.resolve().parents[1] == Path(config.actor.save).expanduser().resolve()
+        anew = (
+            "save to a new folder, or resume to never (the old run is moved aside)"
+            if own
+            else "finetune to true to take only its weights"
+        )
         raise UserError(
             f"{checkpoint.path} comes from a different run:{listed}\n"
-            "Set megatron_training.save to a new folder, or megatron_training.resume to never (the old run "
-            "is moved aside) or to allow_changes (it goes on with these changes)."
+            f"Set megatron_training.{anew}. To go on with these changes, set resume to allow_changes."
         )
     for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
         if ShardedFiles(checkpoint.path / name).shapes != sources[name].shapes:

@@ -201,6 +201,8 @@ def test_without_finetune_a_checkpoint_is_continued_in_a_new_folder(finished, tm
     assert outcome(tmp_path / "exact/run")["metrics"] == outcome(finished)["metrics"][3:]
     run(resumable_config(tmp_path / "fresh", run={"finetune": False, "no_load_optim": True}, model=second))
     assert find_checkpoint(tmp_path / "fresh/run").state["optimizer_steps"] == {"actor": 1}
+    with pytest.raises(UserError, match="finetune to true"):
+        run(resumable_config(tmp_path / "other", run={"finetune": False, "seed": 1}, model=second))
     with pytest.raises(UserError, match="at iteration 3 already"):
         run(resumable_config(tmp_path / "late", run={"finetune": False}, model=finished))
 
