@@ -2,9 +2,7 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -19,10 +17,8 @@ from mindspeed_rl_port.engine.engine import Engine, MicroBatch
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
 from mindspeed_rl_port.engine.profiler import INFER_STAGES, Profiler
-from mindspeed_rl_port.models.files import write_weights
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
 from mindspeed_rl_port.models.source import Source
-from mindspeed_rl_port.models.stream import BUCKET_BYTES
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Backend, choose_backend
 from mindspeed_rl_port.rollout.replica import Replica
@@ -126,13 +122,6 @@ class Worker:
     def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
         with self._profiler.stage("actor_generate"):
             return self._phases.generate(requests, stop_ids)
-
-    def export(self, folder: Path, file_bytes: int = BUCKET_BYTES) -> None:
-        tensors = self.engines["actor"].weights()
-        if dist.get_rank() == 0:
-            write_weights(tensors, folder, file_bytes)
-        else:
-            deque(tensors, maxlen=0)
 
     def close(self) -> None:
         self._profiler.stop()
