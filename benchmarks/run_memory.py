@@ -5,6 +5,7 @@ python -m benchmarks.run_memory [--iterations 300]
 
 import argparse
 import contextlib
+import ctypes
 import io
 import sys
 import tempfile
@@ -29,6 +30,8 @@ def main():
 
     def measure(*args):
         log(*args)
+        # glibc keeps freed memory, in steps of several MiB that would hide a leak or pass for one.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
         mebibytes.append(psutil.Process().memory_info().rss / 2**20)
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Monitor, "log", measure):
