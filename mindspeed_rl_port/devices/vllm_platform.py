@@ -2,8 +2,12 @@
 
 import json
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+import torch
 
 from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.errors import UserError
@@ -21,6 +25,13 @@ def vllm_environment(kind: str) -> dict[str, str]:
         kept = [option for option in options if option and "expandable_segments" not in option]
         return {"PYTORCH_NPU_ALLOC_CONF": ",".join([*kept, "expandable_segments:False"])}
     return {}
+
+
+def keeping_streams(kind: str) -> AbstractContextManager[Any]:
+    """vLLM's CPU worker replaces our stand-ins for CUDA streams with ones that fail Megatron's experts."""
+    if kind != "cpu":
+        return nullcontext()
+    return patch.multiple(torch.cuda, Stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
 
 
 def vllm_options(kind: str, settings: GenerateConfig) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
+from mindspeed_rl_port.devices.vllm_platform import keeping_streams
 from mindspeed_rl_port.engine.engine import Engine, MicroBatch
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
@@ -61,7 +62,8 @@ class Worker:
 
         self.sampler: Backend | None = None
         if with_vllm:
-            self.sampler = VllmEngine(sources["actor"].config, config, device)
+            with keeping_streams(device):
+                self.sampler = VllmEngine(sources["actor"].config, config, device)
         elif samples:
             self.sampler = Replica(sources["actor"], config.generate, self.device.place)
         # After vLLM, which sets seeds too.
