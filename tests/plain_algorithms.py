@@ -82,13 +82,13 @@ def kl(log_prob, reference, form):
     return (ratio - ratio.log() - 1).clamp(max=10)
 
 
-def add_group_advantages(groups):
-    """Shao et al., 2024, section 4.1.2."""
+def add_group_advantages(groups, scaled):
+    """Shao et al., 2024, section 4.1.2. Dr. GRPO does not scale them."""
     for group in groups:
         totals = [row["rewards"].sum().item() for row in group]
         for row, total in zip(group, totals, strict=True):
             deviation = statistics.stdev(totals) if len(group) > 1 else 0
-            row["advantage"] = (total - statistics.mean(totals)) / (deviation + 1e-6)
+            row["advantage"] = (total - statistics.mean(totals)) / (deviation + 1e-6 if scaled else 1)
 
 
 def add_gae(rows, gamma, lam):
@@ -110,7 +110,7 @@ def add_gae(rows, gamma, lam):
         row["advantage"] = (row["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
 
 
-def policy_objective(actor, rows, rl, temperature, kl_coef):
+def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
     low, high = (rl.clip_ratio_low, rl.clip_ratio_high) if rl.clip_higher_enable else [rl.clip_ratio] * 2
     gains = []
     for row in rows:
@@ -121,6 +121,8 @@ def policy_objective(actor, rows, rl, temperature, kl_coef):
         gain = torch.minimum(ratio * row["advantage"], ratio.clamp(1 - low, 1 + high) * row["advantage"])
         gain = gain + rl.entropy_coeff * entropy
         gains.append(gain - kl_coef * kl(log_prob, row["ref"], rl.kl_penalty) if kl_coef else gain)
+    if fixed_length:
+        return torch.cat(gains).sum() / (len(rows) * fixed_length)
     return average(gains, rl.token_level_loss)
 
 
@@ -161,12 +163,14 @@ def replay_on_policy(config, run):
     actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
     critic = start_critic(config, run.steps("critic")) if config.algorithm == "ppo" else None
     reference = language_model(config.actor.ref_model or config.actor.load) if kl_coef else None
+    dr_grpo = rl.adv_estimator == "dr_grpo"
+    fixed_length = dr_grpo and config.generate.sampling_config.max_tokens
     for iteration in range(1, config.actor.train_iters + 1):
         rows, logged = run.rollouts(iteration), run.metrics[iteration]
         groups = [list(group) for _, group in groupby(rows, lambda row: row["group"])]
         for row in rows:
             add_experience(row, actor, reference, critic, config, kl_coef)
-        add_gae(rows, rl.gamma, rl.lam) if critic else add_group_advantages(groups)
+        add_gae(rows, rl.gamma, rl.lam) if critic else add_group_advantages(groups, not dr_grpo)
         size = rl.mini_batch_size
         batches = [[row for g in groups[i : i + size] for row in g] for i in range(0, len(groups), size)]
         if critic:
@@ -176,7 +180,7 @@ def replay_on_policy(config, run):
         if iteration > rl.critic_warmup:
             in_loss = 0 if rl.use_kl_in_reward else kl_coef
             for batch in batches * rl.epochs:
-                actor.step(-policy_objective(actor.model, batch, rl, temperature, in_loss))
+                actor.step(-policy_objective(actor.model, batch, rl, temperature, in_loss, fixed_length))
             actor.assert_logged(logged["actor/loss"])
         if rl.kl_ctrl_type == "adaptive":  # Ziegler et al., 2019, section 2.2
             assert logged["actor/kl_coef"] == pytest.approx(kl_coef)

@@ -30,6 +30,7 @@ def draw_model(rng, family, tp):
         "vocab_size": rng.choice([5, 61, 101, 128]),
         "tie_word_embeddings": rng.random() < 0.4,
     }
+    model["pad_token_id"] = rng.choice([None, 0, 3])
     if family == "qwen3_moe":
         model |= {"norm_topk_prob": rng.random() < 0.5, "mlp_only_layers": rng.choice([[], [], [0], [1, 2]])}
     if family == "deepseek_v3":

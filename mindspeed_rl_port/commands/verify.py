@@ -23,6 +23,7 @@ from mindspeed_rl_port.config.schema import Config, RoleConfig
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
+from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.source import NotAtHandError, Source, describe, open_source
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.verify.compare import Check, compare, ragged_batch
@@ -30,7 +31,7 @@ from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import (
     save_random_model,
     tiny_architecture,
-    with_few_replicas,
+    with_few_ranks,
     with_layers,
 )
 
@@ -53,7 +54,9 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
         print(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
-            f"on {role.num_ranks} {device} rank(s) with transformers in fp32.",
+            f"on {role.num_ranks} {device} rank(s) with transformers in fp32: DP {role.data_parallel_size}, "
+            f"TP {role.tensor_model_parallel_size}, PP {role.pipeline_model_parallel_size}, "
+            f"CP {role.context_parallel_size}, EP {role.expert_model_parallel_size}.",
             flush=True,
         )
         samples = _batch(config, role, source.config.vocab_size)
@@ -87,8 +90,9 @@ def _no_weights(cause: object) -> UserError:
 
 
 def _tiny_model(role: RoleConfig, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, Source]:
+    role = with_few_ranks(role)
     chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
-    fields, role = with_layers(tiny_architecture(fields, role), with_few_replicas(role), max(chunks, 2))
+    fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
     save_random_model(fields, folder)
     role = role.model_copy(update={"load": str(folder)})
     return role, open_source("actor", role, fields)
@@ -108,10 +112,12 @@ def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[
     for name, shape in source.shapes.items():
         per_layer[int(name.split(".")[2]) if name.startswith("model.layers.") else 0] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
-    if not layers:
+    has_experts = FAMILIES[source.config.model_type].has_experts
+    needed = 1 + next((i for i in range(len(per_layer)) if has_experts(source.config, i)), 0)
+    if layers < needed:
         raise UserError(
-            f"Not even one layer of {role.load} fits in this machine's memory beside its reference. "
-            "Add --tiny."
+            f"The check needs the first {needed} layer(s) of {role.load}, and only {layers} fit in this "
+            "machine's memory beside the reference. Add --tiny."
         )
     fields, role = with_layers(fields, role, layers)
     config = read_architecture(fields, role.load)

@@ -127,12 +127,25 @@ def _replace_modules(chunk: PackedGPT, hf: PreTrainedConfig) -> None:
     """Those that Megatron builds by itself, with no slot for ours."""
     config = chunk.config
     chunk.rotary_pos_emb = Rotary(hf)
+    if chunk.pre_process and hf.pad_token_id is not None:
+        hook = partial(_without_pad_gradient, hf.pad_token_id % hf.vocab_size)
+        chunk.embedding.register_forward_hook(hook, with_kwargs=True)
     for layer in chunk.decoder.layers:
         attention = layer.self_attention
         if isinstance(config, MLATransformerConfig):
             attention.rotary_pos_emb = chunk.rotary_pos_emb
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(layer.mlp.router.see_batch, with_kwargs=True)
+
+
+def _without_pad_gradient(
+    pad_id: int, embedding: Any, args: Any, kwargs: dict[str, Any], hidden: Tensor
+) -> Tensor:
+    """As in transformers, looking up the pad token sends no gradient to its row."""
+    tokens = kwargs["input_ids"].T
+    if embedding.config.sequence_parallel:
+        tokens = tokens.split(len(hidden))[parallel_state.get_tensor_model_parallel_rank()]
+    return torch.where((tokens == pad_id).unsqueeze(2), hidden.detach(), hidden)
 
 
 def _set_up_recompute(chunk: PackedGPT, role: RoleConfig) -> None:

@@ -80,7 +80,8 @@ def _pipeline(role: RoleConfig, num_layers: int) -> dict[str, Any]:
 
 
 def _training(role: RoleConfig) -> dict[str, Any]:
-    full = role.recompute_granularity == "full"
+    # Only a role that is not trained can get here with some of the three missing.
+    full = role.recompute_granularity == "full" and role.recompute_method and role.recompute_num_layers
     return {
         "bf16": role.bf16,
         "params_dtype": training_dtype(role),
@@ -90,7 +91,9 @@ def _training(role: RoleConfig) -> dict[str, Any]:
         "sequence_parallel": role.sequence_parallel,
         "attention_dropout": 0.0,
         "hidden_dropout": role.hidden_dropout,
-        "recompute_granularity": role.recompute_granularity,
+        "recompute_granularity": role.recompute_granularity
+        if full or role.recompute_granularity == "selective"
+        else None,
         "recompute_method": role.recompute_method if full else None,
         "recompute_num_layers": role.recompute_num_layers if full else None,
         # With this, Megatron sums gradients and scales nothing. Our losses come already weighted.

@@ -13,6 +13,15 @@ from mindspeed_rl_port.config.schema import RoleConfig
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
+_DEGREES = tuple(
+    f"{kind}_size"
+    for kind in (
+        "pipeline_model_parallel",
+        "expert_model_parallel",
+        "tensor_model_parallel",
+        "context_parallel",
+    )
+)
 
 
 def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
@@ -38,7 +47,9 @@ def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, 
         sizes["first_k_dense_replace"] = min(fields.get("first_k_dense_replace", 1), 1)
         if fields.get("q_lora_rank", True):
             sizes["q_lora_rank"] = 12
-    unused = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "quantization_config"))
+    if fields.get("pad_token_id") is not None:
+        sizes["pad_token_id"] = 0
+    unused = dict.fromkeys(("bos_token_id", "eos_token_id", "quantization_config"))
     return {**fields, **sizes, **unused}
 
 
@@ -60,15 +71,22 @@ def with_layers(
     return kept | {"num_hidden_layers": layers}, role.model_copy(update=layout)
 
 
-def with_few_replicas(role: RoleConfig) -> RoleConfig:
-    """Beyond two, data-parallel replicas add processes and nothing to check."""
-    if role.num_ranks <= MOST_TINY_RANKS:
-        return role
-    experts = (
-        role.tensor_model_parallel_size * role.expert_model_parallel_size * role.pipeline_model_parallel_size
-    )
-    ranks = max(math.lcm(role.ranks_per_replica, experts), min(2 * role.ranks_per_replica, role.num_ranks))
-    return role.model_copy(update={"num_ranks": ranks})
+def with_few_ranks(role: RoleConfig) -> RoleConfig:
+    """Drops replicas beyond two. If that is not enough, cuts each degree in turn, but switches none off."""
+    for key in ("", *_DEGREES):
+        if role.num_ranks <= MOST_TINY_RANKS:
+            break
+        replicas = min(role.data_parallel_size, 2)
+        if key:
+            size = getattr(role, key)
+            unit = role.ulysses_size if key == "context_parallel_size" and role.ring_size > 1 else 1
+            smallest = next((n for n in range(2 * unit, size, unit) if size % n == 0), size)
+            role = role.model_copy(update={key: smallest, "num_layer_list": None})
+        sizes = (role.tensor_model_parallel_size, role.expert_model_parallel_size)
+        experts = math.prod(sizes) * role.pipeline_model_parallel_size
+        ranks = max(math.lcm(role.ranks_per_replica, experts), replicas * role.ranks_per_replica)
+        role = role.model_copy(update={"num_ranks": ranks})
+    return role
 
 
 def save_random_model(

@@ -95,6 +95,17 @@ def test_gspo_with_shuffled_mini_batches_and_padded_rows(tmp_path):
     assert [row["group"] for row in run.rollouts(1)[::3]] != [0, 1, 2, 3]
 
 
+def test_dr_grpo(tmp_path):
+    matching_run(run_config(tmp_path, "ray_grpo", rl={"adv_estimator": "dr_grpo", "init_kl_coef": 0}))
+
+
+def test_a_frozen_role_ignores_recompute_settings(tmp_path):
+    sections = {"ref_config": {"micro_batch_size": 2}}
+    recompute = {"recompute_method": "block", "recompute_num_layers": 1}
+    run = {"recompute_granularity": "full"}
+    matching_run(run_config(tmp_path, "ray_grpo", run=run, sections=sections, **recompute))
+
+
 def test_kl_in_a_groups_rewards(tmp_path):
     rl = {"use_kl_in_reward": True, "init_kl_coef": 0.1}
     matching_run(run_config(tmp_path, "ray_grpo", run=other_reference(), rl=rl))

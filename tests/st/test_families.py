@@ -76,6 +76,12 @@ def test_variants_of_a_family(family, changes):
     assert_matches(model_folder(family, **changes), tp=2, sp=True)
 
 
+@pytest.mark.parametrize("sizes", [{}, {"tp": 2, "sp": True, "pp": 2}], ids=["one-rank", "tp2-sp-pp2"])
+def test_the_pad_tokens_lookup_has_no_gradient(sizes):
+    folder = model_folder("llama", pad_token_id=2, tie_word_embeddings=True)
+    assert_matches(folder, updates=1, highest_id=6, **sizes)
+
+
 @pytest.mark.parametrize("rope", [LLAMA3, YARN], ids=["llama3", "yarn"])
 def test_rope_scaling_reaches_the_model(rope):
     assert_matches(model_folder("llama", rope_parameters=rope), [(48, [16, 3])], updates=1, cp=2)
@@ -180,6 +186,9 @@ def plain_balance_loss(router_logits, top_k):
     [
         {},
         {"seq_aux": True, "cp": 2},
+        {"seq_aux": True, "dp": 2, "micro_batch_size": 1},
+        {"seq_aux": True, "micro_batch_size": 1},
+        {"micro_batch_size": 1},
         {"tp": 2, "sp": True, "cp": 3, "rl": {"use_remove_padding": False}},
         {"pp": 2, "num_layers_per_virtual_pipeline_stage": 1},  # adds a filler micro-batch
         {
@@ -190,7 +199,16 @@ def plain_balance_loss(router_logits, top_k):
             "recompute_num_layers": 3,
         },
     ],
-    ids=["plain", "per-sequence", "padded", "filler", "recomputed"],
+    ids=[
+        "plain",
+        "per-sequence",
+        "per-sequence-dp2",
+        "per-sequence-split",
+        "split",
+        "padded",
+        "filler",
+        "recomputed",
+    ],
 )
 def test_the_balance_loss_covers_real_tokens_only(sizes):
     folder, samples = model_folder("qwen3_moe", num_hidden_layers=4), ragged_batch([(2, [2, 4])], VOCAB)
@@ -211,7 +229,7 @@ def test_the_balance_loss_covers_real_tokens_only(sizes):
         [distribution(model, s.prompt.tolist(), s.response.tolist())[0] for s in samples]
     ).mean()
     for sequences in logits.values():
-        pools = sequences if "seq_aux" in sizes else [torch.cat(sequences)]
+        pools = sequences if sizes.keys() & {"seq_aux", "micro_batch_size"} else [torch.cat(sequences)]
         loss += 0.1 * sum(len(pool) * plain_balance_loss(pool, 2) for pool in pools) / sum(map(len, pools))
     loss.backward()
     plain = {name: weight.grad for name, weight in model.named_parameters() if ".experts." not in name}

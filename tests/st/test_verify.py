@@ -112,6 +112,19 @@ def test_tiny_runs_a_clusters_layout_without_its_weights(tmp_path, capsys):
     assert "a tiny qwen2 model (2 of 28 layers) on 8 cpu rank(s)" in capsys.readouterr().out
 
 
+def test_tiny_cuts_a_layout_of_256_ranks(capsys):
+    assert (
+        main(
+            ["verify", "--tiny", "--config-name", "grpo_deepseek_r1_671b_A3", "megatron_training.bf16=false"]
+        )
+        == 0
+    )
+    assert (
+        "on 16 cpu rank(s) with transformers in fp32: DP 2, TP 4, PP 2, CP 1, EP 2."
+        in capsys.readouterr().out
+    )
+
+
 def test_layers_are_cut_until_the_reference_fits(monkeypatch, capsys):
     monkeypatch.setattr(verify, "CPU_RANK_BYTES", 0)
     memory = verify.os.sysconf("SC_PHYS_PAGES") * verify.os.sysconf("SC_PAGE_SIZE") * 2 // 3
