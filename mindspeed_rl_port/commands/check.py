@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import ceil
 
 from mindspeed_rl_port.config.architecture import has_block, hf_config_from_block
+from mindspeed_rl_port.config.differences import differences
 from mindspeed_rl_port.config.engine_rules import budget_key, passes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema import Config, RoleConfig
@@ -17,6 +18,10 @@ def run(config: Config) -> int:
         "Micro-batches": _micro_batches(config),
         "Shared prompts": _sharing(config),
     }
+    if found := differences(config):
+        topics["Where results differ from MindSpeed-RL's (docs/migration.md)"] = (
+            f"- {text}" + (f"\n    As there: {override}" if override else "") for text, override in found
+        )
     for title, lines in topics.items():
         print(f"\n{title}", *(f"  {line}" for line in lines), sep="\n")
     print("\nThe config is valid.")

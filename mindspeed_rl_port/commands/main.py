@@ -7,7 +7,8 @@ import sys
 import time
 from collections.abc import Sequence
 
-from mindspeed_rl_port.commands import check
+from mindspeed_rl_port.commands import check, plan
+from mindspeed_rl_port.commands.needs import require_device
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules import notices, validate
@@ -16,6 +17,7 @@ from mindspeed_rl_port.errors import RunError, Stopped, UserError
 COMMANDS = {
     "train": "Train with the algorithm that the config's stage names.",
     "check": "Validate and explain a config, without opening its model or data.",
+    "plan": "Estimate memory in each phase, and say whether it fits the hardware.",
     "verify": "Compare the config's layout with plain transformers, in log-probs and every gradient.",
 }
 # These take no config. Each is a module here with `main(argv)`, imported only when it runs.
@@ -84,14 +86,17 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
         print(
             f"Config: {config.source}", *(f"Note: {line}" for line in notices(config)), sep="\n", flush=True
         )
-    validate(config, require_inputs=args.command != "verify")
+    validate(config, require_inputs=args.command not in ("verify", "plan"))
     if args.command == "check":
         return check.run(config)
+    if args.command == "plan":
+        return plan.run(config)
     # These two import torch, which takes seconds that a refused config should not cost.
     if args.command == "verify":
         from mindspeed_rl_port.commands import verify
 
         return verify.run(config, args.tiny)
+    require_device(config)
     from mindspeed_rl_port.commands import train
 
     return train.run(config)

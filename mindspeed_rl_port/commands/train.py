@@ -10,11 +10,13 @@ from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.load import Splits, load_examples
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.memory.phases import verdict
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, scratch
@@ -52,6 +54,8 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
         stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
         display = stack.enter_context(Display(settings.train_iters))
         architectures = describe_roles(config, display.note)
+        shapes = {name: shape_of(fields) for name, fields in architectures.items()}
+        display.note(verdict(config, shapes, cluster.device))
         tokenizer = load_tokenizer(config)
         examples = load_examples(config, tokenizer)
         grader = None

@@ -21,38 +21,49 @@ SECTIONS = (
     "msprobe_config",
 )
 
-_HINTS = {
+# Kernel choices, transport settings and keys that MindSpeed-RL never reads either.
+HARDWARE_HINTS = {
     SHARED: """
-        accumulate_allreduce_grads_in_fp32 algorithm attention_softmax_in_fp32 coc_fused_kernel coc_mode
-        coc_parallel_num distributed_backend do_sample enable_high_availability
-        full_shuffle_instruction_dataset gemm_gradient_accumulation_fusion initial_loss_scale
-        is_instruction_dataset is_pairwise_dataset log_interval log_throughput lora_alpha lora_ckpt_filter
-        lora_fusion lora_r moe_alltoall_overlap_comm moe_permutation_async_comm moe_token_dispatcher_type
-        no_bias_dropout_fusion no_check_for_nan_in_loss_and_grad no_gradient_accumulation_fusion
-        no_load_rng no_masked_softmax_fusion no_save_rng no_shared_storage num_workers pad_to_multiple_of
-        reuse_fp32_param shape_order tokenizer_not_use_fast tokenizer_padding_side use_ascend_coc
-        use_cp_send_recv_overlap use_flash_attn use_fused_moe_token_permute_and_unpermute
-        use_fused_ring_attention_update use_kv_cache use_mcore_models use_tp_pp_dp_mapping""",
+        algorithm attention_softmax_in_fp32 coc_fused_kernel coc_mode coc_parallel_num distributed_backend
+        enable_high_availability gemm_gradient_accumulation_fusion initial_loss_scale lora_fusion
+        moe_alltoall_overlap_comm moe_permutation_async_comm moe_token_dispatcher_type no_bias_dropout_fusion
+        no_gradient_accumulation_fusion no_masked_softmax_fusion no_shared_storage pad_to_multiple_of
+        reuse_fp32_param shape_order tokenizer_not_use_fast use_ascend_coc use_cp_send_recv_overlap
+        use_flash_attn use_fused_moe_token_permute_and_unpermute use_fused_ring_attention_update use_kv_cache
+        use_mcore_models""",
     "rl_config": """
         actor_image_embeds_dispatch_size actor_logprob_dispatch_size actor_rollout_dispatch_size
-        actor_update_dispatch_size adv_dispatch_size advantage_whiten async_engine blocking
-        critic_update_dispatch_size critic_value_dispatch_size data_strategy
-        dynamic_sampling_dispatch_size guarantee_order hccl_buffersize kl_dispatch_size log_max_throughput
-        max_parallel_calls max_tool_calls max_tool_response_length max_total_response_length
-        num_cpus_for_local_task num_cpus_for_placement_group num_samples_per_step ref_dispatch_size
-        require_max_age_all_finished reward_dispatch_size tool_config_path tool_parser_format
-        tool_response_truncate_side tp_split_expert transfer_queue_data_shard_num
-        transfer_queue_data_shard_port_base use_dp_batch_balance vit_forward_micro_batch_size
-        vit_resource.num_npus zmq_communication""",
+        actor_update_dispatch_size adv_dispatch_size advantage_whiten blocking critic_update_dispatch_size
+        critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size hccl_buffersize
+        kl_dispatch_size num_cpus_for_local_task num_cpus_for_placement_group num_samples_per_step
+        ref_dispatch_size reward_dispatch_size tp_split_expert transfer_queue_data_shard_num
+        transfer_queue_data_shard_port_base zmq_communication""",
     "generate_config": """
-        ascend_scheduler_config_enabled data_parallel_size limit_mm_image_per_prompt limit_mm_video_per_prompt
-        num_scheduler_steps sampling_config.detokenize sampling_config.logprobs tokenizer_name_or_path
-        torchair_graph""",
-    "profiler_config": "",
+        ascend_scheduler_config_enabled data_parallel_size num_scheduler_steps sampling_config.detokenize
+        sampling_config.logprobs tokenizer_name_or_path torchair_graph""",
+}
+# Settings of a refused feature. While it is off they do nothing, in MindSpeed-RL too.
+FEATURE_SETTINGS = {
+    SHARED: "lora_alpha lora_ckpt_filter lora_r",
+    "rl_config": """
+        max_parallel_calls max_tool_calls max_tool_response_length max_total_response_length
+        require_max_age_all_finished tool_config_path tool_parser_format tool_response_truncate_side
+        vit_forward_micro_batch_size vit_resource.num_npus""",
+    "generate_config": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
     "msprobe_config": """
         actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
         reference_dump step_end step_start token_range_end token_range_start""",
 }
+# Choices that are made one way here. docs/migration.md says how, key by key.
+SETTLED = {
+    SHARED: """
+        accumulate_allreduce_grads_in_fp32 dataloader_type do_sample full_shuffle_instruction_dataset
+        is_instruction_dataset is_pairwise_dataset load_checkpoint_loosely log_interval log_throughput
+        no_check_for_nan_in_loss_and_grad no_load_rng no_save_rng num_workers tokenizer_padding_side
+        use_tp_pp_dp_mapping""",
+    "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
+}
+_READ_WHILE_RESOLVING = {"model", "stage", "pretrained_checkpoint", "skip_train"}
 
 
 class Refusal(NamedTuple):
@@ -64,14 +75,9 @@ _REFUSALS = {
     SHARED: {
         "ai_framework": Refusal("a framework other than PyTorch", ()),
         "attention_dropout": Refusal("attention dropout", (0,)),
-        "dataloader_type": Refusal("another data loader", ("single",)),
-        "load_checkpoint_loosely": Refusal("loading a checkpoint with missing weights"),
         "lora_target_modules": Refusal("LoRA", ()),
         "mm_model": Refusal("multimodal training", ()),
         "optimizer": Refusal("an optimizer other than AdamW", ("adam", "adamw")),
-        "pretrained_checkpoint": Refusal("a second source of weights beside `load`", ()),
-        "refer_model_iter": Refusal("choosing the reference's iteration", (1,)),
-        "skip_train": Refusal("skipping training"),
         "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
         "vocab_extra_ids": Refusal("adding tokens to the vocabulary", (0,)),
     },
@@ -83,8 +89,6 @@ _REFUSALS = {
         "reuse_image_embeds": Refusal("multimodal training"),
         "share_backbone": Refusal("LoRA"),
     },
-    "generate_config": {},
-    "profiler_config": {},
     "msprobe_config": {"msprobe": Refusal("msprobe")},
 }
 
@@ -100,16 +104,20 @@ def _dotted_fields(model: type[Section]) -> frozenset[str]:
 
 
 FIELDS = {
-    SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | {"model", "stage"},
+    SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | _READ_WHILE_RESOLVING,
     "rl_config": _dotted_fields(RLConfig),
     "generate_config": _dotted_fields(GenerateConfig),
     "profiler_config": _dotted_fields(ProfilerConfig),
     "msprobe_config": frozenset[str](),
 }
-HINTS = {space: frozenset(names.split()) - FIELDS[space] for space, names in _HINTS.items()}
+_IDLE = (HARDWARE_HINTS, FEATURE_SETTINGS, SETTLED)
+HINTS = {
+    space: frozenset(key for table in _IDLE for key in table.get(space, "").split()) - FIELDS[space]
+    for space in FIELDS
+}
 REFUSALS = {
-    space: {key: refusal for key, refusal in table.items() if key not in FIELDS[space]}
-    for space, table in _REFUSALS.items()
+    space: {key: refusal for key, refusal in _REFUSALS.get(space, {}).items() if key not in FIELDS[space]}
+    for space in FIELDS
 }
 KNOWN = {space: FIELDS[space] | HINTS[space] | set(REFUSALS[space]) for space in FIELDS}
 

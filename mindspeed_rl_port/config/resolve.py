@@ -63,6 +63,7 @@ class Resolver:
         self.tables = tables
         self.hints: list[str] = []
         self.warnings: list[str] = []
+        self.stated: Table = {}
 
     def config(self, algorithm: str | None, name: str, source: str) -> Config:
         self.algorithm = self._algorithm(algorithm)
@@ -92,6 +93,7 @@ class Resolver:
             profiler=self._profiler(),
             source=source,
             hints=tuple(sorted(set(self.hints))),
+            stated=self.stated,
             warnings=tuple(self.warnings),
         )
 
@@ -116,6 +118,12 @@ class Resolver:
             for key, value in self.tables.get(section, {}).items()
         }
         stated = {key: entry for key, entry in merged.items() if entry[1] not in _UNSET}
+        self.stated |= {key: value for key, (_, value) in stated.items()}
+        if stated.pop("skip_train", ("", False))[1]:
+            stated["train_iters"] = (f"{SHARED}.skip_train", 0)
+        if "pretrained_checkpoint" in stated:
+            self.hints += ["pretrained_checkpoint"] if "load" in stated else []
+            stated.setdefault("load", stated.pop("pretrained_checkpoint"))
         fail_on(
             [
                 _refusal(*stated[key], *refusal)

@@ -127,7 +127,9 @@ def _idle_keys(config: Config) -> Iterator[str]:
             "ulysses_degree_in_cp": role.context_parallel_algo == "hybrid_cp_algo",
             "recompute_method recompute_num_layers": role.recompute_granularity == "full",
             "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
+            "attention_mask_type": False,  # both kinds of mask give causal attention
             "ref_model": config.ref,
+            "refer_model_iter": config.ref and role.ref_model,
         }
         yield from _changed(role, role_keys_by_feature)
 

@@ -91,6 +91,7 @@ class RunSettings(SavingSettings, DataSettings, DeviceSettings):
     dpo_loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
     dpo_label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
     ref_model: str | None = None
+    refer_model_iter: Count | None = None  # of a per-rank ref_model. None: its newest
 
 
 class RoleConfig(RunSettings, ModelBlock, KernelSettings):
@@ -279,6 +280,7 @@ class Config(Section):
     # How the config was written. None of it changes the run, so equality leaves it out.
     source: str = Field(default="", exclude=True)
     hints: tuple[str, ...] = Field(default=(), exclude=True)  # stated keys that have no effect
+    stated: dict[str, Any] = Field(default_factory=dict, exclude=True)  # keys of any section, as written
     warnings: tuple[str, ...] = Field(default=(), exclude=True)
 
     def __eq__(self, other: object) -> bool:

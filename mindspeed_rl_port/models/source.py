@@ -13,11 +13,12 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.config.architecture import compare_with_block, hf_config_from_block
+from mindspeed_rl_port.config.architecture import compare_with_block, has_block, hf_config_from_block
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, RoleConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.files import WeightFiles
+from mindspeed_rl_port.models.per_rank import PerRankFiles, is_per_rank, iteration_folder
 from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
 from mindspeed_rl_port.models.shards import Reader
 from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
@@ -35,7 +36,7 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
     """A Hugging Face folder, or a checkpoint's like it, from a path, a run folder or a hub id."""
     path = Path(location).expanduser().absolute()
     if path.is_dir():
-        return path if (path / "config.json").exists() else _newest_weights(path)
+        return path if (path / "config.json").exists() or is_per_rank(path) else _newest_weights(path)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location):
         raise NotAtHandError(f"{location} is not a folder. Give a Hugging Face folder or a hub id.")
     try:
@@ -45,6 +46,14 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
         raise NotAtHandError(
             f"{location} is not a folder, and not a model that the hub gives us ({cause})."
         ) from error
+
+
+def description_folder(role: RoleConfig) -> Path:
+    """Where the model's config.json is. A per-rank checkpoint leaves that to the tokenizer's folder."""
+    folder = locate(role.load, SMALL_FILES)
+    if is_per_rank(folder) and not (folder / "config.json").exists():
+        return locate(role.tokenizer_name_or_path, SMALL_FILES)
+    return folder
 
 
 def _newest_weights(path: Path) -> Path:
@@ -76,17 +85,20 @@ class Source:
     fp8_block: tuple[int, ...] | None
     notices: tuple[str, ...]
     checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
+    per_rank: tuple[Path, bool] | None = None  # a per-rank checkpoint, and the role's moe_tp_extend_ep
 
     @property
     def has_value_head(self) -> bool:
         return VALUE_HEAD in self.shapes
 
     def reader(self) -> Reader:
-        files = (
-            ShardedFiles(self.checkpoint)
-            if self.checkpoint
-            else WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
-        )
+        files: ShardedFiles | PerRankFiles | WeightFiles
+        if self.checkpoint:
+            files = ShardedFiles(self.checkpoint)
+        elif self.per_rank:
+            files = PerRankFiles(*self.per_rank, self.config, self.shapes)
+        else:
+            files = WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
         return lambda name, index: self._draw(name)[index] if name in self.drawn else files.read(name, index)
 
     def _draw(self, name: str) -> Tensor:
@@ -100,10 +112,15 @@ class Source:
 
 def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
     """The fields of a role's config.json, or of the `model` block that stands in for it, and warnings."""
-    folder = locate(role.load, SMALL_FILES)
+    folder = description_folder(role)
     if fields := read_json(folder / "config.json"):
-        read_architecture(fields, str(folder / "config.json"))
-        return fields, compare_with_block(role, fields)
+        try:
+            read_architecture(fields, str(folder / "config.json"))
+            return fields, compare_with_block(role, fields)
+        except UserError:
+            # A tokenizer may come from a model of another size, and then the block describes the weights.
+            if not has_block(role) or folder == locate(role.load, SMALL_FILES):
+                raise
     if fields := hf_config_from_block(role):
         return fields, []
     raise NotAtHandError(
@@ -120,6 +137,12 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     checkpoint = folder if (folder / METADATA).exists() else None
     stored = (ShardedFiles(folder) if checkpoint else WeightFiles(folder)).shapes
     drawn, notices = {}, [f"The weights in {role.load} are those of {folder}."] if checkpoint else []
+    per_rank = None
+    if not stored and is_per_rank(folder):
+        iteration = role.refer_model_iter if name == "ref" and role.load == role.ref_model else None
+        per_rank = iteration_folder(folder, iteration), role.moe_tp_extend_ep
+        files = PerRankFiles(*per_rank, config, shapes)
+        stored, notices = files.shapes, files.notices
     if not stored:
         others = [
             path
@@ -148,7 +171,15 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
     return Source(
-        role.load, config, shapes, drawn, role.seed, block and tuple(block), tuple(notices), checkpoint
+        role.load,
+        config,
+        shapes,
+        drawn,
+        role.seed,
+        block and tuple(block),
+        tuple(notices),
+        checkpoint,
+        per_rank,
     )
 
 

@@ -1,0 +1,120 @@
+"""`msrl plan`, and the presets as far as they can be tested without training."""
+
+import json
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from mindspeed_rl_port.commands.main import main
+from mindspeed_rl_port.config.architecture import hf_config_from_block
+from mindspeed_rl_port.config.files import PRESETS
+from mindspeed_rl_port.config.load import load_config
+from mindspeed_rl_port.config.rules import notices
+from mindspeed_rl_port.config.shape import shape_of
+from mindspeed_rl_port.memory.hardware import GIB, find_hardware
+from mindspeed_rl_port.memory.phases import estimate
+from mindspeed_rl_port.memory.weights import count_weights
+
+ROOT = Path(__file__).parents[2]
+NAMES = sorted(path.stem for path in PRESETS.glob("*.yaml") if not path.stem.endswith("_cpu"))
+
+
+def plan(name, *overrides):
+    return main(["plan", "--config-name", name, *overrides])
+
+
+def shapes_of(config):
+    return {name: shape_of(hf_config_from_block(role)) for name, role in config.roles.items()}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_preset_is_valid_complete_and_fits(name, capsys):
+    config = load_config(name)
+    assert (main(["check", "--config-name", name]), plan(name)) == (0, 0)
+    assert f"Memory: fits {config.actor.hardware}" in capsys.readouterr().out
+    assert notices(config) == []
+    assert config.actor.hardware in name and config.actor.save == f"runs/{name}"
+    assert config.rl.share_prompt and config.batch_limits("update").max_tokens
+    assert f"`{name}`" in (ROOT / "docs/presets.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("grpo_qwen25_7b_A3", 7.62), ("dpo_qwen3_30b_a3b_A3", 30.53), ("grpo_deepseek_r1_671b_A3", 671.03)],
+)
+def test_weights_add_up_to_the_published_size(name, billions):
+    shape = shapes_of(load_config(name))["actor"]
+    assert round(count_weights(shape, range(shape.layers), tables=2).total / 1e9, 2) == billions
+
+
+@pytest.mark.parametrize(
+    ("name", "override"),
+    [
+        ("grpo_qwen25_32b_A3", "megatron_training.hardware=32GB"),
+        ("grpo_qwen25_7b_8xH100", "rl_config.actor_resource.num_gpus=2"),
+        ("dapo_qwen3_30b_a3b_A3", "generate_config.infer_expert_parallel_size=1"),
+        ("ppo_qwen25_32b_A3", "megatron_training.swap_optimizer=false"),
+        ("dpo_qwen3_30b_a3b_A3", "megatron_training.hardware=8"),
+    ],
+)
+def test_every_proposal_fits(name, override, capsys):
+    assert plan(name, override) == 1
+    verdict, *proposals = capsys.readouterr().out.split("This fits")
+    assert "does not fit" in verdict and proposals
+    for proposal in proposals:
+        assert plan(name, override, *re.findall(r"\S+=\S+", proposal)) == 0
+
+
+def test_offloading_moves_the_state_to_the_host():
+    kept = [f"generate_config.offload_train_{part}=false" for part in ("param", "grad", "optimizer")]
+    offloaded, resident = (
+        estimate(config, shapes_of(config), find_hardware("A3"))
+        for config in (load_config("dapo_qwen25_32b_A3", overrides=overrides) for overrides in ([], kept))
+    )
+    state = resident.phases["rollout"]
+    assert offloaded.phases["rollout"] == {"sampler": 0.8 * 64 * GIB}
+    assert (resident.host, offloaded.host) == (0, pytest.approx(state["param"] + state["optimizer"]))
+    assert state["grad"] == pytest.approx(32.76e9 / 8 * 4, rel=0.01)
+
+
+def test_with_no_block_the_sizes_come_from_config_json(tmp_path, capsys):
+    fields = hf_config_from_block(load_config("grpo_qwen25_7b_A3").actor)
+    overrides = ["grpo_smollm2_135m_cpu", f"megatron_training.load={tmp_path}"]
+    assert plan(*overrides) == 2
+    assert "Select a model block" in capsys.readouterr().err
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert plan(*overrides) == 0
+    assert "It fits: none" in capsys.readouterr().out
+    assert plan(*overrides, "megatron_training.hardware=B9") == 2
+    assert "A2, A3, A100, H100, H200, or a size" in capsys.readouterr().err
+
+
+def run_without(modules, *arguments):
+    script = (
+        "import sys; from mindspeed_rl_port.commands.main import main; status = main();"
+        f"assert not {modules} & set(sys.modules); sys.exit(status)"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", script, *arguments], cwd=ROOT, capture_output=True, text=True
+    )
+
+
+def test_plan_imports_no_torch():
+    result = run_without(
+        {"torch", "numpy", "transformers"}, "plan", "--config-name", "grpo_deepseek_r1_671b_A3"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(find_spec("torch_npu") is not None, reason="this machine may have the devices")
+def test_a_preset_without_its_devices_says_so_before_the_slow_imports(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    slow = {"transformers", "megatron", "huggingface_hub", "ray"}
+    result = run_without(slow, "train", "--config-name", "grpo_qwen25_32b_A3")
+    assert result.returncode == 2, result.stderr
+    assert "needs 16 Ascend device(s) (A3, 1 node(s))" in result.stderr
+    assert "--config-name grpo_smollm2_135m_cpu" in result.stderr
