@@ -218,7 +218,10 @@ class RunFolder:
         found = self._found()
         for source in (path.expanduser().resolve() for path in keep):
             # The run folder itself stands for its weights, unless it is also a model's folder.
-            whole_run = source == self.path.resolve() and not (source / "config.json").exists()
+            is_model = any(
+                (source / n).exists() for n in ("config.json", "latest_checkpointed_iteration.txt")
+            )
+            whole_run = source == self.path.resolve() and not is_model
             for weights in (*found["hf"], *found["checkpoints"]):
                 if whole_run or source.is_relative_to(weights.resolve()):
                     raise UserError(

@@ -14,7 +14,7 @@ from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.files import write_weights
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
-from mindspeed_rl_port.models.source import SMALL_FILES, locate, read_json
+from mindspeed_rl_port.models.source import description_folder, read_json
 from mindspeed_rl_port.models.stream import BUCKET_BYTES
 
 _ALWAYS_FP32 = "e_score_correction_bias"
@@ -41,7 +41,7 @@ def write_description(
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    generation = locate(role.load, SMALL_FILES) / "generation_config.json"
+    generation = description_folder(role) / "generation_config.json"
     if generation.exists():
         shutil.copyfile(generation, folder / generation.name)
 

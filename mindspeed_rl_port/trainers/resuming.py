@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.models.per_rank import is_per_rank
 from mindspeed_rl_port.models.sharded import ShardedFiles
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
@@ -31,7 +32,8 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
     settings = config.actor
     save, load = (Path(path).expanduser().resolve() for path in (settings.save, settings.load))
     own = list_checkpoints(save)[0][-1:] if settings.resume != "never" else []
-    loaded = None if (load / "config.json").exists() or load == save else find_checkpoint(load)
+    is_model = (load / "config.json").exists() or is_per_rank(load)
+    loaded = None if is_model or load == save else find_checkpoint(load)
     if loaded and (settings.finetune or loaded.path.is_relative_to(save / "checkpoints")):
         loaded = None
     checkpoint = own[0] if own else loaded

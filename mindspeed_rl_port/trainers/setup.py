@@ -7,7 +7,15 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from mindspeed_rl_port.config.rules import validate
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config, RoleConfig
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.models.source import SMALL_FILES, Source, describe, locate, open_source, read_json
+from mindspeed_rl_port.models.source import (
+    SMALL_FILES,
+    Source,
+    describe,
+    description_folder,
+    locate,
+    open_source,
+    read_json,
+)
 
 
 def describe_roles(config: Config, note: Callable[[str], None]) -> dict[str, dict[str, object]]:
@@ -67,7 +75,7 @@ def _open_tokenizer(location: str, config: Config) -> PreTrainedTokenizerBase:
 
 def stop_ids(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Models name their stop tokens in up to three places, and not always the same ones."""
-    folder = locate(actor.load, SMALL_FILES)
+    folder = description_folder(actor)
     named = [
         (read_json(folder / file) or {}).get("eos_token_id")
         for file in ("generation_config.json", "config.json")

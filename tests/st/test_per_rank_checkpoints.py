@@ -14,7 +14,7 @@ from mindspeed_rl_port.models.torch_file import read_torch_file
 from mindspeed_rl_port.verify.compare import ragged_batch
 from tests.per_rank_writer import after_a_noop_layer, grouped, mindspeed_latent_attention, write_per_rank
 from tests.plain_algorithms import distribution, language_model
-from tests.recorded_run import policy_folder
+from tests.recorded_run import policy_folder, record, run_config
 from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder, running_actor
 from tests.tiny_tokenizer import save_tiny_tokenizer
 
@@ -82,6 +82,15 @@ def test_the_block_stands_in_for_a_missing_or_other_config_json(saved, tmp_path)
     for tokenizer in (tmp_path, model_folder(hidden_size=64)):
         config = config_for(saved, tokenizer, untie_embeddings_and_output_weights=True, **block)
         assert_holds(actor_source(config), policy_folder())
+
+
+def test_load_equal_to_save_trains_and_resumes_with_the_first_reference(copy, tmp_path):
+    theirs = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    for iterations in (1, 2):
+        run = {"tokenizer_name_or_path": str(policy_folder()), "train_iters": iterations, "finetune": False}
+        metrics = record(run_config(tmp_path, "ray_grpo", model=copy, run=run)).metrics
+    assert metrics[1]["actor/kl_loss"] < 1e-8 < 1e-4 < metrics[2]["actor/kl_loss"]
+    assert all(path.read_bytes() == content for path, content in theirs.items())
 
 
 def test_refer_model_iter_picks_the_references_iteration(copy):
