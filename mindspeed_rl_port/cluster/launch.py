@@ -9,7 +9,7 @@ from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
-from mindspeed_rl_port.cluster.ray_session import RaySession, ray_session
+from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession, ray_session
 from mindspeed_rl_port.cluster.watch import Watched
 from mindspeed_rl_port.errors import UserError, WorkerDiedError
 
@@ -22,6 +22,7 @@ class Cluster:
 
     def __init__(self, device: str, in_process: bool = True) -> None:
         self.device = device
+        self.needs = RankNeeds()
         self._may_run_in_process = in_process
         self._groups = ExitStack()
         self._connection = ExitStack()
@@ -91,7 +92,8 @@ class Cluster:
             self._slots[self._in_process] = reserve(
                 self._ray, self.device, 1, self._connection, on_this_node=True
             )
-        group = RayGroup(self._ray, self.device, factory, size, self._slots[share_with] if share_with else ())
+        shared = self._slots[share_with] if share_with else ()
+        group = RayGroup(self._ray, self.device, factory, size, shared, self.needs)
         self._slots[group] = group.slots
         return group
 

@@ -9,6 +9,7 @@ from typing import Any
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.commands.quiet import quiet_libraries
+from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.user_code import load_function
@@ -19,6 +20,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.phases import verdict
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.rewards.grader import Grader
+from mindspeed_rl_port.rollout.backend import choose_backend
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, scratch
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.monitor import Monitor
@@ -53,6 +55,11 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
     with ExitStack() as stack:
         stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
         display = stack.enter_context(Display(settings.train_iters))
+        for notice in runtime_environment(config)[1]:
+            display.note(notice)
+        if config.on_policy:
+            config, choice = choose_backend(config, cluster.device)
+            display.note(choice)
         architectures = describe_roles(config, display.note)
         shapes = {name: shape_of(fields) for name, fields in architectures.items()}
         display.note(verdict(config, shapes, cluster.device))

@@ -42,6 +42,8 @@ REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
 
 def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> int:
     quiet_libraries()
+    # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
+    config = config.model_copy(update={"generate": config.generate.model_copy(update={"backend": "builtin"})})
     fields = _architecture(config.actor, tiny)
     validate(config, {"actor": fields}, require_inputs=False)
     with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:

@@ -68,7 +68,8 @@ def _buckets(pieces_of: dict[Cut, dict[_Piece, list[int]]], limit: int) -> Itera
     """A tensor above the limit gets a bucket to itself."""
     bucket: list[Cut] = []
     filled = 0
-    for cut, pieces in pieces_of.items():
+    # Layer by layer, whichever ranks hold its experts: vLLM keeps a layer's tensors until it has them all.
+    for cut, pieces in sorted(pieces_of.items(), key=lambda item: _layer(item[0])):
         size = sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
         if bucket and filled + size > limit:
             yield bucket
@@ -76,3 +77,7 @@ def _buckets(pieces_of: dict[Cut, dict[_Piece, list[int]]], limit: int) -> Itera
         bucket.append(cut)
         filled += size
     yield bucket
+
+
+def _layer(cut: Cut) -> int:
+    return int(cut.names[0].split(".")[2]) if cut.names[0].startswith("model.layers.") else -1

@@ -13,6 +13,7 @@ from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.algorithms.weights import token_weights
 from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.ray_session import rank_needs
 from mindspeed_rl_port.config.schema import BatchKind, Config
 from mindspeed_rl_port.engine.worker import Seat, Worker
 from mindspeed_rl_port.errors import RunError
@@ -121,6 +122,7 @@ def start_roles(
         layout = (role.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
         together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
 
+    cluster.needs = rank_needs(config)
     roles: dict[str, Role] = {}
     for members in together.values():
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None

@@ -80,6 +80,9 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
     folder = model_folder(family, tie_word_embeddings=family == "llama")
     with started(folder, rollout | OFFLOAD, **training) as (actor, config, source):
         actor.group.call_all("sync_sampler")
+        (order, *_) = actor.group.call_all("engine_field", "order")
+        layers = [int(name.split(".")[2]) for name in order if ".layers." in name]
+        assert layers == sorted(layers)
         read = source.reader()
         for weights in actor.group.call_all("rollout_weights"):
             for name in source.shapes:
