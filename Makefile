@@ -3,13 +3,16 @@ PYTHON ?= python3
 
 PYTHON312 ?= python3.12
 
-.PHONY: demo test lint dev-env test-slow test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+.PHONY: demo test lint dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
 
 test: dev-env
 	. .venv-dev/bin/activate && python -m pytest --numprocesses 2
+
+test-vllm:
+	tests/with_vllm_cpu.sh
 
 test-slow: dev-env
 	. .venv-dev/bin/activate && python -m pytest -m slow

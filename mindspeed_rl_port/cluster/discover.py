@@ -2,7 +2,7 @@
 
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.cluster.ray_session import _running_cluster, ray_session
+from mindspeed_rl_port.cluster.ray_session import ray_session, running_cluster
 from mindspeed_rl_port.devices.select import choose_device, is_here
 
 
@@ -13,7 +13,7 @@ def open_cluster(requested: str) -> Cluster:
 
 
 def cluster_accelerators() -> list[str] | None:
-    if torchrun.is_launched() or _running_cluster() is None:
+    if torchrun.is_launched() or running_cluster() is None:
         return None
     with ray_session():
         import ray

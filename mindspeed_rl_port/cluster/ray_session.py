@@ -55,12 +55,12 @@ def rank_needs(config: Config) -> RankNeeds:
 @contextmanager
 def ray_session() -> Iterator[RaySession]:
     """Connect to Ray. On exit a private cluster is gone, and a joined one keeps running."""
-    address = _running_cluster()
+    address = running_cluster()
     with ExitStack() as cleanup:
         yield _start_private(cleanup) if address is None else _join(address, cleanup)
 
 
-def _running_cluster() -> str | None:
+def running_cluster() -> str | None:
     named = os.environ.get("RAY_ADDRESS") or None
     if named == "local":
         return None

@@ -77,7 +77,7 @@ def _on_policy_batch(config: Config) -> Iterator[str]:
     yield f"Each {unit}: {_count(prompts, 'prompt')} x {n} = {_count(prompts * n, 'sample')}"
     if rl.filter_groups_enable:
         prompts, rounds = rl.filter_groups_train_batch_size, rl.filter_groups_max_batches
-        limit = f"at most {_count(rounds, 'round')}" if rounds > 0 else "any number of rounds"
+        limit = f"at most {_count(rounds, 'round')}" if rounds > 0 else "at most one pass over the data"
         yield f"Each iteration: {limit} to find {_count(prompts, 'prompt')} whose scores differ"
     last = f" (the last of an epoch: {_count(prompts % mini, 'prompt')})" if prompts % mini else ""
     yield f"Each optimizer step: {_count(mini, 'prompt')} = {_count(mini * n, 'sample')}{last}"

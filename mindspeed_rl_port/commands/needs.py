@@ -3,7 +3,7 @@
 from math import ceil
 from pathlib import Path
 
-from mindspeed_rl_port.cluster.ray_session import _running_cluster
+from mindspeed_rl_port.cluster.ray_session import running_cluster
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.hardware import KNOWN, find_hardware
@@ -20,7 +20,7 @@ def require_device(config: Config) -> None:
     from mindspeed_rl_port.devices.select import PLATFORMS
 
     reason = PLATFORMS[kind].why_absent()
-    if not reason or _running_cluster():
+    if not reason or running_cluster():
         return
     count, hardware = device_count(config), find_hardware(config.actor.hardware)
     needed = f"{count} {_VENDORS[kind]} device(s)"

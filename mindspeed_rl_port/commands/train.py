@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.cluster import torchrun
+from mindspeed_rl_port.cluster.discover import open_cluster
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.runtime_env import runtime_environment
@@ -14,7 +15,7 @@ from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.load import Splits, load_examples
-from mindspeed_rl_port.devices.select import choose_device
+from mindspeed_rl_port.devices.select import device_notices
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.phases import verdict
@@ -44,7 +45,7 @@ def run(config: Config) -> int:
     if torchrun.is_follower():
         torchrun.serve()
         return 0
-    with Cluster(choose_device(config.actor.device)) as cluster:
+    with open_cluster(config.actor.device) as cluster:
         train(config, cluster)
     return 0
 
@@ -55,7 +56,7 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
     with ExitStack() as stack:
         stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
         display = stack.enter_context(Display(settings.train_iters))
-        for notice in runtime_environment(config)[1]:
+        for notice in (*runtime_environment(config)[1], *device_notices(config, cluster.device)):
             display.note(notice)
         if config.on_policy:
             config, choice = choose_backend(config, cluster.device)

@@ -165,7 +165,7 @@ class Resolver:
         roles = {"actor": actor}
         on_policy = self.algorithm not in OFFLINE_ALGORITHMS
         if self.algorithm == "dpo" or (on_policy and rl.init_kl_coef > 0):
-            load = actor.ref_model or rl.integrated_mode_config.ref_model_load_path or actor.load
+            load = self._reference_weights(actor, rl)
             own_layout = self.tables.get("ref_config")
             roles["ref"] = self._other_role("ref", actor, load) if own_layout else _with(actor, load=load)
         if self.algorithm == "ppo":
@@ -175,6 +175,19 @@ class Resolver:
             roles["reward"] = self._other_role("reward", actor, str(load))
         self.hints += [s for name, s in ROLE_SECTIONS.items() if name not in roles and self.tables.get(s)]
         return roles
+
+    def _reference_weights(self, actor: RoleConfig, rl: RLConfig) -> str:
+        path = rl.integrated_mode_config.ref_model_load_path
+        places = {
+            "ref_config.load": self.tables.get("ref_config", {}).get("load"),
+            f"{SHARED}.ref_model": actor.ref_model,
+            "rl_config.integrated_mode_config.ref_model_load_path": path,
+        }
+        named = {place: str(load) for place, load in places.items() if load}
+        if len(set(named.values())) > 1:
+            listed = " and ".join(f"{place}={load}" for place, load in named.items())
+            raise UserError(f"{listed} name different reference models. Keep one.")
+        return next(iter(named.values()), actor.load)
 
     def _other_role(self, name: str, actor: RoleConfig, default_load: str) -> RoleConfig:
         section = ROLE_SECTIONS[name]

@@ -93,5 +93,7 @@ def apply_overrides(tables: Tables, overrides: Tables) -> None:
             tables.setdefault(section, {})[key] = value
             for fed in (SHARED, *roles):
                 uses_block = section == f"model.{block_name(tables, fed)}"
-                if (section == SHARED and key in tables.get(fed, {})) or uses_block:
+                # The shared weights and tokenizer are the actor's. Another role's own stay.
+                feeds = fed == "actor_config" or key not in ("load", "tokenizer_name_or_path")
+                if (section == SHARED and feeds and key in tables.get(fed, {})) or uses_block:
                     tables[fed][key] = value

@@ -1,8 +1,10 @@
 """One rank's process: the roles that share its parallel layout, and the sampler beside the actor."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -56,9 +58,14 @@ class Worker:
 
         name, source = next(iter(sources.items()))
         role = config.roles[name]
-        dist.init_process_group(self.device.backend, init_method, rank=rank, world_size=world_size)
+        minutes = math.ceil(role.hang_timeout_minutes) + 1  # the controller's comes first, and shows stacks
+        dist.init_process_group(
+            self.device.backend, init_method, timedelta(minutes=minutes), world_size, rank
+        )
         sizes = parallel_sizes(role, source.config.num_hidden_layers)
-        parallel_state.initialize_model_parallel(**sizes, create_gloo_process_groups=False)
+        parallel_state.initialize_model_parallel(
+            **sizes, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
+        )
 
         self.sampler: Backend | None = None
         if with_vllm:

@@ -168,6 +168,8 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
         if tensor not in drawn and stored.get(tensor) != shape:
             found = f"has shape {list(stored[tensor])}" if tensor in stored else "is missing"
             raise UserError(f"{place}: {tensor} {found}, but the architecture needs {list(shape)}.")
+    if config.tie_word_embeddings and "lm_head.weight" in stored and not (checkpoint or per_rank):
+        _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
     return Source(
@@ -181,6 +183,16 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
         checkpoint,
         per_rank,
     )
+
+
+def _check_tied(files: WeightFiles, place: str) -> None:
+    """transformers would untie two that differ. Any training of the head changes its first rows."""
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    if not torch.equal(*(files.read(name, (slice(0, 64),)).float() for name in names)):
+        raise UserError(
+            f"{place}: tie_word_embeddings is true, but {names[0]} differs from {names[1]}. "
+            "Set it to false in config.json."
+        )
 
 
 def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The files that describe a model, and a checkpoint as a Hugging Face folder."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 
@@ -40,10 +41,23 @@ def write_description(
     if hasattr(architecture, "num_mtp_layers"):
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
+    _add_older_spellings(folder / "config.json")
     tokenizer.save_pretrained(folder)
     generation = description_folder(role) / "generation_config.json"
     if generation.exists():
         shutil.copyfile(generation, folder / generation.name)
+
+
+def _add_older_spellings(file: Path) -> None:
+    """transformers 4 ignores the newer names, and would silently take its default RoPE and expert count."""
+    fields = json.loads(file.read_bytes())
+    scaling = dict(fields["rope_parameters"])
+    fields |= {"rope_theta": scaling.pop("rope_theta"), "torch_dtype": fields["dtype"]}
+    if scaling["rope_type"] != "default":
+        fields["rope_scaling"] = scaling
+    if "num_local_experts" in fields:
+        fields["num_experts"] = fields["num_local_experts"]
+    file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
 
 
 def export(role_folder: Path, target: Path) -> None:

@@ -103,9 +103,10 @@ class Role:
         limits = self._config.batch_limits(kind)
         # A reward model's samples end in a placeholder, which is never computed.
         max_tokens = (limits.max_tokens or math.inf) + (self.name == "reward")
-        return replace(self._planner, max_tokens=max_tokens, max_rows=limits.max_sequences or math.inf).plan(
-            samples
-        )
+        max_rows = limits.max_sequences or math.inf
+        if limits.max_tokens and not self._config.rl.use_remove_padding:  # padding takes memory too
+            max_rows = min(max_rows, max_tokens // max(sample.length for sample in samples))
+        return replace(self._planner, max_tokens=max_tokens, max_rows=max_rows).plan(samples)
 
     def _shares(self, samples: Sequence[Sample], plan: Plan) -> list[list[list[Sample]]]:
         per_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]

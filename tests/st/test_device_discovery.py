@@ -13,7 +13,7 @@ from tests.ut.test_cluster_groups import Worker
 def head_without_a_device():
     """A private cluster that claims an NPU stands for a running one, whose NPUs are on other nodes."""
     os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"NPU": 1}')
-    discover._running_cluster = lambda: "running"
+    discover.running_cluster = lambda: "running"
     with discover.open_cluster("auto") as cluster:
         (place,) = cluster.start(Worker, 1).call_all("place")
         assert cluster.device == "npu" and place["pid"] != os.getpid()

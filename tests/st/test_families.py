@@ -94,6 +94,7 @@ def test_rope_scaling_reaches_the_model(rope):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_hidden_layers": 1, "layer_types": None}, "model.layers.1."),
@@ -147,6 +148,28 @@ def test_import_then_export_is_bit_identical(tmp_path, monkeypatch, family, size
     assert index == {name: file.name for file in target.glob("*.safetensors") for name in load_file(file)}
     ids = torch.arange(20)[None]
     assert torch.equal(language_model(target)(ids).logits, language_model(folder)(ids).logits)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_exported_config_also_has_the_older_spellings(tmp_path, scaled):
+    rope = YARN if scaled else {"rope_type": "default", "rope_theta": 1000.0}
+    folder = model_folder("qwen3_moe", rope_parameters=rope)
+    target = imported_and_exported(tmp_path, folder)
+    fields = json.loads((target / "config.json").read_text())
+    older = fields["rope_theta"], fields["num_experts"], fields.get("rope_scaling", {}).get("factor")
+    assert older == (1000, 4, 4 if scaled else None)
+    ids = torch.arange(20)[None]
+    assert torch.equal(language_model(target)(ids).logits, language_model(folder)(ids).logits)
+
+
+def test_the_multi_token_prediction_layer_is_skipped(tmp_path):
+    folder = shutil.copytree(model_folder("deepseek_v3", num_nextn_predict_layers=1), tmp_path / "model")
+    save_file(
+        tensors_in(folder) | {"model.layers.2.eh_proj.weight": torch.ones(2)}, folder / "model.safetensors"
+    )
+    source = actor_source(make_config(folder))
+    assert "multi-token-prediction layer is skipped" in source.notices[0]
+    assert "model.layers.2.eh_proj.weight" not in source.shapes
 
 
 def test_block_fp8_weights_are_read_as_bf16(tmp_path):

@@ -124,6 +124,17 @@ def test_an_interleaved_pipeline_takes_any_number_of_samples(count):
     assert_matches(model_folder(num_hidden_layers=4), sequences(*[8] * count), updates=1, **settings)
 
 
+class WithinBudget(Probe):
+    def backward(self, role, micro_batches, *args):
+        assert all(len(build_stream(batch, False, False).tokens) <= 100 for batch in micro_batches)
+        return super().backward(role, micro_batches, *args)
+
+
+def test_padded_rows_stay_within_the_budget():
+    rl = {"use_remove_padding": False, "max_packing_token_size": 100}
+    assert_matches(model_folder(), sequences(30, *[2] * 20), updates=1, worker=WithinBudget, rl=rl)
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

@@ -324,3 +324,14 @@ def test_batch_limits(algorithm, micro, rl, update, ref_forward):
 def test_layers_per_chunk(layout, stages, layers, chunks):
     role = config_from_dict({"actor_config": layout | {"pipeline_model_parallel_size": stages}}).actor
     assert layers_per_chunk(role, layers) == chunks
+
+
+def test_overriding_the_shared_weights_leaves_other_roles_their_own(load):
+    own = (
+        "ref_config: {load: r}\ncritic_config: {load: c}\nreward_config: {load: m}\nactor_config: {load: a}\n"
+    )
+    text = own + "megatron_training: {stage: ray_ppo}\nrl_config: {use_kl_in_reward: true}\n"
+    roles = load(text, "megatron_training.load=new").roles
+    assert [role.load for role in roles.values()] == ["new", "r", "c", "m"]
+    with pytest.raises(UserError, match="name different reference models"):
+        load(text, "megatron_training.ref_model=other")
