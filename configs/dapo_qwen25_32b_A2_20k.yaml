@@ -8,6 +8,7 @@ megatron_training:
   data_path: BytedTsinghua-SIA/DAPO-Math-17k
   prompt_type: qwen
   save: runs/dapo_qwen25_32b_A2_20k
+  hang_timeout_minutes: 720  # one rollout of long answers can take hours
   global_batch_size: 256
   train_iters: 200
   lr_decay_style: constant

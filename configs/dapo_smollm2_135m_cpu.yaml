@@ -6,7 +6,7 @@ megatron_training:
   data_path: builtin:larger_number:train
   valid_data_path: builtin:larger_number:test
   global_batch_size: 8
-  train_iters: 15
+  train_iters: 10
   bf16: false  # most laptop CPUs have no bf16 arithmetic
 
 actor_config:
@@ -21,6 +21,7 @@ rl_config:
   clip_ratio_high: 0.28
   filter_groups_enable: true
   filter_groups_max_batches: 2
+  max_empty_iterations: 10  # once the task is solved, no group varies
 
 generate_config:
   sampling_config:

@@ -7,6 +7,7 @@ megatron_training:
   load: Qwen/Qwen3-235B-A22B
   data_path: BytedTsinghua-SIA/DAPO-Math-17k
   save: runs/grpo_qwen3_235b_a22b_A2
+  hang_timeout_minutes: 720  # one rollout of long answers can take hours
   global_batch_size: 256
   train_iters: 200
   lr_decay_style: constant

@@ -1,9 +1,10 @@
-"""Refuse a run whose device is missing, before the slow imports and any download."""
+"""Refuse a run whose devices are missing, before the slow imports and any download."""
 
 from math import ceil
 from pathlib import Path
 
 from mindspeed_rl_port.cluster.ray_session import running_cluster
+from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.hardware import KNOWN, find_hardware
@@ -17,12 +18,14 @@ def require_device(config: Config) -> None:
     kind = config.actor.device
     if kind not in _VENDORS:
         return
-    from mindspeed_rl_port.devices.select import PLATFORMS
+    from mindspeed_rl_port.devices.select import PLATFORMS, visible_devices
 
+    count, hardware = device_count(config), find_hardware(config.actor.hardware)
     reason = PLATFORMS[kind].why_absent()
+    if not reason and torchrun_world_size() is None and (here := visible_devices(kind)) < count:
+        reason = f"this machine has {here}"
     if not reason or running_cluster():
         return
-    count, hardware = device_count(config), find_hardware(config.actor.hardware)
     needed = f"{count} {_VENDORS[kind]} device(s)"
     if hardware in KNOWN and hardware:
         needed += f" ({hardware.name}, {ceil(count / hardware.per_node)} node(s))"

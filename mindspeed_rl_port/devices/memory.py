@@ -43,6 +43,15 @@ class Parking:
                 else:
                     storage.copy_(saved, non_blocking=True)
 
+    def wherever(self, tensor: Tensor) -> Tensor:
+        """The tensor's values to read or write in place: its host copy if it is parked."""
+        _, saved = self._parked.get(tensor.untyped_storage(), (0, None))
+        if saved is None:
+            return tensor
+        torch.get_device_module(self._place).synchronize()  # the copy may still be on its way
+        view = torch.empty(0, dtype=tensor.dtype)
+        return view.set_(saved, tensor.storage_offset(), tensor.shape, tensor.stride())
+
 
 def keep_activations_on_host(module: nn.Module) -> None:
     """What the module saves for its backward pass waits on the host."""

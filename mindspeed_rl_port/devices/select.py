@@ -53,6 +53,10 @@ def is_here(kind: str) -> bool:
     return PLATFORMS[kind].why_absent() is None
 
 
+def visible_devices(kind: str) -> int:
+    return int(torch.get_device_module(kind).device_count())
+
+
 def choose_device(requested: str, in_cluster: Callable[[], Collection[str] | None] = lambda: None) -> str:
     """The kind of device that `megatron_training.device` stands for.
 

@@ -37,10 +37,12 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
         if not shard.tensor.requires_grad:
             blocks += _blocks(shard, shard.tensor)
         elif master := masters.get(shard.tensor):
-            weights = master.values if with_optimizer else master.values.to(shard.tensor.dtype)
-            blocks += _blocks(shard, weights, master.start)
+            weights = engine.parking.wherever(master.values)
+            blocks += _blocks(
+                shard, weights if with_optimizer else weights.to(shard.tensor.dtype), master.start
+            )
             for moment in _MOMENTS if with_optimizer else ():
-                values = master.adam.state[master.values][moment]
+                values = engine.parking.wherever(master.adam.state[master.values][moment])
                 blocks += _blocks(shard, values, master.start, f"{OPTIMIZER_PREFIX}{moment}.")
     write_blocks(blocks, folder)
 
@@ -56,10 +58,12 @@ def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
         state.update({moment: torch.zeros_like(master.values) for moment in _MOMENTS})
         targets = {f"{OPTIMIZER_PREFIX}{moment}.": state[moment] for moment in _MOMENTS}
         if shard.tensor.dtype != master.values.dtype:
-            targets[""] = master.values
+            targets[""] = engine.parking.wherever(master.values)
         for prefix, target in targets.items():
             for block in _blocks(shard, target, master.start, prefix):
                 block.values.copy_(files.read(block.name, block.slices))
+        if engine.role.swap_optimizer:
+            engine.parking.park(state[moment] for moment in _MOMENTS)
         # torch counts steps in a tensor for each weight, which they must not share.
         if isinstance(master.adam, torch.optim.Adam | torch.optim.AdamW):
             on_device = master.adam.defaults["fused"] or master.adam.defaults["capturable"]

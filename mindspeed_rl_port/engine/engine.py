@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
 from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.devices.memory import Parking
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
 from mindspeed_rl_port.models.builder import load_model
@@ -61,6 +62,7 @@ class Engine:
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
         self.model = load_model(role, source, device)
         self.modules: Sequence[Any] = self.model.chunks
+        self.parking = Parking(device.place)
         if trainable:
             self.modules, self.optimizer = make_trainable(self.model.chunks, role)
 

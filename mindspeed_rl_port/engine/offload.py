@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.memory import Parking, keep_activations_on_host
+from mindspeed_rl_port.devices.memory import keep_activations_on_host
 from mindspeed_rl_port.engine.engine import Engine
 
 PARTS = ("param", "grad", "optimizer")
@@ -18,7 +18,7 @@ SWAP_ELEMENTS = 2**26  # weights updated at once under swap_optimizer: 512 MiB o
 
 class Residence:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._parking = engine, Parking(engine.device.place)
+        self.engine, self._parking = engine, engine.parking
         self.has_gradient = False  # true between backward and step
         if engine.role.swap_attention:
             for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):

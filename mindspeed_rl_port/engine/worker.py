@@ -117,9 +117,10 @@ class Worker:
             return residence.step(lr)
 
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
-        """Runs function(engine, *args) with the role's whole training state in place."""
+        """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
         with self._profiler.stage("apply"), self._phases.training(role) as residence:
-            return function(residence.fetch(*PARTS), *args)
+            parts = ("param", "grad") if residence.engine.role.swap_optimizer else PARTS
+            return function(residence.fetch(*parts), *args)
 
     def begin_iteration(self, iteration: int) -> None:
         self._profiler.begin_iteration(iteration)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.commands.train import train
 from mindspeed_rl_port.devices.select import PLATFORMS
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
 from mindspeed_rl_port.verify.probe import ProbeWorker
@@ -19,6 +20,8 @@ from tests.device_cases import (
     host_transfers,
     start_actor,
 )
+from tests.recorded_run import Recording, run_config
+from tests.st.test_offload import OFFLOAD, SWAP
 from tests.stand_ins.ascend import SCHEMAS
 from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
 
@@ -95,6 +98,24 @@ def test_deterministic_runs_are_bit_identical(configure, layout):
                 actor.update(batch(), LOSS, lr=1e-2)
             runs.append(actor.group.call_all("weights", "actor")[0])
     np.testing.assert_equal(*runs)
+
+
+@pytest.mark.parametrize("backend", ["builtin", "vllm"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_an_offloaded_run_resumes_and_its_sampler_follows(configure, tmp_path, family, backend):
+    if backend == "vllm" and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+    base = configure(family, {"head_dim": 64} | ({"num_experts_per_tok": 4} if family == "qwen3_moe" else {}))
+    generate = {"backend": backend, "sampling_config": {"max_tokens": 8}, **OFFLOAD}
+    for iterations in (2, 4):
+        run = {"device": base.actor.device, "bf16": True, "train_iters": iterations, **SWAP}
+        config = run_config(
+            tmp_path, "ray_grpo", model=base.actor.load, run=run, sections={"generate_config": generate}
+        )
+        with cluster_for(config) as cluster:
+            train(config, cluster)
+    errors = [row["rollout/logprob_error"] for row in Recording(tmp_path).metrics.values()]
+    assert len(errors) == 4 and max(errors) < 1.05
 
 
 def test_a_deeper_model_waits_for_the_device_no_more_often(configure):

@@ -116,7 +116,8 @@ def test_offload_and_swap_leave_training_bit_identical(tmp_path, family, run, la
 
     (whole,) = calls(plain, "apply")
     assert min(whole[part] for part in offload.PARTS) > 0
-    assert calls(off, "apply") == calls(swap, "apply")[1:] == [whole]
+    assert calls(off, "apply") == [whole]
+    assert calls(swap, "apply") == [whole | {"optimizer": 0}] * 2  # as while it saves and restores
     assert calls(plain, "generate")[-1] == whole | {"call": "generate"}
     assert {row[part] for row in calls(off, "generate") for part in offload.PARTS} == {0}
     assert {row["optimizer"] for call in ("generate", "backward", "step") for row in calls(swap, call)} == {0}

@@ -16,7 +16,7 @@ from transformers import (
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.commands.train import train
-from mindspeed_rl_port.config.schema import SamplingConfig
+from mindspeed_rl_port.config.generation import SamplingConfig
 from mindspeed_rl_port.rollout.choose import choose_tokens
 from mindspeed_rl_port.rollout.requests import Completion, Request
 from mindspeed_rl_port.trainers.rollouts import generate

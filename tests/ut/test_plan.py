@@ -118,3 +118,11 @@ def test_a_preset_without_its_devices_says_so_before_the_slow_imports(monkeypatc
     assert result.returncode == 2, result.stderr
     assert "needs 16 Ascend device(s) (A3, 1 node(s))" in result.stderr
     assert "--config-name grpo_smollm2_135m_cpu" in result.stderr
+
+
+def test_too_few_devices_are_refused_before_any_download(monkeypatch, capsys):
+    monkeypatch.setattr("mindspeed_rl_port.devices.cuda.why_absent", lambda: None)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    assert main(["train", "--config-name", "grpo_qwen25_32b_16xH100"]) == 2
+    assert "needs 16 NVIDIA device(s) (H100, 2 node(s)), but this machine has 1" in capsys.readouterr().err
