@@ -78,6 +78,7 @@ def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tenso
         "actor/ppo_kl": (share * (old - log_prob)).sum(),
         "actor/entropy": (share * tokens.entropy).sum(),
         "rollout/logprob_error": (share * sampler_gap.abs().exp()).sum(),
+        "rollout/logprob_gap": (share * sampler_gap.abs()).sum(),
     }
     loss = terms["actor/pg_loss"] - rl.entropy_coeff * (weight * tokens.entropy).sum()
     if kl_coef:

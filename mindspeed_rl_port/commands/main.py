@@ -13,6 +13,8 @@ from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules import notices, validate
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
+from mindspeed_rl_port.tracking.display import Expendable
+from mindspeed_rl_port.trainers.stopping import how_to_resume
 
 COMMANDS = {
     "train": "Train with the algorithm that the config's stage names.",
@@ -43,12 +45,9 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
     except RunError as error:
         _report(error)
         return 1
-    except Stopped as stop:
-        print(f"{stop} The same command resumes the run.", file=sys.stderr)
-        return stop.exit_status
     except KeyboardInterrupt:
         if _is_rank_0():
-            print("Interrupted.", file=sys.stderr)
+            Expendable(sys.stderr).write("Interrupted.\n")
         return 130
 
 
@@ -99,7 +98,11 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     require_device(config)
     from mindspeed_rl_port.commands import train
 
-    return train.run(config)
+    try:
+        return train.run(config)
+    except Stopped as stop:
+        Expendable(sys.stderr).write(f"{stop} {how_to_resume(config)}\n")
+        return stop.exit_status
 
 
 def _is_rank_0() -> bool:
@@ -111,4 +114,4 @@ def _report(error: Exception) -> None:
         # torchrun stops every rank once one exits. If rank 0 has this error too, it gets to print it and
         # we are stopped here. If not, the error is ours alone and must not be lost.
         time.sleep(RANK_0_HEAD_START_SECONDS)
-    print(f"Error: {error}", file=sys.stderr)
+    Expendable(sys.stderr).write(f"Error: {error}\n")

@@ -36,8 +36,8 @@ from mindspeed_rl_port.trainers.on_policy import OnPolicyTrainer
 from mindspeed_rl_port.trainers.resuming import check_same_run, from_checkpoint, starting_point
 from mindspeed_rl_port.trainers.roles import start_roles
 from mindspeed_rl_port.trainers.run import Job, Run
-from mindspeed_rl_port.trainers.setup import describe_roles, load_tokenizer, open_sources
-from mindspeed_rl_port.trainers.stopping import Stopping
+from mindspeed_rl_port.trainers.setup import describe_roles, generation_settings, load_tokenizer, open_sources
+from mindspeed_rl_port.trainers.stopping import Stopping, how_to_resume
 
 
 def run(config: Config) -> int:
@@ -76,7 +76,8 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
                 load_function(name)
         sources = open_sources(config, architectures, tokenizer)
 
-        identity = identify(config, architectures, sources, examples)
+        generation = generation_settings(config.actor, tokenizer)
+        identity = identify(config, architectures, sources, examples, generation["eos_token_id"])
         check = partial(check_same_run, config, identity, sources, display.note)
         if continued:
             _check_iterations_left(config, continued)
@@ -87,7 +88,9 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
         folder = stack.enter_context(
             RunFolder(settings.save, config.to_yaml(), settings.resume, rl.use_tensorboard, kept, check)
         )
-        job = Job(config, tokenizer, identity, folder, display, PhaseTimer(display.phase), stopping)
+        job = Job(
+            config, tokenizer, generation, identity, folder, display, PhaseTimer(display.phase), stopping
+        )
         for notice in folder.notices:
             display.note(notice)
         if last := _finished(job):
@@ -158,7 +161,7 @@ def _say_finished(job: Job, last: Checkpoint) -> None:
 def _conclude(job: Job) -> None:
     folder = job.folder
     if not (last := _finished(job)):
-        job.display.note("Stopped ahead of exit_duration_in_mins. The same command resumes the run.")
+        job.display.note(f"Stopped ahead of exit_duration_in_mins. {how_to_resume(job.config)}")
         return
     if folder.exported != last.iteration:
         job.display.phase("export")

@@ -21,7 +21,7 @@ from mindspeed_rl_port.models.files import WeightFiles
 from mindspeed_rl_port.models.per_rank import PerRankFiles, is_per_rank, iteration_folder
 from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
 from mindspeed_rl_port.models.shards import Reader
-from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
+from mindspeed_rl_port.tracking.checkpoints import STATE, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.tracking.run_folder import exported_iteration
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -136,7 +136,7 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
     checkpoint = folder if (folder / METADATA).exists() else None
     stored = (ShardedFiles(folder) if checkpoint else WeightFiles(folder)).shapes
-    drawn, notices = {}, [f"The weights in {role.load} are those of {folder}."] if checkpoint else []
+    drawn, notices = {}, []
     per_rank = None
     if not stored and is_per_rank(folder):
         iteration = role.refer_model_iter if name == "ref" and role.load == role.ref_model else None
@@ -171,6 +171,7 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     if config.tie_word_embeddings and "lm_head.weight" in stored and not (checkpoint or per_rank):
         _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
+    notices += _notices_on_runs(role, folder)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
     return Source(
         role.load,
@@ -183,6 +184,21 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
         checkpoint,
         per_rank,
     )
+
+
+def _notices_on_runs(role: RoleConfig, folder: Path) -> list[str]:
+    if (folder.parent / STATE).exists() and (folder / METADATA).exists():
+        return [
+            f"The weights in {role.load} are those of {folder}. Resuming needs them, and their own run may "
+            "prune them if it goes on. `msrl export` makes a lasting copy to load instead."
+        ]
+    is_own = folder.resolve() == Path(role.save).expanduser().resolve()
+    if not is_own and (list_checkpoints(folder)[0] or exported_iteration(folder) is not None):
+        return [
+            f"{folder} holds both a model and a run. Loading it gives that model, WITHOUT the run's "
+            f"training. For the trained weights, load {_newest_weights(folder)}."
+        ]
+    return []
 
 
 def _check_tied(files: WeightFiles, place: str) -> None:

@@ -99,8 +99,9 @@ def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str
 
 
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The earliest of equals."""
-    scored = [checkpoint for checkpoint in checkpoints if checkpoint.score is not None]
+    """The earliest of equals, among those that were evaluated as the last one was."""
+    first = checkpoints[-1].state.get("scores_from", 0) if checkpoints else 0
+    scored = [each for each in checkpoints if each.score is not None and each.iteration >= first]
     return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
 
 

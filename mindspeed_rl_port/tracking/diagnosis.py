@@ -70,5 +70,6 @@ class Diagnosis:
                 "drift",
                 f"The sampler and the trainer are drifting apart: rollout/logprob_error is {error:.3g}, "
                 "where 1 is agreement. Updates then follow samples that this policy would not give. Give "
-                "generate_config.dtype the training precision, set hidden_dropout=0, and run `msrl verify`.",
+                "generate_config.dtype the training precision, set hidden_dropout=0, and run `msrl verify`. "
+                "If it lasts, suspect the rollout engine's weights, and try another generate_config.backend.",
             )

@@ -1,10 +1,13 @@
 """What a run shows in the terminal. Piped to a file, it is plain lines."""
 
+import errno
+import os
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Self
+from typing import Any, Self, TextIO, cast
 
 from rich import box
 from rich.console import Console
@@ -19,11 +22,35 @@ REWARD_METRICS = ("grpo/score/mean", "dapo/score/mean", "critic/score/mean")
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class Expendable:
+    """An output stream whose failure never stops a run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            # The pipe or terminal is gone for good. Other writers, and Python's last flush, would fail too.
+            if error.errno in (errno.EPIPE, errno.EIO):
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        """Every write has been flushed."""
+
+
 class Display:
     def __init__(self, total_iterations: int) -> None:
         self._total = total_iterations
         self._recent_seconds: deque[float] = deque(maxlen=ETA_WINDOW)
-        self._console = Console(markup=False, emoji=False, highlight=False)
+        output = cast(TextIO, Expendable(sys.stdout))
+        self._console = Console(file=output, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             SpinnerColumn("line"),
             BarColumn(bar_width=30),

@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -75,6 +75,7 @@ class RunFolder:
                 if self.checkpoint:
                     accept(self.checkpoint)
                     self._marker = _read_marker(self.path)
+                    self._set_later_weights_aside(self.checkpoint.iteration)
                 else:
                     self._set_earlier_run_aside(resume)
                 clear_scratch(self.path)
@@ -110,9 +111,6 @@ class RunFolder:
     @contextmanager
     def draft_checkpoint(self) -> Iterator[Path]:
         self._claim("checkpoints")
-        if self._marker.exported is not None:  # hf/ is about to be out of date
-            self._marker.exported = None
-            _write_marker(self.path, self._marker)
         with scratch(self.path / CHECKPOINTS) as draft:
             yield draft
 
@@ -230,19 +228,37 @@ class RunFolder:
                     )
 
     def _set_earlier_run_aside(self, resume: str) -> None:
-        ours = [file for files in self._found().values() for file in files]
-        if not ours:
+        if ours := [file for files in self._found().values() for file in files]:
+            reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
+            self.notices.append(f"Moved the earlier run to {self._set_aside(ours)} ({reason}).")
+
+    def _set_later_weights_aside(self, iteration: int) -> None:
+        """Their checkpoint is gone, so hf/ is the only copy."""
+        if (exported := self.exported) is None or exported <= iteration:
             return
+        found = self._found()
+        logs = [file for name in found if name not in ("hf", "checkpoints") for file in found[name]]
+        aside = self._set_aside(found["hf"], copied=logs)
+        self._marker = _Marker([name for name in self._marker.written if name != "hf"])
+        _write_marker(self.path, self._marker)
+        self.notices.append(
+            f"hf/ is of iteration {exported}, but the newest whole checkpoint is of {iteration}. "
+            f"Moved it to {aside}, with a copy of its metrics and rollouts."
+        )
+
+    def _set_aside(self, moved: Sequence[Path], copied: Sequence[Path] = ()) -> Path:
         numbered = (self.path / "previous" / str(number) for number in itertools.count(1))
         aside = next(folder for folder in numbered if not folder.exists())
         aside.mkdir(parents=True)
         _write_marker(aside, _read_marker(self.path))
-        for file in ours:
+        for file in (*copied, *moved):
             target = aside / file.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)
-            file.rename(target)
-        reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
-        self.notices.append(f"Moved the earlier run to {aside} ({reason}).")
+            if file in copied:
+                shutil.copyfile(file, target)
+            else:
+                file.rename(target)
+        return aside
 
 
 class _Curves:

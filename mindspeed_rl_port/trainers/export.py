@@ -3,7 +3,9 @@
 import copy
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +17,7 @@ from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.files import write_weights
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
-from mindspeed_rl_port.models.source import description_folder, read_json
+from mindspeed_rl_port.models.source import read_json
 from mindspeed_rl_port.models.stream import BUCKET_BYTES
 
 _ALWAYS_FP32 = "e_score_correction_bias"
@@ -27,6 +29,7 @@ def write_description(
     role: RoleConfig,
     architecture: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
+    generation: Mapping[str, Any],
     folder: Path,
 ) -> None:
     """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
@@ -43,9 +46,8 @@ def write_description(
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
     tokenizer.save_pretrained(folder)
-    generation = description_folder(role) / "generation_config.json"
-    if generation.exists():
-        shutil.copyfile(generation, folder / generation.name)
+    if name == "actor":
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
 
 
 def _add_older_spellings(file: Path) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
 from mindspeed_rl_port.trainers.run import Job
+from mindspeed_rl_port.trainers.stopping import how_to_resume
 
 _BATCH = "Lower rl_config.max_packing_token_size, or micro_batch_size where it is set"
 _SHARD = "raise tensor_model_parallel_size or pipeline_model_parallel_size"
@@ -40,7 +41,7 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[], Any]) -> Non
                 )
                 raise WorkerDiedError(
                     f"{error}\nThat was in phase {job.timer.phase}. {tried}"
-                    f"The same command resumes the run.\nIf memory ran out: {_less_memory(job)}"
+                    f"{how_to_resume(job.config)}\nIf memory ran out: {_less_memory(job)}"
                 ) from error
             job.display.note(f"{error}\nRestarting the workers ({restarts} of {most}).")
         except Exception as error:
@@ -48,7 +49,7 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[], Any]) -> Non
                 raise
             raise RunError(
                 f"Out of memory in phase {job.timer.phase}. {_less_memory(job)}\n"
-                f"The run resumes with these changed. The cause: {error}"
+                f"Change these first. {how_to_resume(job.config)}\nThe cause: {error}"
             ) from error
         finally:
             cluster.stop_groups()

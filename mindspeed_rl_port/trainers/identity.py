@@ -41,6 +41,7 @@ def identify(
     architectures: Mapping[str, Mapping[str, Any]],
     sources: Mapping[str, Source],
     examples: Splits[Any],
+    stop_ids: list[int],
 ) -> Identity:
     """Models and data count by content, so they may move."""
     digests = {
@@ -54,6 +55,8 @@ def identify(
         if config.on_policy and ":" in spec:
             digests[f"the code of {spec}"] = _digest([_code(spec.rpartition(":")[0])])
     settings = {place: show(getattr(section, key)) for place, section, key in _maths_keys(config)}
+    if config.on_policy:
+        settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
     return {"settings": {f"{SHARED}.stage": config.algorithm, **settings}, "digests": digests}
 
 
@@ -66,14 +69,30 @@ def differences(earlier: Identity, now: Identity) -> list[str]:
     ]
 
 
+def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
+    """Whether the same weights might be evaluated differently."""
+    starts = [f"{SHARED}.stage", "the held-out data"]
+    if config.on_policy:
+        starts += ["the reward", ROLE_SECTIONS["reward"], "the stop tokens", "generate_config.max_model_len"]
+        starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
+        starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos")]
+        starts += [f"the code of {spec}" for spec in config.rl.verifier_function]
+    else:
+        starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLE_SECTIONS["ref"]]
+    return any(line.startswith(tuple(starts)) for line in differences(earlier, now))
+
+
 def _maths_keys(config: Config) -> Iterator[tuple[str, Section, str]]:
     tables: list[tuple[str, Section, str]] = [
         (SHARED, config.actor, _RUN_KEYS),
-        *((ROLE_SECTIONS[name], role, _TRAINED_ROLE_KEYS) for name, role in config.trained_roles.items()),
+        *(
+            (ROLE_SECTIONS[name], role, _TRAINED_ROLE_KEYS if name in config.trained_roles else "bf16")
+            for name, role in config.roles.items()
+        ),
         ("rl_config", config.rl, _ON_POLICY_KEYS if config.on_policy else _OFFLINE_KEYS),
     ]
     if config.on_policy:
-        tables.append(("generate_config", config.generate, "max_model_len"))
+        tables.append(("generate_config", config.generate, "max_model_len dtype"))
         tables.append(("generate_config.sampling_config", config.generate.sampling_config, _SAMPLING_KEYS))
     return ((f"{name}.{key}", section, key) for name, section, keys in tables for key in keys.split())
 

@@ -16,6 +16,7 @@ from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.load import Splits
+from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.trainers.batches import Batches
@@ -24,6 +25,8 @@ from mindspeed_rl_port.trainers.metrics import Metrics, batch_metrics, over_step
 from mindspeed_rl_port.trainers.roles import Role, weighted, with_outputs
 from mindspeed_rl_port.trainers.rollouts import Episode, Rollouts
 from mindspeed_rl_port.trainers.run import Run
+
+MOST_LOGPROB_GAP = 1.0  # nats a token, which no rounding explains
 
 
 class OnPolicyTrainer:
@@ -155,9 +158,19 @@ class OnPolicyTrainer:
             mini_batch = weighted(
                 [samples[index] for index in indices], self.rl.token_level_loss, fixed_length
             )
-            steps.append(
-                role.update(
-                    mini_batch, loss, learning_rate(role.settings, iteration - 1 + step / len(schedule))
-                )
-            )
+            terms = role.backward(mini_batch, loss)
+            self._check_sampler(terms.get("rollout/logprob_gap", 0.0))
+            lr = learning_rate(role.settings, iteration - 1 + step / len(schedule))
+            steps.append(terms | role.step(lr))
         return over_steps(steps, role.name)
+
+    def _check_sampler(self, gap: float) -> None:
+        if gap > MOST_LOGPROB_GAP:
+            dropout = "Set hidden_dropout=0. " if self.actor.settings.hidden_dropout else ""
+            raise RunError(
+                f"The sampler ({self.run.config.generate.backend}) and the trainer are not running the same "
+                f"model: their log-probs differ by {gap:.3g} a token on average, and at most "
+                f"{MOST_LOGPROB_GAP:g} is accepted. That update was not taken. {dropout}Run `msrl verify`. "
+                "If it passes, the rollout engine has wrong weights or kernels: try another build of it, "
+                "or another generate_config.backend."
+            )

@@ -15,7 +15,6 @@ from mindspeed_rl_port.rollout.requests import Completion, Request
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 from mindspeed_rl_port.trainers.roles import Role
 from mindspeed_rl_port.trainers.run import Run
-from mindspeed_rl_port.trainers.setup import stop_ids
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _split(items: tuple[Item, ...], count: int) -> list[tuple[Item, ...]]:
 class Rollouts:
     def __init__(self, run: Run, grader: Grader | None) -> None:
         self._run, self._grader = run, grader
-        self._stops = stop_ids(run.config.actor, run.tokenizer)
+        self._stops = run.generation["eos_token_id"]
 
     def collect(
         self,

@@ -44,6 +44,7 @@ class Job:
 
     config: Config
     tokenizer: PreTrainedTokenizerBase
+    generation: Mapping[str, Any]  # read at start-up, since `load` may be gone by the time of a save
     identity: Identity
     folder: RunFolder
     display: Display

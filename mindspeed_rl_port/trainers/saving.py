@@ -9,8 +9,10 @@ from mindspeed_rl_port.engine.checkpoints import restore_optimizer, save_engine
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from mindspeed_rl_port.trainers.export import write_description
+from mindspeed_rl_port.trainers.identity import changes_scores
 from mindspeed_rl_port.trainers.metrics import Metrics
 from mindspeed_rl_port.trainers.resuming import origins
+from mindspeed_rl_port.trainers.stopping import how_to_resume
 
 if TYPE_CHECKING:
     from mindspeed_rl_port.trainers.run import Run
@@ -24,11 +26,21 @@ class Saver:
         self._roles = {name: run.roles[name] for name in run.config.trained_roles}
         self._saved_at = time.monotonic()
         self._best = best_checkpoint(list_checkpoints(run.folder.path)[0])
+        self._scores_from = 0  # the first iteration that was evaluated as the next will be
+        self._origins = origins(run.config)
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
         own = checkpoint is self._run.folder.checkpoint
         self._run.display.note(f"Resuming after iteration {checkpoint.iteration}, from {checkpoint.path}")
+        self._scores_from = checkpoint.state.get("scores_from", 0)
+        if changes_scores(checkpoint.state["identity"], self._run.identity, self._run.config):
+            if self._best:
+                self._run.display.note(
+                    f"Evaluation has changed, so {self._best.path} is no longer kept as the best. "
+                    "To keep it, put a file in it."
+                )
+            self._best, self._scores_from = None, checkpoint.iteration + 1
         if not checkpoint.state["has_optimizer"]:
             self._run.display.note("It was saved with no_save_optim, so the optimizer starts afresh.")
         elif own or not self._settings.no_load_optim:
@@ -44,7 +56,8 @@ class Saver:
             "optimizer_steps": self._steps(),
             "has_optimizer": not self._settings.no_save_optim,
             "identity": self._run.identity,
-            "origins": origins(self._run.config),
+            "origins": self._origins,
+            "scores_from": self._scores_from,
         }
         if iteration > 0 or self._settings.train_iters == 0:
             self._unsaved = iteration, score if math.isfinite(score) else None, state
@@ -76,7 +89,9 @@ class Saver:
             with run.stopping.timing("save"), run.folder.draft_checkpoint() as draft:
                 for name, role in self._roles.items():
                     role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
-                    write_description(name, role.settings, role.architecture, run.tokenizer, draft / name)
+                    write_description(
+                        name, role.settings, role.architecture, run.tokenizer, run.generation, draft / name
+                    )
                 checkpoint = run.folder.publish(
                     draft, iteration, score, state, self._settings.keep_checkpoints
                 )
@@ -86,7 +101,7 @@ class Saver:
             last = run.folder.checkpoint
             raise RunError(
                 f"Cannot save iteration {iteration}: {error}\n"
-                + (f"{last.path} is whole, and the same command resumes from it." if last else "")
+                + (f"{last.path} is whole. {how_to_resume(run.config)}" if last else "")
             ) from error
         self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])
         self._saved_at = time.monotonic()

@@ -1,6 +1,7 @@
 """Open a run's models and tokenizer, so that a mistake in them shows before a worker starts."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -73,12 +74,16 @@ def _open_tokenizer(location: str, config: Config) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def stop_ids(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Models name their stop tokens in up to three places, and not always the same ones."""
+def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """The actor's generation_config.json, with all of the run's stop tokens as its `eos_token_id`.
+
+    Models name those in up to three places, and a template may have changed the tokenizer's.
+    """
     folder = description_folder(actor)
-    named = [
-        (read_json(folder / file) or {}).get("eos_token_id")
-        for file in ("generation_config.json", "config.json")
-    ]
-    lists = [ids if isinstance(ids, list) else [ids] for ids in (*named, tokenizer.eos_token_id)]
-    return sorted({token for ids in lists for token in ids if token is not None})
+    own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
+    named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
+    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
+    stops = {token for ids in lists for token in ids if token is not None}
+    own.pop("_from_model_config", None)  # it lets transformers prefer config.json
+    special = {key: model[key] for key in ("bos_token_id", "pad_token_id") if model.get(key) is not None}
+    return (own or special) | {"eos_token_id": sorted(stops)}

@@ -5,12 +5,17 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import Stopped
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+def how_to_resume(config: Config) -> str:
+    if config.actor.resume == "never":
+        return "To resume the run, run again without resume=never, which would start over."
+    return "The same command resumes the run."
 
 
 class Stopping:
@@ -26,7 +31,9 @@ class Stopping:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = (signal.SIGINT, signal.SIGTERM, *([] if nohup else [signal.SIGHUP]))
+            self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -59,9 +66,10 @@ class Stopping:
 
     def _handle(self, number: int, frame: object) -> None:
         first, self.signal = self.signal is None, number
-        # Launchers often pass one SIGTERM on twice, and the second must not cut the save or cleanup short.
-        if not first and number == signal.SIGTERM:
+        # Launchers often pass one signal on twice, and the second must not cut the save or cleanup short.
+        if not first and number != signal.SIGINT:
             return
         if not (first and self._deferring):
             raise Stopped(number)
-        os.write(2, b"\nSaving and stopping after this step. Ctrl-C stops at once, without saving.\n")
+        with suppress(OSError):  # the signal may have ended the terminal or `tee` too
+            os.write(2, b"\nSaving and stopping after this step. Ctrl-C stops at once, without saving.\n")

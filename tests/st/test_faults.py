@@ -1,13 +1,21 @@
 import multiprocessing
 import os
+import signal
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from mindspeed_rl_port.commands import train
+from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, Stopped, WorkerDiedError
 from mindspeed_rl_port.tracking import run_folder
 from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
+from mindspeed_rl_port.tracking.monitor import Monitor
+from mindspeed_rl_port.trainers.stopping import Stopping
 from tests.faulty_workers import Faulty
 from tests.recorded_run import read_rows
 from tests.resumable import differing, iterations, resumable_config, run, weights
@@ -125,3 +133,72 @@ def test_a_signal_during_a_rollout_saves_the_iteration_before_it(tmp_path):
     assert iterations(tmp_path / "run") == [2]
     run_with([], tmp_path, **keys)
     assert differing(tmp_path / "whole/run", tmp_path / "run") == []
+
+
+@pytest.mark.parametrize(("number", "connect"), [(signal.SIGINT, os.pipe), (signal.SIGHUP, os.openpty)])
+def test_a_signal_that_also_closes_the_output_still_saves(tmp_path, monkeypatch, capfd, number, connect):
+    (tmp_path / "job.yaml").write_text(resumable_config(tmp_path, run={"eval_iters": 0}).to_yaml())
+    reader, writer = connect()
+
+    def close_and_signal(*_):
+        os.close(reader)
+        os.dup2(writer, 2)
+        os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(train, "run", run)
+    monkeypatch.setattr(Monitor, "log", close_and_signal)
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL))
+        stack.callback(os.close, stderr := os.dup(2))
+        stack.callback(os.dup2, stderr, 2)
+        for name in ("stdout", "stderr"):
+            stack.enter_context(patch.object(sys, name, stack.enter_context(open(os.dup(writer), "w"))))
+        stack.callback(os.close, writer)
+        assert main(["train", "--config-dir", str(tmp_path), "--config-name", "job"]) == 128 + number
+    assert iterations(tmp_path / "run") == [1]
+
+
+def test_nohup_is_respected():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Stopping(None) as stopping:
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert stopping.signal is None
+
+
+def test_with_resume_never_no_message_advises_the_same_command(tmp_path, capsys):
+    for fault in ("die-1", "allocate-1", "fill-2"):
+        with pytest.raises(RunError, match="run again without resume=never"):
+            run_with([fault], tmp_path, layout={"dp": 1}, resume="never", max_restarts=0)
+    run_with([], tmp_path, layout={"dp": 1}, resume="never", exit_duration_in_mins=1e-6)
+    assert "run again without resume=never" in capsys.readouterr().out
+    with patch.object(train, "run", side_effect=Stopped(signal.SIGTERM)):
+        assert main(["train", "--config-dir", str(tmp_path / "run"), "--config-name", "config"]) == 143
+    assert "run again without resume=never" in capsys.readouterr().err
+
+
+class WrongSampler(Faulty):
+    """Off by 20 nats in one token of iteration 1, and by 1.5 in every token after that."""
+
+    def generate(self, *args):
+        completions = super().generate(*args)
+        if self._iteration > 1:
+            return [replace(each, log_probs=each.log_probs - 1.5) for each in completions]
+        completions[0].log_probs[0] -= 20
+        return completions
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_wrong_sampler_stops_the_run_before_the_step_and_an_outlier_does_not(tmp_path, epochs):
+    config = resumable_config(
+        tmp_path, "ray_grpo", {"eval_iters": 0}, {"epochs": epochs, "mini_batch_size": 4}
+    )
+    with pytest.raises(RunError, match=r"not running the same model.* 1\.5 a token"):
+        run(config, WrongSampler)
+    (row,) = read_rows(tmp_path / "run/metrics.jsonl")
+    tokens = row["response_length/mean"] * row["train/samples"]
+    assert row["rollout/logprob_gap"] == pytest.approx(20 / tokens, abs=1e-4)
+    last = find_checkpoint(tmp_path / "run")
+    assert (last.iteration, last.state["optimizer_steps"]) == (1, {"actor": epochs})

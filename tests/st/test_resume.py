@@ -4,13 +4,16 @@ import signal
 
 import pytest
 import torch
+from transformers import AutoTokenizer, GenerationConfig
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.sharded import ShardedFiles
-from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
+from mindspeed_rl_port.tracking.checkpoints import best_checkpoint, find_checkpoint, list_checkpoints
+from mindspeed_rl_port.tracking.monitor import Monitor
 from tests.faulty_workers import NeverSteps
-from tests.recorded_run import policy_folder, read_rows
+from tests.recorded_run import policy_folder, read_rows, write_rows
 from tests.resumable import differing, iterations, outcome, resumable_config, run, run_until, weights
+from tests.tiny import model_folder
 
 slow = pytest.mark.slow
 SHARDED = {"use_distributed_optimizer": True}
@@ -233,3 +236,69 @@ def test_the_clock_saves_and_a_deadline_stops_the_run(tmp_path, capsys):
     assert (iterations(tmp_path / "run"), (tmp_path / "run/hf").exists()) == ([1], False)
     run(resumable_config(tmp_path, run={**quiet, "save_interval_minutes": 1e-9}))
     assert iterations(tmp_path / "run") == [1, 2, 3]
+
+
+def test_a_run_saves_after_the_checkpoint_that_it_loaded_is_pruned(save, tmp_path, monkeypatch, capsys):
+    loaded = save / "checkpoints/iter_0000001"
+    monkeypatch.setattr(Monitor, "log", lambda *_: shutil.rmtree(loaded, ignore_errors=True))
+    run(resumable_config(tmp_path / "next", run={"train_iters": 1}, model=loaded))
+    assert "their own run may prune them" in capsys.readouterr().out
+    assert (tmp_path / "next/run/hf/generation_config.json").exists()
+
+
+@pytest.mark.parametrize("own", [None, {"eos_token_id": 0, "top_k": 7, "do_sample": True}])
+def test_the_export_stops_at_the_templates_eos(tmp_path, own):
+    model = shutil.copytree(model_folder("qwen3", eos_token_id=0), tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, eos_token="<|endoftext|>").save_pretrained(model)
+    (model / "generation_config.json").unlink()
+    if own:
+        (model / "generation_config.json").write_text(json.dumps(own))
+    run(resumable_config(tmp_path, run={"prompt_type": "qwen", "train_iters": 0}, model=model))
+    exported = GenerationConfig.from_pretrained(tmp_path / "run/hf")
+    assert exported.eos_token_id == [0, AutoTokenizer.from_pretrained(model).vocab["<|im_end|>"]]
+    assert not own or exported.top_k == 7
+
+
+def test_weights_later_than_the_checkpoint_move_aside_with_their_metrics(save, finished, capsys):
+    shutil.rmtree(save / "checkpoints/iter_0000003")
+    run(resumable_config(save.parent, run={"train_iters": 2}), worker=None)
+    assert f"Moved it to {save / 'previous/1'}" in capsys.readouterr().out
+    for name in ("hf/model.safetensors", "metrics.jsonl", "config.yaml"):
+        assert (save / "previous/1" / name).read_bytes() == (finished / name).read_bytes()
+        assert (save / name).read_bytes() != (finished / name).read_bytes()
+    run(resumable_config(save.parent, run={"train_iters": 2}), worker=None)
+    assert not (save / "previous/2").exists()
+
+
+def test_loading_a_model_folder_that_holds_a_run_names_both(save, tmp_path, capsys):
+    shutil.copytree(policy_folder(), save, dirs_exist_ok=True)
+    run(resumable_config(tmp_path / "next", run={"train_iters": 0}, model=save))
+    assert f"WITHOUT the run's training. For the trained weights, load {save}/hf" in capsys.readouterr().out
+    run(resumable_config(tmp_path, run={"train_iters": 4}, model=save))
+    assert "WITHOUT" not in capsys.readouterr().out
+
+
+def test_stop_tokens_and_the_precision_of_untrained_models_count_as_changes(tmp_path):
+    model = shutil.copytree(policy_folder(), tmp_path / "model")
+    config = resumable_config(tmp_path, "ray_grpo", {"train_iters": 0, "eval_iters": 0}, model=model)
+    run(config)
+    (model / "generation_config.json").write_text('{"eos_token_id": 50}')
+    changes = {
+        "generate": config.generate.model_copy(update={"dtype": "bfloat16"}),
+        "ref": config.ref.model_copy(update={"bf16": True}),
+    }
+    listed = r"ref_config.bf16: false -> true\s+generate_config.dtype: .*\s+the stop tokens: .* 15, 50\]"
+    with pytest.raises(UserError, match=listed):
+        run(config.model_copy(update=changes))
+
+
+def test_scores_on_other_held_out_data_are_not_compared(save, tmp_path):
+    def best_after(**keys):
+        run(resumable_config(tmp_path, run={"resume": "allow_changes", "lr": 0.0, **keys}))
+        return best_checkpoint(list_checkpoints(save)[0])
+
+    earlier = best_after(train_iters=4)
+    harder = write_rows(tmp_path / "harder.jsonl", [{"question": "a", "answer": "xyzzy plugh"}])
+    later = best_after(train_iters=5, valid_data_path=harder)
+    assert (earlier.iteration, later.iteration) == (3, 5) and later.score < earlier.score
+    assert best_after(train_iters=6, valid_data_path=harder).iteration == 5

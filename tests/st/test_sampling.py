@@ -101,9 +101,19 @@ A, B, MERGED, UNKNOWN = 68, 69, 100, 120
 
 
 class FixedResponses(RecordingWorker):
+    def __init__(self, config, *others):
+        super().__init__(config, *others)
+        self._plain = language_model(config.actor.load).requires_grad_(False)
+
     def generate(self, requests, stop_ids):
         responses = ([A, B], [B, UNKNOWN, A, A], [A, B, B])
-        return [Completion(np.array(ids), np.full(len(ids), -5.0)) for _ in requests for ids in responses]
+        return [
+            Completion(
+                np.array(ids), distribution(self._plain, request.prompt.tolist(), ids, 1.0)[0].float().numpy()
+            )
+            for request in requests
+            for ids in responses
+        ]
 
 
 def test_training_takes_the_samplers_ids_not_their_text(tmp_path):
