@@ -46,7 +46,7 @@ def serve(factory: Factory | None = None) -> None:
     connection = Client((host, port), authkey=secret.encode())
     connection.send(rank)
     # torchrun signals every rank. Rank 0 needs the others in order to save, and then closes the group.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     with environment(_variables()):
         answer_until_closed(Rank(rank, factory), connection)
