@@ -203,7 +203,7 @@ def test_every_key_has_one_meaning():
         [],
         ["rl_config.use_integrated_worker=false", "rl_config.use_kl_in_reward=true", "reward_config.load=rm"],
         ["megatron_training.ref_model=old", "megatron_training.hidden_dropout=0.1", "actor_config.save=1e5"],
-        ["megatron_training.ref_model=old", "ref_config.load=./qwen", "rl_config.policy_loss=gspo"],
+        ["megatron_training.ref_model=./qwen", "ref_config.load=./qwen", "rl_config.policy_loss=gspo"],
     ],
 )
 def test_the_resolved_file_loads_to_an_equal_config(load, stage, overrides):
@@ -252,10 +252,8 @@ def test_where_each_role_loads_from():
     ]
     sections["rl_config"]["integrated_mode_config"] = {"ref_model_load_path": "b"}
     assert config_from_dict(sections).ref.load == "b"
-    sections["megatron_training"] = {"ref_model": "c"}
-    assert config_from_dict(sections).ref.load == "c"
-    sections["ref_config"] = {"load": "d"}
-    assert config_from_dict(sections).ref.load == "d"
+    assert config_from_dict({"megatron_training": {"ref_model": "c"}}).ref.load == "c"
+    assert config_from_dict({"ref_config": {"load": "d"}}).ref.load == "d"
 
 
 def test_ranks(monkeypatch):
