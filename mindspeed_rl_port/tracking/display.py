@@ -49,7 +49,7 @@ class Display:
     def __init__(self, total_iterations: int) -> None:
         self._total = total_iterations
         self._recent_seconds: deque[float] = deque(maxlen=ETA_WINDOW)
-        output = cast(TextIO, Expendable(sys.stdout))
+        output = sys.stdout and cast(TextIO, Expendable(sys.stdout))  # None if started with stdout closed
         self._console = Console(file=output, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             SpinnerColumn("line"),

@@ -65,3 +65,10 @@ def test_the_timer_adds_up_each_phase_until_it_is_popped(monkeypatch):
     assert timer.pop() == {"timing/rollout": 5, "timing/all": 10}
     assert timer.pop() == {}
     assert phases == ["all", "rollout", "rollout"]
+
+
+def test_a_process_without_stdout_shows_nothing(monkeypatch, capfd):
+    monkeypatch.setattr("sys.stdout", None)
+    with Display(1) as display:
+        display.note("unseen")
+    assert capfd.readouterr() == ("", "")
