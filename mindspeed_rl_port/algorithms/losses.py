@@ -80,7 +80,9 @@ def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tenso
         "rollout/logprob_error": (share * sampler_gap.abs().exp()).sum(),
         "rollout/logprob_gap": (share * sampler_gap.abs()).sum(),
     }
-    loss = terms["actor/pg_loss"] - rl.entropy_coeff * (weight * tokens.entropy).sum()
+    loss = terms["actor/pg_loss"]
+    if rl.entropy_coeff:
+        loss = loss - rl.entropy_coeff * (weight * tokens.entropy).sum()
     if kl_coef:
         terms["actor/kl_loss"] = (
             weight * kl_estimate(log_prob, targets["ref_log_prob"], rl.kl_penalty)

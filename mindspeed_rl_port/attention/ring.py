@@ -3,7 +3,7 @@
 A ring of one rank is attention without context parallelism. Tensors are [rows, heads, dim].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,6 @@ class Ring:
     def pass_on(self, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
         """Start sending to the next rank. The result waits for the previous rank's tensors."""
         rank, size = self.group.rank(), self.group.size()
-        if size == 1:
-            return lambda: tensors
         outgoing = torch.stack(tensors)
         incoming = torch.empty_like(outgoing)
         transfers = dist.batch_isend_irecv(
@@ -75,10 +73,11 @@ class RingAttention(torch.autograd.Function):
         grad = grad.contiguous()
         d_query = query.new_zeros(query.shape, dtype=torch.float32)
         held = (key, value)
+        at_home = key.new_zeros((2, *key.shape), dtype=torch.float32)
         receive_grads = None
         for step, calls in enumerate(ctx.steps, start=1):
             receive = ctx.ring.pass_on(*held) if step < len(ctx.steps) else None
-            d_key, d_value = key.new_zeros((2, *key.shape), dtype=torch.float32)
+            d_key, d_value = at_home if step == 1 else torch.zeros_like(at_home)
             for call in calls:
                 rows, keys = call.queries, call.keys
                 inputs = (query[rows], held[0][keys], held[1][keys])
@@ -90,12 +89,18 @@ class RingAttention(torch.autograd.Function):
                     (d_query, d_key, d_value), (rows, keys, keys), parts, strict=True
                 ):
                     accumulate(total, where, part)
-            # The gradients of a rank's keys follow them round the ring, one step behind, and end at home.
+            # Other ranks' gradients of a rank's keys follow them round the ring, and end at home.
             if receive_grads:
-                for total, earlier in zip((d_key, d_value), receive_grads(), strict=True):
-                    total.add_(earlier)
-            receive_grads = ctx.ring.pass_on(d_key, d_value)
+                _add((d_key, d_value), receive_grads())
+            if step > 1:
+                receive_grads = ctx.ring.pass_on(d_key, d_value)
             if receive:
                 held = receive()
-        assert receive_grads
-        return *(total.to(query.dtype) for total in (d_query, *receive_grads())), None, None, None
+        if receive_grads:
+            _add(at_home, receive_grads())
+        return *(total.to(query.dtype) for total in (d_query, *at_home)), None, None, None
+
+
+def _add(totals: Iterable[Tensor], parts: Iterable[Tensor]) -> None:
+    for total, part in zip(totals, parts, strict=True):
+        total.add_(part)

@@ -1,7 +1,6 @@
 """`msrl verify`: the actor's layout against plain transformers."""
 
 import math
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,9 +19,10 @@ from mindspeed_rl_port.config.architecture import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules import validate
 from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
+from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.source import NotAtHandError, Source, describe, open_source
 from mindspeed_rl_port.packing.sample import Sample
@@ -108,11 +108,11 @@ def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[
         raise _no_weights(error) from error
     if source.drawn:
         raise _no_weights(f"{role.load} holds a tokenizer only.")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+    memory = host_bytes() * 2 // 3
     room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.num_ranks if device == "cpu" else 0))
     per_layer = np.zeros(source.config.num_hidden_layers)
     for name, shape in source.shapes.items():
-        per_layer[int(name.split(".")[2]) if name.startswith("model.layers.") else 0] += math.prod(shape)
+        per_layer[max(layer_number(name), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
     has_experts = FAMILIES[source.config.model_type].has_experts
     needed = 1 + next((i for i in range(len(per_layer)) if has_experts(source.config, i)), 0)

@@ -29,7 +29,11 @@ def patch_missing_transformer_engine() -> None:
 
 
 def _l2_norm(chunk_size: int, flag: Tensor, lists: list[list[Tensor]], *unused: Any) -> tuple[Tensor, None]:
-    return nn.utils.get_total_norm(lists[0]).reshape(1), None
+    # A CPU sums a tensor's squares in one fp32 run, which over an embedding loses several digits.
+    pieces = [
+        part for whole in lists[0] for part in (whole.view(-1).split(1 << 18) if whole.is_cpu else [whole])
+    ]
+    return nn.utils.get_total_norm(pieces).reshape(1), None
 
 
 def rotate_with(rotate: Callable[[Tensor, Tensor, Tensor], Tensor], config: TransformerConfig) -> None:

@@ -321,7 +321,8 @@ class Config(Section):
         """A DPO pair is two sequences that always share a micro-batch."""
         return 2 if self.algorithm == "dpo" else 1
 
-    def batch_limits(self, kind: BatchKind) -> BatchLimits:
+    def batch_limits(self, kind: BatchKind, preferred_tokens: int | None = None) -> BatchLimits:
+        """`preferred_tokens` may lower the default budget, and never one that the user has set."""
         rl = self.rl
         role, rows, tokens, dynamic_rows = {
             "update": (self.actor, None, rl.update_max_packing_token_size, rl.update_dynamic_max_batch_size),
@@ -346,6 +347,7 @@ class Config(Section):
         if rows and not rl.use_dynamic_bsz:
             return BatchLimits(None, rows * self.sequences_per_row)
         default_tokens = max(SMALLEST_DEFAULT_BUDGET, self.max_sample_tokens * self.sequences_per_row)
+        default_tokens = min(default_tokens, preferred_tokens or default_tokens)
         rows = dynamic_rows or rl.dynamic_max_batch_size
         return BatchLimits(
             tokens or rl.max_packing_token_size or default_tokens,

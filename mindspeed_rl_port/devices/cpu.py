@@ -3,14 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.devices.cpu_layers import Norm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.matmul import add_weight_gradient, matmul
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "gloo"
@@ -23,6 +27,8 @@ def why_absent() -> str | None:
 
 
 def prepare(role: RoleConfig) -> None:
+    keep_freed_memory()
+    fit_threads_to_quota()
     patch_for_cpu()
 
 
@@ -35,7 +41,7 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 
 def fused(role: RoleConfig) -> Fused:
-    return Fused()
+    return Fused(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True, weight_gradients=True)
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:
@@ -44,14 +50,17 @@ def _batched(rows: Tensor, count: int) -> Tensor:
 
 
 class FlashKernel:
-    """torch's CPU flash attention has no variable-length form, so it runs once per run of equal blocks."""
+    """torch's CPU flash attention has no variable-length form, so it runs once per run of equal blocks.
+
+    It runs in fp32, since on small blocks its bf16 form is several times slower, even with bf16 arithmetic.
+    """
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
     ) -> tuple[Tensor, Tensor]:
         output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for count, queries, keys in spans.runs():
-            inputs = (_batched(rows, count) for rows in (query[queries], key[keys], value[keys]))
+            inputs = (_batched(rows.float(), count) for rows in (query[queries], key[keys], value[keys]))
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 *inputs, 0.0, spans.causal, scale=scale
             )
@@ -74,7 +83,7 @@ class FlashKernel:
         for count, queries, keys in spans.runs():
             inputs = (grad[queries], query[queries], key[keys], value[keys], output[queries], lse[queries])
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(_batched(rows, count) for rows in inputs), 0.0, spans.causal, scale=scale
+                *(_batched(rows.float(), count) for rows in inputs), 0.0, spans.causal, scale=scale
             )
             for target, result in zip((d_query[queries], d_key[keys], d_value[keys]), results, strict=True):
                 _batched(target, count).copy_(result)
@@ -123,6 +132,7 @@ def _all_gather_unevenly(
 @functools.cache
 def patch_for_cpu() -> None:
     """Changes torch for the whole process. Only a worker calls it."""
+    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import token_dispatcher
 
     stand_in_for_cuda(torch.get_rng_state, torch.set_rng_state)
@@ -144,6 +154,15 @@ def patch_for_cpu() -> None:
         (token_dispatcher, "maybe_move_tensor_to_cpu", _host_sizes),
         # Experts split by TP gather uneven row counts, which gloo refuses.
         (torch.distributed, "all_gather", _all_gather_unevenly),
+        # Its linear layers multiply through these two, which crawl in bf16 on most CPUs.
+        (torch, "matmul", matmul),
+        (Tensor, "matmul", matmul),
+        # It sums weight gradients in place only through this extension of Apex.
+        (
+            layers,
+            "fused_weight_gradient_mlp_cuda",
+            SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient),
+        ),
     ]
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)

@@ -114,7 +114,7 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 def fused(role: RoleConfig) -> Fused:
     """Megatron takes Transformer Engine's Adam by itself, whenever it can import it."""
     if not _uses_transformer_engine(role):
-        return Fused()
+        return Fused(adam=True)
     try:
         from transformer_engine.pytorch import RMSNorm
     except (ImportError, OSError, RuntimeError) as error:

@@ -76,10 +76,14 @@ def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:
     return tensor if device is None else tensor.to(device, non_blocking=True)
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def room_bytes(place: torch.device) -> int:
     """An accelerator's free memory, or this rank's share of its machine's. Every rank must call it."""
     if place.type != "cpu":
         return int(torch.get_device_module(place).mem_get_info()[0])
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname())
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // hosts.count(socket.gethostname())
+    return host_bytes() // hosts.count(socket.gethostname())

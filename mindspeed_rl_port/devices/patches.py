@@ -17,8 +17,6 @@ def stand_in_for_cuda(get_rng_state: Callable[[], Tensor], set_rng_state: Callab
     optimizer.USING_PYTORCH_OPTIMIZER, moe_utils.te_general_gemm = True, None
     clip_grads.multi_tensor_applier = utils.local_multi_tensor_applier
     clip_grads.l2_norm_impl = utils.local_multi_tensor_l2_norm
-    clip_grads.multi_tensor_scale_impl = utils.local_multi_tensor_scale
-    clip_grads.multi_tensor_scale_tensor_impl = None
 
     # Dropout and recompute save and restore the CUDA generator, through names bound at import.
     megatron_random._get_cuda_rng_state = lambda *args, **kwargs: get_rng_state()

@@ -18,6 +18,7 @@ from mindspeed_rl_port.devices.memory import Parking
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
 from mindspeed_rl_port.models.builder import load_model
+from mindspeed_rl_port.models.heads import Outputs
 from mindspeed_rl_port.models.packed import Packed, pack
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.models.stream import stream_tensors
@@ -25,8 +26,8 @@ from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.stream import build_stream
 
 MicroBatch = Sequence[Sample]
-# Runs on the last stage, on a micro-batch's [2, outputs]. Returns what to differentiate and what to keep.
-Finish = Callable[[MicroBatch, Packed, Tensor], tuple[Tensor, Any]]
+# Runs on the last stage, on a micro-batch's outputs. Returns what to differentiate and what to keep.
+Finish = Callable[[MicroBatch, Packed, Tensor, Tensor], tuple[Tensor, Any]]
 
 
 class _GatherOutputs(torch.autograd.Function):
@@ -35,13 +36,13 @@ class _GatherOutputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, slots: Tensor, count: int) -> Tensor:
         ctx.slots = slots
-        whole = local.new_zeros(len(local), count).index_copy_(1, slots, local)
+        whole = local.new_zeros(count).index_copy_(0, slots, local)
         dist.all_reduce(whole, group=parallel_state.get_context_parallel_group())
         return whole
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return grad[:, ctx.slots], None, None
+        return grad[ctx.slots], None, None
 
 
 def as_tokens(samples: MicroBatch, output: Tensor, entropy: Tensor) -> Tokens:
@@ -64,14 +65,14 @@ class Engine:
         self.modules: Sequence[Any] = self.model.chunks
         self.parking = Parking(device.place)
         if trainable:
-            self.modules, self.optimizer = make_trainable(self.model.chunks, role)
+            self.modules, self.optimizer = make_trainable(self.model.chunks, role, device.fused(role).adam)
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
         """Each sample's log-probs or values, in the order given."""
 
-        def finish(samples: MicroBatch, packed: Packed, outputs: Tensor) -> tuple[Tensor, Any]:
-            return outputs.sum(), outputs[0].split([sample.num_scored for sample in samples])
+        def finish(samples: MicroBatch, packed: Packed, output: Tensor, _: Tensor) -> tuple[Tensor, Any]:
+            return output.sum(), output.split([sample.num_scored for sample in samples])
 
         kept = self._run(micro_batches, finish, forward_only=True)
         return [output.cpu().numpy() for outputs in kept for output in outputs]
@@ -81,9 +82,11 @@ class Engine:
     ) -> dict[str, float]:
         """Leaves the whole mini-batch's gradient in place. `total_tokens` counts all ranks' input tokens."""
 
-        def finish(samples: MicroBatch, packed: Packed, outputs: Tensor) -> tuple[Tensor, Any]:
+        def finish(
+            samples: MicroBatch, packed: Packed, output: Tensor, entropy: Tensor
+        ) -> tuple[Tensor, Any]:
             # A filler has nothing to score, but must still run backward for the other ranks' sake.
-            terms = loss(as_tokens(samples, *outputs)) if samples else {"loss": outputs.sum()}
+            terms = loss(as_tokens(samples, output, entropy)) if samples else {"loss": output.sum()}
             counts = {
                 "tokens/useful": packed.num_real,
                 "tokens/computed": len(packed.tokens) * self.role.context_parallel_size,
@@ -118,10 +121,9 @@ class Engine:
         forward_only: bool,
         token_weight: float = 0.0,
     ) -> list[Any]:
-        def conclude(samples: MicroBatch, packed: Packed, local: Tensor) -> tuple[Tensor, Tensor, Any]:
-            loss, kept = finish(
-                samples, packed, _GatherOutputs.apply(local, packed.output_slots, packed.num_outputs)
-            )
+        def conclude(samples: MicroBatch, packed: Packed, local: Outputs) -> tuple[Tensor, Tensor, Any]:
+            whole = (_GatherOutputs.apply(part, packed.output_slots, packed.num_outputs) for part in local)
+            loss, kept = finish(samples, packed, *whole)
             return loss, torch.tensor(0, dtype=torch.int), kept  # with three values, Megatron scales nothing
 
         def forward_step(batches: Iterator[tuple[MicroBatch, Packed]], module: Any) -> tuple[Tensor, Any]:
@@ -130,7 +132,9 @@ class Engine:
             return output, partial(conclude, samples, packed)
 
         streams = (build_stream(m, self._rl.share_prompt, self._rl.use_remove_padding) for m in micro_batches)
-        packs = [pack(stream, self.device, self._temperature, token_weight) for stream in streams]
+        packs = [
+            pack(stream, self.device, self._temperature, token_weight, not forward_only) for stream in streams
+        ]
         for module in self.modules:
             module.train(not forward_only)
         kept: list[Any] = get_forward_backward_func()(

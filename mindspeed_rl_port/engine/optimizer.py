@@ -11,7 +11,6 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema import RoleConfig
@@ -20,7 +19,7 @@ from mindspeed_rl_port.models.settings import training_dtype
 
 
 def make_trainable(
-    chunks: Sequence[PackedGPT], role: RoleConfig
+    chunks: Sequence[PackedGPT], role: RoleConfig, fused_adam: bool
 ) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     config = chunks[0].config
     reduction = DistributedDataParallelConfig(
@@ -48,7 +47,12 @@ def make_trainable(
         use_distributed_optimizer=role.use_distributed_optimizer,
         overlap_param_gather=role.overlap_param_gather,
     )
-    return replicas, get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
+    optimizer = get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
+    for adam in (part.optimizer for part in optimizer.chained_optimizers):
+        if fused_adam and isinstance(adam, torch.optim.AdamW):  # Megatron has no setting for this
+            for options in (adam.defaults, *adam.param_groups):
+                options["fused"] = True
+    return replicas, optimizer
 
 
 def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> float:
@@ -60,9 +64,8 @@ def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> floa
     norm = float(optimizer.get_grad_norm())
     if math.isfinite(norm):
         weights = [weight for part in optimizer.chained_optimizers for weight in part.get_parameters()]
-        if role.clip_grad and weights:
-            with torch.no_grad():
-                clip_grad_by_total_norm_fp32(weights, role.clip_grad, norm)
+        if 0 < role.clip_grad < norm:
+            torch.nn.utils.clip_grads_with_norm_(weights, role.clip_grad, torch.tensor(norm))
         optimizer.step_with_ready_grads()
     return norm
 

@@ -28,8 +28,6 @@ from mindspeed_rl_port.rollout.replica import Replica
 from mindspeed_rl_port.rollout.requests import Completion, Request
 from mindspeed_rl_port.rollout.vllm_engine import VllmEngine, environment_for_vllm
 
-TRAINED_ROLES = ("actor", "critic")
-
 
 class Seat(NamedTuple):
     data_rank: int
@@ -78,7 +76,9 @@ class Worker:
         tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
 
         self._engines = {
-            name: Engine(config, config.roles[name], source, self.device, trainable=name in TRAINED_ROLES)
+            name: Engine(
+                config, config.roles[name], source, self.device, trainable=name in config.trained_roles
+            )
             for name, source in sources.items()
         }
         self._phases = Phases(config, self._engines, self.sampler, self.device)

@@ -39,7 +39,8 @@ def sampler_memory(config: Config, shape: Shape) -> Sampler:
         per_token = shape.kv_rank + shape.rotary_dim
     else:
         per_token = 2 * shape.heads * (shape.plain_dim + shape.rotary_dim)
-    sample_cache = per_token * shape.layers * size * config.max_sample_tokens
+    cache_size = FP32 if actor.device == "cpu" and not is_vllm else size
+    sample_cache = per_token * shape.layers * cache_size * config.max_sample_tokens
 
     rows = settings.max_num_seqs or MOST_ROWS
     if not is_vllm:

@@ -11,7 +11,7 @@ from mindspeed_rl_port.memory.weights import count_weights
 
 FP32 = 4
 # The sizes that the LM head and swap_optimizer work in. A test keeps them equal to the engine's.
-CHUNK_LOGITS, MIN_CHUNK_ROWS, SWAP_ELEMENTS = 1 << 24, 256, 1 << 26
+CHUNK_LOGITS, ACCELERATOR_CHUNK_LOGITS, MIN_CHUNK_COLUMNS, SWAP_ELEMENTS = 1 << 21, 1 << 27, 256, 1 << 26
 
 
 class Load(NamedTuple):
@@ -40,7 +40,7 @@ class Stage:
         self._size = 2 if role.bf16 else FP32
         self._own_rows = 1 / self._tp if role.sequence_parallel else 1
         self._row = shape.hidden * self._size * self._own_rows  # between layers
-        self._fuses = role.device != "cpu"
+        self._on_cpu = role.device == "cpu"
         self._table = shape.vocabulary * shape.hidden / self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
@@ -64,7 +64,7 @@ class Stage:
     def step(self) -> float:
         """What an optimizer step adds to the state that is on the device."""
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
-        extra = 2 * min(largest, self._updated) * FP32
+        extra = 2 * min(largest, self._updated) * FP32 * (self._role.device == "npu")  # others' Adam is fused
         if self._role.swap_optimizer:
             moments = 2 * min(max(SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
@@ -88,7 +88,7 @@ class Stage:
             working += min(together, max(map(len, self._chunks))) * max(map(sum, layers))
         elif role.recompute_activation_function:
             working += max(layer.mlp for layer in layers)
-        head = self._has_head * (self._table * (FP32 + self._size) + self._logits(tokens))
+        head = self._has_head * (self._table * self._size + self._logits(tokens))
         return held + max(tokens * working, head, self._embeds * self._table * self._size)
 
     def swapped_activations(self, load: Load) -> float:
@@ -119,24 +119,23 @@ class Stage:
         return total + len(chunk[:recomputed]) * self._row
 
     def _logits(self, tokens: int) -> float:
-        """A chunk's logits and probabilities, the last chunk's, and the head's copies of its input."""
-        width = self._shape.vocabulary / self._tp
-        rows = min(max(CHUNK_LOGITS / width, MIN_CHUNK_ROWS), tokens)
-        inputs = tokens * (
-            self._norm(self._shape.hidden) * self._own_rows + 2 * self._shape.hidden * self._size
-        )
-        return self._has_head * (rows * width * FP32 * (2 if rows == tokens else 4) + inputs)
+        """A chunk's logits and probabilities, the last chunk's, and the head's input with its gradient."""
+        hidden, width = self._shape.hidden, self._shape.vocabulary / self._tp
+        most = CHUNK_LOGITS if self._on_cpu else ACCELERATOR_CHUNK_LOGITS
+        columns = min(max(most / max(tokens, hidden), MIN_CHUNK_COLUMNS), width)
+        inputs = self._norm(hidden) * self._own_rows + hidden * (2 * self._size + FP32)
+        return self._has_head * tokens * (columns * FP32 * (2 if columns == width else 3) + inputs)
 
     def _norm(self, width: float) -> float:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
-        fused = self._role.device == "cuda" or (self._fuses and self._role.use_fused_rmsnorm)
+        fused = self._role.device in ("cpu", "cuda") or self._role.use_fused_rmsnorm
         return width * (self._size if fused else 2 * FP32)
 
     def _layer(self, dense: bool) -> Layer:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
-        per_unit = self._size * (3 if self._fuses and role.use_fused_swiglu else 5)
+        per_unit = self._size * (3 if self._on_cpu or role.use_fused_swiglu else 5)
         if dense:
             return Layer(norms, self._attention(), per_unit * shape.dense_ffn / self._tp)
         expert_tp = 1 if role.moe_tp_extend_ep else self._tp

@@ -62,6 +62,11 @@ def published_tensors(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tens
                 yield f"{prefix}.{number}.{part}.weight", rows
 
 
+def layer_number(name: str) -> int:
+    """Of a published tensor, or -1 for one outside the layers."""
+    return int(name.split(".")[2]) if name.startswith("model.layers.") else -1
+
+
 def tensor_shapes(config: PreTrainedConfig, value_head: bool) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         model = FAMILIES[config.model_type].model(copy.deepcopy(config))

@@ -24,7 +24,7 @@ from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.fusion import fuse, runs_grouped
-from mindspeed_rl_port.models.heads import LanguageHead, ValueHead
+from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
 from mindspeed_rl_port.models.layers import CoreAttention, LatentNorm, ReplicatedLinear, RMSNorm
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
@@ -35,12 +35,14 @@ from mindspeed_rl_port.models.source import Source
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
-    def _postprocess(self, hidden_states: Tensor, packed_seq_params: Packed, **unused: Any) -> Tensor:
+    def _postprocess(
+        self, hidden_states: Tensor, packed_seq_params: Packed, **unused: Any
+    ) -> Tensor | Outputs:
         if not self.post_process:
             return hidden_states
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         # Called as a module, since that is what makes Megatron wait for an overlapped parameter gather.
-        outputs: Tensor = self.output_layer(hidden_states, packed_seq_params, tied)
+        outputs: Outputs = self.output_layer(hidden_states, packed_seq_params, tied)
         return outputs
 
 

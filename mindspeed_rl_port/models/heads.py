@@ -1,7 +1,7 @@
-"""The heads. Each returns [2, local outputs]: a log-prob and an entropy, or a value and zero."""
+"""The heads. For each local output they return a log-prob and an entropy, or a value and zero."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,79 +9,97 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.matmul import operand
 from mindspeed_rl_port.models.packed import Packed
 
-CHUNK_LOGITS = 1 << 24  # elements alive at once, so 64 MiB in fp32
-ACCELERATOR_CHUNK_LOGITS = 1 << 27  # each chunk also costs a pass over the whole weight gradient
-MIN_CHUNK_ROWS = 256  # below this the matrix product is bound by reading the weight
+CHUNK_LOGITS = 1 << 21  # elements alive at once: 8 MiB in fp32, which stays in a CPU's cache
+ACCELERATOR_CHUNK_LOGITS = 1 << 27
+MIN_CHUNK_COLUMNS = 256  # below this the matrix product is bound by reading the hidden states
+Outputs = tuple[Tensor, Tensor]
 
 
-def _chunks(hidden: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[slice, Tensor]]:
-    if len(weight) == 0:  # this rank's vocabulary is all padding
-        return
-    size = max((CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS) // len(weight), MIN_CHUNK_ROWS)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, (hidden[rows] @ weight.T).float().div_(temperature)
+class _Chunk(NamedTuple):
+    """A stretch of this rank's vocabulary."""
+
+    ids: slice
+    weight: Tensor
+    logits: Tensor  # [row, id]
+    columns: Tensor  # [row, 1] the label's, where has_label
+    has_label: Tensor  # [row, 1]
+
+
+def _chunks(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> Iterator[_Chunk]:
+    most = CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS
+    size = max(most // max(len(hidden), hidden.shape[1]) // MIN_CHUNK_COLUMNS, 1) * MIN_CHUNK_COLUMNS
+    for start in range(0, len(weight), size):
+        part, places = operand(weight[start : start + size]), labels.unsqueeze(1) - start
+        logits, columns = (hidden @ part.T).float(), places.clamp(0, len(part) - 1)
+        if temperature != 1:
+            logits.div_(temperature)
+        yield _Chunk(slice(start, start + len(part)), part, logits, columns, columns == places)
+
+
+def _rebased(mass: Tensor, moment: Tensor, rise: Tensor) -> Outputs:
+    """The sums of exp(x) and of x exp(x), once every x has fallen by `rise`."""
+    shrink = (-rise).exp()
+    return mass * shrink, (moment - rise * mass) * shrink
 
 
 class _LogProbs(torch.autograd.Function):
-    """Logits exist a chunk of rows at a time, for this rank's vocabulary, and are recomputed in backward.
+    """Logits exist for a chunk of this rank's vocabulary at a time, and are recomputed in backward.
 
     It returns one weight gradient even for no rows, since Megatron's overlapped reduction counts them.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        temperature: float,
-        group: Any,
-    ) -> Tensor:
+        ctx: Any, hidden: Tensor, weight: Tensor, packed: Packed, vocab_size: int, group: Any
+    ) -> Outputs:
         first_id = group.rank() * len(weight)
-        real = weight[: max(vocab_size - first_id, 0)]
-        owned = (labels >= first_id) & (labels < first_id + len(real))
-        columns = torch.where(owned, labels - first_id, 0).unsqueeze(1)
-        local = hidden.new_zeros((3, len(hidden)), dtype=torch.float32)
-        local_lse, local_mean, label_logit = local
-        local_lse.fill_(-torch.inf)
-        for rows, logits in _chunks(hidden, real, temperature):
-            label_logit[rows] = logits.gather(1, columns[rows]).squeeze(1) * owned[rows]
-            peak = logits.amax(1)
-            masses = logits.sub_(peak.unsqueeze(1)).exp()
-            total = masses.sum(1)
-            local_lse[rows] = peak + total.log()
-            local_mean[rows] = peak + masses.mul_(logits).sum(1) / total
+        real, labels = weight[: max(vocab_size - first_id, 0)], packed.labels - first_id
+        # With x = logit - peak, `mass` sums exp(x) and `moment` sums x exp(x).
+        mass, moment, label_logit = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
+        peak = torch.full_like(mass, -1e30)
+        for chunk in _chunks(operand(hidden), real, labels, packed.temperature):
+            label_logit = torch.where(chunk.has_label, chunk.logits.gather(1, chunk.columns), label_logit)
+            earlier, peak = peak, peak.maximum(chunk.logits.amax(1, keepdim=True))
+            mass, moment = _rebased(mass, moment, peak - earlier)
+            masses = chunk.logits.sub_(peak).exp()
+            mass += masses.sum(1, keepdim=True)
+            if packed.with_entropy:
+                moment += masses.mul_(chunk.logits).sum(1, keepdim=True)
 
+        local = torch.stack([peak, mass, moment, label_logit])
         shards = local.new_empty((group.size(), *local.shape))
         dist.all_gather_into_tensor(shards.flatten(0, 1), local, group=group)
-        lse = shards[:, 0].logsumexp(0)
-        mean_logit = ((shards[:, 0] - lse).exp() * shards[:, 1]).sum(0)
-        ctx.save_for_backward(hidden, weight, columns, owned, lse, mean_logit)
-        ctx.real_rows, ctx.temperature = len(real), temperature
-        return torch.stack([shards[:, 2].sum(0) - lse, lse - mean_logit])
+        peaks, masses, moments, label_logits = shards.unbind(1)
+        peak = peaks.amax(0)
+        mass, moment = (sums.sum(0) for sums in _rebased(masses, moments, peak - peaks))
+        ctx.save_for_backward(hidden, weight, labels, peak, mass, moment / mass)
+        ctx.real_rows, ctx.temperature = len(real), packed.temperature
+        ctx.set_materialize_grads(False)  # so backward can tell that the loss has no entropy term
+        entropy = mass.log() - moment / mass if packed.with_entropy else torch.full_like(mass, torch.nan)
+        return (label_logits.sum(0) - peak - mass.log())[:, 0], entropy[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        hidden, weight, columns, owned, lse, mean_logit = ctx.saved_tensors
-        real = weight[: ctx.real_rows]
-        d_log_prob, d_entropy = (grad / ctx.temperature).unsqueeze(2)
-        d_hidden, d_weight = torch.zeros_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for rows, logits in _chunks(hidden, real, ctx.temperature):
-            probs = (logits - lse[rows, None]).exp_()
-            # d log-prob = one-hot - p, and d entropy = -p * (logit - mean logit).
-            d_logits = (
-                logits.sub_(mean_logit[rows, None]).mul_(-d_entropy[rows]).sub_(d_log_prob[rows]).mul_(probs)
-            )
-            d_logits = d_logits.scatter_add_(1, columns[rows], d_log_prob[rows] * owned[rows, None]).to(
-                hidden.dtype
-            )
-            d_hidden[rows] = d_logits @ real
-            d_weight[: ctx.real_rows] += d_logits.T @ hidden[rows]
-        return d_hidden, d_weight, None, None, None, None
+    def backward(  # type: ignore[override]
+        ctx: Any, d_log_prob: Tensor | None, d_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, peak, mass, mean = ctx.saved_tensors
+        d_label = torch.zeros_like(mass) if d_log_prob is None else d_log_prob[:, None] / ctx.temperature
+        rows, d_hidden = operand(hidden), torch.zeros_like(hidden, dtype=torch.float32)
+        d_weight = torch.empty_like(weight)
+        d_weight[ctx.real_rows :] = 0
+        for chunk in _chunks(rows, weight[: ctx.real_rows], labels, ctx.temperature):
+            # With p = exp(x) / mass: d log-prob = one-hot - p, and d entropy = -p * (x - its mean).
+            shifted, slope = chunk.logits.sub_(peak), -d_label / mass
+            if d_entropy is not None:
+                slope = (mean - shifted).mul_(d_entropy[:, None] / (ctx.temperature * mass)).add_(slope)
+            d_logits = shifted.exp_().mul_(slope).scatter_add_(1, chunk.columns, d_label * chunk.has_label)
+            d_logits = d_logits.to(rows.dtype)
+            d_hidden += d_logits @ chunk.weight
+            d_weight[chunk.ids] = d_logits.T @ rows
+        return d_hidden, d_weight, None, None, None
 
 
 class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
@@ -99,20 +117,15 @@ class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
         )
         self.weight, self.vocab_size = stock.weight, vocab_size
 
-    def forward(self, hidden: Tensor, packed: Packed, tied_weight: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, packed: Packed, tied_weight: Tensor | None) -> Outputs:
         # Each rank's gradient covers its own vocabulary, so both of these sum over TP in backward.
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.weight if tied_weight is None else tied_weight
-        outputs: Tensor = _LogProbs.apply(
-            hidden[packed.scored_rows, 0],
-            weight,
-            packed.labels,
-            self.vocab_size,
-            packed.temperature,
-            self.tp_group,
+        outputs: Outputs = _LogProbs.apply(
+            hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self.vocab_size, self.tp_group
         )
         return outputs
 
@@ -123,11 +136,11 @@ class ValueHead(nn.Module):
         self.sequence_parallel = config.sequence_parallel
         self.score = nn.Parameter(torch.empty(1, config.hidden_size, dtype=config.params_dtype))
 
-    def forward(self, hidden: Tensor, packed: Packed, tied_weight: None) -> Tensor:
+    def forward(self, hidden: Tensor, packed: Packed, tied_weight: None) -> Outputs:
         if self.sequence_parallel:
             # Every rank repeats this work, so backward takes a slice and does not sum.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden, tensor_parallel_output_grad=False
             )
         values = hidden[packed.scored_rows, 0].float() @ self.score[0].float()
-        return torch.stack([values, torch.zeros_like(values)])
+        return values, torch.zeros_like(values)

@@ -31,7 +31,7 @@ class ReplicatedLinear(nn.Linear):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return super().forward(hidden), None
+        return hidden.matmul(self.weight.T), None
 
 
 class CoreAttention(nn.Module):

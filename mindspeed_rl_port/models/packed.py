@@ -33,6 +33,7 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     num_real: int  # tokens of the whole micro-batch, without any padding
     token_weight: float  # 1 / the real tokens of the whole mini-batch
     temperature: float
+    with_entropy: bool  # false where nothing reads it, and it is then NaN
     steps: list[list[Call]]
     ring: Ring
     ulysses_group: torch.distributed.ProcessGroup
@@ -45,7 +46,9 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
         return ulysses(over_ring, query, key, value, self.ulysses_group)
 
 
-def pack(stream: Stream, device: Device, temperature: float, token_weight: float) -> Packed:
+def pack(
+    stream: Stream, device: Device, temperature: float, token_weight: float, with_entropy: bool
+) -> Packed:
     ulysses_group, ring_group = parallel_state.get_hierarchical_context_parallel_groups()
     tensor_size = parallel_state.get_tensor_model_parallel_world_size()
     layout = Layout(stream.lengths, stream.parents, ring_group.size(), ulysses_group.size(), tensor_size)
@@ -72,6 +75,7 @@ def pack(stream: Stream, device: Device, temperature: float, token_weight: float
         num_real=stream.num_real,
         token_weight=token_weight,
         temperature=temperature,
+        with_entropy=with_entropy,
         steps=ring_steps(layout, ring_group.rank(), device.place),
         ring=Ring(device.kernel, ring_group),
         ulysses_group=ulysses_group,

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_rl_port.models.architecture import layer_number
 from mindspeed_rl_port.models.shards import Cut, Shard
 
 BUCKET_BYTES = 512 << 20
@@ -24,7 +25,6 @@ class _Piece(NamedTuple):
 def stream_tensors(
     shards: Sequence[Shard],
     device: torch.device,
-    bucket_bytes: int = BUCKET_BYTES,
     choose_sender: Callable[[list[int]], int] = min,
 ) -> Iterator[tuple[str, Tensor]]:
     """Every rank must run this to the end, and every rank sees every tensor. Copy what you keep.
@@ -39,7 +39,7 @@ def stream_tensors(
         for piece in pieces:
             holders[piece.cut][piece].append(rank)
 
-    for cuts in _buckets(holders, bucket_bytes):
+    for cuts in _buckets(holders):
         messages: dict[tuple[int, torch.dtype], list[_Piece]] = defaultdict(list)
         received = {}
         for piece, ranks in (item for cut in cuts for item in holders[cut].items()):
@@ -64,20 +64,16 @@ def stream_tensors(
             )
 
 
-def _buckets(pieces_of: dict[Cut, dict[_Piece, list[int]]], limit: int) -> Iterable[list[Cut]]:
+def _buckets(pieces_of: dict[Cut, dict[_Piece, list[int]]]) -> Iterable[list[Cut]]:
     """A tensor above the limit gets a bucket to itself."""
     bucket: list[Cut] = []
     filled = 0
     # Layer by layer, whichever ranks hold its experts: vLLM keeps a layer's tensors until it has them all.
-    for cut, pieces in sorted(pieces_of.items(), key=lambda item: _layer(item[0])):
+    for cut, pieces in sorted(pieces_of.items(), key=lambda item: layer_number(item[0].names[0])):
         size = sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
-        if bucket and filled + size > limit:
+        if bucket and filled + size > BUCKET_BYTES:
             yield bucket
             bucket, filled = [], 0
         bucket.append(cut)
         filled += size
     yield bucket
-
-
-def _layer(cut: Cut) -> int:
-    return int(cut.names[0].split(".")[2]) if cut.names[0].startswith("model.layers.") else -1

@@ -31,9 +31,7 @@ class Replica:
         return self._sampler.generate(requests, stop_ids)
 
     def sleep(self) -> None:
-        # On a CPU, building it again costs more than its memory is worth, unless the user asks to offload.
-        if self._place.type != "cpu" or self._settings.offloaded:
-            self.close()
+        self.close()
 
     def close(self) -> None:
         self._sampler = None

@@ -1,6 +1,5 @@
 """The built-in sampler: transformers' model code over our own cache, with a whole replica on each rank."""
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,21 +7,18 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
-from transformers.initialization import no_init_weights
+from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.generation import GenerateConfig
-from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.models.rotary import head_size
-from mindspeed_rl_port.rollout.cache import GroupCache, cached_attention
+from mindspeed_rl_port.rollout.cache import GroupCache
 from mindspeed_rl_port.rollout.choose import choose_tokens
+from mindspeed_rl_port.rollout.lean_model import LeanModel
 from mindspeed_rl_port.rollout.requests import Completion, Request
 
 # What `max_num_seqs` is chosen from when it is unset.
 CACHE_BYTES = 2 << 30
 MOST_ROWS = 256
-
-AttentionInterface.register("group_cache", cached_attention)
 
 
 class Sampler:
@@ -30,26 +26,15 @@ class Sampler:
 
     def __init__(self, hf: PreTrainedConfig, settings: GenerateConfig, device: torch.device) -> None:
         self._settings, self._sampling, self._device = settings, settings.sampling_config, device
-        dtype = getattr(torch, settings.dtype)
-        with no_init_weights(), device:
-            self._model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(hf),
-                dtype=dtype,
-                attn_implementation="group_cache",
-                experts_implementation="eager",
-            )
-        self._model.tie_weights()
-        self._model.eval()
+        self._model = LeanModel(hf, getattr(torch, settings.dtype), device)
+        # A CPU's bf16 products copy a slice of the cache before they read it.
+        self._cache_dtype = torch.float32 if device.type == "cpu" else self._model.dtype
         key_size = getattr(hf, "qk_head_dim", head_size(hf))
-        self._token_bytes = 2 * hf.num_hidden_layers * hf.num_key_value_heads * key_size * dtype.itemsize
+        values_per_token = 2 * hf.num_hidden_layers * hf.num_key_value_heads * key_size
+        self._token_bytes = values_per_token * self._cache_dtype.itemsize
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        own = dict(published_tensors(self._model.state_dict()))
-        if self._model.config.tie_word_embeddings:
-            del own["lm_head.weight"]
-        for name, tensor in tensors:
-            own.pop(name).copy_(tensor)
-        assert not any(tensor.numel() for tensor in own.values()), f"the weight stream left out {list(own)}"
+        self._model.load(tensors)
 
     @torch.inference_mode()
     def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
@@ -79,7 +64,8 @@ class Sampler:
         to_device = partial(torch.as_tensor, device=self._device)
         most = self._sampling.max_tokens
         prompt_lengths = [len(request.prompt) for request in wave]
-        cache = GroupCache(prompt_lengths, [len(request.seeds) for request in wave], most, self._device)
+        samples = [len(request.seeds) for request in wave]
+        cache = GroupCache(prompt_lengths, samples, most, self._device, self._cache_dtype)
         hidden = self._prefill(wave, cache)[cache.group]
 
         starts = to_device(prompt_lengths)[cache.group]
@@ -94,7 +80,7 @@ class Sampler:
 
         live = torch.arange(len(starts), device=self._device)
         for step in range(most):
-            scores = self._model.lm_head(hidden).float().div_(self._sampling.temperature).log_softmax(1)
+            scores = self._model.logits(hidden).float().div_(self._sampling.temperature).log_softmax(1)
             drawn = choose_tokens(scores, uniforms[live, step], self._sampling)
             tokens = torch.where(greedy[live], scores.argmax(1), drawn) if greedy.any() else drawn
             ids[live, step], log_probs[live, step] = tokens, scores.gather(1, tokens[:, None])[:, 0]
@@ -104,7 +90,7 @@ class Sampler:
                 break
             if finished.any():
                 live = live[cache.drop(finished)]
-            hidden = self._forward(ids[live, step, None], starts[live, None] + step, cache.decode)[:, 0]
+            hidden = self._model.hidden(ids[live, step, None], starts[live, None] + step, cache.decode)[:, 0]
             cache.written += 1
         rows = zip(ids.int().cpu().numpy(), log_probs.cpu().numpy(), lengths.tolist(), strict=True)
         return [Completion(row[:length].copy(), values[:length].copy()) for row, values, length in rows]
@@ -120,15 +106,8 @@ class Sampler:
             ]
             positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
             attend = partial(cache.prefill, groups=range(start, start + count))
-            last.append(self._forward(torch.cat(prompts)[None], positions[None], attend)[0, ends[:count] - 1])
+            last.append(
+                self._model.hidden(torch.cat(prompts)[None], positions[None], attend)[0, ends[:count] - 1]
+            )
             start += count
         return torch.cat(last)
-
-    def _forward(self, ids: Tensor, positions: Tensor, attend: object) -> Tensor:
-        hidden: Tensor = self._model.model(
-            input_ids=ids.to(self._device),
-            position_ids=positions.to(self._device),
-            use_cache=False,
-            attend=attend,
-        ).last_hidden_state
-        return hidden

@@ -1,7 +1,7 @@
 """The on-policy loop: GRPO, DAPO, PPO and their variants."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -14,6 +14,7 @@ from mindspeed_rl_port.algorithms.kl import kl_estimate, next_kl_coef
 from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.config.schema import POLICY_LOSSES
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.errors import RunError
@@ -67,8 +68,7 @@ class OnPolicyTrainer:
         samples = [episode.sample for episode in episodes]
         schedule = list(self._mini_batches(samples, iteration))
 
-        # With a single step, the update's own forward pass is the old policy's.
-        if len(schedule) > 1 or (self.ref and rl.use_kl_in_reward):
+        if self.ref and rl.use_kl_in_reward:
             with timer("old_log_p"):
                 samples = with_outputs(samples, "old_log_prob", self.actor)
         if self.ref:
@@ -85,9 +85,16 @@ class OnPolicyTrainer:
                 loss = partial(value_loss, clip_range=rl.cliprange_value)
                 metrics |= self._update(self.critic, loss, samples, schedule, iteration)
         if not self.critic or iteration > rl.critic_warmup:
+            kl_coef = 0.0 if rl.use_kl_in_reward else self.kl_coef
+            skipped = self._without_gradient(samples, schedule, kl_coef)
+            # With a single step, the update's own forward pass is the old policy's.
+            if len(schedule) > 1 and "old_log_prob" not in samples[0].targets:
+                with timer("old_log_p"):
+                    samples = with_outputs(samples, "old_log_prob", self.actor, skipped)
             with timer("update"):
-                loss = partial(policy_loss, rl=rl, kl_coef=0.0 if rl.use_kl_in_reward else self.kl_coef)
-                metrics |= self._update(self.actor, loss, samples, schedule, iteration)
+                loss = partial(policy_loss, rl=rl, kl_coef=kl_coef)
+                metrics |= self._update(self.actor, loss, samples, schedule, iteration, skipped)
+            metrics["train/skipped_samples"] = len(skipped)
             with timer("resharding_to_infer"):
                 self.actor.group.call_all("sync_sampler")
         if "actor/kl_loss" in metrics:
@@ -145,8 +152,27 @@ class OnPolicyTrainer:
             for s, a, g in zip(samples, advantages, returns, strict=True)
         ]
 
+    def _without_gradient(
+        self, samples: Sequence[Sample], schedule: Sequence[list[int]], kl_coef: float
+    ) -> set[int]:
+        """The samples with no advantage, if the loss is a multiple of it. They need no pass."""
+        other_terms = kl_coef or self.rl.entropy_coeff or self.actor.settings.moe_aux_loss_coeff
+        if other_terms or self.rl.policy_loss not in POLICY_LOSSES:
+            return set()
+        idle = {index for index, sample in enumerate(samples) if not sample.targets["advantage"].any()}
+        for indices in schedule:
+            if idle.issuperset(indices):  # one group still runs, for the metrics and the sampler's check
+                idle -= {index for index in indices if samples[index].group == samples[indices[0]].group}
+        return idle
+
     def _update(
-        self, role: Role, loss: Loss, samples: Sequence[Sample], schedule: Sequence[list[int]], iteration: int
+        self,
+        role: Role,
+        loss: Loss,
+        samples: Sequence[Sample],
+        schedule: Sequence[list[int]],
+        iteration: int,
+        skipped: Container[int] = (),
     ) -> Metrics:
         fixed_length = (
             self.run.config.generate.sampling_config.max_tokens
@@ -155,10 +181,11 @@ class OnPolicyTrainer:
         )
         steps = []
         for step, indices in enumerate(schedule):
-            mini_batch = weighted(
-                [samples[index] for index in indices], self.rl.token_level_loss, fixed_length
+            mini_batch = [samples[index] for index in indices]
+            left_out = {place for place, index in enumerate(indices) if index in skipped}
+            terms = role.backward(
+                weighted(mini_batch, self.rl.token_level_loss, fixed_length, left_out), loss
             )
-            terms = role.backward(mini_batch, loss)
             self._check_sampler(terms.get("rollout/logprob_gap", 0.0))
             lr = learning_rate(role.settings, iteration - 1 + step / len(schedule))
             steps.append(terms | role.step(lr))

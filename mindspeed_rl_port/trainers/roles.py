@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,17 +31,21 @@ _FORWARD: dict[str, BatchKind] = {
 _UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
 _TOKEN_COUNTS = ("tokens/useful", "tokens/computed")
 MOST_SKIPPED_UPDATES = 3
+# A CPU gains no speed from more tokens in a micro-batch, unless fewer would repeat prompts often.
+CPU_BUDGET, CPU_SAMPLES_PER_PROMPT = 1024, 4
 
 
 class Role:
-    def __init__(self, name: str, config: Config, architecture: PreTrainedConfig, group: WorkerGroup) -> None:
+    def __init__(
+        self, name: str, config: Config, architecture: PreTrainedConfig, group: WorkerGroup, device: str
+    ) -> None:
         self.name, self.settings, self.architecture, self.group = (
             name,
             config.roles[name],
             architecture,
             group,
         )
-        self._config = config
+        self._config, self._device = config, device
         self.steps = 0  # that its optimizer has taken
         self._skipped_in_a_row = 0
         self._seats: list[Seat] = group.call_all("seat")
@@ -100,12 +104,15 @@ class Role:
         return self.backward(samples, loss) | self.step(lr)
 
     def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> Plan:
-        limits = self._config.batch_limits(kind)
+        longest = max(sample.length for sample in samples)
+        together = min(max(Counter(sample.group for sample in samples).values()), CPU_SAMPLES_PER_PROMPT)
+        preferred = max(CPU_BUDGET, together * longest) if self._device == "cpu" else None
+        limits = self._config.batch_limits(kind, preferred)
         # A reward model's samples end in a placeholder, which is never computed.
         max_tokens = (limits.max_tokens or math.inf) + (self.name == "reward")
         max_rows = limits.max_sequences or math.inf
         if limits.max_tokens and not self._config.rl.use_remove_padding:  # padding takes memory too
-            max_rows = min(max_rows, max_tokens // max(sample.length for sample in samples))
+            max_rows = min(max_rows, max_tokens // longest)
         return replace(self._planner, max_tokens=max_tokens, max_rows=max_rows).plan(samples)
 
     def _shares(self, samples: Sequence[Sample], plan: Plan) -> list[list[list[Sample]]]:
@@ -129,17 +136,35 @@ def start_roles(
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
         size = config.roles[next(iter(members))].num_ranks
         group = cluster.start(partial(worker, config, members, cluster.device), size, share_with=host)
-        roles.update({name: Role(name, config, source.config, group) for name, source in members.items()})
+        roles.update(
+            {
+                name: Role(name, config, source.config, group, cluster.device)
+                for name, source in members.items()
+            }
+        )
     return roles
 
 
-def weighted(samples: Sequence[Sample], token_level: bool, fixed_length: int | None = None) -> list[Sample]:
-    """A mini-batch with each token's weight in its loss, and its share of the token means."""
-    lengths = [sample.num_scored for sample in samples]
-    weights, share = token_weights(lengths, token_level, fixed_length), 1 / sum(lengths)
-    return [sample.with_targets(weight=w, share=share) for sample, w in zip(samples, weights, strict=True)]
+def weighted(
+    samples: Sequence[Sample],
+    token_level: bool,
+    fixed_length: int | None = None,
+    left_out: Container[int] = (),
+) -> list[Sample]:
+    """A mini-batch with each token's weight in its loss, and its share of the token means.
+
+    The samples at the places `left_out` still count in the others' weights.
+    """
+    weights = token_weights([sample.num_scored for sample in samples], token_level, fixed_length)
+    kept = [place for place in range(len(samples)) if place not in left_out]
+    share = 1 / sum(samples[place].num_scored for place in kept)
+    return [samples[place].with_targets(weight=weights[place], share=share) for place in kept]
 
 
-def with_outputs(samples: Sequence[Sample], name: str, role: Role) -> list[Sample]:
-    """The samples with a role's outputs added as the target `name`."""
-    return [s.with_targets(**{name: output}) for s, output in zip(samples, role.infer(samples), strict=True)]
+def with_outputs(
+    samples: Sequence[Sample], name: str, role: Role, skipped: Container[int] = ()
+) -> list[Sample]:
+    """The samples with a role's outputs added as the target `name`, except at the places `skipped`."""
+    places = [place for place in range(len(samples)) if place not in skipped]
+    outputs = dict(zip(places, role.infer([samples[place] for place in places]), strict=True))
+    return [s.with_targets(**{name: outputs[i]}) if i in outputs else s for i, s in enumerate(samples)]

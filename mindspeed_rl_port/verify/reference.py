@@ -38,11 +38,12 @@ class Reference:
         """Log-probs [response token, vocabulary]."""
         ids = torch.tensor([[*sample.prompt, *sample.response]], dtype=torch.long)
         logits: Tensor = self.model(ids, use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
-        return (logits / self._temperature).log_softmax(-1)
+        # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
+        return (logits.double() / self._temperature).log_softmax(-1)
 
     @torch.no_grad()
     def log_probs(self, sample: Sample) -> Tensor:
-        return _of_response(self.distributions(sample), sample)
+        return _of_response(self.distributions(sample), sample).float()
 
     def backward(self, samples: Sequence[Sample], rl: RLConfig) -> float:
         """GRPO's token-mean loss, with its KL and entropy terms."""

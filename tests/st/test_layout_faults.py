@@ -149,11 +149,8 @@ class BoundedLogits(Probe):
     def backward(self, role, micro_batches, *args):
         with LargestTensor() as largest:
             terms = super().backward(role, micro_batches, *args)
-        scored = sum(sample.num_scored for batch in micro_batches for sample in batch)
         weights = 50_000 * 32 * 2  # the gradient buffer holds both embeddings
-        assert (
-            scored * 50_000 * 0.3 < largest.elements <= max(min(scored * 50_000, CHUNK_LOGITS), 1.1 * weights)
-        )
+        assert CHUNK_LOGITS < weights <= largest.elements <= 1.1 * weights
         return terms
 
 

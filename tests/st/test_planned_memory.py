@@ -20,6 +20,7 @@ def test_the_update_is_within_15_percent_of_the_measured_peak(name):
 
 
 def test_the_planner_has_the_engines_working_sizes():
-    assert (stage.CHUNK_LOGITS, stage.MIN_CHUNK_ROWS) == (heads.CHUNK_LOGITS, heads.MIN_CHUNK_ROWS)
+    for name in ("CHUNK_LOGITS", "ACCELERATOR_CHUNK_LOGITS", "MIN_CHUNK_COLUMNS"):
+        assert getattr(stage, name) == getattr(heads, name)
     assert (stage.SWAP_ELEMENTS, sampler.BUCKET_BYTES) == (offload.SWAP_ELEMENTS, stream.BUCKET_BYTES)
     assert (sampler.CACHE_BYTES, sampler.MOST_ROWS) == (built_in.CACHE_BYTES, built_in.MOST_ROWS)

@@ -1,0 +1,161 @@
+"""Whole iterations in this trainer and in TRL, side by side: python -m benchmarks.throughput [--device cuda]
+
+Each trainer has a process of its own. They take turns, an iteration each, so both meet the same noise.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from benchmarks.limit import Rates, least_seconds, measure_rates
+from benchmarks.tables import describe_machine, print_table
+from benchmarks.workloads import MODEL, WORKLOADS, Iteration, Trial
+from mindspeed_rl_port.commands.quiet import quiet_libraries
+from mindspeed_rl_port.devices.matmul import multiplying_dtype
+from mindspeed_rl_port.devices.select import choose_device
+from mindspeed_rl_port.errors import UserError
+
+# Without the first two, malloc gives each large tensor's pages back to the kernel. Our side gets none.
+TRL_ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "16000000000",
+    "GOMP_SPINCOUNT": "10000",
+}
+TRL_CPU_MICRO_BATCH = {"grpo": 4, "dpo": 1}  # samples, and pairs. An accelerator takes the whole batch
+
+
+def _serve(module: str, trial: Trial, options: dict, pipe: Connection) -> None:
+    def report(iteration: Iteration) -> None:
+        pipe.send(iteration)
+        pipe.recv()
+
+    quiet_libraries()
+    with open(os.devnull, "w") as sys.stdout:
+        importlib.import_module(module).run(trial, report, **options)
+
+
+@contextmanager
+def _trainer(module: str, trial: Trial, options: dict, environment: dict) -> Iterator[Iterator[Iteration]]:
+    """The trainer's iterations. Its process runs only while one is being waited for."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(
+        target=_serve, args=(module, trial, options, theirs)
+    )
+
+    def iterations() -> Iterator[Iteration]:
+        with patch.dict(os.environ, environment):
+            process.start()
+        theirs.close()
+        while True:
+            yield ours.recv()
+            ours.send("go on")
+
+    try:
+        yield iterations()
+        ours.send("finish")
+    except BaseException:
+        if process.pid:
+            process.kill()
+        raise
+    finally:
+        if process.pid:
+            process.join()
+
+
+def measure(name: str, args: argparse.Namespace) -> tuple[list[Iteration], list[Iteration], list[Rates]]:
+    """Ours, TRL's and the device's rates, in each round after the first."""
+    workload, model = WORKLOADS[name], AutoConfig.from_pretrained(args.model)
+    rows = workload.rows(AutoTokenizer.from_pretrained(args.model), 1 + args.iterations)
+    usual = TRL_CPU_MICRO_BATCH[workload.algorithm] if args.device == "cpu" else sys.maxsize
+    options = {"dtype": args.trl_dtype, "micro_batch": args.trl_micro_batch or usual}
+    fastest = multiplying_dtype(torch.bfloat16, torch.device(args.device))
+    rounds = []
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        trial = Trial(workload, rows, args.model, args.device, folder)
+        ours = stack.enter_context(_trainer("benchmarks.with_ours", trial, {}, {}))
+        trl = stack.enter_context(_trainer("benchmarks.with_trl", trial, options, TRL_ENVIRONMENT))
+        for number in range(1 + args.iterations):
+            our, rates, their = next(ours), measure_rates(model, args.device, fastest), next(trl)
+            wanted = sum(sum(answers) for _, answers in workload.groups)
+            assert our.answer_tokens == their.answer_tokens == wanted, "the trainers did different work"
+            rounds.append((our, their, rates))
+            print(
+                f"{name} {number or 'warm-up'}: {our.whole:.1f} s, TRL {their.whole:.1f} s", file=sys.stderr
+            )
+    return tuple(map(list, zip(*rounds[1:], strict=True)))
+
+
+def _phases(iterations: list[Iteration]) -> list[str]:
+    wholes = [iteration.whole for iteration in iterations]
+    return [
+        f"{median(wholes):.1f} ({min(wholes):.1f}-{max(wholes):.1f})",
+        f"{median(iteration.generate for iteration in iterations):.1f}",
+        f"{median(iteration.whole - iteration.generate for iteration in iterations):.1f}",
+        f"{iterations[-1].peak_gib:.1f}",
+    ]
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
+    parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
+    parser.add_argument("--model", default=MODEL, help="a dense model's folder or hub id")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--iterations", type=int, default=3, help="after one to warm up")
+    parser.add_argument("--trl-dtype", choices=["bfloat16", "float32"], help="default: the device's faster")
+    parser.add_argument("--trl-micro-batch", type=int)
+    args = parser.parse_args()
+    if args.iterations < 1:
+        parser.error("--iterations must be 1 or more")
+    try:
+        choose_device(args.device)
+    except UserError as error:
+        parser.error(str(error))
+    fastest = multiplying_dtype(torch.bfloat16, torch.device(args.device))
+    args.trl_dtype = args.trl_dtype or str(fastest).removeprefix("torch.")
+    return args
+
+
+def main() -> None:
+    args = _parse()
+    quiet_libraries()
+    model, summary, phases = AutoConfig.from_pretrained(args.model), [], []
+    for name in args.workloads:
+        ours, trl, rates = measure(name, args)
+        our, their = (median(iteration.whole for iteration in side) for side in (ours, trl))
+        rate = Rates(*map(median, zip(*rates, strict=True)))
+        limit = least_seconds(WORKLOADS[name], model, rate)
+        summary.append(
+            {
+                "Workload": name,
+                "Speed-up": f"{their / our:.2f}",
+                "Floor": WORKLOADS[name].floor,
+                "Memory, of TRL's": f"{ours[-1].peak_gib / trl[-1].peak_gib:.2f}",
+                "Limit, s": f"{limit:.1f}",
+                "Ours, of the limit": f"{our / limit:.2f}",
+                "GFLOP/s": f"{rate.flops / 1e9:.0f}",
+                "GB/s": f"{rate.bytes / 1e9:.0f}",
+            }
+        )
+        columns = ("Workload", "Trainer", "Iteration, s", "Generate, s", "Update, s", "Peak GiB")
+        for trainer, side in (("ours", ours), ("TRL", trl)):
+            phases.append(dict(zip(columns, (name, trainer, *_phases(side)), strict=True)))
+    print(f"{describe_machine(args.device)}. {args.model}. TRL in {args.trl_dtype}.\n")
+    print_table(summary)
+    print_table(phases)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""A workload in this trainer, through `msrl train`'s own code, with default settings."""
+
+import json
+from contextlib import suppress
+from unittest.mock import patch
+
+from benchmarks import varied_reward
+from benchmarks.resident import peak_gib
+from benchmarks.workloads import LEARNING_RATE, Iteration, Report, Trial
+from mindspeed_rl_port.commands import train
+from mindspeed_rl_port.config.load import config_from_dict
+from mindspeed_rl_port.config.rules import validate
+from mindspeed_rl_port.tracking.monitor import Monitor
+
+
+class _Measured(Exception):
+    """Ends the run ahead of its final checkpoint."""
+
+
+def run(trial: Trial, report: Report) -> None:
+    workload, rows, model, device, folder = trial
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    sections = {
+        "megatron_training": {
+            "stage": "dpo",
+            "device": device,
+            "load": model,
+            "save": str(folder / "run"),
+            "data_path": str(folder / "rows.jsonl"),
+            "prompt_type": "empty",
+            "no_shuffle": True,
+            "global_batch_size": workload.prompts,
+            "train_iters": len(rows) // workload.prompts,
+            "lr": LEARNING_RATE,
+        }
+    }
+    if workload.algorithm == "grpo":
+        sections["megatron_training"]["stage"] = "ray_grpo"
+        sections["rl_config"] = {
+            "n_samples_per_prompt": workload.samples,
+            "max_prompt_length": workload.prompt_tokens[1] + 1,
+            "init_kl_coef": 0,
+            "verifier_function": f"{varied_reward.__file__}:reward",
+        }
+        sections["generate_config"] = {
+            "sampling_config": {"max_tokens": workload.answer_tokens[1], "ignore_eos": True}
+        }
+    config = config_from_dict(sections)
+    validate(config)
+
+    def record(monitor: Monitor, iteration: int, metrics: dict[str, float]) -> None:
+        assert not metrics.get("train/skipped_samples") and metrics["actor/grad_norm"] > 0
+        # A shared prompt counts once, and gives its last token to each answer.
+        answer_tokens = metrics["tokens/useful"] - sum(prompt - 1 for prompt, _ in workload.groups)
+        if config.on_policy:
+            answer_tokens = metrics["response_length/mean"] * metrics["train/samples"]
+        first = metrics["timing/rollout" if config.on_policy else "timing/reference_model"]
+        report(Iteration(metrics["timing/all"], first, round(answer_tokens), peak_gib(device)))
+        if iteration == config.actor.train_iters:
+            raise _Measured
+
+    with patch.object(Monitor, "log", autospec=True, side_effect=record), suppress(_Measured):
+        train.run(config)

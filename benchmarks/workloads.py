@@ -1,0 +1,84 @@
+"""The four workloads of the throughput benchmark, and the rows that both trainers read."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    prompts: int
+    samples: int  # of a prompt
+    prompt_tokens: tuple[int, int]
+    answer_tokens: tuple[int, int]
+    floor: float  # the least speed-up over TRL that we accept
+
+    @property
+    def groups(self) -> list[tuple[int, list[int]]]:
+        """Each prompt's length and its answers'. Every iteration has these, so their times compare."""
+        answers = _spread(self.answer_tokens, self.prompts * self.samples).reshape(self.prompts, -1)
+        return list(zip(_spread(self.prompt_tokens, self.prompts).tolist(), answers.tolist(), strict=True))
+
+    def rows(self, tokenizer: PreTrainedTokenizerBase, iterations: int) -> list[dict[str, str]]:
+        """Random words of one token each. A dense model takes the same time on any text."""
+        words = [text for text in tokenizer.batch_decode([[i] for i in range(5000)]) if _is_word(text)]
+        generator = np.random.default_rng(0)
+
+        def text(tokens: int) -> str:
+            drawn = "".join(generator.choice(words, tokens))
+            assert len(tokenizer.encode(drawn, add_special_tokens=False)) == tokens
+            return drawn
+
+        if self.algorithm == "grpo":
+            return [{"prompt": text(prompt), "answer": "0"} for prompt, _ in self.groups * iterations]
+        return [  # both trainers append EOS to an answer
+            {"prompt": text(prompt), "chosen": text(chosen - 1), "rejected": text(rejected - 1)}
+            for prompt, (chosen, rejected) in self.groups * iterations
+        ]
+
+
+WORKLOADS = {
+    "plain": Workload("grpo", 4, 8, (60, 140), (48, 48), floor=3),
+    "few-shot": Workload("grpo", 2, 8, (330, 750), (48, 48), floor=6),
+    "long-answer": Workload("grpo", 2, 8, (60, 140), (256, 256), floor=2),
+    "dpo": Workload("dpo", 16, 2, (60, 140), (40, 250), floor=2),
+}
+
+
+class Iteration(NamedTuple):
+    """Seconds, and the work that was done in them."""
+
+    whole: float
+    generate: float  # for DPO, the reference model's pass
+    answer_tokens: int
+    peak_gib: float
+
+
+class Trial(NamedTuple):
+    workload: Workload
+    rows: list[dict[str, str]]  # of all its iterations
+    model: str
+    device: str
+    folder: Path
+
+
+Report = Callable[[Iteration], None]
+
+
+def _spread(bounds: tuple[int, int], count: int) -> np.ndarray:
+    """The middles of `count` equal parts of a range, shuffled."""
+    middles = bounds[0] + (bounds[1] - bounds[0]) * (2 * np.arange(count) + 1) // (2 * count)
+    return np.random.default_rng(count).permutation(middles)
+
+
+def _is_word(text: str) -> bool:
+    return re.fullmatch(" [a-z]{3,}", text) is not None

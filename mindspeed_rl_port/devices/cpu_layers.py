@@ -1,0 +1,73 @@
+"""RMSNorm, SwiGLU and RoPE with their gradients written out.
+
+torch has no CPU kernel for these, and autograd keeps and traverses every intermediate result. These keep
+their input alone, which halves a layer's activations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = hidden.to(torch.float32, copy=True)
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight))
+        scale.add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return wide.mul_(scale).mul_(weight.float()).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        hidden, weight, scale = ctx.saved_tensors
+        unit, grad = hidden.to(torch.float32, copy=True).mul_(scale), grad.to(torch.float32, copy=True)
+        products, gains = grad * unit, weight.float()
+        along = (products @ gains).unsqueeze(-1)
+        d_hidden = grad.mul_(gains).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
+        return d_hidden.to(hidden.dtype), products.flatten(0, -2).sum(0).to(weight.dtype), None
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, hidden: Tensor) -> Tensor:
+        output: Tensor = _Normalise.apply(hidden, self.weight, self.eps)
+        return output
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden)
+        gate, up = hidden.tensor_split(2, dim=-1)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        (hidden,) = ctx.saved_tensors
+        d_hidden = hidden.new_empty(hidden.shape)
+        (gate, up), (d_gate, d_up) = hidden.tensor_split(2, dim=-1), d_hidden.tensor_split(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=d_up).mul_(grad)
+        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=d_gate), gate, grad_input=d_gate)
+        return d_hidden
+
+
+def _turned(rows: Tensor, cos: Tensor, into_first: Tensor, into_second: Tensor) -> Tensor:
+    half, turned = rows.shape[-1] // 2, rows * cos
+    turned[..., :half].addcmul_(rows[..., half:], into_first)
+    turned[..., half:].addcmul_(rows[..., :half], into_second)
+    return turned
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first, second = sin.chunk(2, dim=-1)
+        return _turned(rows, cos, -first, second)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, dim=-1)
+        return _turned(grad, cos, second, -first), None, None

@@ -1,0 +1,68 @@
+"""Matrix products where torch's are slow on a CPU: in bf16, and with few rows.
+
+Without bf16 arithmetic, torch's bf16 products are up to 100 times slower than its fp32 ones. bf16 hardware
+multiplies exactly and sums in fp32, so widening the operands and rounding the result is the same product.
+"""
+
+import functools
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+_stock_matmul = torch.matmul
+_USUAL_ROWS = 32
+
+
+@functools.cache
+def cpu_multiplies_bf16() -> bool:
+    if platform.machine() == "aarch64":
+        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def multiplying_dtype(dtype: torch.dtype, place: torch.device) -> torch.dtype:
+    """The dtype in which a device multiplies `dtype`'s values fastest."""
+    widen = place.type == "cpu" and dtype == torch.bfloat16 and not cpu_multiplies_bf16()
+    return torch.float32 if widen else dtype
+
+
+def operand(tensor: Tensor) -> Tensor:
+    return tensor.to(multiplying_dtype(tensor.dtype, tensor.device))
+
+
+def matmul(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """In place of torch.matmul."""
+    if out is not None:
+        return _stock_matmul(left, right, out=out)
+    if left.dtype == right.dtype == torch.bfloat16:
+        return _stock_matmul(operand(left), operand(right)).to(torch.bfloat16)
+    return _stock_matmul(left, right)
+
+
+def add_weight_gradient(rows: Tensor, grad: Tensor, total: Tensor) -> None:
+    """Sums a linear layer's gradient into its fp32 total, with no tensor in between where torch can."""
+    rows, grad = operand(rows), operand(grad)
+    if rows.dtype == total.dtype:
+        total.addmm_(grad.T, rows)
+    else:
+        total.add_(grad.T @ rows)
+
+
+def fixed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear layer for inference, over rows in `multiplying_dtype`.
+
+    A CPU rearranges the weight for every product, which is half the work for a few rows. This does it once.
+    """
+    dtype = multiplying_dtype(weight.dtype, weight.device)
+    bias = None if bias is None else bias.to(dtype)
+    if weight.is_cpu and dtype != weight.dtype and torch.backends.quantized.engine in ("x86", "fbgemm"):
+        # Stored in fp16 and multiplied in fp32. fp16 holds a bf16 weight exactly, or to 3e-8 if below 8e-6.
+        halves = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+        return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, halves)
+    weight = weight.to(dtype)
+    if weight.is_cpu and dtype != torch.float16 and torch.backends.mkldnn.is_available():
+        tiles = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, tiles, bias, "none", [], "")
+    return functools.partial(nn.functional.linear, weight=weight, bias=bias)

@@ -1,0 +1,119 @@
+"""transformers' model with fewer, faster calls in each layer, since decoding pays by the call."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
+from transformers.initialization import no_init_weights
+
+from mindspeed_rl_port.devices.matmul import fixed_linear, multiplying_dtype
+from mindspeed_rl_port.models.architecture import published_tensors
+
+# Takes a layer's number, query, key, value and scale.
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **others: Any
+) -> tuple[Tensor, None]:
+    return attend(module.layer_idx, query, key, value, others["scaling"]), None
+
+
+AttentionInterface.register("group_cache", _attention)
+
+
+class _Projections:
+    """Linear layers that read the same input, as one product. The first to be called computes them all."""
+
+    def __init__(self, linears: dict[str, nn.Linear], dtype: torch.dtype, device: torch.device) -> None:
+        self._sizes = {path: linear.out_features for path, linear in linears.items()}
+        self.names = [f"{path}.{kind}" for path in linears for kind, _ in linears[path].named_parameters()]
+        self._dtype, self._device = dtype, device
+        self._arrived: dict[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
+
+    def take(self, name: str, tensor: Tensor) -> None:
+        self._arrived[name] = tensor.to(self._device, self._dtype)
+        if len(self._arrived) == len(self.names):
+            weights, biases = (
+                [self._arrived.pop(name) for name in self.names if name.endswith(kind)]
+                for kind in (".weight", ".bias")
+            )
+            self._multiply = fixed_linear(torch.cat(weights), torch.cat(biases) if biases else None)
+
+    def output(self, path: str, rows: Tensor) -> Tensor:
+        if len(self._sizes) == 1:
+            return self._multiply(rows)
+        if path not in self._outputs:
+            parts = self._multiply(rows).split_with_sizes([*self._sizes.values()], -1)
+            self._outputs = dict(zip(self._sizes, parts, strict=True))
+        return self._outputs.pop(path)
+
+
+class LeanModel:
+    """It has no weights until the first `load`."""
+
+    def __init__(self, hf: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self._device = multiplying_dtype(dtype, device), device  # of its activations
+        with no_init_weights(), device:
+            self._model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(hf),
+                dtype=self.dtype,
+                attn_implementation="group_cache",
+                experts_implementation="eager",
+            )
+        self._model.tie_weights()
+        self._model.eval()
+        self._takers: dict[str, Callable[[Tensor], object]] = {}
+        for linears in list(_linears_by_input(self._model)):
+            # An accelerator reads a tied head from the embedding as it is.
+            if "lm_head" in linears and hf.tie_word_embeddings and device.type != "cpu":
+                continue
+            projections = _Projections(linears, dtype, device)
+            self._takers |= {name: partial(projections.take, name) for name in projections.names}
+            for path, linear in linears.items():
+                linear.weight = linear.bias = None  # type: ignore[assignment]
+                linear.forward = partial(projections.output, path)  # type: ignore[method-assign]
+        for norm in (module for module in self._model.modules() if hasattr(module, "variance_epsilon")):
+            norm.forward = partial(
+                torch.rms_norm,
+                normalized_shape=norm.weight.shape,
+                weight=norm.weight,
+                eps=norm.variance_epsilon,
+            )
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        own = published_tensors(self._model.state_dict())
+        takers = {name: tensor.copy_ for name, tensor in own if tensor.numel()} | self._takers
+        tied = takers.pop("lm_head.weight") if self._model.config.tie_word_embeddings else None
+        for name, tensor in tensors:
+            takers.pop(name)(tensor)
+            if tied and name == "model.embed_tokens.weight":
+                tied(tensor)
+        assert not takers, f"the weight stream left out {list(takers)}"
+
+    def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        hidden: Tensor = self._model.model(
+            input_ids=ids.to(self._device),
+            position_ids=positions.to(self._device),
+            use_cache=False,
+            attend=attend,
+        ).last_hidden_state
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._model.lm_head(hidden)
+        return logits
+
+
+def _linears_by_input(model: nn.Module) -> Iterator[dict[str, nn.Linear]]:
+    for parent, module in model.named_modules():
+        left = {n: m for n, m in module.named_children() if isinstance(m, nn.Linear) and m.weight.numel()}
+        for names in (*_SAME_INPUT, *((name,) for name in list(left))):
+            if left.keys() >= set(names):
+                yield {f"{parent}.{name}".lstrip("."): left.pop(name) for name in names}
