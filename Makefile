@@ -3,7 +3,11 @@ PYTHON ?= python3
 
 PYTHON312 ?= python3.12
 
-.PHONY: demo test lint dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+DEVICE ?= cpu
+GSM8K ?= openai/gsm8k:main:test
+BENCHMARK = $(if $(filter cpu,$(DEVICE)),.venv-dev/bin/python,$(PYTHON)) -m benchmarks
+
+.PHONY: demo test lint benchmark dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
@@ -24,6 +28,13 @@ random-layouts random-kills: random-%: dev-env
 test-gpu test-npu: test-%:
 	$(PYTHON) -m mindspeed_rl_port doctor --device $(subst gpu,cuda,$*)
 	$(PYTHON) -m pytest -m $* -rs tests/st
+
+# On an accelerator this uses the active environment too.
+benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
+	$(BENCHMARK).planning
+	$(BENCHMARK).context_traffic
+	$(BENCHMARK).throughput --device $(DEVICE)
+	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
 
 test-megatron-0.21: .venv-megatron-0.21/.ready
 	. .venv-megatron-0.21/bin/activate && python -m pytest --numprocesses 2

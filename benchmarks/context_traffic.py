@@ -59,7 +59,8 @@ def measure(algo, cp, heads, kv_heads, shared):
     """The busiest rank's kernel calls and bytes, forward and backward, and the least of each."""
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": HEAD_SIZE}
     folder = model_folder("qwen3", num_hidden_layers=1, **shape)
-    config = make_config(folder, "sft", {"bf16": True}, {"share_prompt": shared}, cp=cp, algo=algo)
+    one_micro_batch = {"share_prompt": shared, "max_packing_token_size": 4096}
+    config = make_config(folder, "sft", {"bf16": True}, one_micro_batch, cp=cp, algo=algo)
     with running_actor(config, Counting) as actor:
         tokens = actor.backward(weighted(ragged_batch(GROUPS, VOCAB), True), sft_loss)["tokens/useful"]
         counts = tuple(map(max, zip(*actor.group.call_all("counts"), strict=True)))

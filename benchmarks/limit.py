@@ -21,8 +21,9 @@ class Rates(NamedTuple):
     bytes: float
 
 
-def measure_rates(model: PreTrainedConfig, device: str, dtype: torch.dtype, rows: int = 2048) -> Rates:
+def measure_rates(model: PreTrainedConfig, device: str, dtype: torch.dtype) -> Rates:
     """The three products of an MLP's first layer, and the faster of reading memory and updating it."""
+    rows = 2048 if device == "cpu" else 1 << 17  # enough to hide a kernel's launch
     shapes = ((rows, model.hidden_size), (2 * model.intermediate_size, model.hidden_size))
     inputs, weight = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
     outputs, memory = inputs @ weight.T, torch.ones(1 << 27, device=device)

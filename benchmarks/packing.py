@@ -71,7 +71,7 @@ def measure(args):
             {
                 "Batching": name,
                 "Tokens computed": terms["tokens/computed"],
-                "Update, s": f"{median(seconds[1:]):.1f}",
+                "Update, s": f"{median(seconds[1:]):.3g}",
                 "Gradient norm": f"{terms['actor/grad_norm']:.3f}",
             }
         )

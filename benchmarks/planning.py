@@ -15,6 +15,7 @@ from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.trainers.roles import weighted
 
 RANKS, SAMPLES, GROUP, LONGEST, LONGEST_PROMPT = 256, 8192, 16, 32_768, 2048
+STEP = 512  # samples, as in the long-context DAPO presets
 HIDDEN, FFN = 5120, 27_648  # Qwen2.5-32B
 TOKEN_FLOPS, PAIR_FLOPS = 2 * HIDDEN * (2.4 * HIDDEN + 3 * FFN), 4 * HIDDEN  # of a layer
 
@@ -123,6 +124,8 @@ def main() -> None:
         planner = sizes.planner()
         seconds = " / ".join(f"{planning_seconds(planner, batch):.2f}" for batch in (samples, tenfold))
         waste = simulate(samples, planner.plan(samples), sizes)
+        steps = (samples[start : start + STEP] for start in range(0, SAMPLES, STEP))
+        in_steps = np.mean([simulate(step, planner.plan(step), sizes).busiest_replica for step in steps])
         rows.append(
             {
                 "Layout": name,
@@ -130,6 +133,7 @@ def main() -> None:
                 "Distinct": f"{waste.distinct:.2%}",
                 "Distinct, if padded apart": f"{waste.distinct_if_padded:.2%}",
                 "Busiest DP rank": f"{waste.busiest_replica - 1:+.2%}",
+                f"The same, in steps of {STEP}": f"{in_steps - 1:+.2%}",
                 "Busiest CP rank": f"{waste.busiest_ring_rank - 1:+.2%}",
                 "Planning, s: 1x / 10x": seconds,
             }

@@ -20,5 +20,5 @@ def describe_machine(device: str) -> str:
         hardware = f"{names[0]}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     else:
         hardware = torch.get_device_module(device).get_device_name()
-    packages = ("torch", "megatron-core", "transformers", "trl")
+    packages = ("torch", "megatron-core", "transformers")
     return ", ".join([hardware, *(f"{name} {version(name)}" for name in packages)])

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -21,8 +22,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.limit import Rates, least_seconds, measure_rates
 from benchmarks.tables import describe_machine, print_table
-from benchmarks.workloads import MODEL, WORKLOADS, Iteration, Trial
+from benchmarks.workloads import MODEL, WORKLOADS, Iteration, Trial, Workload
 from mindspeed_rl_port.commands.quiet import quiet_libraries
+from mindspeed_rl_port.devices.host import fit_threads_to_quota
 from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
@@ -93,19 +95,45 @@ def measure(name: str, args: argparse.Namespace) -> tuple[list[Iteration], list[
             assert our.answer_tokens == their.answer_tokens == wanted, "the trainers did different work"
             rounds.append((our, their, rates))
             print(
-                f"{name} {number or 'warm-up'}: {our.whole:.1f} s, TRL {their.whole:.1f} s", file=sys.stderr
+                f"{name} {number or 'warm-up'}: {our.whole:.3g} s, TRL {their.whole:.3g} s", file=sys.stderr
             )
     return tuple(map(list, zip(*rounds[1:], strict=True)))
 
 
-def _phases(iterations: list[Iteration]) -> list[str]:
+def _phases(iterations: list[Iteration]) -> dict[str, str]:
     wholes = [iteration.whole for iteration in iterations]
-    return [
-        f"{median(wholes):.1f} ({min(wholes):.1f}-{max(wholes):.1f})",
-        f"{median(iteration.generate for iteration in iterations):.1f}",
-        f"{median(iteration.whole - iteration.generate for iteration in iterations):.1f}",
-        f"{iterations[-1].peak_gib:.1f}",
-    ]
+    return {
+        "Iteration, s": f"{median(wholes):.3g} ({min(wholes):.3g}-{max(wholes):.3g})",
+        "Generate or reference": f"{median(i.generate for i in iterations):.3g}",
+        "Update": f"{median(i.whole - i.generate - i.sync for i in iterations):.3g}",
+        "Weight sync": f"{median(i.sync for i in iterations):.2g}",
+        "Peak GiB": f"{iterations[-1].peak_gib:.1f}",
+    }
+
+
+def _summary(
+    workload: Workload, ours: list[Iteration], trl: list[Iteration], rates: list[Rates], model: str
+) -> dict:
+    our, their = (median(iteration.whole for iteration in side) for side in (ours, trl))
+    rate = Rates(*map(median, zip(*rates, strict=True)))
+    limit = least_seconds(workload, AutoConfig.from_pretrained(model), rate)
+    return {
+        "Speed-up": f"{their / our:.2f}",
+        "Floor": workload.floor,
+        "Memory, of TRL's": f"{ours[-1].peak_gib / trl[-1].peak_gib:.2f}",
+        "Limit, s": f"{limit:.3g}",
+        "Ours, of the limit": f"{our / limit:.2f}",
+        "GFLOP/s": f"{rate.flops / 1e9:.0f}",
+        "GB/s": f"{rate.bytes / 1e9:.0f}",
+    }
+
+
+def _share_one_device() -> None:
+    """TRL would use every device that it sees, and every core, whatever the container's quota."""
+    for name in ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"):
+        os.environ[name] = os.environ.get(name, "0").partition(",")[0]
+    fit_threads_to_quota()
+    TRL_ENVIRONMENT["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 def _parse() -> argparse.Namespace:
@@ -129,32 +157,19 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    args = _parse()
+    _share_one_device()
+    args, summary, phases = _parse(), [], []
     quiet_libraries()
-    model, summary, phases = AutoConfig.from_pretrained(args.model), [], []
-    for name in args.workloads:
-        ours, trl, rates = measure(name, args)
-        our, their = (median(iteration.whole for iteration in side) for side in (ours, trl))
-        rate = Rates(*map(median, zip(*rates, strict=True)))
-        limit = least_seconds(WORKLOADS[name], model, rate)
-        summary.append(
-            {
-                "Workload": name,
-                "Speed-up": f"{their / our:.2f}",
-                "Floor": WORKLOADS[name].floor,
-                "Memory, of TRL's": f"{ours[-1].peak_gib / trl[-1].peak_gib:.2f}",
-                "Limit, s": f"{limit:.1f}",
-                "Ours, of the limit": f"{our / limit:.2f}",
-                "GFLOP/s": f"{rate.flops / 1e9:.0f}",
-                "GB/s": f"{rate.bytes / 1e9:.0f}",
-            }
-        )
-        columns = ("Workload", "Trainer", "Iteration, s", "Generate, s", "Update, s", "Peak GiB")
-        for trainer, side in (("ours", ours), ("TRL", trl)):
-            phases.append(dict(zip(columns, (name, trainer, *_phases(side)), strict=True)))
-    print(f"{describe_machine(args.device)}. {args.model}. TRL in {args.trl_dtype}.\n")
-    print_table(summary)
-    print_table(phases)
+    print(f"{describe_machine(args.device)}. {args.model}. TRL {version('trl')} in {args.trl_dtype}.\n")
+    try:
+        for name in args.workloads:
+            ours, trl, rates = measure(name, args)
+            summary.append({"Workload": name} | _summary(WORKLOADS[name], ours, trl, rates, args.model))
+            for trainer, side in (("ours", ours), ("TRL", trl)):
+                phases.append({"Workload": name, "Trainer": trainer} | _phases(side))
+    finally:  # a workload that fails does not lose the earlier ones
+        for table in filter(None, (summary, phases)):
+            print_table(table)
 
 
 if __name__ == "__main__":

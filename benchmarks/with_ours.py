@@ -43,7 +43,8 @@ def run(trial: Trial, report: Report) -> None:
             "verifier_function": f"{varied_reward.__file__}:reward",
         }
         sections["generate_config"] = {
-            "sampling_config": {"max_tokens": workload.answer_tokens[1], "ignore_eos": True}
+            "backend": "builtin",  # TRL's side has no vLLM either
+            "sampling_config": {"max_tokens": workload.answer_tokens[1], "ignore_eos": True},
         }
     config = config_from_dict(sections)
     validate(config)
@@ -55,7 +56,15 @@ def run(trial: Trial, report: Report) -> None:
         if config.on_policy:
             answer_tokens = metrics["response_length/mean"] * metrics["train/samples"]
         first = metrics["timing/rollout" if config.on_policy else "timing/reference_model"]
-        report(Iteration(metrics["timing/all"], first, round(answer_tokens), peak_gib(device)))
+        report(
+            Iteration(
+                metrics["timing/all"],
+                first,
+                metrics.get("timing/resharding_to_infer", 0.0),
+                round(answer_tokens),
+                peak_gib(device),
+            )
+        )
         if iteration == config.actor.train_iters:
             raise _Measured
 

@@ -25,7 +25,7 @@ class Stopwatch(TrainerCallback):
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         whole = settled_clock(self.device) - self._start
-        self.report(Iteration(whole, self.generate, self.tokens, peak_gib(self.device)))
+        self.report(Iteration(whole, self.generate, 0.0, self.tokens, peak_gib(self.device)))
         self._restart()
 
     def _restart(self) -> None:

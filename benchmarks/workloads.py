@@ -59,6 +59,7 @@ class Iteration(NamedTuple):
 
     whole: float
     generate: float  # for DPO, the reference model's pass
+    sync: float  # of the weights to the sampler
     answer_tokens: int
     peak_gib: float
 

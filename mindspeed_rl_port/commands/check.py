@@ -105,6 +105,8 @@ def _micro_batches(config: Config) -> Iterator[str]:
         tokens, sequences = config.batch_limits(kind)
         limits = [_count(size, noun) for size, noun in ((tokens, "token"), (sequences, "sequence")) if size]
         yield f"{kind.replace('_', ' '):<16}up to {' and '.join(limits)}"
+    if config.actor.device == "cpu" and config.batch_limits("update", 1) != config.batch_limits("update"):
+        yield "A CPU fills them less, and so may repeat a prompt. Set max_packing_token_size to prevent that."
     yield "Sequences are packed." if config.rl.use_remove_padding else "Sequences are padded to the longest."
 
 

@@ -67,8 +67,9 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
         for bf16 in (False, True)[: 1 + role.bf16]:
             trial = config.model_copy(update={"actor": role.model_copy(update={"bf16": bf16})})
             with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
-                checks = compare(trial, _all_experts(source) if bf16 else source, samples, cluster, worker)
-            passed &= _report("bf16" if bf16 else "fp32", checks)
+                model = _for_bf16(source, tiny) if bf16 else source
+                checks = compare(trial, model, samples, cluster, worker)
+            passed &= _report("bf16" if bf16 else "fp32", checks, drawn=bool(model.drawn))
     return 0 if passed else 1
 
 
@@ -126,15 +127,20 @@ def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[
     return role, replace(source, config=config, shapes=tensor_shapes(config, value_head=False))
 
 
-def _all_experts(source: Source) -> Source:
-    """In bf16, rounding flips near-tied routing choices. With every expert chosen there are none."""
+def _for_bf16(source: Source, tiny: bool) -> Source:
+    """The model with nothing that would magnify rounding until it passed for a fault.
+
+    Rounding flips near-tied routing choices, so every expert is chosen. And it moves some of a trained
+    model's gradients by a third or more, in transformers too, so the weights are drawn afresh.
+    """
     fields = source.config.to_dict()
     if "num_experts_per_tok" in fields:
         fields |= {
             "num_experts_per_tok": source.config.num_local_experts,
             "topk_group": fields.get("n_group"),
         }
-    return replace(source, config=read_architecture(fields, source.location))
+    drawn = {} if tiny else dict.fromkeys(source.shapes, 0.5 / math.sqrt(source.config.hidden_size))
+    return replace(source, config=read_architecture(fields, source.location), drawn=drawn)
 
 
 def _batch(config: Config, role: RoleConfig, vocab_size: int) -> list[Sample]:
@@ -149,11 +155,11 @@ def _batch(config: Config, role: RoleConfig, vocab_size: int) -> list[Sample]:
     return ragged_batch(groups, vocab_size, role.seed)
 
 
-def _report(dtype: str, checks: Sequence[Check]) -> bool:
+def _report(dtype: str, checks: Sequence[Check], drawn: bool) -> bool:
     table = Table("Check", "Error", "Result", "Where", box=box.SIMPLE_HEAD, pad_edge=False)
     for check in checks:
         table.add_row(check.name, f"{check.error:.1e}", "ok" if check.passed else "DIFFERS", check.where)
-    print(f"\n{dtype}: tolerance {checks[0].tolerance:g}")
+    print(f"\n{dtype}: tolerance {checks[0].tolerance:g}{', on random weights' * drawn}")
     Console(markup=False, highlight=False, width=120).print(table)
     failed = [check for check in checks if not check.passed]
     if not failed:

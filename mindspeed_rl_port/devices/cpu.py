@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from mindspeed_rl_port.devices.cpu_layers import Norm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import Fused
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
-from mindspeed_rl_port.devices.matmul import add_weight_gradient, matmul
+from mindspeed_rl_port.devices.matmul import matmul
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "gloo"
@@ -41,7 +40,7 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 
 def fused(role: RoleConfig) -> Fused:
-    return Fused(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True, weight_gradients=True)
+    return Fused(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:
@@ -132,7 +131,6 @@ def _all_gather_unevenly(
 @functools.cache
 def patch_for_cpu() -> None:
     """Changes torch for the whole process. Only a worker calls it."""
-    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import token_dispatcher
 
     stand_in_for_cuda(torch.get_rng_state, torch.set_rng_state)
@@ -157,12 +155,6 @@ def patch_for_cpu() -> None:
         # Its linear layers multiply through these two, which crawl in bf16 on most CPUs.
         (torch, "matmul", matmul),
         (Tensor, "matmul", matmul),
-        # It sums weight gradients in place only through this extension of Apex.
-        (
-            layers,
-            "fused_weight_gradient_mlp_cuda",
-            SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient),
-        ),
     ]
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)

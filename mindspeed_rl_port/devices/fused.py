@@ -29,7 +29,6 @@ class Fused:
     # Takes x [rows, 1, heads, dim], and cos and sin [rows, 1, 1, dim]. Channel i pairs with i + dim / 2.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     grouped_gemm: GroupedGemm | None = None
-    weight_gradients: bool = False  # Megatron's linear layers can sum them in place
     adam: bool = False  # torch has a one-pass Adam for this device
 
 

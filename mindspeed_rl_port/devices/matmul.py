@@ -41,15 +41,6 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _stock_matmul(left, right)
 
 
-def add_weight_gradient(rows: Tensor, grad: Tensor, total: Tensor) -> None:
-    """Sums a linear layer's gradient into its fp32 total, with no tensor in between where torch can."""
-    rows, grad = operand(rows), operand(grad)
-    if rows.dtype == total.dtype:
-        total.addmm_(grad.T, rows)
-    else:
-        total.add_(grad.T @ rows)
-
-
 def fixed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """A linear layer for inference, over rows in `multiplying_dtype`.
 

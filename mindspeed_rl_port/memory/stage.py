@@ -64,7 +64,8 @@ class Stage:
     def step(self) -> float:
         """What an optimizer step adds to the state that is on the device."""
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
-        extra = 2 * min(largest, self._updated) * FP32 * (self._role.device == "npu")  # others' Adam is fused
+        fused = self._role.device in ("cpu", "cuda")
+        extra = 0 if fused else 2 * min(largest, self._updated) * FP32
         if self._role.swap_optimizer:
             moments = 2 * min(max(SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32

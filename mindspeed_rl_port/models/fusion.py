@@ -22,7 +22,6 @@ def fuse(block: TransformerBlock, fused: Fused) -> None:
             norm.weight.sequence_parallel = block.config.sequence_parallel  # type: ignore[union-attr]
             block.set_submodule(path, norm)
         elif isinstance(module, ColumnParallelLinear | RowParallelLinear):
-            module.gradient_accumulation_fusion = fused.weight_gradients
             if fused.linears and not module.is_expert:
                 block.set_submodule(path, _rebuilt(module, *fused.linears))
         elif isinstance(module, MLP) and fused.swiglu:

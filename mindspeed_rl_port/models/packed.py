@@ -33,7 +33,7 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     num_real: int  # tokens of the whole micro-batch, without any padding
     token_weight: float  # 1 / the real tokens of the whole mini-batch
     temperature: float
-    with_entropy: bool  # false where nothing reads it, and it is then NaN
+    with_entropy: bool  # false in a pass with no loss, where it is NaN
     steps: list[list[Call]]
     ring: Ring
     ulysses_group: torch.distributed.ProcessGroup

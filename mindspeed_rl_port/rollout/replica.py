@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.generation import GenerateConfig
+from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.devices.memory import room_bytes
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.source import Source
@@ -38,7 +39,8 @@ class Replica:
 
     def _check_room(self) -> None:
         weights = sum(map(math.prod, self._source.shapes.values()))
-        needed, room = weights * getattr(torch, self._settings.dtype).itemsize, room_bytes(self._place)
+        dtype = multiplying_dtype(getattr(torch, self._settings.dtype), self._place)
+        needed, room = weights * dtype.itemsize, room_bytes(self._place)
         if needed > room:
             raise UserError(
                 f"The built-in sampler needs a whole replica on each rank, {needed / 2**30:.1f} GiB, "

@@ -17,7 +17,8 @@ class Reference:
     def __init__(self, source: Source, role: RoleConfig, temperature: float) -> None:
         self._role, self._temperature = role, temperature
         config = copy.deepcopy(source.config)
-        if source.fp8_block or source.checkpoint or source.per_rank:  # transformers cannot load these
+        # transformers cannot load these.
+        if source.fp8_block or source.checkpoint or source.per_rank or source.drawn:
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             read = source.reader()
             self.load({name: read(name, (slice(None),)) for name in source.shapes})

@@ -138,6 +138,22 @@ def test_a_decoding_step_copies_no_cache_and_reads_each_prompt_once():
     assert last.largest_new == samples * (prompt + answer) < prompt * dim  # the scores, and no keys
 
 
+class Budgets(Probe):
+    def infer(self, role, micro_batches):
+        self.count = len(micro_batches)
+        return super().infer(role, micro_batches)
+
+    def micro_batches(self):
+        return self.count
+
+
+@pytest.mark.parametrize(("rl", "count"), [({}, 2), ({"max_packing_token_size": 2048}, 1)])
+def test_a_cpu_lowers_only_the_default_budget(rl, count):
+    with running_actor(make_config(model_folder(), rl=rl), Budgets) as actor:
+        actor.infer(ragged_batch([(60, [16, 16])] * 20, VOCAB))
+        assert actor.group.call_all("micro_batches") == [count]
+
+
 class SmallChunks(Probe):
     def __init__(self, *args):
         heads.CHUNK_LOGITS, heads.MIN_CHUNK_COLUMNS = 1, 8

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
@@ -10,8 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.verify.compare import ragged_batch
+from mindspeed_rl_port.verify.reference import Reference
 from tests.plain_algorithms import distribution, language_model
-from tests.tiny import make_config, running_actor
+from tests.tiny import actor_source, make_config, running_actor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWERS = {
@@ -53,3 +56,20 @@ def test_import_then_export_is_bit_identical(tmp_path):
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", output_loading_info=True)
     assert not any(report.values())
     assert AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template
+
+
+@pytest.mark.slow
+def test_verify_passes_on_the_real_weights(capsys):
+    assert main(["verify", "--config-name", "grpo_smollm2_135m_cpu", "megatron_training.bf16=true"]) == 0
+    printed = capsys.readouterr().out
+    assert "fp32: tolerance 0.0001\n" in printed and "30 of 30 layers" in printed
+    assert printed.count("matches transformers") == 2
+
+
+def test_the_references_probabilities_sum_to_one():
+    """In fp32 they do not, and that alone puts its gradients off by 3e-4."""
+    config = make_config(MODEL, "sft")
+    reference = Reference(actor_source(config), config.actor, temperature=1.0)
+    with torch.no_grad():
+        totals = reference.distributions(*ragged_batch([(4, [8])], 49152)).double().exp().sum(1)
+    assert (totals - 1).abs().max() < 1e-9

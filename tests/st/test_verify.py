@@ -127,7 +127,7 @@ def test_tiny_cuts_a_layout_of_256_ranks(capsys):
 
 def test_layers_are_cut_until_the_reference_fits(monkeypatch, capsys):
     monkeypatch.setattr(verify, "CPU_RANK_BYTES", 0)
-    memory = verify.os.sysconf("SC_PHYS_PAGES") * verify.os.sysconf("SC_PAGE_SIZE") * 2 // 3
+    memory = verify.host_bytes() * 2 // 3
     monkeypatch.setattr(verify, "REFERENCE_BYTES", memory // 33_000)  # the ends and three layers
     assert verify.run(make_config(model_folder(num_hidden_layers=6), pp=2), tiny=False) == 0
     assert "(3 of 6 layers)" in capsys.readouterr().out

@@ -186,7 +186,7 @@ def test_transformer_engine_that_is_asked_for_and_missing_is_an_error(monkeypatc
     monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", None)
     with pytest.raises(UserError, match="transformer_impl=local"):
         cuda.fused(RoleConfig(transformer_impl="transformer_engine"))
-    assert cuda.fused(RoleConfig(transformer_impl="local", moe_grouped_gemm=True)) == Fused()
+    assert cuda.fused(RoleConfig(transformer_impl="local", moe_grouped_gemm=True)) == Fused(adam=True)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_weights_add_up_to_the_published_size(name, billions):
     ("name", "override"),
     [
         ("grpo_qwen25_32b_A3", "megatron_training.hardware=32GB"),
-        ("grpo_qwen25_7b_8xH100", "rl_config.actor_resource.num_gpus=2"),
+        ("grpo_qwen25_7b_8xH100", "megatron_training.hardware=24GiB"),
         ("dapo_qwen3_30b_a3b_A3", "generate_config.infer_expert_parallel_size=1"),
         ("ppo_qwen25_32b_A3", "megatron_training.swap_optimizer=false"),
         ("dpo_qwen3_30b_a3b_A3", "megatron_training.hardware=8"),
