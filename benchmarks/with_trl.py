@@ -42,7 +42,7 @@ def run(trial: Trial, report: Report, dtype: str, micro_batch: int) -> None:
         "use_cpu": device == "cpu",
         "model_init_kwargs": {"dtype": dtype},
         "bf16": False,  # so no autocast, and no fp32 copy of bf16 weights
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
         "optim": "adamw_torch_npu_fused" if device == "npu" else "adamw_torch_fused",
         "learning_rate": LEARNING_RATE,
         "per_device_train_batch_size": micro_batch,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 _stock_matmul = torch.matmul
 _USUAL_ROWS = 32
+_MOST_PACKED_OUTPUTS = 4096  # fbgemm packs down the columns, so a taller weight misses the cache on each read
 
 
 @functools.cache
@@ -49,11 +50,20 @@ def fixed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tens
     dtype = multiplying_dtype(weight.dtype, weight.device)
     bias = None if bias is None else bias.to(dtype)
     if weight.is_cpu and dtype != weight.dtype and torch.backends.quantized.engine in ("x86", "fbgemm"):
-        # Stored in fp16 and multiplied in fp32. fp16 holds a bf16 weight exactly, or to 3e-8 if below 8e-6.
-        halves = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
-        return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, halves)
+        return _stored_in_fp16(weight, bias)
     weight = weight.to(dtype)
     if weight.is_cpu and dtype != torch.float16 and torch.backends.mkldnn.is_available():
         tiles = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
         return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, tiles, bias, "none", [], "")
     return functools.partial(nn.functional.linear, weight=weight, bias=bias)
+
+
+def _stored_in_fp16(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """It multiplies in fp32. fp16 holds a bf16 weight exactly, or to 3e-8 if it is below 8e-6."""
+    if len(weight) > _MOST_PACKED_OUTPUTS:
+        weights = weight.split(_MOST_PACKED_OUTPUTS)
+        biases = [None] * len(weights) if bias is None else bias.split(_MOST_PACKED_OUTPUTS)
+        parts = list(map(_stored_in_fp16, weights, biases))
+        return lambda rows: torch.cat([part(rows) for part in parts], dim=-1)
+    halves = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, halves)

@@ -28,7 +28,9 @@ def test_a_widened_product_is_the_exact_one_rounded(without_bf16):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [(1, 1), (3, 50)])
-def test_a_fixed_linear_layer_loses_no_precision(without_bf16, dtype, rows):
+@pytest.mark.parametrize("outputs_at_once", [32, 70])
+def test_a_fixed_linear_layer_loses_no_precision(without_bf16, monkeypatch, dtype, rows, outputs_at_once):
+    monkeypatch.setattr(matmul, "_MOST_PACKED_OUTPUTS", outputs_at_once)
     weight, bias = (draw(70, 33) * 10 ** torch.linspace(-8, 1, 33)).to(dtype), draw(70).to(dtype)
     inputs = draw(*rows, 33)
     exact = inputs.double() @ weight.double().T + bias.double()
