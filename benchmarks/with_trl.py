@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
@@ -52,6 +52,7 @@ def run(trial: Trial, report: Report, dtype: str, micro_batch: int) -> None:
         "save_strategy": "no",
         "disable_tqdm": True,
     }
+    disable_progress_bars()
     build = _grpo if workload.algorithm == "grpo" else _dpo
     with patch("trl.trainer.base_trainer._BaseTrainer._send_telemetry"):
         trainer = build(workload, model, Dataset.from_list(rows), settings, watch)

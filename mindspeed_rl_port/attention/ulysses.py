@@ -27,7 +27,12 @@ class _AllToAll(torch.autograd.Function):
 def _resize_heads(rows: Tensor, repeats: int, heads: int) -> Tensor:
     if repeats > 1:
         rows = rows.unsqueeze(2).expand(-1, -1, repeats, -1).flatten(1, 2)
-    return rows if rows.shape[1] == heads else torch.nn.functional.pad(rows, (0, 0, 0, heads - rows.shape[1]))
+    return _pad_heads(rows, heads)
+
+
+def _pad_heads(rows: Tensor, heads: int) -> Tensor:
+    missing = heads - rows.shape[-2]
+    return torch.nn.functional.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
 def ulysses(
@@ -38,12 +43,15 @@ def ulysses(
     group: dist.ProcessGroup,
 ) -> Tensor:
     """Run `attend` on all of the group's rows for this rank's heads. Tensors are [rows, heads, dim]."""
-    size, heads = group.size(), query.shape[1]
+    size, heads, kv_heads = group.size(), query.shape[1], key.shape[1]
     if size == 1:
         return attend(query, key, value)
     local_heads = -(-heads // size)
+    sets, heads_per_kv = 1, heads // kv_heads
+    if size % kv_heads == 0:  # each KV head's queries are padded apart, so that a rank needs one KV head
+        sets, heads_per_kv = kv_heads, local_heads * size // kv_heads
+        query = _pad_heads(query.unflatten(1, (sets, -1)), heads_per_kv).flatten(1, 2)
     # Repeat each KV head just enough that no rank's query heads start in the middle of a copy's.
-    heads_per_kv = heads // key.shape[1]
     heads_per_copy = math.gcd(heads_per_kv, local_heads)
     repeats, local_kv = heads_per_kv // heads_per_copy, local_heads // heads_per_copy
 
@@ -55,4 +63,5 @@ def ulysses(
     gathered = _AllToAll.apply(torch.cat(by_rank, dim=2), group).flatten(0, 1)
     output = attend(*gathered.split(counts, dim=1))
     returned: Tensor = _AllToAll.apply(output.unflatten(0, (size, -1)), group)
-    return returned.transpose(0, 1).flatten(1, 2)[:, :heads]
+    by_set = returned.transpose(0, 1).flatten(1, 2).unflatten(1, (sets, -1))
+    return by_set[:, :, : heads // sets].flatten(1, 2)

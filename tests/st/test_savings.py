@@ -192,6 +192,11 @@ def test_context_parallelism_sends_no_spare_bytes(algo, calls, backward):
     assert counts[2:] == pytest.approx((least[2], least[3] * backward), rel=0.01)
 
 
+def test_ulysses_sends_one_kv_head_to_a_rank_even_with_padded_heads():
+    counts, least = context_traffic.measure("ulysses", 4, 14, 2, shared=False)
+    assert counts[2] == pytest.approx(least[2] * (4 + 1) / (3.5 + 1), rel=0.01)
+
+
 def test_a_clusters_batch_is_planned_without_waste():
     samples, sizes = planning.long_tailed(planning.SAMPLES), planning.Sizes(tp=2, pp=1, ulysses=2, ring=4)
     waste = planning.simulate(samples, sizes.planner().plan(samples), sizes)
