@@ -28,7 +28,7 @@ def common(tmp_path, monkeypatch):
         "use_cpu": True,
         "bf16": False,
         "report_to": "none",
-        "gradient_checkpointing": False,
+        "activation_checkpointing": False,
     }
 
 
