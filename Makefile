@@ -7,7 +7,7 @@ DEVICE ?= cpu
 GSM8K ?= openai/gsm8k:main:test
 BENCHMARK = $(if $(filter cpu,$(DEVICE)),.venv-dev/bin/python,$(PYTHON)) -m benchmarks
 
-.PHONY: demo test lint benchmark dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+.PHONY: demo test lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
@@ -35,6 +35,9 @@ benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).context_traffic
 	$(BENCHMARK).throughput --device $(DEVICE)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
+
+rehearse: dev-env
+	.venv-dev/bin/python -m benchmarks.rehearsal --all
 
 test-megatron-0.21: .venv-megatron-0.21/.ready
 	. .venv-megatron-0.21/bin/activate && python -m pytest --numprocesses 2

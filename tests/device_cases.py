@@ -72,7 +72,7 @@ class _Transfers(TorchDispatchMode):
 
     def counting(self, name, function):
         def counted(*args, **kwargs):
-            if "stand_ins" not in sys._getframe(1).f_code.co_filename:
+            if "simulator" not in sys._getframe(1).f_code.co_filename:
                 self.counts[name] += max(sum(map(torch.is_tensor, tree_leaves(args))), 1)
             return function(*args, **kwargs)
 

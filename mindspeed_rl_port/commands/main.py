@@ -12,6 +12,7 @@ from mindspeed_rl_port.commands.needs import require_device
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules import notices, validate
+from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
 from mindspeed_rl_port.tracking.display import Expendable
 from mindspeed_rl_port.trainers.stopping import how_to_resume
@@ -90,6 +91,7 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
         return check.run(config)
     if args.command == "plan":
         return plan.run(config)
+    prepare_environment(config, config.actor.device)  # this process may become a rank
     # These two import torch, which takes seconds that a refused config should not cost.
     if args.command == "verify":
         from mindspeed_rl_port.commands import verify

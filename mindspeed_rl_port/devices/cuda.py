@@ -1,6 +1,5 @@
 """NVIDIA GPUs: torch's own variable-length flash attention, and Transformer Engine where it is installed."""
 
-import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -33,10 +32,7 @@ def why_absent() -> str | None:
 
 
 def prepare(role: RoleConfig) -> None:
-    # Transformer Engine would round fp32 products to TF32, those of the expert routers among them.
-    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
-    if role.tensor_model_parallel_size > 1:  # Megatron overlaps TP traffic only if kernels start in order
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    """Megatron is written for this device."""
 
 
 def kernel() -> Kernel:

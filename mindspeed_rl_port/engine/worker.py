@@ -11,8 +11,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mindspeed_rl_port.algorithms.tokens import Loss
-from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
 from mindspeed_rl_port.devices.vllm_platform import keeping_streams
@@ -45,11 +45,11 @@ class Worker:
         init_method: str,
     ) -> None:
         logging.getLogger("megatron").setLevel(logging.ERROR)
-        os.environ.update(runtime_environment(config)[0])
+        prepare_environment(config, device)
         samples = "actor" in sources and config.on_policy
         with_vllm = samples and choose_backend(config, device)[0].generate.backend == "vllm"
         if with_vllm:
-            os.environ.update(environment_for_vllm(config, device, rank))
+            os.environ.update(environment_for_vllm(config, sources["actor"].config, device, rank))
         self.device = activate(device, config.actor)
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)

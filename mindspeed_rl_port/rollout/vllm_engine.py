@@ -22,7 +22,7 @@ EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", 
 LOAD_FORMAT = "streamed"
 
 
-def environment_for_vllm(config: Config, kind: str, rank: int) -> dict[str, str]:
+def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: int) -> dict[str, str]:
     defaults = {
         "VLLM_HOST_IP": "127.0.0.1",  # or it asks the network for a route. Ray's ranks have their node's
         "VLLM_LOGGING_LEVEL": "ERROR",

@@ -22,7 +22,7 @@ from tests.device_cases import (
 )
 from tests.recorded_run import Recording, run_config
 from tests.st.test_offload import OFFLOAD, SWAP
-from tests.stand_ins.ascend import SCHEMAS
+from simulator.vendors.ascend import SCHEMAS
 from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
 
 SETUPS = [

@@ -1,4 +1,4 @@
-"""The vLLM back end, on the stand-in in tests/stand_ins/site."""
+"""The vLLM back end, on the stand-in in simulator/site."""
 
 import sys
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from mindspeed_rl_port.trainers.rollouts import generate
 from mindspeed_rl_port.verify.reference import Reference
 from tests.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder
 
-STAND_INS = str(Path(__file__).parents[1] / "stand_ins" / "site")
+STAND_INS = str(Path(__file__).parents[2] / "simulator" / "site")
 PROMPT = np.arange(3, 35, dtype=np.int32)
 OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
 TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"

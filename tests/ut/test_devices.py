@@ -12,8 +12,8 @@ from mindspeed_rl_port.devices.fused import Fused
 from mindspeed_rl_port.devices.kernel import Spans
 from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
 from mindspeed_rl_port.errors import RunError, UserError
-from tests.stand_ins import ascend, flash
-from tests.stand_ins.maths import attend
+from simulator.vendors import ascend, flash
+from simulator.vendors.maths import attend
 from tests.tiny import make_config, model_folder
 
 CPU = torch.device("cpu")

@@ -80,7 +80,7 @@ def test_a_collected_expert_map_can_be_given_to_the_next_run(tmp_path):
 
 def test_ascend_can_sleep_whatever_the_allocator_was_told(monkeypatch):
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True,page_size:1g")
-    variables = environment_for_vllm(build(**WIDE), "npu", rank=7)
+    variables = environment_for_vllm(build(**WIDE), None, "npu", rank=7)
     assert variables["PYTORCH_NPU_ALLOC_CONF"] == "page_size:1g,expandable_segments:False"
     assert (variables["RANK"], variables["VLLM_NO_USAGE_STATS"]) == ("3", "1")
 

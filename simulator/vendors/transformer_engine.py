@@ -9,8 +9,8 @@ import torch
 from megatron.core import tensor_parallel
 from torch import nn
 
-from tests.stand_ins.flash import CALLS
-from tests.stand_ins.maths import NAN
+from simulator.vendors.flash import CALLS
+from simulator.vendors.maths import NAN
 
 
 class _Fp8State(nn.Module):

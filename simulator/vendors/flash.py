@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from tests.stand_ins.maths import attend, attend_backward
+from simulator.vendors.maths import attend, attend_backward
 
 DTYPES = {torch.bfloat16, torch.float16}
 CALLS = Counter()

@@ -9,7 +9,7 @@ from megatron.core.transformer.moe import moe_utils
 
 from mindspeed_rl_port.devices import cuda, npu
 from mindspeed_rl_port.engine import worker
-from tests.stand_ins import ascend, flash, transformer_engine
+from simulator.vendors import ascend, flash, transformer_engine
 from tests.tiny import Probe
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.stand_ins.flash import CALLS
-from tests.stand_ins.maths import NAN, attend, attend_backward
+from simulator.vendors.flash import CALLS
+from simulator.vendors.maths import NAN, attend, attend_backward
 
 _SEQUENCES = (
     "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "

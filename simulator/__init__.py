@@ -1,0 +1,1 @@
+"""A simulated accelerator, for development. It is not installed with the package."""
