@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_rl_port.config import files
 from mindspeed_rl_port.config.keys import SHARED, canonical
+from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
@@ -30,9 +31,12 @@ def load_config(
     apply_overrides(tables, edits)
     check_keys(tables)
     with files.reading(file):
-        tables = to_tables(files.interpolate(_nest(tables)))
+        written = _nest(tables)
+        resolved = files.interpolate(written)
+    tables = to_tables(resolved)
     _add_blocks(tables, {}, folders)  # a block's name may itself be an interpolation
-    return Resolver(tables).config(algorithm, file.stem, str(file))
+    config = Resolver(tables).config(algorithm, file.stem, str(file))
+    return config.model_copy(update={"references": find_references(written, resolved)})
 
 
 def config_from_dict(sections: Mapping[str, Any], algorithm: str | None = None) -> Config:

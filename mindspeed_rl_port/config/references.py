@@ -1,0 +1,82 @@
+"""Writes a config's text back so that it loads unchanged, and without what came from the environment.
+
+A variable may hold a secret, so whatever a run stores names the variable instead.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+References = Mapping[tuple[str, str], str]  # a key's name and its text -> that text with `${oc.env:NAME}`
+
+# The keys whose default is another key's value.
+_FOLLOWERS = {
+    **dict.fromkeys(
+        ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path", "pretrained_checkpoint"),
+        ("load", "tokenizer_name_or_path"),
+    ),
+    "verifier_function": ("filter_groups_metric",),
+}
+_VARIABLE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
+_MARK = "\ue000{}\ue001"  # stands for a variable, between private-use characters
+
+OmegaConf.register_new_resolver(
+    "msrl.mark",
+    lambda name, default=None: _MARK.format(name) if name in os.environ else default,
+    replace=True,
+)
+
+
+def find_references(written: dict[str, Any], resolved: dict[str, Any]) -> References:
+    """Resolves the config again with marks for the variables, to follow them through other keys too."""
+    found: dict[tuple[str, str], str] = {}
+
+    def visit(marked: Any, values: Any, key: str) -> None:
+        for place, value in values.items() if isinstance(values, dict) else enumerate(values):
+            name = key if isinstance(values, list) else str(place)
+            # A variable that chooses a key, or that is decoded, cannot be followed.
+            with suppress(OmegaConfBaseException, LookupError, TypeError):
+                if isinstance(value, dict | list):
+                    visit(marked[place], value, name)
+                elif isinstance(value, str) and _MARK[0] in marked[place] and _MARK[0] not in value:
+                    for holder in (name, *_FOLLOWERS.get(name, ())):
+                        found[holder, value] = _with_variables(marked[place])
+
+    visit(OmegaConf.create(_with_marks(written)), resolved, "")
+    return found
+
+
+def as_written(value: Any, references: References, key: str = "") -> Any:
+    """What to store for the value of `key`, or for whole sections."""
+    if isinstance(value, dict):
+        return {name: as_written(item, references, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_written(item, references, key) for item in value]
+    return references.get((key, value), _escaped(value)) if isinstance(value, str) else value
+
+
+def expand_variables(text: str) -> str:
+    """Only text that names a variable is read as a config's value. Raises OmegaConf's errors."""
+    return str(OmegaConf.create({"text": text}).text) if _VARIABLE.search(text) else text
+
+
+def _with_marks(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _with_marks(item) for key, item in node.items()}
+    if isinstance(node, list):
+        return list(map(_with_marks, node))
+    return _VARIABLE.sub(r"\1msrl.mark", node) if isinstance(node, str) else node
+
+
+def _escaped(text: str) -> str:
+    """A backslash is special only where it leads up to `${`."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _with_variables(marked: str) -> str:
+    return re.sub(r"(\\*)" + _MARK.format("(.*?)"), r"\1\1${oc.env:\2}", _escaped(marked))
