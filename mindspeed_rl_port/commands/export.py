@@ -10,8 +10,10 @@ from mindspeed_rl_port.tracking.checkpoints import (
     best_checkpoint,
     find_checkpoint,
     list_checkpoints,
+    refusing_damage,
     scratch,
 )
+from mindspeed_rl_port.tracking.full_disk import write_failure
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,25 +23,31 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("checkpoint", help="a checkpoint, its critic/ folder, or a run folder for its newest")
     parser.add_argument("output", help="a folder that is new or empty")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint by evaluation")
+    parser.add_argument(
+        "--skip-optimizer", action="store_true", help="check only the weights, which reads a third as much"
+    )
     args = parser.parse_args(argv)
     source = _role_folder(Path(args.checkpoint).expanduser().absolute(), args.best)
     target = Path(args.output).expanduser().resolve()
 
     # Only now, since they import torch, which takes seconds.
     from mindspeed_rl_port.commands.quiet import quiet_libraries
+    from mindspeed_rl_port.models.sharded import OPTIMIZER_PREFIX, ShardedFiles
     from mindspeed_rl_port.trainers.export import export
 
     quiet_libraries()
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} is not an empty folder. Name a new one.")
-        with scratch(target) as draft:
+        with refusing_damage(), scratch(target) as draft:
+            if not args.skip_optimizer:
+                ShardedFiles(source).check(OPTIMIZER_PREFIX)  # the weights are checked as they are read
             export(source, draft)
             # Without its config, a folder that was cut short does not load.
             for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
                 file.rename(target / file.name)
     except OSError as error:
-        raise UserError(f"Cannot write to {target}: {error}. Name another folder.") from error
+        raise UserError(f"Cannot write to {target}: {write_failure(error)}. Name another folder.") from error
     print(f"Exported {source} to {target}")
     return 0
 
@@ -48,9 +56,14 @@ def _role_folder(path: Path, best: bool) -> Path:
     role = "actor"
     if (path.parent / STATE).exists() and path.is_dir():
         path, role = path.parent, path.name
-    checkpoint = best_checkpoint(list_checkpoints(path)[0]) if best else find_checkpoint(path)
-    if checkpoint is None and best:
-        raise UserError(f"{path} is not a run folder with an evaluated checkpoint. Leave out --best.")
+    if best:
+        whole, problems = list_checkpoints(path)
+        if problems:
+            raise UserError(f"{problems[-1]} It may be the best. Copy it again, or name a checkpoint.")
+        if not (found := best_checkpoint(whole)):
+            raise UserError(f"{path} is not a run folder with an evaluated checkpoint. Leave out --best.")
+        path = found.path
+    checkpoint = find_checkpoint(path)
     if checkpoint is None:
         raise UserError(
             f"{path} holds no checkpoint. Name a run folder, or one of its checkpoints/iter_* folders."

@@ -37,10 +37,10 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
         if not shard.tensor.requires_grad:
             blocks += _blocks(shard, shard.tensor)
         elif master := masters.get(shard.tensor):
-            weights = engine.parking.wherever(master.values)
-            blocks += _blocks(
-                shard, weights if with_optimizer else weights.to(shard.tensor.dtype), master.start
-            )
+            # Without the optimizer the model's own weights serve, so that no rounded copy is held.
+            own_weights = shard.tensor.view(-1).narrow(0, master.start, master.values.numel())
+            weights = engine.parking.wherever(master.values) if with_optimizer else own_weights
+            blocks += _blocks(shard, weights, master.start)
             for moment in _MOMENTS if with_optimizer else ():
                 values = engine.parking.wherever(master.adam.state[master.values][moment])
                 blocks += _blocks(shard, values, master.start, f"{OPTIMIZER_PREFIX}{moment}.")

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from typing import Any
 
 from mindspeed_rl_port.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "checkpoints"
 STATE = "trainer.json"
+TENSOR_FILES = ".distcp"  # the ranks sum these block by block, as they write and read them
 _SCRATCH = ".msrl-scratch-"
 
 
@@ -27,44 +29,104 @@ class Checkpoint:
     score: float | None  # of this iteration's evaluation; higher is better
     state: Mapping[str, Any]
     files: Mapping[str, int]  # what was written, with sizes
+    checksums: Mapping[str, int]  # the CRC-32 of each file but those of tensors. Format 1 has none
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
 
 
 class DamagedError(UserError):
-    """A checkpoint lacks a file, or a part of one."""
+    """A checkpoint lacks a file, or a file is not as it was written."""
+
+    def __init__(self, message: str, checkpoint: Path | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Checks the trainer's state and the other files' sizes, and reads nothing more."""
     try:
         fields = json.loads((path / STATE).read_bytes())
         if fields["format"] > FORMAT:
             raise UserError(f"{path} was written by a newer release. Upgrade to read it.")
-        checkpoint = Checkpoint(path, fields["iteration"], fields["score"], fields["state"], fields["files"])
+        has_checksum = fields["format"] != 1 or "checksum" in fields
+        if has_checksum and fields.pop("checksum") != _state_checksum(fields):
+            raise ValueError(f"{STATE} fails its checksum")
+        checksums = fields["checksums"] if has_checksum else {}
+        checkpoint = Checkpoint(
+            path, fields["iteration"], fields["score"], fields["state"], fields["files"], checksums
+        )
         for name, size in checkpoint.files.items():
+            if Path(name).name.startswith(".") and not (path / name).exists():
+                raise ValueError(f"{name} is missing: a copy with `*` leaves out such hidden files")
             if (found := (path / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DamagedError(f"{path} is not a whole checkpoint ({error}).") from error
+        cause = f"{STATE} is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError) else error
+        raise _not_whole(path, cause) from error
     return checkpoint
+
+
+def check_files(checkpoint: Checkpoint) -> None:
+    """Reads all but the tensors."""
+    try:
+        for name, checksum in checkpoint.checksums.items():
+            if _file_checksum(checkpoint.path / name) != checksum:
+                raise _not_whole(checkpoint.path, f"{name} fails its checksum")
+    except OSError as error:
+        raise _not_whole(checkpoint.path, error) from error
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Whole or not, oldest first."""
+    return sorted(path for path in (run / FOLDER).glob("iter_*") if re.fullmatch(r"iter_\d+", path.name))
 
 
 def list_checkpoints(run: Path) -> tuple[list[Checkpoint], list[str]]:
     """A run folder's whole checkpoints, oldest first, and what is wrong with the others."""
     whole, problems = [], []
-    for path in sorted((run / FOLDER).glob("iter_*")):
-        if re.fullmatch(r"iter_\d+", path.name):
-            try:
-                whole.append(open_checkpoint(path))
-            except DamagedError as error:
-                problems.append(str(error))
+    for path in checkpoint_folders(run):
+        try:
+            whole.append(open_checkpoint(path))
+        except DamagedError as error:
+            problems.append(str(error))
     return whole, problems
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """The checkpoint that a path names, or the newest of the run that it names."""
-    if (path / STATE).exists() or (path / "actor" / ".metadata").exists():
-        return open_checkpoint(path)
-    whole, _ = list_checkpoints(path)
-    return whole[-1] if whole else None
+    """The checkpoint that a path names, or the newest of the run that it names. A damaged one is refused."""
+    if not ((path / STATE).exists() or (path / "actor" / ".metadata").exists()):
+        # Other trainers name their folders like ours.
+        ours = [
+            each for each in checkpoint_folders(path) if (each / STATE).exists() or (each / "actor").exists()
+        ]
+        if not ours:
+            return None
+        path = ours[-1]
+    with refusing_damage():
+        check_files(checkpoint := open_checkpoint(path))
+    return checkpoint
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """For a checkpoint that the user named, so that no other may silently take its place."""
+    try:
+        yield
+    except DamagedError as error:
+        assert error.checkpoint
+        others = [
+            path for path in checkpoint_folders(error.checkpoint.parent.parent) if path != error.checkpoint
+        ]
+        instead = f", or name another, such as {others[-1]}" if others else ""
+        raise UserError(f"{error} Copy it again{instead}.") from error
+
+
+def set_damaged_aside(path: Path) -> Path:
+    """Under its new name it is neither resumed nor pruned."""
+    names = (path.with_suffix(f".damaged{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 @contextmanager
@@ -86,13 +148,15 @@ def clear_scratch(run: Path) -> None:
 
 def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
     files = {name: (draft / name).stat().st_size for name in _files(draft)}
-    fields = {"format": FORMAT, "iteration": iteration, "score": score, "state": state, "files": files}
+    checksums = {name: _file_checksum(draft / name) for name in files if not name.endswith(TENSOR_FILES)}
+    fields = {"format": FORMAT, "iteration": iteration, "score": score, "state": state}
+    fields |= {"files": files, "checksums": checksums}
+    fields["checksum"] = _state_checksum(fields)
     (draft / STATE).write_text(json.dumps(fields, indent=1) + "\n")
     flush(*draft.rglob("*"), draft)
     target = draft.with_name(f"iter_{iteration:07d}")
     if target.exists():  # only a damaged one is ever written again
-        names = (target.with_suffix(f".damaged{number}") for number in itertools.count(1))
-        target.rename(next(name for name in names if not name.exists()))
+        set_damaged_aside(target)
     draft.rename(target)
     flush(target.parent)
     return open_checkpoint(target)
@@ -126,6 +190,19 @@ def flush(*paths: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def _not_whole(path: Path, cause: object) -> DamagedError:
+    return DamagedError(f"{path} is not a whole checkpoint ({cause}).", path)
+
+
+def _state_checksum(fields: Mapping[str, Any]) -> int:
+    """Of the values, so that other line ends or spacing are no damage."""
+    return zlib.crc32(json.dumps(fields).encode())
+
+
+def _file_checksum(file: Path) -> int:
+    return zlib.crc32(file.read_bytes())
 
 
 def _files(folder: Path) -> list[str]:

@@ -5,10 +5,9 @@ import json
 import math
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,13 +16,21 @@ from mindspeed_rl_port.tracking.checkpoints import FOLDER as CHECKPOINTS
 from mindspeed_rl_port.tracking.checkpoints import (
     STATE,
     Checkpoint,
+    DamagedError,
+    check_files,
+    checkpoint_folders,
     clear_scratch,
     flush,
     list_checkpoints,
+    open_checkpoint,
     prune,
     publish,
+    refusing_damage,
     scratch,
+    set_damaged_aside,
 )
+from mindspeed_rl_port.tracking.curves import Curves
+from mindspeed_rl_port.tracking.full_disk import write_failure
 from mindspeed_rl_port.tracking.lock import hold_lock
 
 FORMAT = 1
@@ -35,6 +42,7 @@ PATTERNS = {
     "rollouts": "rollouts/iter_*.jsonl",
     "tensorboard": "tensorboard/events.out.tfevents.*.msrl",
     "report": "report.html",
+    "logs": "logs/*rank_*.log",
     "hf": "hf",
     "checkpoints": f"{CHECKPOINTS}/iter_*",
 }
@@ -46,7 +54,8 @@ class RunFolder:
     """Opens `path` to resume its newest checkpoint, or else after moving an earlier run to `previous/<n>/`.
 
     `keep` lists where the run loads weights and tokenizers from, which must not be among the files that move.
-    `accept` may refuse the checkpoint, before anything has changed.
+    `accept` may refuse the checkpoint, before anything has changed. If it finds damage, the one before is
+    tried. What the user should know goes to `note`, or without one to `notices`.
     """
 
     def __init__(
@@ -57,35 +66,34 @@ class RunFolder:
         tensorboard: bool,
         keep: Iterable[Path] = (),
         accept: Callable[[Checkpoint], None] = lambda checkpoint: None,
+        note: Callable[[str], None] | None = None,
     ) -> None:
         self.path = Path(path).expanduser().absolute()
         self.notices: list[str] = []
         self.checkpoint: Checkpoint | None = None  # the newest
-        self._marker = _Marker()
-        self._tensorboard = tensorboard
-        self._curves: _Curves | None = None
+        self._note, self._accept = note or self.notices.append, accept
+        self._config = config_yaml.encode()
+        self._curves = Curves(self.path / "tensorboard") if tensorboard else None
+        self._failing: set[str] = set()
         try:
             with ExitStack() as cleanup:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._refuse_foreign_files()
-                cleanup.enter_context(hold_lock(self.path, self.notices.append))
-                if resume != "never":
-                    self._find_checkpoint()
+                self._refuse_foreign_files(self._earlier_marker().written)
+                cleanup.enter_context(hold_lock(self.path, self._note))
+                self._marker = self._earlier_marker()  # now that no other run can change it
                 self._refuse_to_lose(keep)
-                if self.checkpoint:
-                    accept(self.checkpoint)
-                    self._marker = _read_marker(self.path)
-                    self._set_later_weights_aside(self.checkpoint.iteration)
+                if resume != "never" and checkpoint_folders(self.path):
+                    self._resume(damaged=[])
                 else:
                     self._set_earlier_run_aside(resume)
                 clear_scratch(self.path)
-                self._claim("config", "metrics", "report", *(["tensorboard"] if tensorboard else []))
-                _replace(self.path / "config.yaml", config_yaml.encode())
+                self._claim("config", "metrics", "report", "logs", *(["tensorboard"] if tensorboard else []))
+                _replace(self.path / "config.yaml", self._config)
                 self.rewind()
                 self._cleanup = cleanup.pop_all()
         except OSError as error:
             raise UserError(
-                f"Cannot write the run folder {self.path}: {error}. "
+                f"Cannot write the run folder {self.path}: {write_failure(error)}. "
                 "Set `megatron_training.save` to a folder that you can write."
             ) from error
 
@@ -94,19 +102,31 @@ class RunFolder:
         """The iteration whose weights are in hf/."""
         return exported_iteration(self.path)
 
+    @property
+    def saved_bytes(self) -> int:
+        return sum(checkpoint.size for checkpoint in list_checkpoints(self.path)[0])
+
+    def fall_back(self, error: DamagedError) -> None:
+        """Goes back to the checkpoint before the one that a reader found damaged, or refuses to go on."""
+        if not (self.checkpoint and error.checkpoint == self.checkpoint.path):
+            with refusing_damage():  # it is what `load` names
+                raise error
+        with self._writing():
+            self._resume(damaged=[error])
+        self.rewind()
+
     def rewind(self) -> None:
         """Takes back what was logged after the newest checkpoint, since those iterations will run again."""
-        self._last = last = self.checkpoint.iteration if self.checkpoint else -1
-        self._close_curves()
+        last = self.checkpoint.iteration if self.checkpoint else -1
+        if self._curves:
+            self._curves.restart()
         with self._writing():
             metrics = self.path / "metrics.jsonl"
             metrics.touch()
             lines = metrics.read_bytes().splitlines(keepends=True)
             _replace(metrics, b"".join(line for line in lines if _iteration_of(line) <= last))
-            for file in self.path.glob(PATTERNS["rollouts"]):
-                number = file.stem.removeprefix("iter_")
-                if number.isdecimal() and int(number) > last:
-                    file.unlink()
+            for file in self._rollouts_after(last):
+                file.unlink()
 
     @contextmanager
     def draft_checkpoint(self) -> Iterator[Path]:
@@ -117,8 +137,9 @@ class RunFolder:
     def publish(
         self, draft: Path, iteration: int, score: float | None, state: Mapping[str, Any], keep: int
     ) -> Checkpoint:
-        shutil.copyfile(self.path / "config.yaml", draft / "config.yaml")
-        flush(self.path / "metrics.jsonl")
+        (draft / "config.yaml").write_bytes(self._config)
+        with suppress(FileNotFoundError):
+            flush(self.path / "metrics.jsonl")
         self.checkpoint = publish(draft, iteration, score, state)
         prune(self.path, keep)
         return self.checkpoint
@@ -128,7 +149,11 @@ class RunFolder:
         """What is written to the folder given takes the place of our files in hf/. A user's files stay."""
         target, marker = self.path / "hf", self._marker
         with self._writing(), scratch(self.path) as draft:
-            yield draft
+            try:
+                yield draft
+            except DamagedError as error:
+                self.fall_back(error)
+                raise RunError(f"{error} Resume the run, to train those iterations again.") from error
             flush(*draft.rglob("*"))
             old, new = marker.hf_files, [str(f.relative_to(draft)) for f in draft.rglob("*") if f.is_file()]
             self._claim("hf")
@@ -147,14 +172,14 @@ class RunFolder:
         numbers = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
         with self._writing():
             _write_lines(self.path / "metrics.jsonl", "a", [{"iteration": iteration, **numbers}])
-            if self._tensorboard:
-                self._curves = self._curves or _Curves(self.path / "tensorboard", self._last + 1)
+        if self._curves:
+            with self._best_effort("tensorboard/"):
                 self._curves.add(iteration, numbers)
 
     def log_rollouts(self, iteration: int, rows: Iterable[Mapping[str, Any]]) -> None:
         if not (rows := list(rows)):
             return
-        with self._writing():
+        with self._best_effort("rollouts/"):
             self._claim("rollouts")
             (self.path / "rollouts").mkdir(exist_ok=True)
             _write_lines(self.path / "rollouts" / f"iter_{iteration:07d}.jsonl", "w", rows)
@@ -163,36 +188,59 @@ class RunFolder:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        with self._cleanup:
-            self._close_curves()
-
-    def _close_curves(self) -> None:
-        curves, self._curves = self._curves, None
-        if curves is not None:
-            with suppress(OSError):  # the error was raised when the write failed
-                curves.close()
+        self._cleanup.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise RunError(f"Cannot write to the run folder {self.path}: {error}") from error
+            raise RunError(f"Cannot write to the run folder {self.path}: {write_failure(error)}") from error
+
+    @contextmanager
+    def _best_effort(self, name: str) -> Iterator[None]:
+        """For what a run can do without. It is tried again each time, and a failure is noted once."""
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failing:
+                self._note(f"Cannot write to {self.path / name}: {write_failure(error)}. Training goes on.")
+            self._failing.add(name)
+        else:
+            self._failing.discard(name)
 
     def _claim(self, *names: str) -> None:
         """Recorded before the write, so that a killed run's files are still known as ours."""
         if new := [name for name in names if name not in self._marker.written]:
+            _write_marker(self.path, replace(self._marker, written=self._marker.written + new))
             self._marker.written += new
-            _write_marker(self.path, self._marker)
 
     def _found(self) -> dict[str, list[Path]]:
         found = {name: sorted(self.path.glob(pattern)) for name, pattern in PATTERNS.items()}
-        found["checkpoints"] = [path for path in found["checkpoints"] if re.fullmatch(r"iter_\d+", path.name)]
-        return found
+        return found | {"checkpoints": checkpoint_folders(self.path)}
 
-    def _refuse_foreign_files(self) -> None:
+    def _rollouts_after(self, iteration: int) -> list[Path]:
+        numbers = {file: file.stem.removeprefix("iter_") for file in self.path.glob(PATTERNS["rollouts"])}
+        return [file for file, number in numbers.items() if number.isdecimal() and int(number) > iteration]
+
+    def _is_unmarked_copy(self) -> bool:
+        """`cp -r run/* new/` leaves out the marker. A run is then known by its checkpoints and metrics."""
+        metrics = self.path / "metrics.jsonl"
+        if (self.path / MARKER).exists() or not metrics.is_file():
+            return False
+        with metrics.open("rb") as lines:
+            first = lines.readline()
+        has_checkpoint = any((path / STATE).exists() for path in checkpoint_folders(self.path))
+        return has_checkpoint and (not first or _iteration_of(first) < math.inf)
+
+    def _earlier_marker(self) -> "_Marker":
+        if self._is_unmarked_copy():
+            return _Marker([name for name, files in self._found().items() if files])
+        return _read_marker(self.path)
+
+    def _refuse_foreign_files(self, written: Sequence[str]) -> None:
         """A checkpoint is known as ours wherever it was copied from."""
-        found, written = self._found(), _read_marker(self.path).written
+        found = self._found()
         for file in (file for name in PATTERNS if name not in written for file in found[name]):
             if file.name == "report.html" and written:  # `msrl report` writes one for any run
                 continue
@@ -202,15 +250,47 @@ class RunFolder:
                     "Move it, or set `megatron_training.save` to another folder."
                 )
 
-    def _find_checkpoint(self) -> None:
-        whole, problems = list_checkpoints(self.path)
-        if problems and not whole:
-            raise UserError(
-                f"{problems[-1]} There is no other to resume from. Copy it again, or set "
-                "`megatron_training.resume` to never, which moves this run aside and starts over."
-            )
-        self.notices += [f"{problem} It is left out." for problem in problems]
-        self.checkpoint = whole[-1] if whole else None
+    def _resume(self, damaged: list[DamagedError]) -> None:
+        """From the newest whole checkpoint. Nothing changes until one has been accepted."""
+        self.checkpoint = checkpoint = self._newest_whole(damaged)
+        if self._is_unmarked_copy():
+            self._adopt_copy()
+        self._set_later_weights_aside(checkpoint.iteration)
+        for error in damaged:
+            assert error.checkpoint
+            aside = set_damaged_aside(error.checkpoint)
+            self._note(f"{error} It is left out, and kept as {aside.name}. Using {checkpoint.path.name}.")
+            # What `rewind` takes back would be wanted if the checkpoint were repaired.
+            for file in (*self._found()["metrics"], *self._rollouts_after(checkpoint.iteration)):
+                with suppress(OSError):
+                    shutil.copy(file, aside / file.name)
+
+    def _newest_whole(self, damaged: list[DamagedError]) -> Checkpoint:
+        """Adds what is wrong with the newer ones to `damaged`."""
+        known = [error.checkpoint for error in damaged]
+        for path in (path for path in reversed(checkpoint_folders(self.path)) if path not in known):
+            try:
+                check_files(checkpoint := open_checkpoint(path))
+                self._accept(checkpoint)
+            except DamagedError as error:
+                damaged.append(DamagedError(str(error), path))
+            else:
+                return checkpoint
+        raise UserError(
+            f"{' '.join(map(str, damaged))} There is no other to resume from. Copy it again, or set "
+            "`megatron_training.resume` to never, which moves this run aside and starts over."
+        )
+
+    def _adopt_copy(self) -> None:
+        """Without the marker, an edited config and all of hf/ may be the user's, so they are kept."""
+        found = self._found()
+        ours = {file.read_bytes() for file in self.path.glob(f"{PATTERNS['checkpoints']}/config.yaml")}
+        edited = [file for file in found["config"] if file.read_bytes() not in ours]
+        if unknown := (*edited, *found["hf"]):
+            aside, names = self._set_aside(found["hf"], copied=edited), " and ".join(f.name for f in unknown)
+            self._note(f"This copy of a run has no {MARKER}, so its {names} went to {aside} for safety.")
+        self._marker = _Marker([name for name in self._marker.written if name != "hf"])
+        _write_marker(self.path, self._marker)
 
     def _refuse_to_lose(self, keep: Iterable[Path]) -> None:
         found = self._found()
@@ -230,7 +310,8 @@ class RunFolder:
     def _set_earlier_run_aside(self, resume: str) -> None:
         if ours := [file for files in self._found().values() for file in files]:
             reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
-            self.notices.append(f"Moved the earlier run to {self._set_aside(ours)} ({reason}).")
+            self._note(f"Moved the earlier run to {self._set_aside(ours)} ({reason}).")
+        self._marker = _Marker()
 
     def _set_later_weights_aside(self, iteration: int) -> None:
         """Their checkpoint is gone, so hf/ is the only copy."""
@@ -241,7 +322,7 @@ class RunFolder:
         aside = self._set_aside(found["hf"], copied=logs)
         self._marker = _Marker([name for name in self._marker.written if name != "hf"])
         _write_marker(self.path, self._marker)
-        self.notices.append(
+        self._note(
             f"hf/ is of iteration {exported}, but the newest whole checkpoint is of {iteration}. "
             f"Moved it to {aside}, with a copy of its metrics and rollouts."
         )
@@ -250,7 +331,7 @@ class RunFolder:
         numbered = (self.path / "previous" / str(number) for number in itertools.count(1))
         aside = next(folder for folder in numbered if not folder.exists())
         aside.mkdir(parents=True)
-        _write_marker(aside, _read_marker(self.path))
+        _write_marker(aside, self._marker)
         for file in (*copied, *moved):
             target = aside / file.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)
@@ -259,31 +340,6 @@ class RunFolder:
             else:
                 file.rename(target)
         return aside
-
-
-class _Curves:
-    """Scalars for TensorBoard, whose import a run without them does not pay for."""
-
-    def __init__(self, folder: Path, first_iteration: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-        self._writer = EventFileWriter(str(folder), filename_suffix=".msrl")
-        # This makes TensorBoard drop what earlier files hold from that iteration on.
-        restart = SessionLog(status=SessionLog.START)
-        self._writer.add_event(Event(wall_time=time.time(), step=first_iteration, session_log=restart))
-
-    def add(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        event = Event(wall_time=time.time(), step=iteration)
-        for name, value in metrics.items():
-            event.summary.value.add(tag=f"train/{name}", simple_value=value)
-        self._writer.add_event(event)
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 @dataclass

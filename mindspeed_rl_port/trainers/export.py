@@ -19,6 +19,7 @@ from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
 from mindspeed_rl_port.models.source import read_json
 from mindspeed_rl_port.models.stream import BUCKET_BYTES
+from mindspeed_rl_port.tracking.full_disk import write_failure
 
 _ALWAYS_FP32 = "e_score_correction_bias"
 _SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")
@@ -76,5 +77,5 @@ def export(role_folder: Path, target: Path) -> None:
         )
     except (OSError, SafetensorError) as error:
         raise RunError(
-            f"Cannot write the weights to {target.parent}: {error}. The checkpoint is whole."
+            f"Cannot write the weights to {target.parent}: {write_failure(error)}. The checkpoint is whole."
         ) from error

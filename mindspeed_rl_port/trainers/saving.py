@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mindspeed_rl_port.engine.checkpoints import restore_optimizer, save_engine
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
+from mindspeed_rl_port.tracking.full_disk import write_failure
 from mindspeed_rl_port.trainers.export import write_description
 from mindspeed_rl_port.trainers.identity import changes_scores
 from mindspeed_rl_port.trainers.metrics import Metrics
@@ -100,7 +101,7 @@ class Saver:
                 raise
             last = run.folder.checkpoint
             raise RunError(
-                f"Cannot save iteration {iteration}: {error}\n"
+                f"Cannot save iteration {iteration}: {write_failure(error)}\n"
                 + (f"{last.path} is whole. {how_to_resume(run.config)}" if last else "")
             ) from error
         self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])

@@ -1,0 +1,74 @@
+"""The disk space that a run's checkpoints and its export take."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.phases import gib
+from mindspeed_rl_port.memory.stage import FP32
+from mindspeed_rl_port.memory.weights import count_weights
+
+
+class Disk(NamedTuple):
+    """Bytes of tensors. Their headers, the tokenizer and the logs are left out."""
+
+    checkpoint: float
+    export: float
+    kept: int  # the most checkpoints that are left at the end
+    at_once: int  # the most during a save, since the oldest goes only when the newest is whole
+
+    @property
+    def peak(self) -> float:
+        return max(self.at_once * self.checkpoint, self.kept * self.checkpoint + self.export)
+
+    def __str__(self) -> str:
+        return (
+            f"up to {gib(self.peak)}, for {self.at_once} checkpoint(s) of {gib(self.checkpoint)} at once, "
+            f"or {self.kept} and an export of {gib(self.export)}"
+        )
+
+
+def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
+    settings = config.actor
+    has_optimizer = not settings.no_save_optim and settings.train_iters > 0
+    checkpoint = export = 0.0
+    for name, role in config.trained_roles.items():
+        shape, size = shapes[name], 2 if role.bf16 else FP32
+        tables = 1 if shape.tied or name == "critic" else 2
+        weights = count_weights(shape, range(shape.layers), tables).total
+        checkpoint += weights * (3 * FP32 if has_optimizer else size)  # the master, and Adam's two moments
+        export += weights * size * (name == "actor")
+    saves, kept = _most_saves(config), settings.keep_checkpoints + _evaluates(config)  # and the best
+    return Disk(checkpoint, export, min(kept, saves), min(kept + 1, saves))
+
+
+def disk_warnings(config: Config, shapes: Mapping[str, Shape], folder: Path, saved: float) -> list[str]:
+    """`saved` is what the run's checkpoints take already."""
+    needs, free = disk_needs(config, shapes), shutil.disk_usage(folder).free
+    if max(needs.peak - saved, needs.checkpoint) <= free:
+        return []
+    when = "Not even the next checkpoint fits" if needs.checkpoint > free else "The checkpoints may not fit"
+    return [
+        f"Warning: {when} on the disk of {folder}, which has {gib(free)} free. The run needs {needs}. Free "
+        "some space, or in megatron_training set save to another disk, lower keep_checkpoints or set "
+        "no_save_optim."
+    ]
+
+
+def _evaluates(config: Config) -> bool:
+    """Before the last iteration, so that the best checkpoint can be an early one."""
+    settings = config.actor
+    return settings.eval_iters != 0 and 0 < settings.eval_interval < settings.train_iters
+
+
+def _most_saves(config: Config) -> int:
+    """Of a run that is never stopped."""
+    settings = config.actor
+    before_last = max(settings.train_iters - 1, 0)
+    if settings.save_interval_minutes or settings.exit_duration_in_mins:
+        return before_last + 1
+    intervals = (settings.save_interval, settings.eval_interval * _evaluates(config))
+    return min(sum(before_last // interval for interval in intervals if interval), before_last) + 1
