@@ -22,6 +22,8 @@ from mindspeed_rl_port.cluster.remote import Rank
 from mindspeed_rl_port.cluster.watch import Watched
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# Importing Megatron starts CUDA wherever it sees a GPU, and a process that has started it cannot fork.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CONTEXT = multiprocessing.get_context("forkserver")
 
 
@@ -39,7 +41,13 @@ class ForkedGroup(PipeGroup):
         cleanup.callback(self._end_ranks)
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
-            variables = {**os.environ, **LOOPBACK_ENVIRONMENT, **ONE_THREAD, "LOCAL_RANK": str(rank)}
+            variables = {
+                **os.environ,
+                **LOOPBACK_ENVIRONMENT,
+                **ONE_THREAD,
+                **NO_GPU,
+                "LOCAL_RANK": str(rank),
+            }
             process = CONTEXT.Process(target=_run_rank, args=(rank, theirs, variables), daemon=True)
             with theirs:
                 process.start()
@@ -70,7 +78,7 @@ def _start_server(factory: Factory) -> None:
     CONTEXT.set_forkserver_preload(["torch", __name__, "mindspeed_rl_port.engine.worker", factory.__module__])
     # A process with a thread pool cannot fork. Python 3.11 does not pass sys.path on to the server.
     # Ranks are ended by a signal, which would lose buffered output.
-    with environment({**ONE_THREAD, "PYTHONPATH": import_path(), "PYTHONUNBUFFERED": "1"}):
+    with environment({**ONE_THREAD, **NO_GPU, "PYTHONPATH": import_path(), "PYTHONUNBUFFERED": "1"}):
         multiprocessing.forkserver.ensure_running()
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
@@ -16,23 +17,32 @@ from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, file_
 from mindspeed_rl_port.cluster.ray_placement import ACCELERATORS, Slot, reserve, share
 from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession
 from mindspeed_rl_port.cluster.remote import Failure, Rank, RemoteGroup
-from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.errors import RunError, WorkerDiedError
 
 DEVICE_SHARE = 0.1  # only Ray's bookkeeping: up to ten groups fit on a device, and each may use all of it
 
 
 class RayRank(Rank):
-    def __init__(self, rank: int, device: str, working_directory: str, address: str) -> None:
-        super().__init__(rank)
+    """Starts without a number, which depends on the device that Ray gives it."""
+
+    def __init__(self, working_directory: str, address: str) -> None:
+        super().__init__(rank=-1)
         os.environ.setdefault("VLLM_HOST_IP", address)
         if os.path.isdir(working_directory):  # another node may lack it, and absolute paths still work
             os.chdir(working_directory)
-        if device in ACCELERATORS:
-            resource, variable = ACCELERATORS[device]
-            (ours,) = ray.get_runtime_context().get_accelerator_ids()[resource]
-            # Ray shows a rank only its own device, unless the user has told it not to.
-            visible = os.environ.get(variable)
-            os.environ["LOCAL_RANK"] = str(visible.split(",").index(ours) if visible else ours)
+
+    def take_device(self, device: str) -> int:
+        """Points LOCAL_RANK at this rank's device, and returns the device's number on its node."""
+        resource, variable = ACCELERATORS[device]
+        # Where the user lists the visible devices, this is an entry of that list, and may be a UUID.
+        (ours,) = ray.get_runtime_context().get_accelerator_ids()[resource]
+        visible = os.environ.get(variable)
+        index = visible.split(",").index(ours) if visible else int(ours)
+        os.environ["LOCAL_RANK"] = str(index)
+        return int(ours) if ours.strip().isdecimal() else index
+
+    def become(self, rank: int) -> None:
+        self._rank = rank
 
     def free_port(self) -> int:
         with socket.socket() as probe:
@@ -55,6 +65,7 @@ class RayGroup(RemoteGroup):
         self._session = session
         self._device = device
         self._needs = needs or RankNeeds()
+        self._prepare = self._needs.prepare
         self.slots = list(shared[:size])
         self._actors: list[Any] = []
         self._replies: dict[int, Future[bytes]] = {}
@@ -79,7 +90,16 @@ class RayGroup(RemoteGroup):
         cleanup.callback(self._end_ranks)
         for rank in range(self.size):
             self._actors.append(self._start_rank(rank, self._environment(rank, nodes), nodes[rank]))
+        if self._device in ACCELERATORS:
+            self._sort_by_device()
+        self._results([actor.become.remote(rank) for rank, actor in enumerate(self._actors)])
         return store or self._tcp_store(nodes[0]["NodeManagerAddress"])
+
+    def _sort_by_device(self) -> None:
+        """Ray hands out a node's devices in any order. Collectives and network rails count on theirs."""
+        devices = self._results([actor.take_device.remote(self._device) for actor in self._actors])
+        order = in_device_order([slot.node_id for slot in self.slots], devices)
+        self.slots, self._actors = [self.slots[i] for i in order], [self._actors[i] for i in order]
 
     def _environment(self, rank: int, nodes: list[dict[str, Any]]) -> dict[str, str]:
         neighbours = [other for other, node in enumerate(nodes) if node is nodes[rank]]
@@ -91,6 +111,7 @@ class RayGroup(RemoteGroup):
             "PYTHONPATH": import_path(),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
             **self._needs.environment,
+            **_every_device_visible(self._device),
             "LOCAL_RANK": str(neighbours.index(rank)),
         }
 
@@ -104,14 +125,21 @@ class RayGroup(RemoteGroup):
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.reservation.group, slot.bundle),
             runtime_env={"env_vars": variables},
         )
-        return actor.remote(rank, self._device, os.getcwd(), node["NodeManagerAddress"])
+        return actor.remote(os.getcwd(), node["NodeManagerAddress"])
 
     def _tcp_store(self, host: str) -> str:
-        try:
-            port = ray.get(self._actors[0].free_port.remote())
-        except RayError as error:
-            raise RunError(f"Rank 0 did not start on {host}: {error}") from error
+        (port,) = self._results([self._actors[0].free_port.remote()])
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+    def _results(self, calls: Sequence[Any]) -> list[Any]:
+        """Of calls to ranks that are starting."""
+        futures = [call.future() for call in calls]
+        if late := wait(futures, self._timeout_s).not_done:
+            raise RunError(f"Ray did not start {len(late)} rank(s) within {self._timeout_s:g} s.")
+        try:
+            return [future.result() for future in futures]
+        except RayError as error:
+            raise WorkerDiedError(f"A rank died as it started: {_cause_of_death(error)}") from error
 
     def _end_ranks(self) -> None:
         for actor in self._actors:
@@ -133,6 +161,19 @@ class RayGroup(RemoteGroup):
         except RayError as error:
             return Failure.of_death(rank, _cause_of_death(error))
         return pickle.loads(reply)
+
+
+def in_device_order(nodes: Sequence[str], devices: Sequence[int]) -> list[int]:
+    """The slot for each rank. Every rank stays on its node, so that tensor-parallel peers stay together."""
+    slots: dict[str, list[int]] = defaultdict(list)
+    for slot in sorted(range(len(nodes)), key=devices.__getitem__):
+        slots[nodes[slot]].append(slot)
+    return [slots[node].pop(0) for node in nodes]
+
+
+def _every_device_visible(device: str) -> dict[str, str]:
+    """Ray would hide a rank's neighbours from it, and vLLM's own all-reduce must see them."""
+    return {f"RAY_EXPERIMENTAL_NOSET_{ACCELERATORS[device][1]}": "1"} if device in ACCELERATORS else {}
 
 
 def _cause_of_death(error: RayError) -> str:

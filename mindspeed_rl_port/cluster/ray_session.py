@@ -9,9 +9,10 @@ import site
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from urllib.parse import urlsplit
 from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import UserError
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only batches and results pass through it
@@ -42,14 +44,17 @@ class RankNeeds:
 
     together: int = 1  # each run of this many ranks is on one node
     environment: dict[str, str] = field(default_factory=dict)  # set before a rank's process starts
+    prepare: Callable[[], None] | None = None  # runs in a rank's process before it imports torch
 
 
-def rank_needs(config: Config) -> RankNeeds:
+def rank_needs(config: Config, device: str) -> RankNeeds:
     """Roles may share devices, so every tensor-parallel size counts for every group."""
     sizes = [role.tensor_model_parallel_size for role in config.roles.values()]
     if config.on_policy and config.generate.backend == "vllm":
         sizes.append(config.generate.infer_tensor_parallel_size)
-    return RankNeeds(math.lcm(*sizes), runtime_environment(config)[0])
+    return RankNeeds(
+        math.lcm(*sizes), runtime_environment(config)[0], partial(prepare_environment, config, device)
+    )
 
 
 @contextmanager

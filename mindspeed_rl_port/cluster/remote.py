@@ -6,7 +6,7 @@ import re
 import time
 import traceback
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.watch import DUMP_WAIT_S, Watched
 from mindspeed_rl_port.errors import OutOfMemoryError, RunError, UserError, WorkerDiedError, is_out_of_memory
 
-START, CLOSE = "start", "close"
+PREPARE, START, CLOSE = "prepare", "start", "close"
 CLOSE_TIMEOUT_S = 60.0
 # How long an error that only says "my peer is gone" waits for news of that peer.
 ROOT_CAUSE_WAIT_S = 3.0
@@ -68,6 +68,9 @@ class Rank:
     def _run(self, method: str, args: tuple[Any, ...]) -> Any:
         if self._worker is not None:
             return getattr(self._worker, method)(*args)
+        if method == PREPARE:
+            (prepare,) = args
+            return prepare and prepare()
         assert method == START
         factory, size, init_method = args
         self._worker = (self._factory or factory)(self._rank, size, init_method)
@@ -76,6 +79,8 @@ class Rank:
 
 class RemoteGroup(WorkerGroup):
     """A subclass starts the ranks and carries bytes to and from them."""
+
+    _prepare: Callable[[], None] | None = None  # runs on each rank ahead of the factory's imports
 
     def __init__(self, factory: Factory, size: int, timeout_s: float | None = None) -> None:
         self.size = size
@@ -86,6 +91,7 @@ class RemoteGroup(WorkerGroup):
         self.usable = False
         with ExitStack() as cleanup:
             init_method = self._start_ranks(cleanup)
+            self._exchange(PREPARE, [(self._prepare,)] * size, timeout_s)
             self._exchange(START, [(factory, size, init_method)] * size, timeout_s)
             self._cleanup = cleanup.pop_all()
 

@@ -130,7 +130,7 @@ def start_roles(
         layout = (role.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
         together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
 
-    cluster.needs = rank_needs(config)
+    cluster.needs = rank_needs(config, cluster.device)
     roles: dict[str, Role] = {}
     for members in together.values():
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None

@@ -19,6 +19,7 @@ from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.ray_session import RankNeeds, private_environment, ray_session
 from mindspeed_rl_port.errors import RunError, UserError
+from tests.bare_worker import Bare
 from tests.ut.test_cluster_groups import Worker, survivors
 
 ROOT = Path(__file__).parents[2]
@@ -129,24 +130,61 @@ def two_pretend_gpus():
         def start(size, shared=()):
             group = groups.enter_context(RayGroup(session, "cuda", Worker, size, shared))
             places = [place["env"] for place in group.call_all("place")]
-            assert {place["LOCAL_RANK"] for place in places} == {"0"}
-            return group, [place["CUDA_VISIBLE_DEVICES"] for place in places]
+            assert not any("CUDA_VISIBLE_DEVICES" in place for place in places)
+            return group, [place["LOCAL_RANK"] for place in places]
 
         session = dataclasses.replace(session, resource_wait_s=5)
         actor, (first,) = start(1)
         critic, devices = start(2, actor.slots)
-        assert (devices[0], sorted(devices)) == (first, ["0", "1"])
+        assert devices == ["0", "1"] and devices[critic.slots.index(actor.slots[0])] == first
         record_processes()
         actor.close()
         with pytest.raises(UserError, match="1 GPU needed, 0 of 2 free"):
             start(1)
         critic.close()
-        assert sorted(start(2)[1]) == ["0", "1"]
+        assert start(2)[1] == ["0", "1"]
 
 
 @pytest.mark.slow
 def test_groups_share_devices_and_give_them_back(scenario):
     scenario(two_pretend_gpus, news="more for Ray: 1 GPU needed, 0 of 2 free on 1 node(s).")
+
+
+def devices_that_the_user_lists():
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 3, "NPU": 2}'
+    os.environ.update(CUDA_VISIBLE_DEVICES="10,2,7", ASCEND_RT_VISIBLE_DEVICES="4,5")
+    with ray_session() as session:
+        from mindspeed_rl_port.cluster.ray_group import RayGroup
+
+        for kind, variable, indices in (
+            ("cuda", "CUDA_VISIBLE_DEVICES", "120"),
+            ("npu", "ASCEND_RT_VISIBLE_DEVICES", "01"),
+        ):
+            with RayGroup(session, kind, Bare, len(indices)) as group:
+                record_processes()
+                seen = group.call_all("variables", "LOCAL_RANK", variable)
+                assert seen == [(rank, index, os.environ[variable]) for rank, index in enumerate(indices)]
+
+
+def test_ranks_are_in_device_order_and_see_their_neighbours(scenario):
+    scenario(devices_that_the_user_lists)
+
+
+def variables_before_torch():
+    from mindspeed_rl_port.cluster.ray_session import rank_needs
+    from tests.recorded_run import run_config
+
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 2}'
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    with Cluster("cuda", in_process=False) as cluster:
+        cluster.needs = rank_needs(run_config(Path.cwd(), "sft", tp=2), "cuda")
+        group = cluster.start(Bare, 1)
+        record_processes()
+        assert group.call_all("at_import", "CUDA_DEVICE_MAX_CONNECTIONS") == [("1", False)]
+
+
+def test_a_rank_has_its_drivers_variables_before_it_imports_anything(scenario):
+    scenario(variables_before_torch)
 
 
 def guest():
@@ -213,10 +251,8 @@ def nodes_of_three_gpus():
             a, b, c, d = group.call_all("node")
             assert a == b != c == d
             given = [place["env"] for place in group.call_all("place")]
-            assert (
-                len({(n, env["CUDA_VISIBLE_DEVICES"]) for n, env in zip((a, b, c, d), given, strict=True)})
-                == 4
-            )
+            devices = [int(env["LOCAL_RANK"]) for env in given]
+            assert devices[0] < devices[1] and devices[2] < devices[3]
             assert {env["HCCL_BUFFSIZE"] for env in given} == {"256"}
         with pytest.raises(UserError, match="tensor parallelism needs 2 ranks on one node"):
             RayGroup(dataclasses.replace(session, resource_wait_s=5), "cuda", Located, 6, needs=pairs)

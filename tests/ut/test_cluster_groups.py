@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -136,6 +137,14 @@ def test_an_error_in_the_factory_is_raised():
 def test_a_call_past_its_timeout_names_the_late_ranks():
     with ForkedGroup(Worker, 2, timeout_s=2) as group, pytest.raises(RunError, match=r"\[1\].*`sleep`"):
         group.call("sleep", [(0,), (600,)])
+
+
+def test_forked_ranks_and_their_server_see_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with ForkedGroup(Worker, 1) as group:
+        (place,) = group.call_all("place")
+        server = psutil.Process(place["pid"]).parent()
+        assert place["env"]["CUDA_VISIBLE_DEVICES"] == server.environ()["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def test_a_cluster_runs_one_rank_here_and_closes_it(tmp_path):
