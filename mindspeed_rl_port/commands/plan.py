@@ -10,9 +10,11 @@ from mindspeed_rl_port.config.rules import validate
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config, RoleConfig
 from mindspeed_rl_port.config.shape import Shape, shape_of
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.memory.hardware import CHOICES, GIB, KNOWN, Hardware, find_hardware
 from mindspeed_rl_port.memory.phases import Estimate, device_count, estimate, gib, verdict
-from mindspeed_rl_port.memory.proposals import MOST_RANKS, propose
+from mindspeed_rl_port.memory.proposals import MOST_RANKS, cached_samples, propose, wanted_samples
+from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 
 _COLUMNS = {
     "param": "weights",
@@ -32,6 +34,8 @@ def run(config: Config) -> int:
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
     found = estimate(config, shapes, hardware)
     _print_estimate(config, found, hardware)
+    _print_speed_limits(config, shapes, found, hardware)
+    print(f"Disk: {disk_needs(config, shapes)}.")
     print(f"\n{verdict(config, shapes).removesuffix(' `msrl plan` proposes layouts.')}")
     if hardware is None:
         fitting = [kind.name for kind in KNOWN if not estimate(config, shapes, kind).problems(kind)]
@@ -76,18 +80,41 @@ def _print_estimate(config: Config, found: Estimate, hardware: Hardware | None) 
     for phase, usage in found.phases.items():
         sizes = (*(usage.get(part) for part in _COLUMNS), found.total(phase))
         print(f"  {phase:<10}" + "".join(f"{size / GIB:12.1f}" if size else f"{'-':>12}" for size in sizes))
-    if (sampler := found.sampler) and sampler.is_vllm:
-        samples = int((found.sampler_share - sampler.weights - sampler.work) // sampler.sample_cache)
-        cache = f", and its cache holds {samples:,} of the longest samples" if samples > 0 else ""
-        print(f"vLLM's weights take {gib(sampler.weights)} a device{cache}.")
     on_node = min(devices, hardware.per_node if hardware else 8)
     print(f"Host memory for offloaded state: {gib(found.host * on_node)} on a node with {on_node} device(s).")
 
 
+def _print_speed_limits(
+    config: Config, shapes: Mapping[str, Shape], found: Estimate, hardware: Hardware | None
+) -> None:
+    """What can make a run that fits slow: a small rollout cache, and traffic across nodes."""
+    per_node = hardware.per_node if hardware else 8
+    across = [
+        exchange
+        for name, role in config.roles.items()
+        for exchange in training_across_nodes(role, shapes[name], per_node)
+    ]
+    if (sampler := found.sampler) and sampler.is_vllm:
+        across += rollout_across_nodes(config, per_node)
+        samples = cached_samples(sampler, found.sampler_share)
+        cache = f", and its cache holds {samples:,} of the longest samples" if samples > 0 else ""
+        few = (
+            " That is few: long answers will wait for room."
+            if 0 < samples < wanted_samples(config) / 2
+            else ""
+        )
+        print(f"vLLM's weights take {gib(sampler.weights)} a device{cache}.{few}")
+    if device_count(config) > per_node:
+        print(f"Traffic across nodes in every layer: {', '.join(dict.fromkeys(across)) or 'none'}.")
+
+
 def _print_proposals(config: Config, shapes: Mapping[str, Shape], hardware: Hardware) -> None:
     proposals = propose(config, shapes, hardware)
-    for devices, found, overrides in proposals:
-        print(f"\nThis fits {devices} device(s), with {gib(found.total('update'))} in the update:")
+    for _, changed, found, overrides in proposals:
+        print(
+            f"\nThis fits {device_count(changed)} device(s), with {gib(found.total('update'))} in the update."
+        )
+        _print_speed_limits(changed, shapes, found, hardware)
         print(" \\\n".join(f"  {override}" for override in overrides))
     if not proposals:
         print(f"\nNo layout on up to {MOST_RANKS:,} devices fits. Lower the lengths or the token budgets.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
-from math import log2
+from math import ceil, log2
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.layout_rules import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
@@ -12,8 +12,9 @@ from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.config.violation import Role, divisors
 from mindspeed_rl_port.memory.hardware import Hardware
-from mindspeed_rl_port.memory.phases import Estimate, device_count, estimate
-from mindspeed_rl_port.memory.sampler import sampler_memory
+from mindspeed_rl_port.memory.phases import Estimate, estimate
+from mindspeed_rl_port.memory.sampler import Sampler, sampler_memory
+from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 
 Keys = dict[str, Any]
 MOST_RANKS = 4096
@@ -26,10 +27,14 @@ _SAVINGS: tuple[tuple[float, Keys], ...] = (
     (3, {"swap_optimizer": True}),
     (5.5, {**_RECOMPUTE, "swap_optimizer": True}),
 )
+_ACROSS_NODES = 3  # for each exchange of every layer that leaves a node, in the same unit
+# Each decoding step reads all the weights, so a cache for fewer samples than this leaves a device idle.
+ENOUGH_SAMPLES = 32
 
 
 class Proposal(NamedTuple):
-    devices: int
+    cost: float
+    config: Config
     estimate: Estimate
     overrides: list[str]
 
@@ -40,30 +45,44 @@ def propose(
     """On the run's own devices if that can be done, or else on the first doubling of them that will do."""
     ranks = config.actor.num_ranks
     while ranks <= MOST_RANKS:
-        if found := list(islice(_fitting(config, shapes, hardware, ranks), count)):
-            return found
+        # A few more than are shown, since a cheap layout may leave room only for a slow rollout.
+        if found := list(islice(_fitting(config, shapes, hardware, ranks), 2 * count)):
+            return sorted(found, key=lambda proposal: proposal.cost)[:count]
         ranks *= 2
     return []
+
+
+def cached_samples(sampler: Sampler, share: float) -> int:
+    """How many of the longest samples a TP group of vLLM holds at once, in `share` bytes a device."""
+    return int((share - sampler.weights - sampler.work) // sampler.sample_cache)
+
+
+def wanted_samples(config: Config) -> int:
+    """A cache for more would go unused, or add little."""
+    settings = config.generate
+    groups = config.actor.num_ranks / settings.infer_tensor_parallel_size
+    share = ceil(config.actor.global_batch_size * config.rl.n_samples_per_prompt / groups)
+    return min(ENOUGH_SAMPLES, share, settings.max_num_seqs or share)
 
 
 def _fitting(
     config: Config, shapes: Mapping[str, Shape], hardware: Hardware, ranks: int
 ) -> Iterator[Proposal]:
-    rollouts = list(islice(_rollouts(config, shapes["actor"], hardware, ranks), 4))
+    rollouts = sorted(_rollouts(config, shapes["actor"], hardware, ranks), key=lambda item: item[0])
     shown = set()
-    for keys in _layouts(shapes["actor"], hardware, ranks) if rollouts else ():
+    for cost, keys in _layouts(config, shapes["actor"], hardware, ranks) if rollouts else ():
         sizes = tuple(keys[key] for key in (TP, PP, CP))
         changed = _changed(config, ranks, keys, {})
         if sizes in shown or not all(_is_valid(Role(n, r), shapes[n]) for n, r in changed.roles.items()):
             continue
-        for rollout in rollouts:
+        for rollout_cost, rollout in rollouts:
             changed = _changed(config, ranks, keys, rollout)
             found = estimate(changed, shapes, hardware)
             if found.total("update") > hardware.usable:
                 break
             if not found.problems(hardware):
                 shown.add(sizes)
-                yield Proposal(device_count(changed), found, _overrides(config, ranks, keys, rollout))
+                yield Proposal(cost + rollout_cost, changed, found, _overrides(config, ranks, keys, rollout))
                 break
 
 
@@ -73,50 +92,50 @@ def _is_valid(role: Role, shape: Shape) -> bool:
     )
 
 
-def _layouts(shape: Shape, hardware: Hardware, ranks: int) -> list[Keys]:
-    """The cheapest first."""
+def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> list[tuple[float, Keys]]:
+    """With their costs, the cheapest first."""
     costed = []
     within_node = [size for size in divisors(ranks) if size <= hardware.per_node]
     for tp, pp, cp in product(within_node, divisors(ranks), within_node):
         if ranks % (tp * pp * cp) or pp > shape.layers:
             continue
-        # Wider expert parallelism than this only adds traffic, and narrower only adds memory.
-        ep = max(
-            size
-            for size in divisors(ranks // (tp * pp))
-            if (shape.experts or tp) % (tp * size) == 0 or size == 1
-        )
-        keys = {TP: tp, PP: pp, CP: cp, EP: ep, "num_layer_list": None, CHUNK: None}
-        keys |= {"use_distributed_optimizer": True} | ({"sequence_parallel": True} if tp > 1 else {})
-        keys |= {"moe_tp_extend_ep": shape.experts % tp == 0} if shape.experts and tp > 1 else {}
-        cost = log2(tp) + 1.2 * log2(pp) + 1.4 * log2(cp)
-        costed += [(cost + extra, keys | saving) for extra, saving in _SAVINGS]
-    return [keys for _, keys in sorted(costed, key=lambda item: item[0])]
+        sizes = [ep for ep in divisors(ranks // (tp * pp)) if (shape.experts or tp) % (tp * ep) == 0] or [1]
+        # The widest expert parallelism takes the least memory, and the widest within a node sends less.
+        for ep in sorted({max(sizes), max(ep for ep in sizes if tp * ep <= hardware.per_node)}):
+            keys = {TP: tp, PP: pp, CP: cp, EP: ep, "num_layer_list": None, CHUNK: None}
+            keys |= {"use_distributed_optimizer": True} | ({"sequence_parallel": True} if tp > 1 else {})
+            keys |= {"moe_tp_extend_ep": shape.experts % tp == 0} if shape.experts and tp > 1 else {}
+            role = config.actor.model_copy(update=keys | {"num_ranks": ranks})
+            cost = log2(tp) + 1.2 * log2(pp) + 1.4 * log2(cp)
+            cost += _ACROSS_NODES * len(training_across_nodes(role, shape, hardware.per_node))
+            costed += [(cost + extra, keys | saving) for extra, saving in _SAVINGS]
+    return sorted(costed, key=lambda item: item[0])
 
 
-def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> Iterator[Keys]:
-    """The run's own settings first, then ever wider engines."""
-    if not config.on_policy:
-        yield {}
+def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> Iterator[tuple[float, Keys]]:
+    """The run's own settings and other engines, with their costs. A change has to pay for itself."""
+    if not config.on_policy or not sampler_memory(config, shape).is_vllm:
+        yield 0, _OFFLOAD if config.on_policy else {}
         return
-    if not sampler_memory(config, shape).is_vllm:
-        yield _OFFLOAD
-        return
-    pairs = product(divisors(hardware.per_node), divisors(ranks) if shape.experts else [1])
-    wider = (
-        {"infer_tensor_parallel_size": tp, "infer_expert_parallel_size": ep, "gpu_memory_utilization": 0.8}
-        for tp, ep in sorted(pairs, key=lambda pair: (pair[0] * pair[1], pair[1]))
+    own = config.generate
+    utilization = {"gpu_memory_utilization": max(own.gpu_memory_utilization, 0.8)}
+    others = (
+        {"infer_tensor_parallel_size": tp, "infer_expert_parallel_size": ep} | utilization
+        for tp, ep in product(divisors(hardware.per_node), divisors(ranks) if shape.experts else [1])
     )
-    for keys in ({}, *wider):
+    for keys in ({}, *others):
         changed = _changed(config, ranks, {}, keys)
-        sampler = sampler_memory(changed, shape)
-        broken = any(any(rule(changed)) for rule in VLLM_RULES) or any(
+        if any(any(rule(changed)) for rule in VLLM_RULES) or any(
             any(rule(changed, shape)) for rule in VLLM_SHAPE_RULES
-        )
-        # A cache for one sample would run, but far too slowly to propose.
-        needed = sampler.least + (7 * sampler.sample_cache if keys else 0)
-        if not broken and needed <= hardware.size * changed.generate.gpu_memory_utilization:
-            yield _OFFLOAD | keys
+        ):
+            continue
+        share = hardware.size * changed.generate.gpu_memory_utilization
+        if (samples := cached_samples(sampler_memory(changed, shape), share)) < 1:
+            continue
+        cost = max(log2(wanted_samples(changed) / samples), 0)
+        cost += 0.5 * abs(log2(changed.generate.ranks_per_engine / own.ranks_per_engine)) + 0.25 * bool(keys)
+        cost += _ACROSS_NODES * len(rollout_across_nodes(changed, hardware.per_node))
+        yield cost, _OFFLOAD | keys
 
 
 def _changed(config: Config, ranks: int, keys: Keys, rollout: Keys) -> Config:

@@ -42,7 +42,7 @@ PATTERNS = {
     "rollouts": "rollouts/iter_*.jsonl",
     "tensorboard": "tensorboard/events.out.tfevents.*.msrl",
     "report": "report.html",
-    "logs": "logs/*rank_*.log",
+    "logs": "logs/*rank_[0-9]*.log",
     "hf": "hf",
     "checkpoints": f"{CHECKPOINTS}/iter_*",
 }

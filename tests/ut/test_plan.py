@@ -69,6 +69,62 @@ def test_every_proposal_fits(name, override, capsys):
         assert plan(name, override, *re.findall(r"\S+=\S+", proposal)) == 0
 
 
+LONG = ["generate_config.sampling_config.max_tokens=30720", "rl_config.max_packing_token_size=32768"]
+
+
+def proposals_for(capsys, name, *overrides):
+    """Each proposal's text, and the config that it leads to."""
+    assert plan(name, *overrides) == 1
+    texts = capsys.readouterr().out.split("This fits")[1:]
+    return [
+        (text, load_config(name, overrides=[*overrides, *re.findall(r"\S+=\S+", text)])) for text in texts
+    ]
+
+
+def test_proposals_leave_cache_for_many_long_samples_and_show_it(capsys):
+    narrow = ["grpo_qwen25_32b_16xH100", *LONG, "generate_config.infer_tensor_parallel_size=2"]
+    plan(*narrow)
+    assert "That is few" in capsys.readouterr().out.partition("This fits")[0]
+    for text, config in proposals_for(capsys, *narrow):
+        # Qwen2.5-32B: 64 layers, 8 KV heads of 128, and 61 GiB of weights.
+        tp, sample = (
+            config.generate.infer_tensor_parallel_size,
+            64 * 2 * 8 * 128 * 2 * config.max_sample_tokens,
+        )
+        most = (0.8 * 79 * tp - 61) * GIB / sample
+        assert 16 <= 0.85 * most <= int(re.search(r"cache holds (\d+) ", text)[1]) <= most
+
+
+def test_proposals_keep_experts_on_one_node_and_show_what_leaves_it(capsys):
+    tight = ["dapo_qwen3_30b_a3b_16xH100", *LONG, "megatron_training.pipeline_model_parallel_size=1"]
+    for text, config in proposals_for(capsys, *tight):
+        assert config.actor.tensor_model_parallel_size * config.actor.expert_model_parallel_size <= 8
+        assert "Traffic across nodes in every layer: none" in text
+    wide = ["megatron_training.expert_model_parallel_size=4", "megatron_training.context_parallel_size=4"]
+    plan(*tight, *wide, "generate_config.infer_expert_parallel_size=8")
+    assert "CP over 2 nodes, experts over 2 nodes, vLLM's experts over 2 nodes." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "count"),
+    [
+        ([], 3),
+        (["keep_checkpoints=5"], 6),
+        (["eval_interval=10"], 4),
+        (["train_iters=2"], 2),
+        (["save_interval_minutes=0"], 1),
+        (["save_interval_minutes=0", "train_iters=20", "save_interval=10"], 2),
+    ],
+)
+def test_the_plan_counts_the_checkpoints_on_disk_at_once(capsys, overrides, count):
+    """671.03 billion weights, at 12 bytes each in a checkpoint and 2 in the export."""
+    plan("grpo_deepseek_r1_671b_A3", *(f"megatron_training.{override}" for override in overrides))
+    line = re.search(r"Disk: up to (\S+) GiB, for (\d+) checkpoint", capsys.readouterr().out)
+    assert int(line[2]) == count
+    expected = 671.03e9 * (12 * count + 2 * (count == 1 or "train_iters" in str(overrides))) / GIB
+    assert float(line[1].replace(",", "")) == pytest.approx(expected, rel=1e-4)
+
+
 def test_offloading_moves_the_state_to_the_host():
     kept = [f"generate_config.offload_train_{part}=false" for part in ("param", "grad", "optimizer")]
     offloaded, resident = (

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import numpy
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.tracking.lock import LOCK
 from mindspeed_rl_port.tracking.run_folder import MARKER, RunFolder
 
@@ -185,6 +186,121 @@ def test_a_damaged_checkpoint_is_left_out_and_never_removed(tmp_path):
     (tmp_path / "checkpoints/iter_0000002/trainer.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match="newer release"):
         run(tmp_path)
+
+
+def curve(path):
+    return [(point.step, point.value) for point in EventAccumulator(str(path)).Reload().Scalars("train/loss")]
+
+
+@pytest.mark.parametrize("name", ["tensorboard", "rollouts"])
+def test_a_log_folder_that_is_deleted_or_blocked_never_ends_a_run(tmp_path, capfd, name):
+    def log(*iterations):
+        for iteration in iterations:
+            folder.log_metrics(iteration, {"loss": iteration})
+            folder.log_rollouts(iteration, [{"response": "text"}])
+
+    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+        log(1)
+        shutil.rmtree(tmp_path / name)
+        log(2)
+        assert len(list((tmp_path / name).iterdir())) == 1 and not folder.notices
+        shutil.rmtree(tmp_path / name)
+        (tmp_path / name).touch()
+        log(3, 4)
+        (tmp_path / name).unlink()
+        log(5)
+    (notice,) = folder.notices
+    assert f"Cannot write to {tmp_path / name}" in notice
+    assert (
+        curve(tmp_path / "tensorboard")[-1] == (5, 5.0)
+        and (tmp_path / "rollouts/iter_0000005.jsonl").exists()
+    )
+    assert len(read_lines(tmp_path / "metrics.jsonl")) == 5
+    assert capfd.readouterr().err == ""
+
+
+def test_a_run_saves_though_its_config_and_metrics_were_deleted(tmp_path):
+    with RunFolder(tmp_path, "seed: 1\n", "auto", tensorboard=False) as folder:
+        (tmp_path / "config.yaml").unlink()
+        (tmp_path / "metrics.jsonl").unlink()
+        save(folder, 1)
+    assert (tmp_path / "checkpoints/iter_0000001/config.yaml").read_text() == "seed: 1\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_named(tmp_path):
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        (tmp_path / "metrics.jsonl").unlink()
+        (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+        with pytest.raises(RunError, match="the disk is full"):
+            folder.log_metrics(1, {"loss": 1})
+    (tmp_path / "metrics.jsonl").unlink()
+    (tmp_path / f"{MARKER}.tmp").symlink_to("/dev/full")
+    with pytest.raises(UserError, match="the disk is full"):
+        run(tmp_path)
+
+
+def copy_of_a_run(tmp_path):
+    with RunFolder(tmp_path / "run", "name: first\n", "auto", tensorboard=True) as folder:
+        for iteration in (1, 2):
+            folder.log_metrics(iteration, {"loss": iteration})
+            folder.log_rollouts(iteration, [{"response": "old"}])
+        with folder.draft_checkpoint() as draft:
+            (draft / "actor").mkdir()
+            (draft / "actor/.metadata").write_text("places")
+            folder.publish(draft, 1, None, {}, 2)
+    subprocess.run("mkdir new && cp -r run/* new/", shell=True, cwd=tmp_path, check=True)
+    return tmp_path / "new"
+
+
+def test_a_copy_without_hidden_files_resumes(tmp_path):
+    new = copy_of_a_run(tmp_path)
+    for _ in range(2):
+        with RunFolder(new, "name: second\n", "auto", tensorboard=True) as folder:
+            assert (folder.checkpoint.iteration, folder.notices) == (1, [])
+            folder.log_metrics(2, {"loss": 20})
+    assert curve(new / "tensorboard") == [(1, 1), (2, 20)]
+    assert not (new / "previous").exists()
+
+
+@pytest.mark.parametrize("resume", ["auto", "never"])
+def test_such_a_copy_loses_nothing_that_may_be_the_users(tmp_path, resume):
+    new = copy_of_a_run(tmp_path)
+    (new / "config.yaml").write_text("edited")
+    (new / "hf").mkdir()
+    (new / "hf/model.safetensors").write_text("mine")
+    run(new, resume=resume)
+    assert (new / "previous/1/config.yaml").read_text() == "edited"
+    assert (new / "previous/1/hf/model.safetensors").read_text() == "mine"
+
+
+def test_a_copy_without_the_checkpoints_own_hidden_file_is_told_so(tmp_path):
+    new = copy_of_a_run(tmp_path)
+    (new / "checkpoints/iter_0000001/actor/.metadata").unlink()
+    before = files(new)
+    with pytest.raises(UserError, match=r"actor/\.metadata is missing: a copy with `\*` leaves out"):
+        run(new)
+    assert files(new) == before
+
+
+def test_other_metrics_beside_a_copied_checkpoint_are_foreign(tmp_path):
+    new = copy_of_a_run(tmp_path)
+    (new / "metrics.jsonl").write_text('{"step": 1}\n')
+    with pytest.raises(UserError, match="was not written by a run"):
+        run(new)
+
+
+def test_the_ranks_logs_stay_on_resuming_and_move_with_their_run(tmp_path):
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        save(folder, 1)
+    (tmp_path / "logs").mkdir()
+    for name in ("rank_0.log", "critic_rank_12.log", "slurm-7.out"):
+        (tmp_path / "logs" / name).write_text(name)
+    run(tmp_path)
+    assert len(files(tmp_path / "logs")) == 3
+    run(tmp_path, resume="never")
+    assert sorted(files(tmp_path / "previous/1/logs")) == ["critic_rank_12.log", "rank_0.log"]
+    assert list(files(tmp_path / "logs")) == ["slurm-7.out"]
 
 
 def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tmp_path):
