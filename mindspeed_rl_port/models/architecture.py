@@ -43,6 +43,8 @@ def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig
         raise UserError(f"{place}: unsupported in a {model_type} model: {'; '.join(problems)}.")
     # We run transformers' own classes, never a repository's code.
     fields.pop("auto_map", None)
+    # Other readers have other defaults: without these, vLLM routes DeepSeek-V3 as if it were V2.
+    fields |= FAMILIES[model_type].fixed
     try:
         return AutoConfig.for_model(model_type, **fields)
     except Exception as error:  # transformers' validators raise several unrelated types
