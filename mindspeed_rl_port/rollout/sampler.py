@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.models.rotary import head_size
 from mindspeed_rl_port.rollout.cache import GroupCache
 from mindspeed_rl_port.rollout.choose import choose_tokens
+from mindspeed_rl_port.rollout.interruption import is_interrupted
 from mindspeed_rl_port.rollout.lean_model import LeanModel
 from mindspeed_rl_port.rollout.requests import Completion, Request
 
@@ -41,7 +43,8 @@ class Sampler:
         stops = torch.tensor(
             [] if self._sampling.ignore_eos else stop_ids, dtype=torch.long, device=self._device
         )
-        return [completion for wave in self._waves(requests) for completion in self._complete(wave, stops)]
+        waves = takewhile(lambda _: not is_interrupted(), self._waves(requests))
+        return [completion for wave in waves for completion in self._complete(wave, stops)]
 
     def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
         """Requests that run together. A group is cut only if it is larger than a wave."""
@@ -86,7 +89,7 @@ class Sampler:
             ids[live, step], log_probs[live, step] = tokens, scores.gather(1, tokens[:, None])[:, 0]
             lengths[live] = step + 1
             finished = torch.isin(tokens, stops) | (room[live] <= step + 1)
-            if finished.all():
+            if finished.all() or is_interrupted():
                 break
             if finished.any():
                 live = live[cache.drop(finished)]
