@@ -1,4 +1,4 @@
-# The A3 preset with short answers, and rollout experts placed by their load. See docs/rollout.md.
+# The A3 preset with short answers, which counts each expert's tokens for an expert map. See docs/rollout.md.
 defaults: [grpo_deepseek_r1_671b_A3]
 
 megatron_training:
@@ -9,7 +9,6 @@ rl_config:
   init_kl_coef: 0.05
 
 generate_config:
-  eplb_token_collects: true
-  eplb_token_save_path: runs/grpo_deepseek_r1_671b_A3_eplb
+  expert_counts_path: ${megatron_training.save}/expert_counts
   sampling_config:
     max_tokens: 512

@@ -27,7 +27,10 @@ class VllmSettings(Section):
     gpu_memory_utilization: Annotated[Positive, Field(le=1)] = 0.5
     enable_prefix_caching: bool = True
     enforce_eager: bool = True
+    enable_cpu_binding: bool = False
     expert_map_path: str | None = None
+    expert_counts_path: str | None = None
+    # Run folders store these two, so they load. A rule refuses to train with the first.
     eplb_token_collects: bool = False
     eplb_token_save_path: str = "./"
 
@@ -38,10 +41,6 @@ class VllmSettings(Section):
     @property
     def spreads_experts(self) -> bool:
         return self.enable_expert_parallel or self.infer_expert_parallel_size > 1
-
-    @property
-    def balances_experts(self) -> bool:
-        return bool(self.expert_map_path or self.eplb_token_collects)
 
 
 class GenerateConfig(VllmSettings):

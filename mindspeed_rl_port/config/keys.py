@@ -34,7 +34,7 @@ HARDWARE_HINTS = {
     "rl_config": """
         actor_image_embeds_dispatch_size actor_logprob_dispatch_size actor_rollout_dispatch_size
         actor_update_dispatch_size adv_dispatch_size advantage_whiten blocking critic_update_dispatch_size
-        critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size hccl_buffersize
+        critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size
         kl_dispatch_size num_cpus_for_local_task num_cpus_for_placement_group num_samples_per_step
         ref_dispatch_size reward_dispatch_size tp_split_expert transfer_queue_data_shard_num
         transfer_queue_data_shard_port_base zmq_communication""",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mindspeed_rl_port.config.expert_map import MAKE_A_MAP, expert_map_at_hand
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.config.violation import Role, Violation, Violations, divisors, either
@@ -38,17 +39,58 @@ def rollout_pipeline(config: Config) -> Violations:
         )
 
 
+def experts_stay_in_place(config: Config) -> Violations:
+    if config.generate.eplb_token_collects:
+        folder = config.generate.eplb_token_save_path
+        yield Violation(
+            _keys(config, "eplb_token_collects"),
+            "vLLM would move experts by their load, and later weight syncs would fill the wrong slots",
+            f"set it to false. generate_config.expert_counts_path={folder} counts each expert's tokens and "
+            f"moves nothing. Then {MAKE_A_MAP}, and give it as generate_config.expert_map_path",
+        )
+
+
 def expert_balancing(config: Config) -> Violations:
     generate = config.generate
-    keys = _keys(config, "expert_map_path", "eplb_token_collects")
-    if generate.expert_map_path and generate.eplb_token_collects:
-        fix = "collect with eplb_token_collects in one run, and give its map to the next"
-        yield Violation(keys, "Experts follow either a fixed map or their load", fix)
-    if generate.balances_experts and not (generate.spreads_experts and generate.ranks_per_engine > 1):
+    if generate.expert_map_path and generate.expert_counts_path:
         yield Violation(
-            keys | _keys(config, "enable_expert_parallel", TP, EP),
+            _keys(config, "expert_map_path", "expert_counts_path"),
+            "Under a map, vllm-ascend reports the slots that tokens go to, and not their experts",
+            "count in one run, and give the map to the next with generate_config.expert_counts_path=null",
+        )
+    if generate.expert_counts_path and not generate.enforce_eager:
+        yield Violation(
+            _keys(config, "expert_counts_path", "enforce_eager"),
+            "Tokens that run in a device graph cannot be counted",
+            "set generate_config.enforce_eager=true",
+        )
+    named = [key for key in ("expert_map_path", "expert_counts_path") if getattr(generate, key)]
+    if named and not (generate.spreads_experts and generate.ranks_per_engine > 1):
+        yield Violation(
+            _keys(config, *named, "enable_expert_parallel", TP, EP),
             "Balancing experts needs them spread over several ranks",
             f"set generate_config.{EP} above 1",
+        )
+
+
+def expert_map_fits(config: Config, shape: Shape) -> Violations:
+    found = expert_map_at_hand(config.generate)
+    if found is None:
+        return
+    keys, ranks = _keys(config, "expert_map_path"), config.generate.ranks_per_engine
+    if found.ranks != ranks:
+        yield Violation(
+            keys | _keys(config, TP, EP),
+            f"The map places experts on {found.ranks} devices, and a vLLM engine has {ranks}",
+            f"make {TP} x {EP} equal {found.ranks}, or make the map again with --num_gpus {ranks}",
+        )
+    layers = shape.layers - shape.dense_layers
+    if (len(found.layers), found.experts) != (layers, shape.experts):
+        yield Violation(
+            keys,
+            f"The map has {len(found.layers)} layers of {found.experts} experts, "
+            f"and the model has {layers} layers of {shape.experts}",
+            f"count this model's tokens with generate_config.expert_counts_path, and {MAKE_A_MAP}",
         )
 
 
@@ -77,7 +119,7 @@ def experts_fill_rollout(config: Config, shape: Shape) -> Violations:
         yield Violation(_keys(config, EP, "enable_expert_parallel"), "The model has no experts", fix)
     elif (
         generate.spreads_experts
-        and not generate.balances_experts
+        and not generate.expert_map_path
         and shape.experts % generate.ranks_per_engine
     ):
         yield Violation(
@@ -101,6 +143,6 @@ def profile_is_not_empty(config: Config) -> Violations:
         yield Violation(keys_given, f"The ranks go from 0 to {ranks - 1}", "list some of those, or `all`")
 
 
-VLLM_RULES = (ranks_fit_rollout, rollout_pipeline, expert_balancing)
-VLLM_SHAPE_RULES = (sizes_divide_by_rollout_tp, experts_fill_rollout)
+VLLM_RULES = (ranks_fit_rollout, rollout_pipeline, experts_stay_in_place, expert_balancing)
+VLLM_SHAPE_RULES = (sizes_divide_by_rollout_tp, experts_fill_rollout, expert_map_fits)
 PROFILER_RULES = (profile_is_not_empty,)

@@ -29,6 +29,7 @@ from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.inputs import DataSettings
 from mindspeed_rl_port.config.kernels import DeviceSettings, KernelSettings
 from mindspeed_rl_port.config.profiling import ProfilerConfig
+from mindspeed_rl_port.config.references import References, as_written
 from mindspeed_rl_port.config.saving import SavingSettings
 from mindspeed_rl_port.config.trackers import TrackerSettings
 
@@ -191,6 +192,7 @@ class CommonRLSettings(TrackerSettings):
     actor_resource: Resource = Resource()
     reference_resource: Resource = Resource()
     runtime_env_path: str = "configs/envs/runtime_env.yaml"  # this one may be missing
+    hccl_buffersize: Size | None = None  # MiB
 
     use_remove_padding: bool = True
     share_prompt: bool = True  # unset: true wherever it is exact
@@ -282,6 +284,7 @@ class Config(Section):
     hints: tuple[str, ...] = Field(default=(), exclude=True)  # stated keys that have no effect
     stated: dict[str, Any] = Field(default_factory=dict, exclude=True)  # keys of any section, as written
     warnings: tuple[str, ...] = Field(default=(), exclude=True)
+    references: References = Field(default_factory=dict, exclude=True)  # text from the environment
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and self.model_dump() == other.model_dump()
@@ -289,6 +292,12 @@ class Config(Section):
     @property
     def on_policy(self) -> bool:
         return self.algorithm not in OFFLINE_ALGORITHMS
+
+    @property
+    def may_use_vllm(self) -> bool:
+        """`backend: auto` is settled only at launch, by what is installed."""
+        backend = self.generate.backend
+        return self.on_policy and (backend == "vllm" or (backend == "auto" and self.actor.device != "cpu"))
 
     @property
     def roles(self) -> dict[str, RoleConfig]:
@@ -372,7 +381,7 @@ class Config(Section):
         sections["generate_config"] = _dump(self.generate)
         if self.profiler.integrated.profile:
             sections["profiler_config"] = _dump(self.profiler)
-        return OmegaConf.to_yaml(sections)
+        return OmegaConf.to_yaml(as_written(sections, self.references))
 
 
 def _dump(section: Section, **selection: Any) -> dict[str, Any]:

@@ -2,29 +2,35 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import Tensor
 
+from mindspeed_rl_port.config.expert_map import read_expert_map
 from mindspeed_rl_port.config.generation import GenerateConfig
+from mindspeed_rl_port.config.hccl import VARIABLE, hccl_buffer_mib
+from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import UserError
 
 VLLM_PACKAGES = {"cpu": ("vllm",), "cuda": ("vllm",), "npu": ("vllm", "vllm_ascend")}
-RECORDED_MAP = "expert_map.json"
 
 
-def vllm_environment(kind: str) -> dict[str, str]:
-    """To be set before the device is first used, which is when its allocator reads its options."""
-    if kind == "cuda":  # Ray shows each rank its own GPU as number 0, which symmetric memory refuses
-        return {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
-    if kind == "npu":  # the memory pool behind sleep asserts that segments are not expandable
-        options = os.environ.get("PYTORCH_NPU_ALLOC_CONF", "").split(",")
-        kept = [option for option in options if option and "expandable_segments" not in option]
-        return {"PYTORCH_NPU_ALLOC_CONF": ",".join([*kept, "expandable_segments:False"])}
-    return {}
+def vllm_environment(kind: str, config: Config, shape: Shape) -> dict[str, str]:
+    """To be set before the first communicator and the engine are built."""
+    if kind == "cpu":
+        return {}
+    # The default keeps every rank's experts until a layer is whole. On Ascend none is, until the stream ends.
+    variables = {"VLLM_RELOAD_MODE": os.environ.get("VLLM_RELOAD_MODE", "direct")}
+    if kind == "npu":
+        variables[VARIABLE] = str(hccl_buffer_mib(config, shape))
+    return variables
 
 
 def keeping_streams(kind: str) -> AbstractContextManager[Any]:
@@ -34,46 +40,54 @@ def keeping_streams(kind: str) -> AbstractContextManager[Any]:
     return patch.multiple(torch.cuda, Stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
 
 
-def vllm_options(kind: str, settings: GenerateConfig) -> dict[str, Any]:
-    """The device's own arguments to `LLM`. Raises a UserError for keys that it cannot honour."""
-    if settings.balances_experts and kind != "npu":
+def check_vllm_settings(kind: str, settings: GenerateConfig) -> None:
+    """Refuses keys that this device cannot honour, and a map that is missing."""
+    keys = ("expert_map_path", "expert_counts_path", "enable_cpu_binding")
+    if kind != "npu" and (stated := [key for key in keys if getattr(settings, key)]):
         raise UserError(
-            "generate_config.expert_map_path and eplb_token_collects are vllm-ascend's, and this run is on "
-            f"{kind}. Remove them."
+            f"generate_config.{stated[0]} is for vllm-ascend, and this run is on {kind}. Remove it."
         )
+    if settings.expert_map_path:
+        read_expert_map(settings.expert_map_path)
+
+
+def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str, Any]:
+    """The device's own arguments to `LLM`. Files that they name are written to `folder`."""
     if kind == "cpu":
         return {}
-    if kind == "cuda":  # vLLM's own all-reduce must see its peers' GPUs, and Ray hides them
-        return {"enable_sleep_mode": True, "disable_custom_all_reduce": True}
-    ascend: dict[str, Any] = {"weight_nz_mode": 0}  # weights in the NZ format can neither wake nor reload
-    options = {
-        "enable_sleep_mode": True,
-        "additional_config": ascend,
-        "enable_eplb": settings.balances_experts,
+    options: dict[str, Any] = {"enable_sleep_mode": True}
+    if kind == "cuda":
+        return options
+    options["additional_config"] = ascend = {
+        "weight_nz_mode": 0,  # weights in the NZ format can neither wake nor reload
+        "enable_cpu_binding": settings.enable_cpu_binding,
     }
     if settings.expert_map_path:
-        path = Path(settings.expert_map_path).expanduser().absolute()
+        placement, path = read_expert_map(settings.expert_map_path), folder / "expert_map.json"
+        path.write_text(json.dumps(placement.for_vllm_ascend()))
         ascend["eplb_config"] = {"mode": "static", "expert_placement_path": str(path)}
-        options["eplb_config"] = {"num_redundant_experts": _spare_experts(path, settings.ranks_per_engine)}
-    elif settings.eplb_token_collects:
-        path = Path(settings.eplb_token_save_path).expanduser().absolute() / RECORDED_MAP
-        ascend["eplb_config"] = {"mode": "dynamic", "expert_placement_path": str(path)}
+        options["enable_eplb"] = True
+        options["eplb_config"] = {"num_redundant_experts": placement.slots - placement.experts}
     return options
 
 
-def _spare_experts(path: Path, ranks: int) -> int:
-    place = f"generate_config.expert_map_path={path}"
-    fix = f"Run once with generate_config.eplb_token_collects=true, which writes {RECORDED_MAP}."
-    try:
-        placement = json.loads(path.read_bytes())
-        made_for, spare = placement["ep_size"], int(placement["target"]["num_redundant_experts"])
-    except OSError as error:
-        raise UserError(f"{place} cannot be read: {error.strerror}. {fix}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{place} is not an expert placement of vllm-ascend 0.35. {fix}") from error
-    if made_for != ranks:
-        raise UserError(
-            f"{place} places experts on {made_for} ranks, but infer_tensor_parallel_size x "
-            f"infer_expert_parallel_size is {ranks}. {fix}"
-        )
-    return spare
+def prepare_reload(kind: str, llm: Any) -> None:
+    """vLLM's CPU back end packs experts only as it builds their kernel, yet reads reloaded ones as packed."""
+
+    def forget_kernels(model: torch.nn.Module) -> None:
+        for module in model.modules():
+            if hasattr(method := getattr(module, "quant_method", None), "moe_kernel"):
+                method.moe_kernel = None
+
+    if kind == "cpu":
+        llm.apply_model(forget_kernels)
+
+
+def watch_routers(llm: Any, record: Callable[[int, Tensor], None]) -> None:
+    """From now on, `record` gets the number of each expert layer that runs, and its tokens' experts."""
+
+    def attach(model: Any) -> None:
+        for number, layer in enumerate(model.moe_layers):
+            layer.router.set_capture_fn(partial(record, number))
+
+    llm.apply_model(attach)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.config.generation import VllmSettings
 from mindspeed_rl_port.config.schema import Config
-from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, vllm_options
+from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, check_vllm_settings
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.requests import Completion, Request
 
@@ -41,7 +41,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
         settings.backend == "auto" and device != "cpu" and not missing
     )
     if takes_vllm:
-        vllm_options(device, settings)
+        check_vllm_settings(device, settings)
         engines = config.actor.num_ranks // settings.ranks_per_engine
         line = (
             f"Rollout: vLLM, {engines} engine(s) of TP {settings.infer_tensor_parallel_size} "

@@ -1,25 +1,37 @@
 """vLLM inside the actor's processes, on their process group but in a layout of its own."""
 
 import copy
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.schema import Config
-from mindspeed_rl_port.devices.vllm_platform import vllm_environment, vllm_options
+from mindspeed_rl_port.config.shape import shape_of
+from mindspeed_rl_port.devices.vllm_platform import (
+    prepare_reload,
+    vllm_environment,
+    vllm_options,
+    watch_routers,
+)
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.rollout.expert_counts import ExpertCounts
+from mindspeed_rl_port.rollout.interruption import is_interrupted
 from mindspeed_rl_port.rollout.requests import Completion, Request
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 # vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
 LOAD_FORMAT = "streamed"
+STEPS_BETWEEN_VOTES = 16
 
 
 def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: int) -> dict[str, str]:
@@ -29,7 +41,7 @@ def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: 
     }
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
-        **vllm_environment(kind),
+        **vllm_environment(kind, config, shape_of(hf.to_dict())),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_DP_SIZE": "1",  # read only where our argument is 1 too
@@ -49,7 +61,7 @@ class VllmEngine:
         settings = config.generate
         self._sampling, self._max_length = settings.sampling_config, config.max_sample_tokens
         self._peers, _ = dist.new_subgroups(settings.infer_tensor_parallel_size, backend="gloo")
-        self._has_cache = True
+        self._kind, self._has_cache = kind, True
 
         # A folder with no weights, and no generation_config.json to bring sampling defaults of its own.
         self._folder = tempfile.TemporaryDirectory(prefix="msrl-vllm-")
@@ -81,14 +93,19 @@ class VllmEngine:
             enable_prefix_caching=settings.enable_prefix_caching,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
-            **vllm_options(kind, settings),
+            **vllm_options(kind, settings, Path(self._folder.name)),
         )
+        self._counts = None
+        if settings.expert_counts_path:
+            self._counts = ExpertCounts(settings.expert_counts_path, shape_of(hf.to_dict()), kind)
+            watch_routers(self._llm, self._counts.record)
         self.sleep()
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """The KV cache stays asleep, so the training weights may still be on the device."""
         stream = self._adapted(tensors)
         self._llm.wake_up(tags=["weights"])
+        prepare_reload(self._kind, self._llm)
         # Unlike a model's load_weights, this redoes what kernels did to the weights, such as transposing.
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         assert next(stream, None) is None, "vLLM left the weight stream early"
@@ -104,11 +121,14 @@ class VllmEngine:
         shares: list[Sequence[Request]] = [()] * self._peers.size()
         dist.all_gather_object(shares, requests, group=self._peers)
         rows = [(request, seed) for share in shares for request in share for seed in request.seeds]
-        outputs = self._llm.generate(
+        ids = self._llm.enqueue(
             [{"prompt_token_ids": request.prompt.tolist()} for request, _ in rows],
             [self._parameters(request, seed, stop_ids) for request, seed in rows],
             use_tqdm=False,
         )
+        outputs = self._run(ids)
+        if self._counts:
+            self._counts.save()
         counts = [sum(len(request.seeds) for request in share) for share in shares]
         start = sum(counts[: self._peers.rank()])
         return [_completion(output.outputs[0]) for output in outputs[start:][: counts[self._peers.rank()]]]
@@ -125,6 +145,23 @@ class VllmEngine:
         destroy_model_parallel()
         destroy_distributed_environment()  # torch's process group goes with it
         self._folder.cleanup()
+
+    def _run(self, ids: list[str]) -> list[Any]:
+        """The outputs in the order of their requests. An interruption leaves out the unfinished ones."""
+        engine, outputs = self._llm.llm_engine, []
+        for step in itertools.count(1):
+            if step % STEPS_BETWEEN_VOTES == 0 and self._is_a_peer_interrupted():
+                engine.abort_request(ids, internal=True)
+            if not engine.has_unfinished_requests():  # a collective: a rank with none steps for its experts
+                break
+            outputs += [output for output in engine.step() if output.finished]
+        return sorted(outputs, key=lambda output: int(output.request_id))
+
+    def _is_a_peer_interrupted(self) -> bool:
+        """Tensor-parallel peers must abort at the same step."""
+        votes = torch.tensor(int(is_interrupted()))
+        dist.all_reduce(votes, group=self._peers)
+        return bool(votes)
 
     def _wake_cache(self) -> None:
         if not self._has_cache:

@@ -11,6 +11,7 @@ from mindspeed_rl_port.commands.train import train
 from mindspeed_rl_port.devices.select import PLATFORMS
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
 from mindspeed_rl_port.verify.probe import ProbeWorker
+from simulator.vendors.ascend import SCHEMAS
 from tests.device_cases import (
     ASCEND_FUSIONS,
     LAYOUTS,
@@ -22,7 +23,6 @@ from tests.device_cases import (
 )
 from tests.recorded_run import Recording, run_config
 from tests.st.test_offload import OFFLOAD, SWAP
-from simulator.vendors.ascend import SCHEMAS
 from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
 
 SETUPS = [

@@ -6,8 +6,8 @@ import pytest
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
-from tests.device_cases import ASCEND_FUSIONS, LAYOUTS, TRANSFORMER_ENGINE, host_transfers, start_actor
 from tests.adapted_workers import AscendWorker, CpuBesideCudaLibraries, CudaWorker, SharpCudaWorker
+from tests.device_cases import ASCEND_FUSIONS, LAYOUTS, TRANSFORMER_ENGINE, host_transfers, start_actor
 from tests.tiny import GROUPS, TIMEOUT_S, VOCAB, Probe, actor_source, make_config, model_folder
 
 pytestmark = pytest.mark.skipif(

@@ -3,6 +3,7 @@
 import sys
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +33,10 @@ class OnStandIn(Probe):
         (self.llm,) = sys.modules["vllm"].engines
 
     def rollout_weights(self):
-        return {name: tensor.numpy() for name, tensor in self.llm.whole_weights().items()}
+        return {name: tensor.numpy() for name, tensor in self.llm.weights.whole().items()}
 
     def engine_field(self, name):
-        return getattr(self.llm, name)
+        return attrgetter(name)(self.llm)
 
     def break_reset(self):
         self.llm.resets_succeed = False
@@ -80,7 +81,7 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
     folder = model_folder(family, tie_word_embeddings=family == "llama")
     with started(folder, rollout | OFFLOAD, **training) as (actor, config, source):
         actor.group.call_all("sync_sampler")
-        (order, *_) = actor.group.call_all("engine_field", "order")
+        (order, *_) = actor.group.call_all("engine_field", "weights.order")
         layers = [int(name.split(".")[2]) for name in order if ".layers." in name]
         assert layers == sorted(layers)
         read = source.reader()

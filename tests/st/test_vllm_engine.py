@@ -5,19 +5,34 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.recorded_run import read_rows
+from tests.recorded_run import policy_folder, read_rows, record, run_config
 from tests.tiny import assert_matches, model_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 ROOT = Path(__file__).parents[2]
+# The smallest sizes that the build's kernels take.
+SIZES = {"hidden_size": 128, "intermediate_size": 64}
+EXPERTS = {
+    "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
+    "deepseek_v3": {
+        "moe_intermediate_size": 64,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
+}
 
 
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     monkeypatch.setattr("tests.tiny.TIMEOUT_S", 900)  # vLLM inspects a new model class in a fresh interpreter
+    monkeypatch.setattr("tests.recorded_run.TIMEOUT_S", 900)
 
 
 def test_grpo_on_smollm2_samples_from_the_updated_policy(tmp_path):
@@ -36,9 +51,30 @@ def test_grpo_on_smollm2_samples_from_the_updated_policy(tmp_path):
     assert max(row["rollout/logprob_error"] for row in rows) < 1.05
 
 
-def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers():
-    """A dense model, since the CPU build's own reload_weights corrupts experts."""
-    folder = model_folder("llama", hidden_size=128, intermediate_size=64)
+@pytest.mark.parametrize("family", EXPERTS)
+def test_grpo_samples_from_the_updated_experts(family, tmp_path):
+    generate = {"backend": "vllm", "sampling_config": {"max_tokens": 16, "temperature": 0.7}}
+    folder = policy_folder(family=family, **SIZES, **EXPERTS[family])
+    run = record(
+        run_config(
+            tmp_path, "ray_grpo", model=folder, run={"train_iters": 4}, sections={"generate_config": generate}
+        )
+    )
+    first, *_, last = run.steps("actor")
+    moves = [
+        np.linalg.norm(last["before"][name] - weight) / np.linalg.norm(weight)
+        for name, weight in first["before"].items()
+        if ".experts." in name
+    ]
+    errors = [row["rollout/logprob_error"] for row in run.metrics.values()]
+    print(f"errors {errors}, experts moved by {min(moves):.3f} to {max(moves):.3f} of their norm")
+    assert np.median(moves) > 0.01
+    assert len(errors) == 4 and max(errors) < 1.05
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family):
+    folder = model_folder(family, **SIZES, **EXPERTS.get(family, {}))
     sampling = {"temperature": 0.7, "top_k": 5}
     generate = {"backend": "vllm", "infer_tensor_parallel_size": 2, "sampling_config": sampling}
     assert_matches(folder, updates=1, sections={"generate_config": generate}, pp=2)

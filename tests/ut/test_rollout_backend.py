@@ -1,8 +1,8 @@
-import json
 import os
 
 import pytest
 import yaml
+from transformers import Qwen3MoeConfig
 
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.runtime_env import runtime_environment
@@ -47,41 +47,29 @@ def test_vllm_by_name_must_be_installed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("device", "content", "problem"),
+    ("device", "keys", "problem"),
     [
-        ("npu", None, "cannot be read: No such file"),
-        ("npu", "{", "not an expert placement"),
-        ("npu", '{"moe_layer_count": 58, "layer_list": []}', "not an expert placement"),
-        ("npu", '{"ep_size": 8, "target": {"num_redundant_experts": 8}}', "on 8 ranks, but .* is 4"),
-        ("cuda", "{}", "are vllm-ascend's"),
+        ("npu", {"expert_map_path": "no/such/map.json"}, "cannot be read: No such file"),
+        ("cuda", {"expert_map_path": "map.json"}, "expert_map_path is for vllm-ascend"),
+        ("cuda", {"expert_counts_path": "counts"}, "expert_counts_path is for vllm-ascend"),
+        ("cuda", {"enable_cpu_binding": True}, "enable_cpu_binding is for vllm-ascend"),
     ],
 )
-def test_a_bad_expert_map_is_caught_by_the_choice(monkeypatch, tmp_path, device, content, problem):
-    if content:
-        (tmp_path / "map.json").write_text(content)
+def test_the_choice_refuses_what_the_device_cannot_honour(monkeypatch, device, keys, problem):
     with pytest.raises(UserError, match=problem):
-        choose(monkeypatch, "vllm vllm_ascend", device, **WIDE, expert_map_path=str(tmp_path / "map.json"))
+        choose(monkeypatch, "vllm vllm_ascend", device, **WIDE, **keys)
 
 
-def test_a_collected_expert_map_can_be_given_to_the_next_run(tmp_path):
-    path = tmp_path / "expert_map.json"
-    settings = build(**WIDE, eplb_token_collects=True, eplb_token_save_path=str(tmp_path)).generate
-    collecting = vllm_options("npu", settings)
-    assert collecting["enable_eplb"] and collecting["enable_sleep_mode"]
-    assert collecting["additional_config"] == {
-        "weight_nz_mode": 0,
-        "eplb_config": {"mode": "dynamic", "expert_placement_path": str(path)},
-    }
-    path.write_text(json.dumps({"version": 1, "ep_size": 4, "target": {"num_redundant_experts": 4}}))
-    fixed = vllm_options("npu", build(**WIDE, expert_map_path=str(path)).generate)
-    assert fixed["enable_eplb"] and fixed["eplb_config"] == {"num_redundant_experts": 4}
-    assert fixed["additional_config"]["eplb_config"] == {"mode": "static", "expert_placement_path": str(path)}
+@pytest.mark.parametrize(("keys", "binds"), [({}, False), ({"enable_cpu_binding": True}, True)])
+def test_ascend_leaves_the_hosts_cores_alone_unless_asked(tmp_path, keys, binds):
+    options = vllm_options("npu", build(**keys).generate, tmp_path)
+    assert options["additional_config"] == {"weight_nz_mode": 0, "enable_cpu_binding": binds}
 
 
-def test_ascend_can_sleep_whatever_the_allocator_was_told(monkeypatch):
-    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True,page_size:1g")
-    variables = environment_for_vllm(build(**WIDE), None, "npu", rank=7)
-    assert variables["PYTORCH_NPU_ALLOC_CONF"] == "page_size:1g,expandable_segments:False"
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_an_accelerator_reloads_in_place_and_reports_no_usage(device):
+    variables = environment_for_vllm(build(**WIDE), Qwen3MoeConfig(), device, rank=7)
+    assert variables["VLLM_RELOAD_MODE"] == "direct"
     assert (variables["RANK"], variables["VLLM_NO_USAGE_STATS"]) == ("3", "1")
 
 

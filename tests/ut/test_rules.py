@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ DENSE = {"model": "qwen25_7b"}  # 28 layers, 28 heads, 4 KV heads
 MOE = {"model": "qwen3_30b_a3b", "sequence_parallel": True}  # 128 experts
 FULL = {"recompute_granularity": "full"}
 HYBRID = {"context_parallel_algo": "hybrid_cp_algo"}
+SMALL_MAP = str(Path(__file__).parents[1] / "fixtures" / "expert_map.json")  # 2 layers of 4 experts
 INFER_TP, INFER_EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 
 
@@ -94,7 +96,10 @@ REFUSED = [
     ("ranks-fit-rollout", {"actor": {"device": "npu"}, "generate_config": {INFER_TP: 2}}),
     ("rollout-pipeline", vllm(DENSE, 2, infer_pipeline_parallel_size=2)),
     ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json")),
-    ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json", eplb_token_collects=True, **{INFER_EP: 2})),
+    ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json", expert_counts_path="c", **{INFER_EP: 2})),
+    ("expert-balancing", vllm(MOE, 2, expert_counts_path="counts", enforce_eager=False, **{INFER_EP: 2})),
+    ("experts-stay-in-place", vllm(MOE, 2, eplb_token_collects=True, **{INFER_EP: 2})),
+    ("expert-map-fits", vllm(MOE, 2, expert_map_path=SMALL_MAP, **{INFER_EP: 2})),
     ("sizes-divide-by-rollout-tp", vllm(DENSE, 8, **{INFER_TP: 8})),
     ("sizes-divide-by-rollout-tp", vllm(DENSE, 14, **{INFER_TP: 14})),
     ("experts-fill-rollout", vllm(DENSE, 2, **{INFER_EP: 2})),

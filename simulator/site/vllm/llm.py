@@ -1,0 +1,168 @@
+"""`LLM`, as vLLM's external launcher runs it: one in each of the caller's processes."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import vllm_ascend
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from vllm.engine import LLMEngine
+from vllm.sampling import SamplingParams
+from vllm.weights import Weights
+
+engines: list["LLM"] = []
+
+
+class Router:
+    """vLLM's hook on a layer's choice of experts."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        self._capture: Callable[[Tensor], None] | None = None
+        experts.register_forward_pre_hook(self._route)
+
+    def set_capture_fn(self, capture_fn: Callable[[Tensor], None]) -> None:
+        self._capture = capture_fn
+
+    def _route(self, experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if self._capture:
+            ids = arguments[1].int()
+            self._capture(ids.to("npu") if vllm_ascend.is_active() else ids)
+
+
+class LLM:
+    def __init__(self, model: str, **options: Any) -> None:
+        tp, dp = options["tensor_parallel_size"], options["data_parallel_size"]
+        assert options["distributed_executor_backend"] == "external_launcher" and dist.is_initialized()
+        assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+        assert os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+        assert int(os.environ["RANK"]) // tp < dp
+        assert options["logprobs_mode"] == "raw_logprobs"
+        self.options = options
+        self._reloads_directly = os.environ.get("VLLM_RELOAD_MODE") == "direct"  # read only now
+        self._tp, _ = dist.new_subgroups(tp, backend="gloo")
+        self._engine, _ = dist.new_subgroups(tp * dp, backend="gloo")
+
+        fields = json.loads(Path(model, "config.json").read_bytes())
+        assert fields["architectures"]
+        config = AutoConfig.from_pretrained(model)
+        self._model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        ).eval()
+        self._tensors = _checkpoint_tensors(self._model)
+        if fields["model_type"] == "deepseek_v3":
+            _read_deepseek_config(fields, self._model, self._tensors)
+        experts = {
+            number: layer.mlp.experts
+            for number, layer in enumerate(self._model.model.layers)
+            if hasattr(layer.mlp, "experts")
+        }
+        self._model.moe_layers = [SimpleNamespace(router=Router(layer)) for layer in experts.values()]
+
+        placement = {number: list(range(len(layer.down_proj))) for number, layer in experts.items()}
+        self._first_move = math.inf
+        if vllm_ascend.is_active():
+            placement = vllm_ascend.initial_placement(options, placement)
+            vllm_ascend.check_engine(options, config, placement)
+            self._first_move = vllm_ascend.steps_until_first_move(options)
+        else:
+            assert "additional_config" not in options and not options.get("enable_eplb"), "Ascend's options"
+        self.weights = Weights(
+            {name: tensor.shape for name, tensor in self._tensors.items()},
+            getattr(torch, options["dtype"]),
+            placement,
+            self._tp,
+            self._engine if options["enable_expert_parallel"] else None,
+        )
+        self.llm_engine = LLMEngine(self._model, self._tp, self._engine)
+        self.asleep: set[str] = set()
+        self.prefixes: dict[tuple[int, ...], Tensor] = {}
+        self.resets_succeed = True
+        engines.append(self)
+
+    def sleep(self, level: int) -> None:
+        assert level == 2 and not self.asleep and not self.llm_engine.unfinished
+        self._balance()
+        self.asleep = {"weights", "kv_cache"}
+        self.weights.destroy()
+
+    def wake_up(self, tags: list[str]) -> None:
+        assert set(tags) <= self.asleep
+        self.asleep -= set(tags)
+
+    def reset_prefix_cache(self) -> bool:
+        if self.resets_succeed:
+            self.prefixes.clear()
+        return self.resets_succeed
+
+    def apply_model(self, func: Callable[[nn.Module], Any]) -> list[Any]:
+        return [func(self._model)]
+
+    def collective_rpc(self, method: str, kwargs: dict[str, Any]) -> None:
+        assert method == "reload_weights" and "weights" not in self.asleep
+        if self._reloads_directly:
+            self.weights.reload_directly(kwargs["weights_iterator"])
+            return
+        # Ascend counts a buffer that nothing loads, wherever a rank has several of the spread experts.
+        stalls = vllm_ascend.is_active() and any(
+            1 < len(self.weights.own_slots(layer)) < len(row) for layer, row in self.weights.initial.items()
+        )
+        self.weights.reload_layerwise(kwargs["weights_iterator"], layers_complete=not stalls)
+
+    @torch.no_grad()
+    def enqueue(
+        self, prompts: list[dict[str, list[int]]], parameters: list[SamplingParams], use_tqdm: bool
+    ) -> list[str]:
+        assert not self.asleep and not use_tqdm
+        requests = [(tuple(p["prompt_token_ids"]), r) for p, r in zip(prompts, parameters, strict=True)]
+        assert all(
+            len(ids) + request.max_tokens <= self.options["max_model_len"] for ids, request in requests
+        )
+        for name, tensor in self.weights.whole().items():
+            self._tensors[name].copy_(tensor)
+        return self.llm_engine.add(requests, self.prefixes if self.options["enable_prefix_caching"] else {})
+
+    def _balance(self) -> None:
+        """The real engine does this between steps. No result differs until the next reload."""
+        if self.llm_engine.steps >= self._first_move:
+            self._first_move = math.inf
+            self.weights.move_experts(
+                {layer: row[1:] + row[:1] for layer, row in self.weights.routing.items()}
+            )
+
+
+def _checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Views of the model's tensors under the names of a checkpoint, which holds each expert apart."""
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        prefix, _, kind = name.rpartition(".experts.")
+        if not prefix:
+            tensors[name] = tensor
+            continue
+        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for number, expert in enumerate(tensor):
+            names = (f"{prefix}.experts.{number}.{part}.weight" for part in parts)
+            tensors.update(zip(names, expert.chunk(len(parts)), strict=True))
+    return {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+
+
+def _read_deepseek_config(fields: dict[str, Any], model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """transformers assumes V3's routing. vLLM assumes V2's: no selection bias, and softmax scores."""
+    if fields.get("topk_method") != "noaux_tc":
+        for name in [name for name in tensors if name.endswith("e_score_correction_bias")]:
+            del tensors[name]
+
+    def by_softmax(gate: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        raise AssertionError("without scoring_func=sigmoid, vLLM would route by softmax")
+
+    if fields.get("scoring_func") != "sigmoid":
+        for name, module in model.named_modules():
+            if name.endswith(".mlp.gate"):
+                module.register_forward_pre_hook(by_softmax)

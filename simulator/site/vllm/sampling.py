@@ -1,0 +1,79 @@
+"""Sampling whose noise comes from each request's own seed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+@dataclass
+class SamplingParams:
+    seed: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    max_tokens: int = 16
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    detokenize: bool = True
+
+    def __post_init__(self) -> None:
+        assert -(2**63) <= self.seed < 2**63 and self.max_tokens > 0 and not self.detokenize
+        assert self.top_k >= 0 and 0 < self.top_p <= 1 and 0 <= self.min_p <= 1
+
+
+def decode(
+    model: PreTrainedModel,
+    prompt: tuple[int, ...],
+    requests: dict[str, SamplingParams],
+    prefixes: dict[tuple[int, ...], Tensor],
+) -> Iterator[list[SimpleNamespace]]:
+    """The samples of one prompt, which share its KV cache. Each step yields those that it finished."""
+    samples = {name: SimpleNamespace(token_ids=[], logprobs=[]) for name in requests}
+    generators = {name: torch.Generator().manual_seed(request.seed) for name, request in requests.items()}
+    prefill = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+    logits = prefixes.setdefault(prompt, prefill.logits[:, -1]).expand(len(requests), -1)
+    cache = prefill.past_key_values
+    cache.batch_repeat_interleave(len(requests))
+    running = list(requests)
+    while True:
+        kept, finished = [], []
+        for row, (name, log_probs) in enumerate(zip(running, logits.log_softmax(1), strict=True)):
+            request, sample = requests[name], samples[name]
+            token = _draw(log_probs, request, generators[name])
+            sample.token_ids.append(token)
+            if request.logprobs is not None:
+                sample.logprobs.append({token: SimpleNamespace(logprob=float(log_probs[token]))})
+            stops = [*request.stop_token_ids, *([] if request.ignore_eos else [model.config.eos_token_id])]
+            if token in stops or len(sample.token_ids) == request.max_tokens:
+                finished.append(SimpleNamespace(request_id=name, finished=True, outputs=[sample]))
+            else:
+                kept.append(row)
+        yield finished
+        if not kept:
+            return
+        if finished:
+            cache.batch_select_indices(torch.tensor(kept))
+            running = [running[row] for row in kept]
+        last = torch.tensor([samples[name].token_ids[-1:] for name in running])
+        logits = model(last, past_key_values=cache, use_cache=True).logits[:, -1]
+
+
+def _draw(log_probs: Tensor, request: SamplingParams, generator: torch.Generator) -> int:
+    if not request.temperature:
+        return int(log_probs.argmax())
+    probs = (log_probs.double() / request.temperature).softmax(0)
+    if request.min_p:
+        probs[probs < request.min_p * probs.max()] = 0
+    if 0 < request.top_k < len(probs):
+        probs[probs < probs.topk(request.top_k).values[-1]] = 0
+    if request.top_p < 1:
+        falling, order = probs.sort(descending=True)
+        probs[order[falling.cumsum(0) - falling >= request.top_p * falling.sum()]] = 0
+    # A race of exponential clocks, as in vLLM. Rounding in the weights almost never changes its winner.
+    return int((probs / torch.empty_like(probs).exponential_(generator=generator)).argmax())
