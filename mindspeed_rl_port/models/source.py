@@ -1,27 +1,27 @@
 """Where a role's first weights come from. Everything here is checked before a worker starts."""
 
 import json
-import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.architecture import compare_with_block, has_block, hf_config_from_block
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.data import hub
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.files import WeightFiles
 from mindspeed_rl_port.models.per_rank import PerRankFiles, is_per_rank, iteration_folder
-from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles
+from mindspeed_rl_port.models.sharded import METADATA, ShardedFiles, open_checked
 from mindspeed_rl_port.models.shards import Reader
-from mindspeed_rl_port.tracking.checkpoints import STATE, find_checkpoint, list_checkpoints
+from mindspeed_rl_port.tracking.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
 from mindspeed_rl_port.tracking.run_folder import exported_iteration
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
@@ -37,14 +37,27 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
     path = Path(location).expanduser().absolute()
     if path.is_dir():
         return path if (path / "config.json").exists() or is_per_rank(path) else _newest_weights(path)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location):
+    with _from_hub(location):
+        return hub.download(location, "model", patterns)
+
+
+def pin_model(location: str, note: Callable[[str], None] = lambda text: None) -> str:
+    """A hub id with its commit, which means the same files to every process. A folder stays as it is."""
+    if Path(location).expanduser().is_dir():
+        return location
+    with _from_hub(location):
+        return hub.pin(location, "model", note)
+
+
+@contextmanager
+def _from_hub(location: str) -> Iterator[None]:
+    if not hub.REPOSITORY.fullmatch(location):
         raise NotAtHandError(f"{location} is not a folder. Give a Hugging Face folder or a hub id.")
     try:
-        return Path(snapshot_download(location, allow_patterns=list(patterns)))
-    except Exception as error:  # the hub client raises its own, its transport's and the system's errors
-        cause = str(error).strip().partition("\n")[0]
+        yield
+    except hub.HubError as error:
         raise NotAtHandError(
-            f"{location} is not a folder, and not a model that the hub gives us ({cause})."
+            f"{location} is not a folder, and not a model that the hub gives us ({error})."
         ) from error
 
 
@@ -77,7 +90,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Source:
-    location: str
+    location: str  # a hub id has its commit, so a node with a cache of its own fetches the same weights
     config: PreTrainedConfig
     shapes: Mapping[str, tuple[int, ...]]
     drawn: Mapping[str, float]  # tensors that no file holds, with the deviation to draw them at
@@ -130,12 +143,14 @@ def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
 
 
 def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Source:
-    folder = locate(role.load, WEIGHT_FILES + SMALL_FILES)
+    location = pin_model(role.load)
+    folder = locate(location, WEIGHT_FILES + SMALL_FILES)
     place = f"{ROLE_SECTIONS[name]}.load ({folder})"
     config = read_architecture(fields, place)
     shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
     checkpoint = folder if (folder / METADATA).exists() else None
-    stored = (ShardedFiles(folder) if checkpoint else WeightFiles(folder)).shapes
+    with refusing_damage():
+        stored = (open_checked(folder) if checkpoint else WeightFiles(folder)).shapes
     drawn, notices = {}, []
     per_rank = None
     if not stored and is_per_rank(folder):
@@ -174,7 +189,7 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Sourc
     notices += _notices_on_runs(role, folder)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
     return Source(
-        role.load,
+        location,
         config,
         shapes,
         drawn,

@@ -46,7 +46,7 @@ def open_sources(
                 "Set tokenizer_name_or_path to the model's own tokenizer, and give all roles one vocabulary."
             )
         folder = locate(source.location, SMALL_FILES)
-        if source.location != config.actor.load and (folder / "tokenizer_config.json").exists():
+        if source.location != sources["actor"].location and (folder / "tokenizer_config.json").exists():
             theirs = _open_tokenizer(source.location, config).get_vocab()
             if any(theirs.get(token) != number for token, number in vocabulary.items()):
                 raise UserError(

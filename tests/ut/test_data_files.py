@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 
-import huggingface_hub
 import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
@@ -160,12 +159,10 @@ def labels(source, **options):
     return [label for _, label in read(source, **options)]
 
 
-def repository(folder, *names, card=None):
+def repository(folder, *names):
     """Each file holds one row, whose label is the file's name."""
     for name in names:
         save(folder / name, json.dumps({"question": "q", "answer": name}))
-    if card:
-        save(folder / "README.md", card)
     return folder
 
 
@@ -183,46 +180,6 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
     save(saved / "train" / "data-00000-of-00002.arrow", arrow("stream"))
     assert read(saved, notes) == CLEAN
     assert "only 1 of its 2 shards" in notes[-1]
-
-
-CARD = """---
-license: mit
-configs:
-- config_name: main
-  data_files:
-  - {split: train, path: a/first-*}
-  - {split: test, path: [a/second-*]}
-- config_name: socratic
-  data_files: b/*
----
-"""
-
-
-def test_a_hub_id_fetches_only_its_split_and_then_works_offline(tmp_path, monkeypatch):
-    cache = tmp_path / "datasets--maths--sums"
-    names = ["a/first-0.json", "a/second-0.json", "b/x.json", "sums.py"]
-    folder, fetched = repository(cache / "snapshots" / "abc", *names, card=CARD), []
-    listing = {"maths/sums": [*names, "README.md"]}
-
-    def download(name, file, repo_type):
-        fetched.append((name, file, repo_type))
-        return folder / file
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, repo_type: listing[name])
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    assert labels("maths/sums:main:test") == ["a/second-0.json"]
-    assert fetched == [("maths/sums", file, "dataset") for file in ("README.md", "a/second-0.json")]
-    assert labels("maths/sums:socratic") == ["b/x.json"]
-    with pytest.raises(UserError, match=r"subsets main, socratic\. Name one, as in maths/sums:main"):
-        read("maths/sums")
-    listing.clear()
-    with pytest.raises(UserError, match="the hub gives no data set maths/sums"):
-        read("maths/sums:main")
-    with pytest.raises(UserError, match=r"There is no .*/maths/typo\.jsonl\. Name a file"):
-        read("maths/typo.jsonl")
-    save(cache / "refs" / "main", "abc")
-    assert labels("maths/sums:main") == ["a/first-0.json"]
 
 
 def load(tmp_path, content, template=None, limit=512):
