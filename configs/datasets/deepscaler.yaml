@@ -5,3 +5,4 @@ tokenizer_name_or_path: Qwen/Qwen2.5-7B
 handler_name: R1AlpacaStyleInstructionHandler
 prompt_type: qwen_r1
 map_keys: {prompt: problem, response: answer}
+dataset_additional_keys: [labels]

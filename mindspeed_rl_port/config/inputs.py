@@ -12,6 +12,7 @@ class RowSettings(Section):
 
     map_keys: ColumnMap = Field(default_factory=dict)
     dataset_additional_keys: Names = ()
+    keep_duplicates: bool = False
     prompt_type_path: str | None = None
     prompt_type: str | None = None  # unset: the tokenizer's chat template
     enable_thinking: bool | None = None  # unset: as the template has it

@@ -1,12 +1,15 @@
 """From a data path to examples of any length. Training and preprocessing both start here."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from mindspeed_rl_port.config.inputs import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat
-from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, folded
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, folded, require_text
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
+from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.sources import Row, Source
 from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
@@ -17,21 +20,40 @@ if TYPE_CHECKING:
 
 Built = TypeVar("Built")
 MOST_DEPTH = 64  # of a row that verifiers get
+Layout = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What decides the examples besides the files and the settings. A run keeps it from its first start."""
+
+    now: datetime = field(default_factory=datetime.now)
+    every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
 
 
 class Builder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: RowSettings, pairs: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        settings: RowSettings,
+        layout: Layout,
+        reading: Reading | None = None,
+    ) -> None:
+        reading = reading or Reading()
         if unknown := sorted(
             key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS
         ):
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
         self.notices: list[str] = []
         self.fields = FieldFormat(tokenizer)
-        self._settings, self._pairs = settings, pairs
-        self._own, self._rendered = prompt_format(tokenizer, settings), ChatFormat(tokenizer, False)
+        self._settings, self._layout, self._reading = settings, layout, reading
+        self._own, self._rendered = (
+            prompt_format(tokenizer, settings, reading.now),
+            ChatFormat(tokenizer, False),
+        )
 
-    def open(self, name: str, held_out: bool = False) -> tuple[Source, int]:
-        """The source and its number of rows. A broken file shows here, before the slow work of tokenising."""
+    def open(self, name: str, held_out: bool = False) -> Selection:
+        """The rows to use. A broken file shows here, before the slow work of tokenising."""
         settings = self._settings
         # As an additional key, `labels` stands for the answer, whatever its column is called.
         named = [
@@ -41,25 +63,25 @@ class Builder:
         usual = [column for columns in (*USUAL_COLUMNS.values(), LABEL_COLUMNS) for column in columns]
         source = Source(name, set(map(folded, usual + [c for _, c in named + mapped])), self._note, held_out)
         if source.fields:
-            wanted = {*(PAIR_FIELDS if self._pairs else SEQUENCE_FIELDS), *settings.dataset_additional_keys}
+            own = PAIR_FIELDS if self._layout == "pair" else SEQUENCE_FIELDS
+            wanted = {*own, *settings.dataset_additional_keys}
             source.fields = {
                 key: file for key, file in source.fields.items() if key in wanted
             } or source.fields
-        count, present = 0, set[str]()
-        for row in source:
-            count += 1
-            present.update(row.values if len(present) < 10_000 else ())
-        if not count:
-            raise UserError(f"{name} has no rows. Name a file with data in it.")
+        check = None if self._reading.every_row else self._check_filled
+        selection = Selection(source, check, settings.keep_duplicates)
+        present = selection.columns
         for setting, column in [] if source.is_generated else named if source.fields else named + mapped:
             if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, present)):
                 raise UserError(
                     f"{name} has no column '{column}', which {setting} names. "
                     f"It has {', '.join(sorted(present))}."
                 )
-        return source, count
+        selection.report(self._note)
+        return selection
 
-    def prompt(self, row: Row, needs_label: bool) -> Prompt:
+    def prompt(self, row: Row) -> Prompt:
+        needs_label = self._layout == "labelled prompt"
         if row.origin == "tokenised":
             return self.fields.prompt(row.values, needs_label)
         columns, chat = self.read(row)
@@ -84,6 +106,25 @@ class Builder:
         if row.origin == "generated":
             return Columns(row.values, {}), self._rendered
         return Columns(row.values, self._settings.map_keys), self._own
+
+    def _check_filled(self, row: Row) -> None:
+        """Raises EmptyError, at a small part of the cost of building the row."""
+        if row.origin == "tokenised":
+            return self.fields.check_filled(row.values, self._layout == "labelled prompt")
+        columns, _ = self.read(row)
+        if self._layout == "pair":
+            messages, chosen, rejected = columns.pair()
+            require_text([chosen], "the chosen reply")
+            require_text([rejected], "the rejected reply")
+        elif self._layout == "demonstration":
+            conversation = columns.demonstration()
+            require_text([m for m in conversation if m["role"] == "assistant"], "the reply")
+            messages = [m for m in conversation if m["role"] != "assistant"]
+        else:
+            messages = columns.prompt()
+            columns.label(self._layout == "labelled prompt")
+        if asked := [m for m in messages if m["role"] != "system"] or messages:
+            require_text(asked, "the prompt")
 
     def _note(self, text: str) -> None:
         if text not in self.notices:  # a source is read more than once

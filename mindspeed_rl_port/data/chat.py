@@ -1,5 +1,6 @@
 """Turns conversations into token ids, through the tokenizer's chat template or as plain text."""
 
+from datetime import datetime
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +20,17 @@ class ChatFormat:
     """How conversations are written. Without `templated`, contents are joined, with EOS after each reply."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", templated: bool, thinking: bool | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        templated: bool,
+        thinking: bool | None = None,
+        now: datetime | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._templated = templated
         self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
+        # Some templates print today's date. Every row gets the same one, whenever it is written.
+        self._options["strftime_now"] = (now or datetime.now()).strftime
         self._added_ids = set(tokenizer.added_tokens_decoder)
 
     def prompt(self, messages: list[Message]) -> tuple[str, Ids]:

@@ -37,6 +37,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant"}
 
 
+class EmptyError(UserError):
+    """The row lacks its prompt, its label or a reply."""
+
+
 @lru_cache(maxsize=256)
 def folded(name: str) -> str:
     """Case and spacing do not tell columns apart."""
@@ -75,7 +79,7 @@ class Columns:
         if query is not None and folded(query) != folded(column):
             parts.append(_text(self._get(query), query))
         if not "".join(parts).strip():
-            raise UserError(f"the column '{column}' is empty. Fill it in or remove the row.")
+            raise EmptyError(f"the column '{column}' is empty. Fill it in or remove the row.")
         return self._with_context([{"role": "user", "content": "\n".join(filter(None, parts))}])
 
     def label(self, required: bool) -> str:
@@ -84,11 +88,8 @@ class Columns:
         if column is None:
             return ""
         value = self._get(column)
-        if (
-            isinstance(value, dict)
-            and folded(column) == "reward_model"
-            and _is_set(value.get("ground_truth"))
-        ):
+        is_wrapped = isinstance(value, dict) and folded(column) == "reward_model" and "ground_truth" in value
+        if is_wrapped and (required or _is_set(value["ground_truth"])):
             value = value["ground_truth"]
         if isinstance(value, str) and isinstance(self.values, Cells):
             value = _spreadsheet_label(value, self.values.may_have_decimal_comma)
@@ -96,9 +97,9 @@ class Columns:
             value = value[0]
         if isinstance(value, list | dict) and not required:
             return json.dumps(value, ensure_ascii=False, default=str)
-        label = _text(value, column)
+        label = "" if required and (value in ([], {}) or not _is_set(value)) else _text(value, column)
         if required and not label.strip():
-            raise UserError(f"the label '{column}' is empty. Fill it in or remove the row.")
+            raise EmptyError(f"the label '{column}' is empty. Fill it in or remove the row.")
         return label
 
     def demonstration(self) -> list[Message]:
@@ -180,11 +181,16 @@ class Columns:
         if column is None:
             tried = ", ".join(self._candidates(key, usual)) or "none, as map_keys turns it off"
             present = ", ".join(repr(name) for name, value in self.values.items() if _is_set(value))
-            raise UserError(
+            raise EmptyError(
                 f"found no {'label' if usual else key} (columns tried: {tried}). "
                 f"The row has values in {present}. Fill it in, or name its column with map_keys.{key}."
             )
         return column
+
+
+def require_text(messages: list[Message], what: str) -> None:
+    if not any(m["content"].strip() or m.get("tool_calls") or m.get("reasoning_content") for m in messages):
+        raise EmptyError(f"{what} is empty. Fill it in or remove the row.")
 
 
 def _is_set(value: Any) -> bool:
@@ -239,7 +245,7 @@ def _history(turns: Any, column: str) -> list[Message]:
 
 def _messages(values: list[Any], column: str) -> list[Message]:
     if not values:
-        raise UserError(f"the column '{column}' holds no message. Fill it in or remove the row.")
+        raise EmptyError(f"the column '{column}' holds no message. Fill it in or remove the row.")
     return [_message(value, f"message {number} of '{column}'") for number, value in enumerate(values, 1)]
 
 
@@ -256,7 +262,10 @@ def _message(value: Any, place: str) -> Message:
     ):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str | int | float):
-        raise UserError(f"{place} needs text as its content, but has {content!r:.60}.")
+        is_null = content is None and "content" in value
+        raise (EmptyError if is_null else UserError)(
+            f"{place} needs text as its content, but has {content!r:.60}."
+        )
     return {**message, "content": _text(content, place)}
 
 
@@ -264,7 +273,8 @@ def _in_standard_form(message: dict[str, Any]) -> Message:
     """Also takes ShareGPT's {"from": "human", "value": ...}, and capital letters."""
     keys = {"from": "role", "value": "content"}
     message = {
-        keys.get(name := folded(str(key)), name): item for key, item in message.items() if item is not None
+        keys.get(name := folded(str(key)), name): item
+        for key, item in sorted(message.items(), key=lambda entry: entry[1] is not None)  # a null never wins
     }
     role = str(message.get("role")).strip().lower()
     return {**message, "role": _OTHER_ROLE_NAMES.get(role, role)}

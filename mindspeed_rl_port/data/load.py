@@ -1,17 +1,18 @@
 """Loads a run's training and validation examples, and fits them to its length limits."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
 from mindspeed_rl_port.config.schema import VERIFIER_NAMES, Config
-from mindspeed_rl_port.data.builder import Builder, build_each
+from mindspeed_rl_port.data.builder import Builder, Layout, Reading, build_each
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
 from mindspeed_rl_port.data.sources import Row
 from mindspeed_rl_port.data.store import Stored
@@ -34,22 +35,24 @@ class Splits(Generic[Example]):
 
 @dataclass(frozen=True)
 class _Kind(Generic[Example]):
+    layout: Layout
     build: Callable[[Builder, Row], Example]
     fit: Callable[[Example], Example | None]  # gives the example itself, a cut copy, or None to drop it
     why_dropped: str
     why_cut: str
 
 
-def load_examples(config: Config, tokenizer: "Tokenizer") -> Splits[Any]:
+def load_examples(config: Config, tokenizer: "Tokenizer", reading: Reading | None = None) -> Splits[Any]:
     """The examples of the type that `config.algorithm` trains on."""
+    kind: _Kind[Any]
     if config.on_policy:
-        return load_prompts(config, tokenizer)
-    return (
-        load_pairs(config, tokenizer) if config.algorithm == "dpo" else load_demonstrations(config, tokenizer)
-    )
+        kind = _prompts(config, tokenizer)
+    else:
+        kind = _pairs(config) if config.algorithm == "dpo" else _demonstrations(config)
+    return _load(config, tokenizer, kind, reading or Reading())
 
 
-def load_prompts(config: Config, tokenizer: "Tokenizer") -> Splits[Prompt]:
+def _prompts(config: Config, tokenizer: "Tokenizer") -> _Kind[Prompt]:
     limit, kept = config.rl.max_prompt_length, config.max_prompt_tokens
     needs_label = config.rl.rule_reward and not _COMPARE_WITH_LABEL.isdisjoint(config.rl.verifier_function)
 
@@ -63,11 +66,10 @@ def load_prompts(config: Config, tokenizer: "Tokenizer") -> Splits[Prompt]:
 
     why_dropped = f"the prompt has {limit} tokens or more (rl_config.max_prompt_length)"
     why_cut = f"the prompt keeps only its first {kept} tokens (seq_length)"
-    build = partial(Builder.prompt, needs_label=needs_label)
-    return _load(config, tokenizer, _Kind(build, fit, why_dropped, why_cut))
+    return _Kind("labelled prompt" if needs_label else "prompt", Builder.prompt, fit, why_dropped, why_cut)
 
 
-def load_demonstrations(config: Config, tokenizer: "Tokenizer") -> Splits[Demonstration]:
+def _demonstrations(config: Config) -> _Kind[Demonstration]:
     limit = config.max_sample_tokens
 
     def fit(example: Demonstration) -> Demonstration | None:
@@ -79,10 +81,10 @@ def load_demonstrations(config: Config, tokenizer: "Tokenizer") -> Splits[Demons
         end = np.flatnonzero(example.scored[:room])[-1] + 1
         return Demonstration(example.prompt, example.response[:end], example.scored[:end])
 
-    return _load(config, tokenizer, _Kind(Builder.demonstration, fit, *_offline_reasons(limit)))
+    return _Kind("demonstration", Builder.demonstration, fit, *_offline_reasons(limit))
 
 
-def load_pairs(config: Config, tokenizer: "Tokenizer") -> Splits[Pair]:
+def _pairs(config: Config) -> _Kind[Pair]:
     limit = config.max_sample_tokens
 
     def fit(pair: Pair) -> Pair | None:
@@ -93,7 +95,7 @@ def load_pairs(config: Config, tokenizer: "Tokenizer") -> Splits[Pair]:
             return pair
         return Pair(pair.prompt, pair.chosen[:room], pair.rejected[:room])
 
-    return _load(config, tokenizer, _Kind(Builder.pair, fit, *_offline_reasons(limit)))
+    return _Kind("pair", Builder.pair, fit, *_offline_reasons(limit))
 
 
 def _offline_reasons(limit: int) -> tuple[str, str]:
@@ -103,13 +105,21 @@ def _offline_reasons(limit: int) -> tuple[str, str]:
     )
 
 
-def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example]) -> Splits[Example]:
+def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example], reading: Reading) -> Splits[Example]:
     run = config.actor
-    builder = Builder(tokenizer, run, pairs=config.algorithm == "dpo")
+    builder = Builder(tokenizer, run, kind.layout, reading)
+    # Rows that differ only in a column such as an id are no copies, but must not be on both sides either.
+    keeps_apart = run.split and run.split[1] and not run.valid_data_path and not reading.every_row
+    trained: set[bytes] = set()
 
     def fitted(rows: Iterable[Row], source: str, use: str, most: int | None) -> Iterator[Example]:
         tally: Counter[str] = Counter()
         for whole in build_each(rows, partial(kind.build, builder)):
+            if keeps_apart and use == "training":
+                trained.add(_content(whole))
+            elif keeps_apart and _content(whole) in trained:
+                tally["trained"] += 1
+                continue
             example = kind.fit(whole)
             tally["dropped" if example is None else "whole" if example is whole else "cut"] += 1
             if example is not None:
@@ -118,11 +128,13 @@ def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example]) -> Split
                 break
         if tally["dropped"] == tally.total() > 0:
             raise UserError(f"{source}: no {use} row is left: in each, {kind.why_dropped}. Raise that limit.")
-        for action, why in (("dropped", kind.why_dropped), ("cut", kind.why_cut)):
-            if tally[action]:
-                builder.notices.append(
-                    f"{source}: {action} {tally[action]} of {tally.total()} {use} rows: {why}."
-                )
+        for action, count, why in (
+            ("dropped", tally["dropped"], kind.why_dropped),
+            ("dropped", tally["trained"], "a training row has the same text"),
+            ("cut", tally["cut"], kind.why_cut),
+        ):
+            if count:
+                builder.notices.append(f"{source}: {action} {count} of {tally.total()} {use} rows: {why}.")
 
     train, valid = _divide(config, builder)
     most_valid = None if run.eval_iters is None else run.eval_iters * run.global_batch_size
@@ -133,10 +145,19 @@ def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example]) -> Split
     )
 
 
+def _content(example: Prompt | Demonstration | Pair) -> bytes:
+    """What the model is given and judged by. With no label, a verifier may judge by any column."""
+    parts: list[object] = [ids.tobytes() for ids in vars(example).values() if isinstance(ids, np.ndarray)]
+    if isinstance(example, Prompt):
+        parts.append(example.label or sorted(example.row.items()))
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
 def _divide(config: Config, builder: Builder) -> tuple[Iterable[Row], Iterable[Row]]:
-    """The training and validation rows. `split` cuts in file order, before any row is dropped."""
+    """The training and validation rows. `split` cuts in file order, before the length limits apply."""
     run, notices = config.actor, builder.notices
-    source, size = builder.open(run.data_path)
+    selection = builder.open(run.data_path)
+    size = selection.size
     weights = list(accumulate(map(Fraction, run.split or (1,))))
     first, second = (round(size * weight / weights[-1]) for weight in [*weights, weights[-1]][:2])
     if not first:
@@ -147,11 +168,12 @@ def _divide(config: Config, builder: Builder) -> tuple[Iterable[Row], Iterable[R
         second = first
     if second < size:
         notices.append(f"{run.data_path}: split leaves {size - second} of {size} rows unused.")
-    valid: Iterable[Row] = islice(source, first, second) if second > first else ()
+    valid = selection.rows(first, second)
     if run.valid_data_path and run.eval_iters != 0:
-        valid, _ = builder.open(run.valid_data_path, held_out=True)
-        if valid.is_generated and not source.is_generated:
+        held_out = builder.open(run.valid_data_path, held_out=True)
+        valid = held_out.rows()
+        if held_out.source.is_generated and not selection.source.is_generated:
             notices.append(
                 f"Evaluation uses {run.valid_data_path}. Set valid_data_path to use your own data."
             )
-    return islice(source, first), valid
+    return selection.rows(0, first), valid

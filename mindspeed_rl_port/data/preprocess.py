@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mindspeed_rl_port.config.preprocess import Job
-from mindspeed_rl_port.data.builder import Builder, build_each
+from mindspeed_rl_port.data.builder import Builder, Layout, build_each
 from mindspeed_rl_port.data.indexed import Fields, write_rows
 from mindspeed_rl_port.data.sources import Row
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, demonstration_fields, pair_fields
@@ -24,11 +24,14 @@ def preprocess(job: Job, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     if extra and not is_prompts:
         raise UserError(f"{job.handler_name} keeps no other columns. Remove dataset_additional_keys.")
     names = PAIR_FIELDS if is_pairs else (*SEQUENCE_FIELDS, *dict.fromkeys(extra))
-    builder = Builder(tokenizer, job, is_pairs)
-    source, size = builder.open(job.input)
-    if source.fields:
+    layout: Layout = "pair" if is_pairs else "demonstration"
+    if is_prompts:
+        layout = "labelled prompt" if "labels" in job.dataset_additional_keys else "prompt"
+    builder = Builder(tokenizer, job, layout)
+    selection = builder.open(job.input)
+    if selection.source.fields:
         raise UserError(f"{job.input} is preprocessed already. Set input to the raw data.")
-    written = 0
+    size = written = 0
 
     def fields(row: Row) -> Fields:
         if not is_prompts:
@@ -37,15 +40,16 @@ def preprocess(job: Job, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
                 if is_pairs
                 else demonstration_fields(builder.demonstration(row))
             )
-        prompt = builder.prompt(row, needs_label="labels" in job.dataset_additional_keys)
+        prompt = builder.prompt(row)
         columns, _ = builder.read(row)
         return builder.fields.prompt_fields(
             prompt, {"labels": prompt.label} | {k: columns.text(k) for k in extra}
         )
 
     def short_rows() -> Iterator[Fields]:
-        nonlocal written
-        for row in build_each(source, fields):
+        nonlocal size, written
+        for row in build_each(selection.rows(), fields):
+            size += 1
             if job.seq_length is None or max(map(len, row.values())) < job.seq_length:
                 written += 1
                 yield row

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -87,11 +88,13 @@ BUILT_IN = {
 }
 
 
-def prompt_format(tokenizer: "PreTrainedTokenizerBase", settings: RowSettings) -> ChatFormat:
+def prompt_format(
+    tokenizer: "PreTrainedTokenizerBase", settings: RowSettings, now: datetime | None = None
+) -> ChatFormat:
     """A template with `replace_eos` changes the tokenizer's EOS, so that sampling and export follow it."""
     name, thinking = settings.prompt_type, settings.enable_thinking
     if name is None:
-        return ChatFormat(tokenizer, True, thinking)
+        return ChatFormat(tokenizer, True, thinking, now)
     template = None if name == "empty" else _find(name, settings.prompt_type_path)
     if thinking and not (template and template.template_class == "ReasoningTemplate"):
         raise UserError(f"prompt_type={name} has no thinking mode. Use qwen3, or remove enable_thinking.")

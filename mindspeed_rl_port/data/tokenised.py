@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mindspeed_rl_port.data.columns import EmptyError
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Prompt
 from mindspeed_rl_port.data.indexed import Fields
 from mindspeed_rl_port.errors import UserError
@@ -16,12 +17,19 @@ if TYPE_CHECKING:
 IGNORED = -100  # the label of a token that carries no loss
 PAIR_FIELDS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
 SEQUENCE_FIELDS = ("input_ids", "attention_mask", "labels")
+_NO_LABEL = "found no label. Preprocess with `dataset_additional_keys: [labels]`."
 
 
 class FieldFormat:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
+
+    def check_filled(self, row: Fields, needs_label: bool) -> None:
+        if any(name.endswith("input_ids") and not len(ids) for name, ids in row.items()):
+            raise EmptyError("the row has no tokens. Remove it, and preprocess again.")
+        if needs_label and ("labels" not in row or not self._text(self._ids(row, "labels")).strip()):
+            raise EmptyError(_NO_LABEL)
 
     def prompt(self, row: Fields, needs_label: bool) -> Prompt:
         """Every field but the prompt's own is tokenised text."""
@@ -33,7 +41,7 @@ class FieldFormat:
         names = [name for name in row if name not in ("input_ids", "attention_mask")]
         texts = {name: self._text(self._ids(row, name)) for name in names}
         if needs_label and not texts.get("labels", "").strip():
-            raise UserError("found no label. Preprocess with `dataset_additional_keys: [labels]`.")
+            raise UserError(_NO_LABEL)
         return Prompt(ids, self._text(ids), texts.get("labels", ""), texts)
 
     def demonstration(self, row: Fields, side: str = "") -> Demonstration:

@@ -105,7 +105,7 @@ def test_a_folder_of_parquet_and_json_is_read_in_order_of_name(load, tmp_path):
         ("a.jsonl", LINES + '\n{"question": "x"', r"a\.jsonl, line 4, column 17: broken JSON"),
         ("a.json", '\n[\n{"question": }]', r"a\.json, line 3, column 14"),
         ("a.jsonl", LINES + '{"question": "caf\xe9"}', "line 3: the text is not UTF-8"),
-        ("a.jsonl", LINES + '{"question": "x"}', "line 3: found no label"),
+        ("a.jsonl", '{"question": "x"}', "line 1: found no label"),
         ("a.jsonl", '{"question": "x", "answer": NaN}', "line 1: found no label"),
         ("a.jsonl", '{"question": "x", "answer": " "}', "label 'answer' is empty"),
         ("a.jsonl", '{"question": "x", "answer": [1, 2]}', "must hold text or a number"),
