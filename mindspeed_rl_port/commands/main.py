@@ -5,7 +5,10 @@ import importlib
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from typing import TextIO, cast
 
 from mindspeed_rl_port.commands import check, plan
 from mindspeed_rl_port.commands.needs import require_device
@@ -14,7 +17,8 @@ from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules import notices, validate
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
-from mindspeed_rl_port.tracking.display import Expendable
+from mindspeed_rl_port.tracking.display import Expendable, PlainStream, printable
+from mindspeed_rl_port.tracking.full_disk import is_disk_full, write_failure
 from mindspeed_rl_port.trainers.stopping import how_to_resume
 
 COMMANDS = {
@@ -36,19 +40,30 @@ RANK_0_HEAD_START_SECONDS = 10
 def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int:
     """Run a command and return its exit status. With `algorithm`, the command is to train it."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    sys.excepthook = lambda kind, error, trace: _tell("".join(traceback.format_exception(error)))
+    # Training's display needs the terminal for its progress bar, and escapes what it shows.
+    is_plain = sys.stdout and not algorithm and arguments[:1] != ["train"]
     try:
-        if not algorithm and arguments and arguments[0] in TOOLS:
-            return int(importlib.import_module(f"{__package__}.{arguments[0]}").main(arguments[1:]))
-        return _run(_parse(arguments, algorithm), algorithm)
+        with redirect_stdout(cast(TextIO, PlainStream(sys.stdout))) if is_plain else nullcontext():
+            if not algorithm and arguments and arguments[0] in TOOLS:
+                return int(importlib.import_module(f"{__package__}.{arguments[0]}").main(arguments[1:]))
+            return _run(_parse(arguments, algorithm), algorithm)
     except UserError as error:
         _report(error)
         return 2
     except RunError as error:
         _report(error)
         return 1
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        _report(
+            RunError(f"Cannot write: {write_failure(error)}. Free some space, and run the command again.")
+        )
+        return 1
     except KeyboardInterrupt:
         if _is_rank_0():
-            Expendable(sys.stderr).write("Interrupted.\n")
+            _tell("Interrupted.\n")
         return 130
 
 
@@ -83,9 +98,8 @@ def _parse_command(arguments: list[str]) -> str:
 def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
     if _is_rank_0():
-        print(
-            f"Config: {config.source}", *(f"Note: {line}" for line in notices(config)), sep="\n", flush=True
-        )
+        lines = [f"Config: {config.source}", *(f"Note: {line}" for line in notices(config))]
+        print(*map(printable, lines), sep="\n", flush=True)
     validate(config, require_inputs=args.command not in ("verify", "plan"))
     if args.command == "check":
         return check.run(config)
@@ -103,7 +117,7 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     try:
         return train.run(config)
     except Stopped as stop:
-        Expendable(sys.stderr).write(f"{stop} {how_to_resume(config)}\n")
+        _tell(f"{stop} {how_to_resume(config)}\n")
         return stop.exit_status
 
 
@@ -116,4 +130,8 @@ def _report(error: Exception) -> None:
         # torchrun stops every rank once one exits. If rank 0 has this error too, it gets to print it and
         # we are stopped here. If not, the error is ours alone and must not be lost.
         time.sleep(RANK_0_HEAD_START_SECONDS)
-    Expendable(sys.stderr).write(f"Error: {error}\n")
+    _tell(f"Error: {error}\n")
+
+
+def _tell(text: str) -> None:
+    Expendable(sys.stderr).write(printable(text))

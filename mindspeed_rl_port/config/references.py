@@ -12,6 +12,8 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mindspeed_rl_port.config.files import reading
+
 References = Mapping[tuple[str, str], str]  # a key's name and its text -> that text with `${oc.env:NAME}`
 
 # The keys whose default is another key's value.
@@ -57,12 +59,20 @@ def as_written(value: Any, references: References, key: str = "") -> Any:
         return {name: as_written(item, references, name) for name, item in value.items()}
     if isinstance(value, list):
         return [as_written(item, references, key) for item in value]
-    return references.get((key, value), _escaped(value)) if isinstance(value, str) else value
+    return references.get((key, value), escaped(value)) if isinstance(value, str) else value
 
 
-def expand_variables(text: str) -> str:
-    """Only text that names a variable is read as a config's value. Raises OmegaConf's errors."""
-    return str(OmegaConf.create({"text": text}).text) if _VARIABLE.search(text) else text
+def function_as_written(spec: str, references: References) -> str:
+    """What to store for `file.py:name`. The name always shows, and so does all of a built-in one."""
+    _, colon, name = spec.rpartition(":")
+    written = next((text for (_, value), text in references.items() if colon and value == spec), spec)
+    return written if written.endswith(colon + name) else f"{written}:{name}"
+
+
+def expand_variables(text: str, place: object) -> str:
+    """Only text that names a variable is read as a config's value."""
+    with reading(place):
+        return str(OmegaConf.create({"text": text}).text) if _VARIABLE.search(text) else text
 
 
 def _with_marks(node: Any) -> Any:
@@ -73,10 +83,10 @@ def _with_marks(node: Any) -> Any:
     return _VARIABLE.sub(r"\1msrl.mark", node) if isinstance(node, str) else node
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """A backslash is special only where it leads up to `${`."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _with_variables(marked: str) -> str:
-    return re.sub(r"(\\*)" + _MARK.format("(.*?)"), r"\1\1${oc.env:\2}", _escaped(marked))
+    return re.sub(r"(\\*)" + _MARK.format("(.*?)"), r"\1\1${oc.env:\2}", escaped(marked))

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from mindspeed_rl_port.config.files import read_mapping
+from mindspeed_rl_port.config.references import expand_variables
 from mindspeed_rl_port.config.schema import Config, RLConfig
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.errors import UserError
@@ -30,7 +31,7 @@ def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
     for name, value in given.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", str(name)) or isinstance(value, dict | list):
             raise UserError(f"{place}: env_vars.{name} should be a variable's name with one value.")
-    stated = {name: show(value) for name, value in given.items() if value is not None}
+    stated = {name: expand_variables(show(value), file) for name, value in given.items() if value is not None}
     derived = sorted(filter(_DERIVED.fullmatch, stated))
     notices = [f"Left out of {named}, since the run derives them: {', '.join(derived)}."] if derived else []
     return {name: value for name, value in stated.items() if name not in derived}, notices

@@ -22,6 +22,29 @@ REWARD_METRICS = ("grpo/score/mean", "dapo/score/mean", "critic/score/mean")
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Text that cannot command a terminal: its control codes are spelled out, but for those in `keep`."""
+    return UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), text)
+
+
+class PlainStream:
+    """An output stream that only prints, whatever a file, a config or an exception put in the text."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def isatty(self) -> bool:
+        """So that no library sends styles, which would be spelled out."""
+        return False
+
+
 class Expendable:
     """An output stream whose failure never stops a run."""
 
@@ -86,7 +109,7 @@ class Display:
         self._progress.update(self._task, completed=iteration, eta=eta)
         line = Text(f"{iteration:>{len(str(self._total))}}/{self._total}")
         for label, value in _figures(metrics):
-            line.append(f"  {label} ").append(value, style="bold")
+            line.append(f"  {self._printable(label)} ").append(value, style="bold")
         for part in (_timings(metrics), "" if self._console.is_interactive else eta):
             line.append(f"  {part}" if part else "", style="dim")
         self._print(line)
@@ -136,7 +159,7 @@ class Display:
         return self._printable(value)
 
     def _printable(self, text: str) -> str:
-        text = UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+        text = printable(text, keep="")
         encoding = self._console.encoding
         return text.encode(encoding, "backslashreplace").decode(encoding)
 
