@@ -58,12 +58,12 @@ def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]
     file = next((f / "config.json" for f in folders if role.load and (f / "config.json").is_file()), None)
     try:
         if file is None:
-            from huggingface_hub import hf_hub_download
+            from mindspeed_rl_port.data import hub  # its client is slow to import
 
-            file = Path(hf_hub_download(role.load, "config.json"))
+            file = hub.download(role.load, "model", ["config.json"]) / "config.json"
         fields = dict(json.loads(file.read_bytes()))
         shape = shape_of(fields)
-    except Exception as error:  # the hub client raises its own, its transport's and the system's errors
+    except Exception as error:  # the hub's, the system's, and whatever a file of another shape raises
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot read the sizes of the {name}, {role.load or 'unset'} ({cause}). {fix}"

@@ -9,7 +9,7 @@ import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,11 @@ class Checkpoint:
     @property
     def size(self) -> int:
         return sum(self.files.values())
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether the run stopped before this iteration had been evaluated and recorded."""
+        return "unfinished" in self.state.get("trainer", {})
 
 
 class DamagedError(UserError):
@@ -149,10 +154,7 @@ def clear_scratch(run: Path) -> None:
 def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
     files = {name: (draft / name).stat().st_size for name in _files(draft)}
     checksums = {name: _file_checksum(draft / name) for name in files if not name.endswith(TENSOR_FILES)}
-    fields = {"format": FORMAT, "iteration": iteration, "score": score, "state": state}
-    fields |= {"files": files, "checksums": checksums}
-    fields["checksum"] = _state_checksum(fields)
-    (draft / STATE).write_text(json.dumps(fields, indent=1) + "\n")
+    _write_state(Checkpoint(draft, iteration, score, state, files, checksums), draft / STATE)
     flush(*draft.rglob("*"), draft)
     target = draft.with_name(f"iter_{iteration:07d}")
     if target.exists():  # only a damaged one is ever written again
@@ -160,6 +162,17 @@ def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str
     draft.rename(target)
     flush(target.parent)
     return open_checkpoint(target)
+
+
+def amend(checkpoint: Checkpoint, score: float | None, trainer: Mapping[str, Any]) -> Checkpoint:
+    """Gives an unfinished checkpoint its evaluation, in one rename."""
+    amended = replace(checkpoint, score=score, state={**checkpoint.state, "trainer": trainer})
+    with scratch(checkpoint.path.parent) as draft:
+        _write_state(amended, draft / STATE)
+        flush(draft / STATE)
+        (draft / STATE).replace(checkpoint.path / STATE)
+    flush(checkpoint.path)
+    return open_checkpoint(checkpoint.path)
 
 
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
@@ -194,6 +207,11 @@ def flush(*paths: Path) -> None:
 
 def _not_whole(path: Path, cause: object) -> DamagedError:
     return DamagedError(f"{path} is not a whole checkpoint ({cause}).", path)
+
+
+def _write_state(checkpoint: Checkpoint, file: Path) -> None:
+    fields = {"format": FORMAT} | {name: value for name, value in vars(checkpoint).items() if name != "path"}
+    file.write_text(json.dumps(fields | {"checksum": _state_checksum(fields)}, indent=1) + "\n")
 
 
 def _state_checksum(fields: Mapping[str, Any]) -> int:

@@ -17,6 +17,7 @@ from mindspeed_rl_port.tracking.checkpoints import (
     STATE,
     Checkpoint,
     DamagedError,
+    amend,
     check_files,
     checkpoint_folders,
     clear_scratch,
@@ -118,13 +119,14 @@ class RunFolder:
     def rewind(self) -> None:
         """Takes back what was logged after the newest checkpoint, since those iterations will run again."""
         last = self.checkpoint.iteration if self.checkpoint else -1
+        last_recorded = last - bool(self.checkpoint and self.checkpoint.unfinished)
         if self._curves:
             self._curves.restart()
         with self._writing():
             metrics = self.path / "metrics.jsonl"
             metrics.touch()
             lines = metrics.read_bytes().splitlines(keepends=True)
-            _replace(metrics, b"".join(line for line in lines if _iteration_of(line) <= last))
+            _replace(metrics, b"".join(line for line in lines if _iteration_of(line) <= last_recorded))
             for file in self._rollouts_after(last):
                 file.unlink()
 
@@ -138,9 +140,15 @@ class RunFolder:
         self, draft: Path, iteration: int, score: float | None, state: Mapping[str, Any], keep: int
     ) -> Checkpoint:
         (draft / "config.yaml").write_bytes(self._config)
-        with suppress(FileNotFoundError):
-            flush(self.path / "metrics.jsonl")
+        self._flush_metrics()
         self.checkpoint = publish(draft, iteration, score, state)
+        prune(self.path, keep)
+        return self.checkpoint
+
+    def amend(self, score: float | None, trainer: Mapping[str, Any], keep: int) -> Checkpoint:
+        assert self.checkpoint
+        self._flush_metrics()
+        self.checkpoint = amend(self.checkpoint, score, trainer)
         prune(self.path, keep)
         return self.checkpoint
 
@@ -189,6 +197,10 @@ class RunFolder:
 
     def __exit__(self, *exc_info: object) -> None:
         self._cleanup.close()
+
+    def _flush_metrics(self) -> None:
+        with suppress(FileNotFoundError):
+            flush(self.path / "metrics.jsonl")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -87,15 +87,12 @@ class Saver:
         (iteration, score, state), self._unsaved = self._unsaved, None
         run.timer.enter("save")
         try:
-            with run.stopping.timing("save"), run.folder.draft_checkpoint() as draft:
-                for name, role in self._roles.items():
-                    role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
-                    write_description(
-                        name, role.settings, role.architecture, run.tokenizer, run.generation, draft / name
-                    )
-                checkpoint = run.folder.publish(
-                    draft, iteration, score, state, self._settings.keep_checkpoints
-                )
+            if run.folder.checkpoint and run.folder.checkpoint.iteration == iteration:
+                # It was saved before its evaluation, and its weights have not changed since.
+                score = score if iteration >= self._scores_from else None
+                checkpoint = run.folder.amend(score, state["trainer"], self._settings.keep_checkpoints)
+            else:
+                checkpoint = self._write(iteration, score, state)
         except Exception as error:  # on a full disk, a tokenizer raises a plain Exception
             if isinstance(error, WorkerDiedError) or is_out_of_memory(error):
                 raise
@@ -116,6 +113,16 @@ class Saver:
                 self.save()
             except RunError as error:
                 self._run.display.note(str(error))
+
+    def _write(self, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
+        run = self._run
+        with run.stopping.timing("save"), run.folder.draft_checkpoint() as draft:
+            for name, role in self._roles.items():
+                role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
+                write_description(
+                    name, role.settings, role.architecture, run.tokenizer, run.generation, draft / name
+                )
+            return run.folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
 
     def _steps(self) -> dict[str, int]:
         return {name: role.steps for name, role in self._roles.items()}

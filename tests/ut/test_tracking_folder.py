@@ -188,6 +188,20 @@ def test_a_damaged_checkpoint_is_left_out_and_never_removed(tmp_path):
         run(tmp_path)
 
 
+def test_a_checkpoint_saved_before_its_evaluation_is_amended_in_place(tmp_path):
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        save(folder, 1, score=0.1)
+        for iteration in (1, 2):
+            folder.log_metrics(iteration, {"loss": iteration})
+        with folder.draft_checkpoint() as draft:
+            folder.publish(draft, 2, None, {"trainer": {"unfinished": {}}, "origins": "kept"}, keep=1)
+    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        assert folder.checkpoint.unfinished and len(read_lines(tmp_path / "metrics.jsonl")) == 1
+        amended = folder.amend(0.5, {"position": 8}, keep=1)
+    assert (amended.score, amended.state) == (0.5, {"trainer": {"position": 8}, "origins": "kept"})
+    assert saved(tmp_path) == ["iter_0000002"]
+
+
 def curve(path):
     return [(point.step, point.value) for point in EventAccumulator(str(path)).Reload().Scalars("train/loss")]
 
