@@ -1,6 +1,7 @@
 """Ascend NPUs: torch-npu's kernels, and the patches that let stock Megatron run on them."""
 
 import functools
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -33,6 +34,8 @@ def why_absent() -> str | None:
 
 
 def prepare(role: RoleConfig) -> None:
+    # torch's broadcast takes an NPU tensor for a CUDA one, and fails unless its device states a capability.
+    os.environ.setdefault("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
     _patch_for_npu()
 
 

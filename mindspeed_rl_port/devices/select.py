@@ -110,4 +110,4 @@ def _take_device(kind: str) -> torch.device:
             "device(s) are visible. Start no more ranks on a node than it has devices."
         )
     module.set_device(index)
-    return torch.device(kind, index)
+    return torch.empty(0, device=kind).device

@@ -55,13 +55,21 @@ class Model:
 def load_model(role: RoleConfig, source: Source, device: Device) -> Model:
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
-    chunks = [c.to(device.place) for c in build_chunks(role, source.config, source.has_value_head, fused)]
+    chunks = build_chunks(role, source.config, source.has_value_head, fused)
+    _move(torch.nn.ModuleList(chunks), device.place)
     shards = list(local_shards(chunks, source.config, source.shapes))
     fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), torch.nn.ModuleList(chunks))
     read = source.reader()
     for shard in shards:
         shard.cut.fill(shard.tensor.detach(), shard.index, read)
     return Model(chunks, shards)
+
+
+def _move(model: torch.nn.Module, place: torch.device) -> None:
+    """A device may replace the parameters. Their attributes tell Megatron which gradients to sum over TP."""
+    attributes = [vars(weight) for weight in model.parameters()]
+    for weight, own in zip(model.to(place).parameters(), attributes, strict=True):
+        vars(weight).update(own)
 
 
 def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: Fused) -> list[PackedGPT]:

@@ -1,5 +1,6 @@
 """torch-npu's operators under the schemas that its 2.13.0 library registers, with CPU bodies."""
 
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -46,12 +47,46 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CAUSAL_MASK = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 
 
-def install(library):
-    """`library` is a FRAGMENT library of npu."""
+def install(library, kernel=None):
+    """`library` is a FRAGMENT library of npu. Without the simulated device's `kernel`, they serve the CPU."""
     for name, signature in SCHEMAS.items():
         library.define(name + signature)
-        key = "CompositeImplicitAutograd" if name in _WITH_AUTOGRAD else "CPU"
-        library.impl(name, _with_defaults(name, getattr(torch.ops.npu, name).default._schema), key)
+        schema = getattr(torch.ops.npu, name).default._schema
+        body = _with_defaults(name, schema)
+        if not kernel:
+            library.impl(name, body, "CompositeImplicitAutograd" if name in _WITH_AUTOGRAD else "CPU")
+        elif name in _WITH_AUTOGRAD:
+            kernels = kernel(name, body), kernel(f"{name}_backward", partial(_gradients, body))
+            library.impl(name, partial(_differentiable, *kernels), "CompositeImplicitAutograd")
+        else:
+            library.impl(name, kernel(name, body, _with_defaults(f"{name}_shapes", schema)), "PrivateUse1")
+
+
+def _differentiable(forward, backward, *args, **kwargs):
+    return _OneKernelEachWay.apply(forward, backward, kwargs, *args)
+
+
+class _OneKernelEachWay(torch.autograd.Function):
+    """As in torch-npu, the inputs are all that is kept."""
+
+    @staticmethod
+    def forward(ctx, forward, backward, kwargs, *args):
+        ctx.save_for_backward(*filter(torch.is_tensor, args))
+        ctx.kernel, ctx.kwargs, ctx.others = backward, kwargs, [a for a in args if not torch.is_tensor(a)]
+        return forward(*args, **kwargs)
+
+    @staticmethod
+    def backward(ctx, grad, *unused):
+        grads = ctx.kernel(grad, ctx.saved_tensors, *ctx.others, **ctx.kwargs)
+        return None, None, None, *grads, *[None] * len(ctx.others)
+
+
+def _gradients(body, grad, tensors, *others, **kwargs):
+    with torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        result = body(*leaves, *others, **kwargs)
+        grads = torch.autograd.grad(result[0] if isinstance(result, tuple) else result, leaves, grad)
+    return tuple(part.clone() for part in grads)
 
 
 def _with_defaults(name, schema):
@@ -120,7 +155,7 @@ def _npu_rotary_mul(a):
     rows, _, _, size = a.input.shape
     assert a.rotary_mode == "half" and a.rotate is None and size % 2 == 0 and size < 896
     assert a.r1.shape == a.r2.shape == (rows, 1, 1, size) and a.r1.dtype == a.r2.dtype == a.input.dtype
-    assert max(a.r1.abs().max(), a.r2.abs().max()) <= 1, "the documented range"
+    assert a.r1.is_meta or max(a.r1.abs().max(), a.r2.abs().max()) <= 1, "the documented range"
     first, second = a.input.chunk(2, -1)
     return a.r1 * a.input + a.r2 * torch.cat([-second, first], -1)
 
@@ -137,3 +172,19 @@ def _npu_grouped_matmul(a):
     assert a.group_type == 2 and left.T.is_contiguous() and right.is_contiguous()
     pairs = zip(left.split(counts, dim=1), right.split(counts), strict=True)
     return [torch.stack([x @ y + (0 if len(y) else NAN) for x, y in pairs])]  # no rows, no write
+
+
+def _npu_fusion_attention_shapes(a):
+    assert len(a.actual_seq_qlen) <= 1024 and max(len(a.query), len(a.key)) <= 1_000_000
+    peak, total = (a.query.new_empty(*a.query.shape[:2], 8, dtype=torch.float32) for _ in range(2))
+    return a.query.new_empty(a.query.shape), peak, total, a.query.new_empty(0), 0, 0, 0
+
+
+def _npu_fusion_attention_grad_shapes(a):
+    return *(x.new_empty(x.shape) for x in (a.query, a.key, a.value)), *(a.dy.new_empty(0) for _ in range(2))
+
+
+def _npu_grouped_matmul_shapes(a):
+    (left,), (right,) = a.x, a.weight
+    assert 1 < len(a.group_list) <= 1024
+    return [left.new_empty(*[len(a.group_list)] * (a.group_type == 2), len(left), right.shape[-1])]

@@ -10,10 +10,26 @@ DTYPES = {torch.bfloat16, torch.float16}
 CALLS = Counter()
 
 
-def install(library):
-    """`library` is an IMPL library of aten."""
-    library.impl("_flash_attention_forward", _forward, "CPU")
-    library.impl("_flash_attention_backward", _backward, "CPU")
+def install(library, kernel=None):
+    """`library` is an IMPL library of aten. Without the simulated device's `kernel`, they serve the CPU."""
+    for name, body, on_shapes in (
+        ("_flash_attention_forward", _forward, _forward_shapes),
+        ("_flash_attention_backward", _backward, _backward_shapes),
+    ):
+        if kernel:
+            library.impl(name, kernel(name, body, on_shapes), "PrivateUse1")
+        else:
+            library.impl(name, body, "CPU")
+
+
+def _forward_shapes(query, *args, **kwargs):
+    assert query.dtype in DTYPES and query.shape[2] % 8 == 0 and query.shape[2] <= 256
+    lse = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+    return query.new_empty(query.shape), lse, *(query.new_empty(0) for _ in range(3))
+
+
+def _backward_shapes(grad, query, key, value, *args, **kwargs):
+    return tuple(x.new_empty(x.shape) for x in (query, key, value))
 
 
 def _layout(query, key, value, cum_q, cum_k, max_q, max_k, dropout_p, is_causal, scale):

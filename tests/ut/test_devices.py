@@ -159,6 +159,8 @@ def test_a_rank_takes_the_device_of_its_local_rank(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     for name in ("set_device", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append((name, *args)))
+    placed = SimpleNamespace(device=torch.device("cuda", 1))
+    monkeypatch.setattr(torch, "empty", lambda size, device: placed)
     device = select.activate("cuda", RoleConfig())
     device.release_memory()
     assert (device.place, device.backend) == (torch.device("cuda", 1), "nccl")

@@ -1,0 +1,5 @@
+"""The simulated torch-npu. The simulator has registered the device and its operators by now."""
+
+import torch
+
+npu = torch.get_device_module("npu")
