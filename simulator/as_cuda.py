@@ -1,4 +1,4 @@
-"""Point what says "cuda" at the simulated device, as a CUDA build does, and as transfer_to_npu does on Ascend."""
+"""Point what says "cuda" at the simulated device, as transfer_to_npu points it at an NPU."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from torch import Tensor
 from simulator.tensors import device, on_device
 
 _FACTORIES = """
-    arange as_tensor empty empty_like empty_strided eye full full_like ones ones_like rand randint randn tensor
-    zeros zeros_like"""
+    arange as_tensor empty empty_like empty_strided eye full full_like ones ones_like rand randint randn
+    tensor zeros zeros_like"""
 _METHODS = "to new_empty new_full new_ones new_tensor new_zeros"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.launch import ForkedCluster
+from simulator.driver import VISIBLE
 from simulator.install import install
 
 
@@ -27,5 +28,6 @@ class _OnDevice:
 
     def __call__(self, rank: int, world_size: int, init_method: str) -> Any:
         os.environ["MSRL_SIMULATED_DEVICES"] = str(world_size)
+        os.environ.pop(VISIBLE[self.kind], None)  # forked ranks are shown no real device
         install(self.kind)
         return self.func(rank, world_size, init_method)

@@ -26,8 +26,8 @@ _MOVED = {
 _REDUCED = {"cuda": _MOVED["cuda"], "npu": _COMMON | _BYTES | {torch.int16}}
 _COLLECTIVES = """
     allreduce allreduce_coalesced reduce reduce_scatter reduce_scatter_single reduce_scatter_single_coalesced
-    allgather all_gather_single all_gather_single_coalesced gather scatter broadcast alltoall all_to_all_single
-    send recv barrier"""
+    allgather all_gather_single all_gather_single_coalesced gather scatter broadcast alltoall
+    all_to_all_single send recv barrier"""
 
 
 class _Finished:
