@@ -10,6 +10,7 @@ from typing import Self
 
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.tracking.full_disk import write_failure
 from mindspeed_rl_port.tracking.history import read_metrics
 from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service
@@ -19,39 +20,54 @@ SHARE_OF_TIME = 0.01  # the most that writing them may take, as on a slow shared
 
 
 class Monitor:
-    def __init__(self, config: Config, folder: Path, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(
+        self, config: Config, folder: Path, note: Callable[[str], None], restarted: bool = False
+    ) -> None:
+        """A service that cannot start is a UserError, unless the run has only `restarted` its workers."""
+        self._note, self._folder = note, folder
         self._failing: set[str] = set()
-        self._report = Report(folder)
-        self._attempt("write report.html", self._report.write)
+        self._report: Report | None = None
+        self._attempt("write report.html", self._write_report)
         self._next_page = 0.0
         self._services: list[Service] = []
-        try:
-            for name in SERVICES:
-                if getattr(config.rl, f"use_{name}"):
-                    self._services.append(open_service(name, config, folder))
-        except UserError as error:
-            self._finish(error)
-            raise
-        # Neither service can take back the iterations after a checkpoint, so a resumed run starts anew.
-        for iteration, metrics in read_metrics(folder) if self._services else ():
-            self._send(iteration, metrics)
+        for name in (name for name in SERVICES if getattr(config.rl, f"use_{name}")):
+            try:
+                self._services.append(open_service(name, config, folder))
+            except UserError as error:
+                if not restarted:
+                    self._finish(error)
+                    raise
+                note(f"{error}\nTraining goes on without {name}.")
+        if self._services:
+            self._attempt("send the earlier iterations", self._send_history)
 
     def log(self, iteration: int, metrics: Mapping[str, float]) -> None:
         """Called once the iteration is in the run folder."""
-        for warning in self._report.add(iteration, metrics):
-            self._note(f"Warning: {warning}")
+        self._attempt("add to report.html", self._add_to_report, iteration, metrics)
         self._send(iteration, metrics)
         if (start := time.monotonic()) >= self._next_page:
-            self._attempt("write report.html", self._report.write)
+            self._attempt("write report.html", self._write_report)
             self._next_page = start + max(SECONDS_BETWEEN_PAGES, (time.monotonic() - start) / SHARE_OF_TIME)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._attempt("write report.html", self._report.write)
+        self._attempt("write report.html", self._write_report)
         self._finish(error)
+
+    def _write_report(self) -> None:
+        self._report = self._report or Report(self._folder)
+        self._report.write()
+
+    def _add_to_report(self, iteration: int, metrics: Mapping[str, float]) -> None:
+        for warning in self._report.add(iteration, metrics) if self._report else ():
+            self._note(f"Warning: {warning}")
+
+    def _send_history(self) -> None:
+        """Neither service can take back the iterations after a checkpoint, so a resumed run starts anew."""
+        for iteration, metrics in read_metrics(self._folder):
+            self._send(iteration, metrics)
 
     def _send(self, iteration: int, metrics: Mapping[str, float]) -> None:
         for service in self._services:
@@ -64,9 +80,11 @@ class Monitor:
     def _attempt(self, action: str, function: Callable[..., object], *arguments: object) -> None:
         try:
             function(*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if action not in self._failing:
-                self._note(f"Cannot {action}: {error}. The metrics are still in metrics.jsonl.")
+                self._note(
+                    f"Cannot {action}: {write_failure(error)}. The metrics are still in metrics.jsonl."
+                )
             self._failing.add(action)
         else:
             self._failing.discard(action)

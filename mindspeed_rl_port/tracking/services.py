@@ -1,6 +1,7 @@
 """wandb and SwanLab. Each start of training opens a run of its own there."""
 
 import importlib
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import yaml
 
 from mindspeed_rl_port.config.schema import Config
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Stopped, UserError
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,31 @@ def _wandb(wandb: Any, config: Config, folder: Path) -> Service:
 
 def _swanlab(swanlab: Any, config: Config, folder: Path) -> Service:
     rl = config.rl
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
     swanlab.init(
         project=rl.swanlab_project,
         experiment_name=rl.swanlab_exp_name or folder.name,
         logdir=str(Path(rl.swanlab_save_dir or folder / "swanlog").expanduser()),
         config=yaml.safe_load(config.to_yaml()),
         mode=rl.swanlab_mode,
+        on_online_error="raise",  # or it would go offline by itself
+        settings=swanlab.Settings(terminal={"proxy_type": "none"}),
     )
+    # Its own handler would close its run at Ctrl-C, ahead of the iteration that we still finish.
+    if signal.getsignal(signal.SIGINT) is not on_ctrl_c:
+        signal.signal(signal.SIGINT, on_ctrl_c)
+
+    def finish(error: BaseException | None) -> None:
+        if error is None:
+            swanlab.finish()
+        else:
+            state = "aborted" if isinstance(error, Stopped | KeyboardInterrupt) else "crashed"
+            swanlab.finish(state=state, error=f"{type(error).__name__}: {error}")
+
     return Service(
         "swanlab",
         lambda iteration, metrics: swanlab.log(dict(metrics), step=iteration),
-        lambda error: swanlab.finish(),
+        finish,
     )
 
 
