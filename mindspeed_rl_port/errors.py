@@ -18,13 +18,15 @@ class RunError(Exception):
 class WorkerDiedError(RunError):
     """A rank's process is gone. New workers may well get further."""
 
+    may_be_memory = True  # false once another cause is known
+
 
 class OutOfMemoryError(RunError):
     """A rank could not allocate memory."""
 
 
 class Stopped(BaseException):
-    """SIGTERM or Ctrl-C ended the run."""
+    """A scheduler's signal or Ctrl-C ended the run."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
@@ -34,4 +36,8 @@ class Stopped(BaseException):
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, RuntimeError) and says_out_of_memory(str(error))
+
+
+def says_out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from mindspeed_rl_port.cluster.aftermath import if_killed
+
 # Called as factory(rank, world_size, init_method) in each rank's process. It must be picklable and must
 # call torch.distributed.init_process_group itself. The worker that it returns has a close() method.
 Factory = Callable[[int, int, str], Any]
@@ -44,7 +46,10 @@ class WorkerGroup(ABC):
 @contextmanager
 def file_store() -> Iterator[str]:
     """An init_method for ranks on this machine. Unlike torch's TCP store, it opens no port."""
-    with tempfile.TemporaryDirectory(prefix="msrl-store-", ignore_cleanup_errors=True) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="msrl-store-", ignore_cleanup_errors=True) as folder,
+        if_killed(["rm", "-rf", folder]),
+    ):
         yield f"file://{folder}/store"
 
 
@@ -66,3 +71,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 def import_path() -> str:
     """A PYTHONPATH under which another process finds what this one does, an uninstalled checkout too."""
     return os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    return ["env", f"PYTHONPATH={import_path()}", sys.executable, "-P", "-m", module, *arguments]

@@ -1,6 +1,7 @@
 """Decides where a run's groups live, and closes them."""
 
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import TYPE_CHECKING, Self
@@ -10,7 +11,7 @@ from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession, ray_session
-from mindspeed_rl_port.cluster.watch import Watched
+from mindspeed_rl_port.cluster.watch import Watch, Watched
 from mindspeed_rl_port.errors import UserError, WorkerDiedError
 
 if TYPE_CHECKING:
@@ -31,17 +32,32 @@ class Cluster:
         self._slots: dict[WorkerGroup, list[Slot]] = {}
         self._followers_waiting = torchrun.is_launched()
         self.can_restart = not torchrun.is_launched()  # there, processes are torchrun's to start
-        self._watch: tuple[float, Path] | None = None
+        self._watch: Watch | None = None
 
-    def watch(self, timeout_s: float, folder: Path) -> None:
-        """From now on, a group's call that takes longer ends the run. Stacks come back through `folder`."""
-        self._watch = timeout_s, folder
+    def watch(self, timeout_s: float, folder: Path, logs: Path) -> None:
+        """From now on ranks write to files in `logs`, and a call that takes over `timeout_s` ends the run.
 
-    def start(self, factory: Factory, size: int, share_with: WorkerGroup | None = None) -> WorkerGroup:
-        """A group of `size` ranks, on the devices of `share_with` as far as they go, or on its own."""
+        `folder` is an empty one that the ranks can reach too.
+        """
+        self._watch = Watch(timeout_s, folder, logs, "", folder / "interruption")
+        self._watch.interruption.touch()
+
+    def interrupt(self) -> None:
+        """Ranks cut their sampling short from now on. A signal handler may call this."""
         if self._watch:
-            timeout_s, folder = self._watch
-            factory = Watched(factory, timeout_s, Path(mkdtemp(dir=folder)))
+            with suppress(OSError):  # then they finish it
+                self._watch.interruption.write_text("stop")
+
+    def start(
+        self, factory: Factory, size: int, share_with: WorkerGroup | None = None, name: str = ""
+    ) -> WorkerGroup:
+        """A group of `size` ranks, on the devices of `share_with` as far as they go, or on its own.
+
+        `name` tells its logs from those of the other groups.
+        """
+        if self._watch:
+            stacks = Path(mkdtemp(dir=self._watch.stacks))
+            factory = Watched(factory, replace(self._watch, stacks=stacks, log_prefix=name and f"{name}_"))
         return self._groups.enter_context(self._start(factory, size, share_with))
 
     def stop_groups(self) -> None:

@@ -1,7 +1,8 @@
 """A group of one rank, in this process."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -13,7 +14,10 @@ from mindspeed_rl_port.cluster.group import (
     environment,
     file_store,
 )
-from mindspeed_rl_port.cluster.watch import Watched
+from mindspeed_rl_port.cluster.logs import ending
+from mindspeed_rl_port.cluster.watch import watch_of
+from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.tracking.display import Expendable
 
 
 class LocalGroup(WorkerGroup):
@@ -23,10 +27,11 @@ class LocalGroup(WorkerGroup):
 
     def __init__(self, factory: Factory) -> None:
         assert not dist.is_initialized(), "a process holds one group at a time"
-        self._factory = factory
+        self._watch = watch_of(factory)
         with ExitStack() as cleanup:
             cleanup.enter_context(environment({**LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
             init_method = cleanup.enter_context(file_store())
+            self._log = self._watch.share_process(cleanup) if self._watch else None
             cleanup.callback(_leave_process_group)
             with self._guard("start"):
                 self._worker = factory(0, 1, init_method)
@@ -41,12 +46,27 @@ class LocalGroup(WorkerGroup):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _guard(self, method: str) -> AbstractContextManager[None]:
-        return self._factory.in_controller(method) if isinstance(self._factory, Watched) else nullcontext()
+    @contextmanager
+    def _guard(self, method: str) -> Iterator[None]:
+        try:
+            with ExitStack() as stack:
+                if self._watch and self._log:
+                    stack.enter_context(self._watch.in_controller(method))
+                    stack.enter_context(self._log.capturing())
+                yield
+        except UserError:
+            raise
+        except Exception as error:
+            if not isinstance(error, RunError):  # it may have come half way through moving the weights
+                self.usable = False
+            if self._watch and (end := ending(self._watch.log_file(0))):
+                Expendable(sys.stderr).write(f"Rank 0 failed in `{method}`.{end}\n")
+            raise
 
     def _close_worker(self) -> None:
         worker, self._worker = self._worker, None
-        worker.close()
+        with self._guard("close"):
+            worker.close()
 
 
 def _leave_process_group() -> None:

@@ -2,7 +2,7 @@
 
 import pickle
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -25,9 +25,10 @@ class PipeGroup(RemoteGroup):
     def _cause_of_death(self, rank: int) -> str:
         """What is known about a rank whose connection has closed."""
 
-    def _send(self, rank: int, request: bytes) -> None:
-        with suppress(ConnectionError):  # _receive reports a dead rank
-            self._connections[rank].send_bytes(request)
+    def _send(self, ranks: Sequence[int], request: bytes) -> None:
+        for rank in ranks:
+            with suppress(ConnectionError):  # _receive reports a dead rank
+                self._connections[rank].send_bytes(request)
 
     def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
         ready = wait([self._connections[rank] for rank in ranks], timeout_s)

@@ -18,8 +18,10 @@ from mindspeed_rl_port.cluster.ray_placement import ACCELERATORS, Slot, reserve,
 from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession
 from mindspeed_rl_port.cluster.remote import Failure, Rank, RemoteGroup
 from mindspeed_rl_port.errors import RunError, WorkerDiedError
+from mindspeed_rl_port.signals import leave_to_controller
 
 DEVICE_SHARE = 0.1  # only Ray's bookkeeping: up to ten groups fit on a device, and each may use all of it
+LONGEST_INLINE_REQUEST = 64 * 2**10  # bytes
 
 
 class RayRank(Rank):
@@ -27,6 +29,7 @@ class RayRank(Rank):
 
     def __init__(self, working_directory: str, address: str) -> None:
         super().__init__(rank=-1)
+        leave_to_controller()
         os.environ.setdefault("VLLM_HOST_IP", address)
         if os.path.isdir(working_directory):  # another node may lack it, and absolute paths still work
             os.chdir(working_directory)
@@ -109,6 +112,7 @@ class RayGroup(RemoteGroup):
             **self._session.worker_environment,
             **(LOOPBACK_ENVIRONMENT if one_machine else {}),
             "PYTHONPATH": import_path(),
+            "PYTHONUNBUFFERED": "1",  # C's output too, which a crash would lose
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(threads),
             **self._needs.environment,
             **_every_device_visible(self._device),
@@ -147,9 +151,12 @@ class RayGroup(RemoteGroup):
         # A kill is only a request. A call fails once it has been carried out, and the device is free.
         wait([actor.__ray_terminate__.remote().future() for actor in self._actors], timeout=30)
 
-    def _send(self, rank: int, request: bytes) -> None:
+    def _send(self, ranks: Sequence[int], request: bytes) -> None:
+        # Ray would store a long argument again for each call.
+        argument = ray.put(request) if len(request) > LONGEST_INLINE_REQUEST else request
         # Inside ray.wait, Ray would replace whatever a signal handler raises with an exit of its own.
-        self._replies[rank] = self._actors[rank].answer.remote(request).future()
+        for rank in ranks:
+            self._replies[rank] = self._actors[rank].answer.remote(argument).future()
 
     def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
         ready, _ = wait([self._replies[rank] for rank in ranks], timeout_s, FIRST_COMPLETED)
@@ -178,5 +185,5 @@ def _every_device_visible(device: str) -> dict[str, str]:
 
 def _cause_of_death(error: RayError) -> str:
     if "connection error code" in str(error):  # Ray's long way to say that it does not know
-        return "its process was killed or crashed. The usual cause is running out of memory."
+        return "its process was killed or crashed."
     return str(error)

@@ -3,11 +3,8 @@
 import logging
 import math
 import os
-import secrets
 import signal
-import site
 import socket
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,20 +12,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from mindspeed_rl_port.cluster.group import environment
+from mindspeed_rl_port.cluster.private_ray import LOOPBACK_SWITCH, private_environment
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.signals import shielding_children
 
 OBJECT_STORE_BYTES = 256 * 2**20  # only batches and results pass through it
-LONGEST_TEMP_ROOT = 24  # Ray's socket paths below it must fit in 107 bytes
-LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means loopback on Linux too
-# One for the life of the process, since Ray keeps the first token that it reads.
-TOKEN = secrets.token_hex(32)
 
 
 @dataclass(frozen=True)
@@ -107,58 +101,54 @@ def _join(address: str, cleanup: ExitStack) -> RaySession:
     return RaySession(cpus_per_rank=1, resource_wait_s=120, worker_environment={})
 
 
-def private_environment(cleanup: ExitStack) -> dict[str, str]:
-    """Under it Ray's processes stay on this machine. Their HOME is a folder that lasts until cleanup."""
-    root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_ROOT else "/tmp"
-    folder = cleanup.enter_context(
-        tempfile.TemporaryDirectory(prefix="msrl-", dir=root, ignore_cleanup_errors=True)
-    )
-    # Unless this file is in its home, Ray asks the cloud metadata addresses which cloud it runs on,
-    # even with usage statistics off. So Ray's own processes get a home that has it.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
-        "HOME": folder,
-        "PYTHONUSERBASE": site.getuserbase(),
-        LOOPBACK_SWITCH: "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_TOKEN": TOKEN,
-        # A rank needs its own environment, so workers started ahead of time would go unused.
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-    }
-
-
 def _start_private(cleanup: ExitStack) -> RaySession:
     real_home, variables = os.path.expanduser("~"), private_environment(cleanup)
-    with environment(variables):
+    with environment(variables), shielding_children():
         _connect(
             cleanup,
             address="local",
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
-            _temp_dir=variables["HOME"],
+            _temp_dir=os.path.join(variables["HOME"], "ray"),  # Ray opens this one to every user
         )
+    _skip_graceful_shutdown()
     # Nobody else uses this cluster, so ranks may outnumber its cores, and waiting frees no device.
     return RaySession(cpus_per_rank=0.001, resource_wait_s=15, worker_environment={"HOME": real_home})
+
+
+def _skip_graceful_shutdown() -> None:
+    """Ray would send each of its processes a SIGTERM, which they have blocked, and wait for it in vain."""
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    kill = node.kill_all_processes
+    node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})
 
 
 def _connect(cleanup: ExitStack, **options: Any) -> None:
     # Ray would otherwise rebuild a `uv run` environment for each rank, from a copy of the working directory.
     with environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
         import ray
-        from ray._private import ray_constants, worker
+        from ray._private import ray_constants, utils, worker
 
     if os.environ.get(LOOPBACK_SWITCH) == "0":
         # Ray reads the switch at its first import, which may have been another library's.
-        cleanup.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        _override(cleanup, ray_constants, "ENABLE_RAY_CLUSTER", False)
     # Ray prints its own account of a dead worker whatever log_to_driver says. We report it once.
-    cleanup.enter_context(patch.object(worker, "print_to_stdstream", lambda *args, **kwargs: None))
+    _override(cleanup, worker, "print_to_stdstream", lambda *args, **kwargs: None)
+    # A SIGTERM that comes while Ray starts is ours too.
+    _override(cleanup, utils, "set_sigterm_handler", lambda handler: None)
     handler = signal.getsignal(signal.SIGTERM)
     cleanup.callback(_on_sigterm, handler)
     cleanup.callback(ray.shutdown, wait_for_processes=True)
     ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
     # Ray's handler prints a native stack and replaces the caller's. Ours unwinds, so cleanup runs.
     _on_sigterm(handler if callable(handler) else _exit)
+
+
+def _override(cleanup: ExitStack, module: object, name: str, value: object) -> None:
+    cleanup.callback(setattr, module, name, getattr(module, name))
+    setattr(module, name, value)
 
 
 def _on_sigterm(handler: Any) -> None:

@@ -6,13 +6,15 @@ import re
 import time
 import traceback
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
-from mindspeed_rl_port.cluster.watch import DUMP_WAIT_S, Watched
+from mindspeed_rl_port.cluster.logs import ending, may_have_run_out_of_memory
+from mindspeed_rl_port.cluster.watch import DUMP_WAIT_S, Watch, watch_of
 from mindspeed_rl_port.errors import OutOfMemoryError, RunError, UserError, WorkerDiedError, is_out_of_memory
 
 PREPARE, START, CLOSE = "prepare", "start", "close"
@@ -48,18 +50,17 @@ class Failure:
 class Rank:
     """The far end of a group. A rank that raises stays alive, so its peers add no errors of their own."""
 
-    def __init__(self, rank: int, factory: Factory | None = None) -> None:
+    def __init__(self, rank: int, factory: Factory | None = None, own_process: bool = True) -> None:
         self._rank = rank
         self._factory = factory  # in place of the controller's
         self._worker: Any = None
-        self._watch: Watched | None = None
+        self._own_process = own_process
+        self._watch: Watch | None = None
 
     def answer(self, request: bytes) -> bytes:
         # Plain pickle copies tensors; multiprocessing's would move them into shared memory.
         try:
             method, args = pickle.loads(request)
-            if self._worker is None and isinstance(args[0], Watched):
-                self._watch = args[0]
             with self._watch.on_rank(self._rank) if self._watch and method != CLOSE else nullcontext():
                 return pickle.dumps(self._run(method, args))
         except Exception as error:
@@ -69,7 +70,9 @@ class Rank:
         if self._worker is not None:
             return getattr(self._worker, method)(*args)
         if method == PREPARE:
-            (prepare,) = args
+            self._watch, prepare = args
+            if self._watch and self._own_process:
+                self._watch.take_process(self._rank)
             return prepare and prepare()
         assert method == START
         factory, size, init_method = args
@@ -84,14 +87,14 @@ class RemoteGroup(WorkerGroup):
 
     def __init__(self, factory: Factory, size: int, timeout_s: float | None = None) -> None:
         self.size = size
-        self._watch = factory if isinstance(factory, Watched) else None
+        self._watch = watch_of(factory)
         if self._watch:
             timeout_s = min(timeout_s or math.inf, self._watch.timeout_s + DUMP_WAIT_S)
         self._timeout_s = timeout_s
         self.usable = False
         with ExitStack() as cleanup:
             init_method = self._start_ranks(cleanup)
-            self._exchange(PREPARE, [(self._prepare,)] * size, timeout_s)
+            self._exchange(PREPARE, [(self._watch, self._prepare)] * size, timeout_s)
             self._exchange(START, [(factory, size, init_method)] * size, timeout_s)
             self._cleanup = cleanup.pop_all()
 
@@ -100,8 +103,8 @@ class RemoteGroup(WorkerGroup):
         """Start a Rank for each rank, tell cleanup how to end them, and return their init_method."""
 
     @abstractmethod
-    def _send(self, rank: int, request: bytes) -> None:
-        """Hand over a request without waiting for its reply."""
+    def _send(self, ranks: Sequence[int], request: bytes) -> None:
+        """Hand one request to these ranks, without waiting for their replies."""
 
     @abstractmethod
     def _receive(self, ranks: Collection[int], timeout_s: float | None) -> dict[int, Any]:
@@ -123,8 +126,12 @@ class RemoteGroup(WorkerGroup):
         self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
     ) -> list[Any]:
         self.usable = False
+        # The ranks of a replica get the very same objects, which are pickled once.
+        alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for rank, args in enumerate(args_per_rank):
-            self._send(rank, pickle.dumps((method, args)))
+            alike[tuple(map(id, args))].append(rank)
+        for ranks in alike.values():
+            self._send(ranks, pickle.dumps((method, args_per_rank[ranks[0]])))
         results = self._collect(method, timeout_s)
         self.usable = True
         return results
@@ -132,20 +139,30 @@ class RemoteGroup(WorkerGroup):
     def _collect(self, method: str, timeout_s: float | None) -> list[Any]:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
         replies: dict[int, Any] = {}
-        symptom: Failure | None = None
+        symptom: int | None = None  # a rank that lost a peer
         while pending := [rank for rank in range(self.size) if rank not in replies]:
             arrived = self._receive(pending, None if deadline is None else deadline - time.monotonic())
             if not arrived:
                 break
             replies |= arrived
-            for failure in (arrived[rank] for rank in sorted(arrived) if isinstance(arrived[rank], Failure)):
-                if not failure.blames_peer:
-                    raise failure.error
+            for rank in sorted(rank for rank in arrived if isinstance(arrived[rank], Failure)):
+                if not arrived[rank].blames_peer:
+                    raise self._with_log(arrived[rank], rank, method)
                 if symptom is None:
-                    symptom, deadline = failure, time.monotonic() + ROOT_CAUSE_WAIT_S
+                    symptom, deadline = rank, time.monotonic() + ROOT_CAUSE_WAIT_S
         if symptom is not None:
-            raise symptom.error
+            raise self._with_log(replies[symptom], symptom, method)
         if pending:
             stacks = f" {self._watch.report(pending, self.size)}" if self._watch else ""
             raise RunError(f"Ranks {pending} did not finish `{method}` within {timeout_s:g} s.{stacks}")
         return [replies[rank] for rank in range(self.size)]
+
+    def _with_log(self, failure: Failure, rank: int, method: str) -> Exception:
+        error = failure.error
+        # Until a rank is prepared, its file holds only earlier starts.
+        if self._watch and method != PREPARE and isinstance(error, RunError):
+            log = self._watch.log_file(rank)
+            error.args = (f"{error}{ending(log)}",)
+            if isinstance(error, WorkerDiedError) and not failure.blames_peer:
+                error.may_be_memory = may_have_run_out_of_memory(log)
+        return error

@@ -5,7 +5,8 @@ import os
 import secrets
 import signal
 import threading
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from multiprocessing import Pipe
 from multiprocessing.connection import Client, Connection, Listener
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, environment
 from mindspeed_rl_port.cluster.pipes import PipeGroup, answer_until_closed
 from mindspeed_rl_port.cluster.remote import Rank
+from mindspeed_rl_port.signals import leave_to_controller
 
 # The controller may spend long on data and downloads before it opens the group.
 INVITATION_WAIT = timedelta(hours=24)
@@ -46,8 +48,8 @@ def serve(factory: Factory | None = None) -> None:
     connection = Client((host, port), authkey=secret.encode())
     connection.send(rank)
     # torchrun signals every rank. Rank 0 needs the others in order to save, and then closes the group.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    leave_to_controller()
     with environment(_variables()):
         answer_until_closed(Rank(rank, factory), connection)
 
@@ -65,15 +67,22 @@ class TorchrunGroup(PipeGroup):
 
     def _start_ranks(self, cleanup: ExitStack) -> str:
         cleanup.enter_context(environment(_variables()))
-        ours, theirs = Pipe()
+        self._log = self._watch.share_process(cleanup) if self._watch else None
+        rank, (ours, theirs) = Rank(0, own_process=False), Pipe()
         # In the controller's thread, a collective that a failed peer never enters would hide its error.
-        thread = threading.Thread(target=answer_until_closed, args=(Rank(0), theirs), daemon=True)
+        thread = threading.Thread(target=answer_until_closed, args=(rank, theirs), daemon=True)
         thread.start()
         cleanup.callback(thread.join, timeout=10)  # once the peers have left, their collectives fail
         self._connections = [ours, *self._invite_followers()]
         for connection in self._connections:
             cleanup.callback(connection.close)
         return "env://"
+
+    def _exchange(
+        self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
+    ) -> list[Any]:
+        with self._log.capturing() if self._log else nullcontext():
+            return super()._exchange(method, args_per_rank, timeout_s)
 
     def _invite_followers(self) -> list[Connection]:
         # Rank 0's node may know its own name only as a loopback address, so it cannot listen by name.

@@ -1,4 +1,4 @@
-"""Show where ranks stand when a call does not end."""
+"""Show what ranks wrote when a call fails, and where they stand when it does not end."""
 
 import faulthandler
 import os
@@ -6,46 +6,63 @@ import re
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory
+from mindspeed_rl_port.cluster.logs import SharedProcessLog, ending, open_log, send_output_to
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.rollout.interruption import interrupt_on
+from mindspeed_rl_port.tracking.full_disk import write_failure
 
 DUMP_WAIT_S = 2.0  # a rank's clock starts a little after the controller's
+MOST_LOGS_SHOWN = 3
 _ADVICE = "If the step is only slow, raise megatron_training.hang_timeout_minutes."
 
 
 @dataclass(frozen=True)
-class Watched:
-    """A factory whose ranks write their stacks to `folder` when a call takes over `timeout_s`."""
+class Watch:
+    """The files through which a controller follows one group's ranks, and interrupts them."""
 
-    func: Factory
-    timeout_s: float
-    folder: Path
+    timeout_s: float  # of a call
+    stacks: Path  # a folder
+    logs: Path  # a folder
+    log_prefix: str
+    interruption: Path
 
-    def __call__(self, rank: int, world_size: int, init_method: str) -> Any:
-        return self.func(rank, world_size, init_method)
+    def log_file(self, rank: int) -> Path:
+        return self.logs / f"{self.log_prefix}rank_{rank}.log"
+
+    def take_process(self, rank: int) -> None:
+        """For a rank that has a process to itself."""
+        with _writing(rank):
+            send_output_to(open_log(self.log_file(rank)))
+        interrupt_on(self.interruption)
+
+    def share_process(self, cleanup: ExitStack) -> SharedProcessLog:
+        """For rank 0 in the controller's process."""
+        interrupt_on(self.interruption)
+        cleanup.callback(interrupt_on, None)
+        with _writing(0):
+            return SharedProcessLog(self.log_file(0), cleanup)
 
     @contextmanager
     def on_rank(self, rank: int) -> Iterator[None]:
         """faulthandler needs neither the interpreter's lock nor a way to the controller."""
-        try:
-            descriptor = os.open(self.folder / str(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        except OSError as error:
-            raise UserError(
-                f"Rank {rank} on {socket.gethostname()} cannot write to the run folder: {error}. "
-                "Set megatron_training.save to a folder that every node shares."
-            ) from error
+        with _writing(rank):
+            descriptor = os.open(self.stacks / str(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         faulthandler.dump_traceback_later(self.timeout_s, file=descriptor)
-        flusher = threading.Timer(self.timeout_s + DUMP_WAIT_S / 4, os.fsync, [descriptor])  # for NFS
+        flusher = threading.Timer(self.timeout_s + DUMP_WAIT_S / 4, _flush, [descriptor, 2])
         flusher.daemon = True
         flusher.start()
         try:
             yield
+        except Exception:
+            _flush(2)
+            raise
         finally:
             faulthandler.cancel_dump_traceback_later()
             flusher.cancel()
@@ -55,25 +72,31 @@ class Watched:
     def in_controller(self, method: str) -> Iterator[None]:
         """Nothing can take the controller's thread back from a call, so the process ends."""
         message = f"Error: Rank 0 did not finish `{method}` within {self.timeout_s:g} s. {_ADVICE}\n"
-        herald = threading.Timer(self.timeout_s, os.write, [2, message.encode()])
+        terminal = os.dup(2)  # the rank's log is about to take its place
+        herald = threading.Timer(self.timeout_s, os.write, [terminal, message.encode()])
         herald.daemon = True
         herald.start()
-        faulthandler.dump_traceback_later(self.timeout_s + DUMP_WAIT_S, file=2, exit=True)
+        faulthandler.dump_traceback_later(self.timeout_s + DUMP_WAIT_S, file=terminal, exit=True)
         try:
             yield
         finally:
             faulthandler.cancel_dump_traceback_later()
             herald.cancel()
+            os.close(terminal)
 
-    def report(self, late: Iterable[int], size: int) -> str:
+    def report(self, late: Sequence[int], size: int) -> str:
         """Ranks that stand in one place are shown together."""
         places: dict[str, list[int]] = defaultdict(list)
         for rank in range(size):
             places[self._stack(rank) if rank in late else "finished the call."].append(rank)
-        return "\n".join([_ADVICE, *(f"Ranks {ranks}: {place}" for place, ranks in places.items())])
+        # One log for each place, those of the fewest ranks first: the others are waiting for them.
+        groups = sorted((ranks for ranks in places.values() if ranks[0] in late), key=len)
+        logs = [next(filter(None, (ending(self.log_file(r)) for r in ranks)), "") for ranks in groups]
+        stacks = [f"Ranks {ranks}: {place}" for place, ranks in places.items()]
+        return "\n".join([_ADVICE, *stacks]) + "".join([log for log in logs if log][:MOST_LOGS_SHOWN])
 
     def _stack(self, rank: int) -> str:
-        file = self.folder / str(rank)
+        file = self.stacks / str(rank)
         threads = re.split(r"Thread 0x.*\n", file.read_text(errors="replace") if file.exists() else "")[1:]
         if not threads:
             return "no stack. The process is frozen, or its node is out of reach."
@@ -81,3 +104,36 @@ class Watched:
         ours = next((stack for stack in threads if " in answer\n" in stack), threads[-1])
         frames = re.split(r'  File ".*remote\.py"', ours)[0]
         return f"most recent call first\n{frames.rstrip()}"
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A factory whose group is to be watched."""
+
+    func: Factory
+    watch: Watch
+
+    def __call__(self, rank: int, world_size: int, init_method: str) -> Any:
+        return self.func(rank, world_size, init_method)
+
+
+def watch_of(factory: Factory) -> Watch | None:
+    return factory.watch if isinstance(factory, Watched) else None
+
+
+@contextmanager
+def _writing(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Rank {rank} on {socket.gethostname()} cannot write to the run folder: {write_failure(error)}. "
+            "Set megatron_training.save to a folder that every node shares."
+        ) from error
+
+
+def _flush(*descriptors: int) -> None:
+    """On NFS the controller would not see them yet."""
+    for descriptor in descriptors:
+        with suppress(OSError):
+            os.fsync(descriptor)

@@ -34,3 +34,18 @@ class Sample:
         shape = (self.num_scored,)
         added = {name: np.broadcast_to(np.asarray(t, np.float32), shape) for name, t in targets.items()}
         return replace(self, targets={**self.targets, **added})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A target that is one number travels as that number. numpy would write it out for every token."""
+        targets = {
+            name: float(t[0]) if len(t) and t.strides == (0,) else t for name, t in self.targets.items()
+        }
+        return _unpickle, (self.group, self.prompt, self.response, self.scored, targets)
+
+
+def _unpickle(
+    group: int, prompt: Ints, response: Ints, scored: NDArray[np.bool_] | None, targets: Mapping[str, Any]
+) -> Sample:
+    sample = Sample(group, prompt, response, scored, targets)
+    constants = {name: target for name, target in targets.items() if isinstance(target, float)}
+    return sample.with_targets(**constants) if constants else sample

@@ -134,8 +134,8 @@ def start_roles(
     roles: dict[str, Role] = {}
     for members in together.values():
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
-        size = config.roles[next(iter(members))].num_ranks
-        group = cluster.start(partial(worker, config, members, cluster.device), size, share_with=host)
+        first, factory = next(iter(members)), partial(worker, config, members, cluster.device)
+        group = cluster.start(factory, config.roles[first].num_ranks, host, name=first if roles else "")
         roles.update(
             {
                 name: Role(name, config, source.config, group, cluster.device)

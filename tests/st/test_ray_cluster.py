@@ -2,14 +2,16 @@
 
 import dataclasses
 import ipaddress
+import itertools
 import os
 import re
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -17,8 +19,10 @@ import pytest
 
 from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.cluster.ray_session import RankNeeds, private_environment, ray_session
-from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.cluster.private_ray import TOKEN, private_environment
+from mindspeed_rl_port.cluster.ray_session import RankNeeds, ray_session
+from mindspeed_rl_port.errors import RunError, UserError, WorkerDiedError
+from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
 from tests.bare_worker import Bare
 from tests.ut.test_cluster_groups import Worker, survivors
 
@@ -187,18 +191,58 @@ def test_a_rank_has_its_drivers_variables_before_it_imports_anything(scenario):
     scenario(variables_before_torch)
 
 
+def signals_for_every_process():
+    with Cluster("cpu") as cluster:
+        Path("stacks").mkdir()
+        cluster.watch(600, Path.cwd() / "stacks", Path.cwd() / "logs")
+        group = cluster.start(Bare, 2)
+        (home,) = Path(os.environ["TMPDIR"]).glob("msrl-*/ray")
+        assert stat.S_IMODE(home.parent.stat().st_mode) == 0o700
+        for number, process in itertools.product(SCHEDULER_SIGNALS, record_processes()):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        time.sleep(2)
+        assert group.call_all("terminate_a_child") == [-signal.SIGTERM] * 2
+
+        # A request above the size of the object store, which both ranks read from one copy.
+        from mindspeed_rl_port.cluster.ray_session import OBJECT_STORE_BYTES
+
+        assert group.call_all("measure", bytes(OBJECT_STORE_BYTES + 1)) == [OBJECT_STORE_BYTES + 1] * 2
+
+        group.call_all("write", "from Python", "from C")
+        with pytest.raises(WorkerDiedError, match=r"(?s)^Rank 1 died.*rank_1\.log.*NVLS.*Aborted") as caught:
+            group.call_all("abort", 1, "NCCL WARN cannot bind NVLS memory")
+        assert not caught.value.may_be_memory and "out of memory" not in str(caught.value)
+        assert Path("logs/rank_0.log").read_text().splitlines()[1:] == ["from Python 0", "from C 0"]
+
+
+def test_a_private_cluster_outlives_a_schedulers_signals_and_keeps_its_ranks_output(scenario):
+    scenario(signals_for_every_process)
+
+
+def killed_controller():
+    with Cluster("cpu") as cluster:
+        cluster.start(Bare, 2)
+        record_processes()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_controller_leaves_nothing(scenario):
+    scenario(killed_controller, exit_code=-signal.SIGKILL)
+
+
 def guest():
     with Cluster("cpu") as cluster:
         assert cluster.start(Worker, 2).call_all("total", 1) == [(0, 2), (1, 2)]
-        assert not psutil.Process().children()
+        assert [child.name() for child in psutil.Process().children()] == [
+            "sh"
+        ]  # it guards the store's folder
 
 
 def host():
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 2}'
     with ray_session():
         import ray
-
-        from mindspeed_rl_port.cluster.ray_session import TOKEN
 
         record_processes()
         address = ray.get_runtime_context().gcs_address
@@ -228,7 +272,7 @@ def nodes_on_this_machine(*nodes):
         Path(os.environ["TMPDIR"], "ray").mkdir(exist_ok=True)  # the head notes its address there
         cluster = ray.cluster_utils.Cluster()
         cleanup.callback(cluster.shutdown)  # so its processes end before their HOME goes
-        cluster.add_node(include_dashboard=False, temp_dir=variables["HOME"], **nodes[0])
+        cluster.add_node(include_dashboard=False, temp_dir=variables["HOME"] + "/ray", **nodes[0])
         for node in nodes[1:]:
             cluster.add_node(**node)
         with environment({"RAY_ADDRESS": cluster.address}):
