@@ -25,14 +25,19 @@ class Faulty(Probe):
     def __init__(self, config, *others):
         super().__init__(config, *others)
         self._orders, self._iteration = Path(config.actor.save).parent, 0
+        self._rollouts = 0  # in this iteration
 
     def begin_iteration(self, iteration):
         super().begin_iteration(iteration)
-        self._iteration = iteration
+        self._iteration, self._rollouts = iteration, 0
 
     def backward(self, role, *args):
         if self._due("die", once=True) or self._due("die always"):
             os.kill(os.getpid(), signal.SIGKILL)
+        if self._due("abort"):
+            os.write(2, b"NCCL WARN cannot bind NVLS memory\n")
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.abort()
         if self._due("hang"):
             wait_for_nothing()
         if self._due("allocate"):
@@ -48,6 +53,9 @@ class Faulty(Probe):
     def generate(self, *args):
         if self._due("signal", once=True):
             os.kill(int((self._orders / "pid").read_text()), signal.SIGTERM)
+        self._rollouts += 1
+        if self._rollouts == 2 and self._due("signal evaluating", once=True):
+            os.kill(int((self._orders / "pid").read_text()), signal.SIGUSR1)
         return super().generate(*args)
 
     def apply(self, role, function, *args):

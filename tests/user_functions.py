@@ -1,7 +1,10 @@
 """Verifiers for runs of a random model. Grading processes import this, so it imports nothing heavy."""
 
+import os
+import signal
 import time
 import zlib
+from pathlib import Path
 
 
 def checksum(response, label, row):
@@ -10,6 +13,17 @@ def checksum(response, label, row):
 
 def parity(response, label, row):
     return float(zlib.crc32(response.encode()) % 2)
+
+
+def hanging_on_order(response, label, row):
+    """Hangs once the file that the label names exists. If it holds a process id, that is signalled first."""
+    order = Path(label)
+    if order.exists():
+        order.with_suffix(".seen").touch()
+        if controller := order.read_text():
+            os.kill(int(controller), signal.SIGTERM)
+        time.sleep(600)
+    return checksum(response, label, row)
 
 
 def by_label(response, label, row):

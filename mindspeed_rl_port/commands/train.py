@@ -9,7 +9,9 @@ from typing import Any
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.discover import open_cluster
 from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.logs import own_terminal
 from mindspeed_rl_port.commands.quiet import quiet_libraries
+from mindspeed_rl_port.config.hccl import hccl_notices
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import shape_of
@@ -18,6 +20,7 @@ from mindspeed_rl_port.data.load import Splits, load_examples
 from mindspeed_rl_port.devices.select import device_notices
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.memory.disk import disk_warnings
 from mindspeed_rl_port.memory.phases import verdict
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.rewards.grader import Grader
@@ -54,7 +57,8 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
     config, continued = starting_point(config)
     rl, settings = config.rl, config.actor
     with ExitStack() as stack:
-        stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
+        stack.enter_context(own_terminal())
+        stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins, cluster.interrupt))
         display = stack.enter_context(Display(settings.train_iters))
         for notice in (*runtime_environment(config)[1], *device_notices(config, cluster.device)):
             display.note(notice)
@@ -63,6 +67,8 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
             display.note(choice)
         architectures = describe_roles(config, display.note)
         shapes = {name: shape_of(fields) for name, fields in architectures.items()}
+        for notice in hccl_notices(config, shapes["actor"], cluster.device):
+            display.note(notice)
         display.note(verdict(config, shapes, cluster.device))
         tokenizer = load_tokenizer(config)
         examples = load_examples(config, tokenizer)
@@ -86,16 +92,24 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
             Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)
         ]
         folder = stack.enter_context(
-            RunFolder(settings.save, config.to_yaml(), settings.resume, rl.use_tensorboard, kept, check)
+            RunFolder(
+                settings.save,
+                config.to_yaml(),
+                settings.resume,
+                rl.use_tensorboard,
+                kept,
+                check,
+                note=display.note,
+            )
         )
         job = Job(
             config, tokenizer, generation, identity, folder, display, PhaseTimer(display.phase), stopping
         )
-        for notice in folder.notices:
-            display.note(notice)
         if last := _finished(job):
             _say_finished(job, last)
         else:
+            for warning in disk_warnings(config, shapes, folder.path, folder.saved_bytes):
+                display.note(warning)
             _introduce(job, cluster, sources, examples)
             with_restarts(
                 job, cluster, partial(_fit, job, cluster, worker, sources, examples, grader, continued)
@@ -111,11 +125,13 @@ def _fit(
     examples: Splits[Any],
     grader: Grader | None,
     continued: Checkpoint | None,
+    restarted: bool,
 ) -> None:
     config, start = job.config, job.folder.checkpoint or continued
     job.timer.enter("start")
-    with Monitor(config, job.folder.path, job.display.note) as monitor, scratch(job.folder.path) as stacks:
-        cluster.watch(60 * config.actor.hang_timeout_minutes, stacks)
+    monitor = Monitor(config, job.folder.path, job.display.note, restarted)
+    with monitor, scratch(job.folder.path) as stacks:
+        cluster.watch(60 * config.actor.hang_timeout_minutes, stacks, job.folder.path / "logs")
         roles = start_roles(config, from_checkpoint(sources, start), cluster, worker)
         run = Run(**vars(job), roles=roles, monitor=monitor, start=start)
         trainer = (
@@ -126,7 +142,7 @@ def _fit(
 
 def _finished(job: Job) -> Checkpoint | None:
     last = job.folder.checkpoint
-    return last if last and last.iteration >= job.config.actor.train_iters else None
+    return last if last and last.iteration >= job.config.actor.train_iters and not last.unfinished else None
 
 
 def _check_iterations_left(config: Config, continued: Checkpoint) -> None:

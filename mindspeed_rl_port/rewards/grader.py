@@ -8,7 +8,7 @@ import textwrap
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
 from typing import Any, Self
@@ -17,8 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.signals import shielding_children
 
 _MOST_AUTOMATIC_WORKERS = 8
+_SECONDS_BETWEEN_CHECKS = 0.2
 # -P keeps the current folder off the import path, which is then the trainer's own.
 _COMMAND = (sys.executable, "-u", "-P", "-m", "mindspeed_rl_port.rewards.worker")
 
@@ -43,7 +45,7 @@ class _Worker:
         self.deadline = math.inf
         self.connection, theirs = Pipe()
         # A new interpreter: a fork would copy torch and its threads, and multiprocessing reruns __main__.
-        with theirs:
+        with theirs, shielding_children():
             self.process = subprocess.Popen(
                 [*_COMMAND, str(theirs.fileno()), *names],
                 stdin=subprocess.PIPE,
@@ -122,8 +124,13 @@ class Grader:
             worker.stop()
 
     def grade(
-        self, responses: Sequence[str], labels: Sequence[str], rows: Sequence[Mapping[str, Any]]
+        self,
+        responses: Sequence[str],
+        labels: Sequence[str],
+        rows: Sequence[Mapping[str, Any]],
+        check: Callable[[], None] = lambda: None,
     ) -> Grades:
+        """`check` is called again and again while verifiers run, and may raise to give up on them."""
         requests = [
             (verifier, response, label, dict(row))
             for response, label, row in zip(responses, labels, rows, strict=True)
@@ -131,7 +138,7 @@ class Grader:
         ]
         with self._lock:
             try:
-                outcomes = self._run(requests)
+                outcomes = self._run(requests, check)
             except BaseException:
                 self.close()  # Answers still on their way would be taken for the next batch's.
                 raise
@@ -149,14 +156,15 @@ class Grader:
         reward = (scores * self._weights).sum(axis=1)
         return Grades(reward, dict(zip(self._names, scores.T, strict=True)), list(causes.values()))
 
-    def _run(self, requests: Sequence[_Request]) -> dict[int, float | str]:
+    def _run(self, requests: Sequence[_Request], check: Callable[[], None]) -> dict[int, float | str]:
         waiting = deque(range(len(requests)))
         outcomes: dict[int, float | str] = {}
         while len(outcomes) < len(requests):
             self._dispatch(waiting, requests)
             active = [worker for worker in self._workers if worker.job is not None or not worker.ready]
             pause = min((worker.deadline - time.monotonic() for worker in active), default=0.0)
-            wait([worker.connection for worker in active], min(max(pause, 0.0), 60.0))
+            wait([worker.connection for worker in active], min(max(pause, 0.0), _SECONDS_BETWEEN_CHECKS))
+            check()
             for worker in active:
                 if (job := worker.job) is None:
                     if worker.connection.poll():

@@ -15,6 +15,7 @@ from typing import Any
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rewards.verifiers import Verifier, load_verifier
+from mindspeed_rl_port.signals import leave_to_controller
 
 
 def serve(connection: Connection, names: Sequence[str]) -> None:
@@ -58,6 +59,7 @@ def main() -> None:
         os.close(descriptor)
         os._exit(_guard(child))
     os.setpgid(0, 0)
+    leave_to_controller()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with contextlib.suppress(EOFError, ConnectionError):
         serve(Connection(descriptor), sys.argv[2:])

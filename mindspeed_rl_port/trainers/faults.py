@@ -1,10 +1,12 @@
 """What a run does about a dead worker, and what it says when memory runs out."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
+from mindspeed_rl_port.tracking.checkpoints import DamagedError
 from mindspeed_rl_port.trainers.run import Job
 from mindspeed_rl_port.trainers.stopping import how_to_resume
 
@@ -24,24 +26,34 @@ _LESS_MEMORY = {
 }
 
 
-def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[], Any]) -> None:
-    """Runs `attempt` again after a worker's death, as long as that leads to new checkpoints."""
+def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) -> None:
+    """Runs `attempt` again after a worker's death, as long as that leads to new checkpoints.
+
+    Its argument says whether this is a restart.
+    """
     restarts, most = 0, job.config.actor.max_restarts
-    while True:
+    for attempts in count():
         before = job.folder.checkpoint
         try:
-            attempt()
+            attempt(attempts > 0)
             return
+        except DamagedError as error:
+            job.folder.fall_back(error)  # raises if there is no checkpoint before it
+            if not cluster.can_restart:
+                raise RunError(f"The workers cannot start again here. {how_to_resume(job.config)}") from error
         except WorkerDiedError as error:
-            job.stopping.raise_if_signalled()  # a scheduler signals the workers too
+            if job.stopping.signal:  # torchrun signals the other ranks when one dies
+                job.display.note(str(error))
+                job.stopping.raise_if_signalled()
             restarts = 1 if job.folder.checkpoint is not before else restarts + 1
             if restarts > most or not cluster.can_restart:
                 tried = (
                     f"{most} restart(s) led to no new checkpoint. " if cluster.can_restart and most else ""
                 )
+                advice = f"\nIf memory ran out: {_less_memory(job)}" if error.may_be_memory else ""
                 raise WorkerDiedError(
                     f"{error}\nThat was in phase {job.timer.phase}. {tried}"
-                    f"{how_to_resume(job.config)}\nIf memory ran out: {_less_memory(job)}"
+                    f"{how_to_resume(job.config)}{advice}"
                 ) from error
             job.display.note(f"{error}\nRestarting the workers ({restarts} of {most}).")
         except Exception as error:

@@ -76,6 +76,7 @@ class Rollouts:
         ]
         with timer("rollout"):
             completions = generate(self._run.roles["actor"].group, requests, self._stops)
+        self._run.stopping.abandon_if_signalled()  # a signal cuts the responses short
         asked = [prompt for prompt in prompts for _ in range(samples)]
         drawn = [
             Sample(
@@ -97,7 +98,8 @@ class Rollouts:
         rewards, scores = np.zeros(len(samples)), {}
         if self._grader:
             with timer("rule_reward"):
-                grades = self._grader.grade(texts, [p.label for p in prompts], [p.row for p in prompts])
+                labels, rows = [p.label for p in prompts], [p.row for p in prompts]
+                grades = self._grader.grade(texts, labels, rows, run.stopping.abandon_if_signalled)
             rewards, scores = grades.reward, grades.scores
             if grades.failures:
                 run.display.note(

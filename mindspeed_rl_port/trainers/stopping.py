@@ -2,14 +2,16 @@
 
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import Stopped
+from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
 
 
 def how_to_resume(config: Config) -> str:
@@ -18,10 +20,15 @@ def how_to_resume(config: Config) -> str:
     return "The same command resumes the run."
 
 
+class Abandoned(BaseException):
+    """Leaves work that has changed no weight, so that the run can save what came before it."""
+
+
 class Stopping:
     """A signal raises Stopped at once, except inside `deferred`. There only a second Ctrl-C does."""
 
-    def __init__(self, minutes: float | None) -> None:
+    def __init__(self, minutes: float | None, interrupt: Callable[[], None] = lambda: None) -> None:
+        self._interrupt = interrupt  # cuts a rollout short
         self.signal: int | None = None
         self._deferring = False
         self._handlers: dict[int, Any] = {}
@@ -32,7 +39,7 @@ class Stopping:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            numbers = (signal.SIGINT, signal.SIGTERM, *([] if nohup else [signal.SIGHUP]))
+            numbers = {signal.SIGINT, *SCHEDULER_SIGNALS} - ({signal.SIGHUP} if nohup else set())
             self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
@@ -52,6 +59,10 @@ class Stopping:
         if self.signal is not None:
             raise Stopped(self.signal)
 
+    def abandon_if_signalled(self) -> None:
+        if self.signal is not None:
+            raise Abandoned
+
     @contextmanager
     def timing(self, what: str) -> Iterator[None]:
         start = time.monotonic()
@@ -65,11 +76,13 @@ class Stopping:
         return self._end is not None and time.monotonic() + needed > self._end
 
     def _handle(self, number: int, frame: object) -> None:
-        first, self.signal = self.signal is None, number
+        first = self.signal is None
         # Launchers often pass one signal on twice, and the second must not cut the save or cleanup short.
         if not first and number != signal.SIGINT:
             return
+        self.signal = number
         if not (first and self._deferring):
             raise Stopped(number)
-        with suppress(OSError):  # the signal may have ended the terminal or `tee` too
-            os.write(2, b"\nSaving and stopping after this step. Ctrl-C stops at once, without saving.\n")
+        self._interrupt()
+        with suppress(OSError, AttributeError):  # the signal may have ended the terminal or `tee` too
+            os.write(sys.stderr.fileno(), b"\nSaving and stopping. Ctrl-C stops at once, without saving.\n")

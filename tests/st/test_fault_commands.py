@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.recorded_run import read_rows
+from tests.recorded_run import read_rows, run_config
 from tests.resumable import iterations, resumable_config
 from tests.ut.test_cluster_groups import survivors
 from tests.ut.test_cluster_torchrun import ISOLATED
@@ -72,6 +72,52 @@ def test_on_ray_a_killed_rank_restarts_and_ctrl_c_saves(tmp_path):
     assert_saved_every_iteration_once(tmp_path / "run")
 
 
+@pytest.mark.parametrize(
+    ("number", "whom"),
+    [(signal.SIGTERM, "group"), (signal.SIGTERM, "all"), (signal.SIGUSR1, "all"), (signal.SIGHUP, "group")],
+)
+def test_on_ray_a_schedulers_signal_saves_while_verifiers_hang(tmp_path, number, whom):
+    log, order = tmp_path / "log", tmp_path / "order"
+    rows = [{"question": question, "answer": str(order)} for question in "abcd"]
+    rl = {"verifier_function": ["tests.user_functions:hanging_on_order"], "verifier_timeout": 500}
+    with command(run_config(tmp_path, "ray_grpo", rows, run=ENDLESS, rl=rl, dp=2)) as process:
+        wait_for(" 2/", process, log)
+        order.touch()
+        while not order.with_suffix(".seen").exists():
+            time.sleep(0.1)
+        everyone, start = process.children(recursive=True), time.monotonic()
+        if whom == "group":
+            os.killpg(process.pid, number)
+        else:
+            for each in (*reversed(everyone), process):
+                with suppress(psutil.NoSuchProcess):
+                    each.send_signal(number)
+        temp = Path(process.environ()["TMPDIR"])
+        assert process.wait(timeout=200) == 128 + number, log.read_text()
+        print(f"Stopped in {time.monotonic() - start:.1f} s")
+        assert not survivors([each.pid for each in everyone], patience_s=5)
+        assert not list(temp.glob("msrl-*"))
+    assert "Traceback" not in log.read_text()
+    assert_saved_every_iteration_once(tmp_path / "run")
+
+
+def test_a_crash_in_the_controllers_process_is_shown(tmp_path):
+    (tmp_path / "loss.py").write_text(
+        "import os, resource\n\ndef crash(*args, **kwargs):\n    print('in the loss')\n"
+        "    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "    os.write(2, b'device-side assert\\n')\n    os.abort()\n"
+    )
+    rl = {"policy_loss": f"{tmp_path}/loss.py:crash"}
+    with command(resumable_config(tmp_path, "ray_grpo", ENDLESS, rl)) as process:
+        assert process.wait(timeout=600) == -signal.SIGABRT
+        deadline = time.monotonic() + 60
+        while "in crash" not in (tmp_path / "log").read_text() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    shown, kept = (tmp_path / "log").read_text(), (tmp_path / "run/logs/rank_0.log").read_text()
+    assert "\nin the loss\n" in shown and "  | device-side assert\n" in shown
+    assert kept.splitlines()[1:4] == ["in the loss", "device-side assert", "Fatal Python error: Aborted"]
+
+
 def test_under_torchrun_sigterm_saves(tmp_path):
     if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare -rn` and `ip`")
@@ -89,6 +135,7 @@ def test_under_torchrun_sigterm_saves(tmp_path):
         process.wait()
         assert not survivors([each.pid for each in everyone], patience_s=5)
     assert_saved_every_iteration_once(tmp_path / "run")
+    assert sorted(file.name for file in tmp_path.glob("run/logs/*")) == ["rank_0.log", "rank_1.log"]
 
 
 def test_a_hang_in_the_controllers_process_ends_with_its_stack(tmp_path):

@@ -1,7 +1,9 @@
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
@@ -9,15 +11,19 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.commands import train
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, Stopped, WorkerDiedError
+from mindspeed_rl_port.rollout import interruption, sampler
 from mindspeed_rl_port.tracking import run_folder
-from mindspeed_rl_port.tracking.checkpoints import find_checkpoint
+from mindspeed_rl_port.tracking.checkpoints import find_checkpoint, list_checkpoints
+from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.monitor import Monitor
+from mindspeed_rl_port.trainers.offline import OfflineTrainer
 from mindspeed_rl_port.trainers.stopping import Stopping
 from tests.faulty_workers import Faulty
-from tests.recorded_run import read_rows
+from tests.recorded_run import read_rows, run_config
 from tests.resumable import differing, iterations, resumable_config, run, weights
 
 EVERY_ITERATION = {"save_interval": 1, "keep_checkpoints": 1, "eval_iters": 0}
@@ -49,7 +55,9 @@ def test_dead_workers_restart_for_as_long_as_there_is_progress(tmp_path, unbroke
 
 
 def test_restarts_without_progress_are_bounded(tmp_path, capsys):
-    with pytest.raises(WorkerDiedError, match=r"^Rank 0 died.*\nThat was in phase update\. 1 restart"):
+    with pytest.raises(
+        WorkerDiedError, match=r"^Rank 0 died.*\nThat was in phase update\. 1 restart.*\nIf memory"
+    ):
         run_with(["die always-1"], tmp_path, layout={"dp": 1}, max_restarts=1)
     assert capsys.readouterr().out.count("Restarting") == 1
 
@@ -133,6 +141,104 @@ def test_a_signal_during_a_rollout_saves_the_iteration_before_it(tmp_path):
     assert iterations(tmp_path / "run") == [2]
     run_with([], tmp_path, **keys)
     assert differing(tmp_path / "whole/run", tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("iteration", [2, 3])
+def test_a_signal_during_an_evaluation_saves_and_the_resumed_run_evaluates(tmp_path, iteration):
+    keys = {"stage": "ray_grpo", "layout": {"dp": 1}, "eval_iters": 1, "eval_interval": 1}
+    run_with([], tmp_path / "whole", **keys)
+    (tmp_path / "pid").write_text(str(os.getpid()))
+    with pytest.raises(Stopped, match="SIGUSR1"):
+        run_with([f"signal evaluating-{iteration}"], tmp_path, **keys)
+    assert find_checkpoint(tmp_path / "run").iteration == iteration
+    row = read_rows(tmp_path / "run/metrics.jsonl")[-1]
+    assert row["iteration"] == iteration and "eval/score" not in row
+    run_with([], tmp_path, **keys)
+    assert differing(tmp_path / "whole/run", tmp_path / "run") == []
+    scores = [
+        {each.iteration: each.score for each in list_checkpoints(folder / "run")[0]}
+        for folder in (tmp_path, tmp_path / "whole")
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_a_signal_does_not_wait_for_hanging_verifiers(tmp_path, monkeypatch):
+    order = tmp_path / "order"
+    rl = {"verifier_function": ["tests.user_functions:hanging_on_order"], "verifier_timeout": 20}
+    rows = [{"question": question, "answer": str(order)} for question in "ab"]
+    monkeypatch.setattr(Monitor, "log", lambda *_: order.write_text(str(os.getpid())))
+    with pytest.raises(Stopped, match="SIGTERM"):  # and not: all samples failed
+        run(
+            run_config(
+                tmp_path, "ray_grpo", rows, run={"train_iters": 3}, rl=rl | {"n_samples_per_prompt": 2}
+            )
+        )
+    assert iterations(tmp_path / "run") == [1]
+
+
+class SignalsMidRollout(Faulty):
+    """Signals the controller at the third token of iteration 2, and notes the longest response."""
+
+    def generate(self, *args):
+        steps, choose = itertools.count(1), sampler.choose_tokens
+
+        def choose_and_signal(*arguments):
+            if self._iteration == 2 and next(steps) == 3:
+                os.kill(int((self._orders / "pid").read_text()), signal.SIGTERM)
+                while not next(self._orders.glob("run/.*/interruption")).read_text():
+                    time.sleep(0.05)
+                time.sleep(interruption.SECONDS_BETWEEN_LOOKS)
+            return choose(*arguments)
+
+        with patch.object(sampler, "choose_tokens", choose_and_signal):
+            completions = super().generate(*args)
+        (self._orders / f"longest-{self._iteration}").write_text(str(max(len(c.ids) for c in completions)))
+        return completions
+
+
+@pytest.mark.parametrize("cluster", [ForkedCluster, lambda: Cluster("cpu")], ids=["forked", "in process"])
+def test_a_signal_cuts_a_rollout_short_and_none_of_it_is_used(tmp_path, cluster):
+    (tmp_path / "pid").write_text(str(os.getpid()))
+    config = run_config(tmp_path, "ray_grpo", run={"train_iters": 3}, sampling={"ignore_eos": True})
+    with pytest.raises(Stopped), cluster() as workers:
+        train.train(config, workers, SignalsMidRollout)
+    assert [(tmp_path / f"longest-{iteration}").read_text() for iteration in (1, 2)] == ["10", "3"]
+    assert iterations(tmp_path / "run") == [1]
+    assert [file.name for file in tmp_path.glob("run/rollouts/*")] == ["iter_0000001.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "saved"),
+    [(OfflineTrainer, "iterate", 1), (OfflineTrainer, "evaluate", 2), (Display, "iteration", 2)],
+)
+def test_any_error_of_the_controller_saves_first(tmp_path, owner, name, saved):
+    keys = {"layout": {"dp": 1}, "save_interval": 0, "eval_iters": 1, "eval_interval": 2}
+    working = getattr(owner, name)
+
+    def broken(self, iteration, *others):
+        if iteration == 2:
+            raise KeyError("odd")
+        return working(self, iteration, *others)
+
+    with patch.object(owner, name, broken), pytest.raises(KeyError, match="odd"):
+        run_with([], tmp_path, **keys)
+    assert iterations(tmp_path / "run") == [saved]
+    run_with([], tmp_path, **keys)
+    run_with([], tmp_path / "whole", **keys)
+    assert differing(tmp_path / "whole/run", tmp_path / "run") == []
+
+
+def test_a_native_abort_is_shown_and_memory_is_not_blamed(tmp_path):
+    with pytest.raises(WorkerDiedError, match=r"(?s)rank_1\.log:\n  \| NCCL WARN.*in backward") as caught:
+        run_with(["abort-1"], tmp_path, max_restarts=1)
+    assert "memory ran out" not in str(caught.value)
+    assert (tmp_path / "run/logs/rank_1.log").read_text().count("NCCL WARN") == 2  # one for each start
+    assert str(caught.value).count("NCCL WARN") == 1
+
+
+def test_each_group_has_its_own_logs(tmp_path):
+    run(resumable_config(tmp_path, "dpo", {"train_iters": 1}, {"use_integrated_worker": False}))
+    assert sorted(file.name for file in tmp_path.glob("run/logs/*")) == ["rank_0.log", "ref_rank_0.log"]
 
 
 @pytest.mark.parametrize(("number", "connect"), [(signal.SIGINT, os.pipe), (signal.SIGHUP, os.openpty)])
