@@ -32,6 +32,7 @@ TOOLS = {
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Rebuild a run's report.html.",
     "preprocess": "Tokenise a data set into .bin/.idx files.",
+    "eplb": "Make an expert map from token counts.",
     "doctor": "Test this machine's devices and kernels.",
 }
 RANK_0_HEAD_START_SECONDS = 10

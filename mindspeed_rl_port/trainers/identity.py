@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib.util
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 
 from mindspeed_rl_port.config.fields import Section
 from mindspeed_rl_port.config.keys import SHARED
+from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.trainers.pins import Pins
 
-Identity = dict[str, dict[str, Any]]  # "settings" by key, and "digests" by what they are of
+Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
 
 _RUN_KEYS = "global_batch_size seed no_shuffle dpo_loss_type dpo_label_smoothing"
 _TRAINED_ROLE_KEYS = """
@@ -34,6 +37,7 @@ _ON_POLICY_KEYS = """
 _SAMPLING_KEYS = "max_tokens temperature top_p top_k min_p seed ignore_eos"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
+_CODE = "the code of "
 
 
 def identify(
@@ -42,8 +46,9 @@ def identify(
     sources: Mapping[str, Source],
     examples: Splits[Any],
     stop_ids: list[int],
+    pins: Pins | None = None,
 ) -> Identity:
-    """Models and data count by content, so they may move."""
+    """Models, data and the user's code count by content, so they may move."""
     digests = {
         "the training data": _digest_examples(examples.train),
         "the held-out data": _digest_examples(examples.valid),
@@ -53,16 +58,21 @@ def identify(
     rl = config.rl
     for spec in (*(rl.verifier_function if rl.rule_reward else ()), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:
-            digests[f"the code of {spec}"] = _digest([_code(spec.rpartition(":")[0])])
-    settings = {place: show(getattr(section, key)) for place, section, key in _maths_keys(config)}
+            name = function_as_written(spec, config.references)
+            digests[_CODE + name] = _digest([_code(spec.rpartition(":")[0])])
+    settings = {place: _shown(getattr(section, key), config) for place, section, key in _maths_keys(config)}
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
-    return {"settings": {f"{SHARED}.stage": config.algorithm, **settings}, "digests": digests}
+    settings = {f"{SHARED}.stage": config.algorithm, **settings}
+    return {"settings": settings, "digests": digests, "pins": pins.as_json() if pins else {}}
 
 
 def differences(earlier: Identity, now: Identity) -> list[str]:
     """What only one side has, a role or a function, follows from a setting that is listed."""
     was, digests = earlier["settings"], earlier["digests"]
+    for old, new in _moved_functions(digests, now["digests"]).items():
+        whole_name = re.compile(rf"(?<![^\[,]){re.escape(old)}(?![^,\]])")
+        was = {key: new.join(whole_name.split(value)) for key, value in was.items()}
     return [
         *(f"{key}: {was[key]} -> {new}" for key, new in now["settings"].items() if was.get(key, new) != new),
         *(f"{what} changed" for what, new in now["digests"].items() if digests.get(what, new) != new),
@@ -76,10 +86,30 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
         starts += ["the reward", ROLE_SECTIONS["reward"], "the stop tokens", "generate_config.max_model_len"]
         starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
         starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos")]
-        starts += [f"the code of {spec}" for spec in config.rl.verifier_function]
+        starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]
     else:
         starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLE_SECTIONS["ref"]]
     return any(line.startswith(tuple(starts)) for line in differences(earlier, now))
+
+
+def _shown(value: Any, config: Config) -> str:
+    if isinstance(value, tuple):
+        return show([_shown(item, config) for item in value])
+    return function_as_written(value, config.references) if isinstance(value, str) else show(value)
+
+
+def _moved_functions(earlier: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Each function that has its earlier name and code in another file, by where it was."""
+
+    def only_in(these: Mapping[str, str], others: Mapping[str, str]) -> dict[tuple[str, str], str]:
+        return {
+            (what.rpartition(":")[2], digest): what.removeprefix(_CODE)
+            for what, digest in these.items()
+            if what.startswith(_CODE) and what not in others and digest != _digest([b""])
+        }
+
+    gone, new = only_in(earlier, now), only_in(now, earlier)
+    return {gone[function]: new[function] for function in gone.keys() & new.keys()}
 
 
 def _maths_keys(config: Config) -> Iterator[tuple[str, Section, str]]:

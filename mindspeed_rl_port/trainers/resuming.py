@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from mindspeed_rl_port.config.references import escaped, expand_variables
 from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.per_rank import is_per_rank
-from mindspeed_rl_port.models.sharded import ShardedFiles
+from mindspeed_rl_port.models.sharded import open_checked
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.trainers.identity import Identity, differences
@@ -18,7 +19,10 @@ _PATH_KEYS = ("load", "tokenizer_name_or_path")
 def origins(config: Config) -> dict[str, dict[str, str]]:
     """Each role's first weights and tokenizer, in a form that holds from any working folder."""
     return {
-        name: {key: _absolute(getattr(role, key)) for key in _PATH_KEYS}
+        name: {
+            key: _lasting(getattr(role, key), config.references.get((key, getattr(role, key))))
+            for key in _PATH_KEYS
+        }
         for name, role in config.roles.items()
     }
 
@@ -45,17 +49,17 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
         *([] if (save / "config.json").exists() else [save]),
     }
     first = checkpoint.state["origins"]
-    roles = {
-        name: role.model_copy(
-            update={
-                key: first.get(name, first["actor"])[key]
-                for key in _PATH_KEYS
-                if Path(getattr(role, key)).expanduser().resolve() in aliases
-            }
-        )
-        for name, role in config.roles.items()
-    }
-    return config.model_copy(update=roles), None if own else loaded
+    roles, references = {}, dict(config.references)
+    for name, role in config.roles.items():
+        places = {}
+        for key in _PATH_KEYS:
+            if Path(getattr(role, key)).expanduser().resolve() in aliases:
+                written = first.get(name, first["actor"])[key]
+                places[key] = expand_variables(written, f"the first {key} of {checkpoint.path}")
+                if places[key] != written:
+                    references[key, places[key]] = written
+        roles[name] = role.model_copy(update=places)
+    return config.model_copy(update={**roles, "references": references}), None if own else loaded
 
 
 def check_same_run(
@@ -79,7 +83,7 @@ def check_same_run(
             f"Set megatron_training.{anew}. To go on with these changes, set resume to allow_changes."
         )
     for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
-        if ShardedFiles(checkpoint.path / name).shapes != sources[name].shapes:
+        if open_checked(checkpoint.path / name).shapes != sources[name].shapes:
             raise UserError(
                 f"{ROLE_SECTIONS[name]}.load has other tensors than {checkpoint.path / name}, so the run "
                 "cannot go on with it. Set megatron_training.save to a new folder."
@@ -99,6 +103,9 @@ def from_checkpoint(sources: Mapping[str, Source], checkpoint: Checkpoint | None
     }
 
 
-def _absolute(location: str) -> str:
+def _lasting(location: str, reference: str | None) -> str:
     path = Path(location).expanduser()
+    if reference:
+        is_relative = path.exists() and not path.is_absolute()
+        return f"{escaped(str(Path.cwd()))}/{reference}" if is_relative else reference
     return str(path.absolute()) if path.exists() else location
