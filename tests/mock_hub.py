@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants, hf_api
 
 from mindspeed_rl_port.data import hub
+from tests.tiny import Probe
 
 _API = re.compile(r"/api/(?:model|dataset)s/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
@@ -81,22 +83,37 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def _use_environment(assign):
+    """The client has read its variables long ago, on import."""
+    address = os.environ["HF_ENDPOINT"]
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": os.environ["HF_HUB_CACHE"],
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_ETAG_TIMEOUT": 3 * LONGEST_STALL_S,
+    }.items():
+        assign(constants, name, value)
+    assign(hf_api.api, "endpoint", address)
+
+
+class RankWithItsOwnCache(Probe):
+    """The only worker to use with a hub id: any other would ask the real hub."""
+
+    def __init__(self, *arguments, **named):
+        os.environ["HF_HUB_CACHE"] += " of the ranks"
+        _use_environment(setattr)
+        super().__init__(*arguments, **named)
+
+
 @contextmanager
 def mock_hub(cache, monkeypatch):
-    """Points this process, and any that it forks, at an empty hub and an empty cache."""
+    """Points this process at an empty hub and an empty cache."""
     with MockHub() as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {
-            "ENDPOINT": address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(cache),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_ETAG_TIMEOUT": LONGEST_STALL_S,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        use_cache(cache, monkeypatch)
         monkeypatch.setattr(hub, "_unanswered", {})
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -115,4 +132,5 @@ def stall(server, monkeypatch):
 
 def use_cache(cache, monkeypatch):
     """As on a node that does not share the first one's."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    _use_environment(monkeypatch.setattr)

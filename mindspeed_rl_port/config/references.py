@@ -25,13 +25,14 @@ _FOLLOWERS = {
     "verifier_function": ("filter_groups_metric",),
 }
 _VARIABLE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
-_MARK = "\ue000{}\ue001"  # stands for a variable, between private-use characters
+_MARK = "msrlvariable{}z"  # stands for a variable, whose name is in hex so that oc.decode lets it pass
 
-OmegaConf.register_new_resolver(
-    "msrl.mark",
-    lambda name, default=None: _MARK.format(name) if name in os.environ else default,
-    replace=True,
-)
+
+def _mark(name: str, default: Any = None) -> Any:
+    return _MARK.format(name.encode().hex()) if name in os.environ else default
+
+
+OmegaConf.register_new_resolver("msrl.mark", _mark, replace=True)
 
 
 def find_references(written: dict[str, Any], resolved: dict[str, Any]) -> References:
@@ -41,13 +42,14 @@ def find_references(written: dict[str, Any], resolved: dict[str, Any]) -> Refere
     def visit(marked: Any, values: Any, key: str) -> None:
         for place, value in values.items() if isinstance(values, dict) else enumerate(values):
             name = key if isinstance(values, list) else str(place)
-            # A variable that chooses a key, or that is decoded, cannot be followed.
+            # A variable that chooses a key, or that is decoded to a list, cannot be followed.
             with suppress(OmegaConfBaseException, LookupError, TypeError):
                 if isinstance(value, dict | list):
                     visit(marked[place], value, name)
-                elif isinstance(value, str) and _MARK[0] in marked[place] and _MARK[0] not in value:
-                    for holder in (name, *_FOLLOWERS.get(name, ())):
-                        found[holder, value] = _with_variables(marked[place])
+                elif isinstance(value, str) and marked[place] != value:
+                    text = _with_variables(marked[place])
+                    if _VARIABLE.search(text) and OmegaConf.create([text])[0] == value:
+                        found.update({(holder, value): text for holder in (name, *_FOLLOWERS.get(name, ()))})
 
     visit(OmegaConf.create(_with_marks(written)), resolved, "")
     return found
@@ -89,4 +91,8 @@ def escaped(text: str) -> str:
 
 
 def _with_variables(marked: str) -> str:
-    return re.sub(r"(\\*)" + _MARK.format("(.*?)"), r"\1\1${oc.env:\2}", escaped(marked))
+    return re.sub(
+        r"(\\*)" + _MARK.format("([0-9a-f]+)"),
+        lambda mark: f"{2 * mark[1]}${{oc.env:{bytes.fromhex(mark[2]).decode()}}}",
+        escaped(marked),
+    )

@@ -27,7 +27,7 @@ Layout = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a
 class Reading:
     """What decides the examples besides the files and the settings. A run keeps it from its first start."""
 
-    now: datetime = field(default_factory=datetime.now)
+    now: datetime = field(default_factory=lambda: datetime.now())
     every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
 
 

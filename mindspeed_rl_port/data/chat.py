@@ -1,6 +1,9 @@
 """Turns conversations into token ids, through the tokenizer's chat template or as plain text."""
 
+import json
+import re
 from datetime import datetime
+from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.
+_TODAY = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
 
 
 class ChatFormat:
@@ -29,8 +33,7 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._templated = templated
         self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        # Some templates print today's date. Every row gets the same one, whenever it is written.
-        self._options["strftime_now"] = (now or datetime.now()).strftime
+        self._now = now or datetime.now()
         self._added_ids = set(tokenizer.added_tokens_decoder)
 
     def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
@@ -121,12 +124,21 @@ class ChatFormat:
             )
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply, **self._options
+                messages, tokenize=False, add_generation_prompt=open_reply, **self._options, **self._dated
             )
         except Exception as error:  # A template may raise anything at a conversation that it dislikes.
             raise UserError(f"the tokenizer's chat template refused these messages: {error}") from None
         assert isinstance(text, str)
         return text
+
+    @cached_property
+    def _dated(self) -> dict[str, Any]:
+        """A template that prints today's date gets one date written in. The tokenizer keeps its own."""
+        template, count = _TODAY.subn(
+            lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False),
+            self._tokenizer.get_chat_template(),
+        )
+        return {"chat_template": template} if count else {}
 
     def _encode(self, text: str, **options: Any) -> Any:
         try:
