@@ -36,6 +36,7 @@ from mindspeed_rl_port.trainers.faults import with_restarts
 from mindspeed_rl_port.trainers.identity import identify
 from mindspeed_rl_port.trainers.offline import OfflineTrainer
 from mindspeed_rl_port.trainers.on_policy import OnPolicyTrainer
+from mindspeed_rl_port.trainers.pins import pin_inputs
 from mindspeed_rl_port.trainers.resuming import check_same_run, from_checkpoint, starting_point
 from mindspeed_rl_port.trainers.roles import start_roles
 from mindspeed_rl_port.trainers.run import Job, Run
@@ -65,13 +66,14 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
         if config.on_policy:
             config, choice = choose_backend(config, cluster.device)
             display.note(choice)
+        config, pins = pin_inputs(config, continued, display.note)
         architectures = describe_roles(config, display.note)
         shapes = {name: shape_of(fields) for name, fields in architectures.items()}
         for notice in hccl_notices(config, shapes["actor"], cluster.device):
             display.note(notice)
         display.note(verdict(config, shapes, cluster.device))
         tokenizer = load_tokenizer(config)
-        examples = load_examples(config, tokenizer)
+        examples = load_examples(config, tokenizer, pins.reading)
         grader = None
         if config.on_policy and rl.rule_reward:
             grader = stack.enter_context(
@@ -83,7 +85,7 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
         sources = open_sources(config, architectures, tokenizer)
 
         generation = generation_settings(config.actor, tokenizer)
-        identity = identify(config, architectures, sources, examples, generation["eos_token_id"])
+        identity = identify(config, architectures, sources, examples, generation["eos_token_id"], pins)
         check = partial(check_same_run, config, identity, sources, display.note)
         if continued:
             _check_iterations_left(config, continued)

@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from mindspeed_rl_port.algorithms.advantages import overlong_penalty
+from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.errors import RunError
@@ -51,11 +52,10 @@ class Batches:
             "reward/flat_groups": flat / (rounds * per_round),
             "response_length/clip_ratio": fmean(episode.cut_off for episode in sampled),
             "reward/failed": sum(math.isnan(episode.reward) for episode in sampled),
-            **{
-                f"{name}_rewards/mean": float(np.nanmean([e.scores[name] for e in sampled]))
-                for name in sampled[0].scores
-            },
         }
+        for name in sampled[0].scores:
+            written = function_as_written(name, self._run.config.references)
+            metrics[f"{written}_rewards/mean"] = float(np.nanmean([e.scores[name] for e in sampled]))
         return kept[:wanted], metrics
 
     def _sample_round(self, iteration: int, first: int) -> list[Group]:
