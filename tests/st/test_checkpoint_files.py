@@ -1,4 +1,4 @@
-"""The stored format. `fixtures/format_1` is never written again: every release must resume it."""
+"""The stored format. The fixtures are never written again: every release must resume them."""
 
 import io
 import pickle
@@ -32,8 +32,11 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "copy"
 
 
-def test_format_1_resumes_to_the_weights_of_its_unbroken_run(folder):
-    """Written at TP 2."""
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_each_format_resumes_to_the_weights_of_the_unbroken_run(folder, stored):
+    """One run, written at TP 2. Its model, data and config are in `format_1`."""
+    shutil.rmtree(folder / "dpo")
+    shutil.copytree(FIXTURE.with_name(stored) / "dpo", folder / "dpo")
     before = weights(folder / "dpo")
     run(load_config("dpo", folder))
     found = load_file(folder / "dpo/hf/model.safetensors")
@@ -62,10 +65,12 @@ class MegatronReader:
         dist.destroy_process_group()
 
 
-def test_megatron_reads_the_same_tensors():
+@pytest.mark.parametrize("stored", ["format_1", "format_2"])
+def test_megatron_reads_the_same_tensors(stored):
+    actor = FIXTURE.with_name(stored) / "dpo" / SECOND / "actor"
     with ForkedGroup(MegatronReader, 1) as group:
-        (theirs,) = group.call_all("read", FIXTURE / "dpo" / SECOND / "actor")
-    ours = ShardedFiles(FIXTURE / "dpo" / SECOND / "actor")
+        (theirs,) = group.call_all("read", actor)
+    ours = ShardedFiles(actor)
     assert len(theirs) == 3 * len(ours.shapes)
     assert all(torch.equal(tensor, ours.read(name, ())) for name, tensor in theirs.items())
 
