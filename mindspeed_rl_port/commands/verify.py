@@ -24,9 +24,12 @@ from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.families import FAMILIES
-from mindspeed_rl_port.models.source import NotAtHandError, Source, describe, open_source
+from mindspeed_rl_port.models.source import NotAtHandError, Source, describe, open_source, pin_model
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.verify.compare import Check, compare, ragged_batch
+from mindspeed_rl_port.trainers.setup import load_tokenizer
+from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_batch
+from mindspeed_rl_port.verify.compare import compare
+from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import (
     save_random_model,
@@ -35,7 +38,6 @@ from mindspeed_rl_port.verify.shrink import (
     with_layers,
 )
 
-LONGEST_SAMPLE = 48
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
 
@@ -44,7 +46,8 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
     quiet_libraries()
     # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
     config = config.model_copy(update={"generate": config.generate.model_copy(update={"backend": "builtin"})})
-    fields = _architecture(config.actor, tiny)
+    actor, fields = _architecture(config.actor, tiny)
+    config = config.model_copy(update={"actor": actor})
     validate(config, {"actor": fields}, require_inputs=False)
     with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:
         if tiny:
@@ -61,28 +64,41 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
             f"CP {role.context_parallel_size}, EP {role.expert_model_parallel_size}.",
             flush=True,
         )
-        samples = _batch(config, role, source.config.vocab_size)
         passed = True
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True)[: 1 + role.bf16]:
             trial = config.model_copy(update={"actor": role.model_copy(update={"bf16": bf16})})
+            if bf16 and not tiny:
+                samples, text = _real_text(trial, source.config.vocab_size)
+            else:
+                samples, text = random_batch(trial, source.config.vocab_size), "random tokens"
             with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
-                model = _for_bf16(source, tiny) if bf16 else source
-                checks = compare(trial, model, samples, cluster, worker)
-            passed &= _report("bf16" if bf16 else "fp32", checks, drawn=bool(model.drawn))
+                checks = compare(trial, source, samples, cluster, worker)
+            if bf16:
+                experts = ", with every expert chosen" * hasattr(source.config, "num_experts_per_tok")
+                weights = "random" if tiny else "the real"
+                print(f"\nbf16: on {weights} weights and {text}{experts}.")
+                print("The yardstick is the error of transformers in bf16. Both are measured from its fp32.")
+            else:
+                print(f"\nfp32: tolerance {FP32_TOLERANCE:g}")
+            passed &= _report(checks, bf16)
     return 0 if passed else 1
 
 
-def _architecture(role: RoleConfig, tiny: bool) -> dict[str, Any]:
+def _architecture(role: RoleConfig, tiny: bool) -> tuple[RoleConfig, dict[str, Any]]:
+    """The role with its hub model pinned to one commit, and the model's config.json."""
     try:
         if not role.load:
             raise NotAtHandError("The config names no model in megatron_training.load.")
-        return describe("actor", role)[0]
+        pinned = pin_model(role.load, print)
+        keys = [key for key in ("load", "tokenizer_name_or_path") if getattr(role, key) == role.load]
+        role = role.model_copy(update=dict.fromkeys(keys, pinned))
+        return role, describe("actor", role)[0]
     except NotAtHandError as error:
         if not tiny:
             raise _no_weights(error) from error
         if fields := hf_config_from_block(role):
-            return fields
+            return role, fields
         raise UserError(f"{error} --tiny needs the model's config.json or a `model` block.") from error
 
 
@@ -127,40 +143,29 @@ def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[
     return role, replace(source, config=config, shapes=tensor_shapes(config, value_head=False))
 
 
-def _for_bf16(source: Source, tiny: bool) -> Source:
-    """The model with nothing that would magnify rounding until it passed for a fault.
-
-    Rounding flips near-tied routing choices, so every expert is chosen. And it moves some of a trained
-    model's gradients by a third or more, in transformers too, so the weights are drawn afresh.
-    """
-    fields = source.config.to_dict()
-    if "num_experts_per_tok" in fields:
-        fields |= {
-            "num_experts_per_tok": source.config.num_local_experts,
-            "topk_group": fields.get("n_group"),
-        }
-    drawn = {} if tiny else dict.fromkeys(source.shapes, 0.5 / math.sqrt(source.config.hidden_size))
-    return replace(source, config=read_architecture(fields, source.location), drawn=drawn)
-
-
-def _batch(config: Config, role: RoleConfig, vocab_size: int) -> list[Sample]:
-    """Uneven groups, among them the shortest possible prompt and response."""
-    generator = np.random.default_rng(role.seed)
-    half = max(min(config.max_sample_tokens, LONGEST_SAMPLE) // 2, 1)
-    groups = [(1, [1, half])]
-    for _ in range(2 * role.data_parallel_size + 1):
-        responses = 2 if config.algorithm == "dpo" else generator.integers(1, 5)
-        prompt, *lengths = generator.integers(1, half + 1, 1 + responses).tolist()
-        groups.append((prompt, lengths))
-    return ragged_batch(groups, vocab_size, role.seed)
+def _real_text(config: Config, vocab_size: int) -> tuple[list[Sample], str]:
+    """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
+    batches = {"the built-in passages": passages_batch}
+    if path := config.actor.data_path:
+        batches = {f"the first rows of {path}": rows_batch, **batches}
+    for name, batch in batches.items():
+        try:
+            samples = batch(config, load_tokenizer(config))
+            if max(max(sample.prompt.max(), sample.response.max()) for sample in samples) >= vocab_size:
+                raise UserError(f"The tokenizer gives ids beyond the model's {vocab_size} embeddings.")
+            return samples, name
+        except UserError as error:
+            print(f"\nNote: bf16 cannot be checked on {name}. {error}", flush=True)
+    return random_batch(config, vocab_size), "random tokens"
 
 
-def _report(dtype: str, checks: Sequence[Check], drawn: bool) -> bool:
-    table = Table("Check", "Error", "Result", "Where", box=box.SIMPLE_HEAD, pad_edge=False)
+def _report(checks: Sequence[Check], bf16: bool) -> bool:
+    dtype, titles = ("bf16", ["Error", "Yardstick", "Tolerance"]) if bf16 else ("fp32", ["Error"])
+    table = Table("Check", *titles, "Result", "Where", box=box.SIMPLE_HEAD, pad_edge=False)
     for check in checks:
-        table.add_row(check.name, f"{check.error:.1e}", "ok" if check.passed else "DIFFERS", check.where)
-    print(f"\n{dtype}: tolerance {checks[0].tolerance:g}{', on random weights' * drawn}")
-    Console(markup=False, highlight=False, width=120).print(table)
+        figures = (f"{getattr(check, title.lower()):.1e}" for title in titles)
+        table.add_row(check.name, *figures, "ok" if check.passed else "DIFFERS", check.where)
+    Console(markup=False, highlight=False, color_system=None, width=150).print(table)
     failed = [check for check in checks if not check.passed]
     if not failed:
         print(f"{dtype}: this layout matches transformers.", flush=True)

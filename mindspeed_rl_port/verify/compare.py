@@ -1,45 +1,43 @@
 """Two GRPO updates and a rollout, under a layout and in plain transformers."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from statistics import median
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from torch import Tensor
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema import SMALLEST_DEFAULT_BUDGET, Config, RLConfig
+from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
 from mindspeed_rl_port.rollout.requests import Request
 from mindspeed_rl_port.trainers.roles import Role, start_roles, weighted
 from mindspeed_rl_port.trainers.rollouts import generate
+from mindspeed_rl_port.verify.errors import (
+    PART_TOLERANCE,
+    WHOLE_TOLERANCE,
+    Check,
+    bf16_check,
+    fp32_check,
+    gradient_errors,
+    mean_token,
+    norm,
+    whole_error,
+    worst_tokens,
+)
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
 
-FP32_TOLERANCE = 1e-4
-BF16_TOLERANCE = 0.15
 NEW_TOKENS = 6
+_WORST_TOKEN = "log-probs, worst token"
 # Every term of the loss is on.
 _LOSS = RLConfig(init_kl_coef=0.1, entropy_coeff=0.05)
 # Clipping bites, and Adam's update is close to linear in the gradient, so it cannot hide a wrong scale.
 _OPTIMIZER = {"lr": 1.0, "adam_eps": 1.0, "clip_grad": 0.1, "weight_decay": 0.001}
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    error: float  # the worst
-    tolerance: float
-    where: str = ""  # the first item above the tolerance, or else the worst
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance
 
 
 def ragged_batch(groups: Sequence[tuple[int, Sequence[int]]], vocab_size: int, seed: int = 0) -> list[Sample]:
@@ -67,19 +65,30 @@ def compare(
 ) -> list[Check]:
     """The second update is the first that overlaps its communication with compute."""
     config = _for_comparison(config)
+    if config.actor.bf16:
+        source = _with_every_expert(source)
     temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
     actor = start_roles(config, {"actor": source}, cluster, worker)["actor"]
     reference = Reference(source, config.actor, temperature)
-    tolerance = BF16_TOLERANCE if config.actor.bf16 else FP32_TOLERANCE
-    checks = []
-    for number in range(1, updates + 1):
-        for name, errors in _update(actor, reference, samples, number):
-            checks.append(_check(f"update {number}: {name}", errors, tolerance))
+    checks = [
+        replace(check, name=f"update {number}: {check.name}")
+        for number in range(1, updates + 1)
+        for check in _update(actor, reference, samples, number)
+    ]
     if config.on_policy:
-        checks.append(
-            _check("sampler after the weight sync", _rollout(actor, reference, samples, config), tolerance)
-        )
+        # The sampler's few tokens would give an unsteady yardstick of their own.
+        earlier = [check.yardstick or 0.0 for check in checks if check.name.endswith(_WORST_TOKEN)]
+        checks.append(_rollout(actor, reference, samples, max(earlier, default=0.0)))
     return checks
+
+
+def _with_every_expert(source: Source) -> Source:
+    """Rounding flips near-tied routes, other ones on each side, and one flip outweighs all other errors."""
+    fields = source.config.to_dict()
+    if "num_experts_per_tok" not in fields:
+        return source
+    fields |= {"num_experts_per_tok": source.config.num_local_experts, "topk_group": fields.get("n_group")}
+    return replace(source, config=read_architecture(fields, source.location))
 
 
 def _for_comparison(config: Config) -> Config:
@@ -98,43 +107,67 @@ def _for_comparison(config: Config) -> Config:
     return config.model_copy(update={"actor": actor, "generate": generate, "rl": rl})
 
 
-def _update(
-    actor: Role, reference: Reference, samples: Sequence[Sample], seed: int
-) -> Iterator[tuple[str, dict[str, float]]]:
-    plain = [reference.log_probs(sample).numpy() for sample in samples]
-    yield "log-probs", _log_prob_errors(actor.infer(samples), plain, actor.settings.bf16)
+def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: int) -> Iterator[Check]:
+    bf16, ours, plain = actor.settings.bf16, actor.infer(samples), _log_probs(reference, samples)
+    rounded = _log_probs(reference, samples, bf16) if bf16 else None
+    yield from _log_prob_checks(ours, plain, rounded)
 
-    samples = weighted(_with_random_targets(samples, plain, seed), token_level=True)
-    loss = actor.backward(samples, partial(policy_loss, rl=_LOSS, kl_coef=_LOSS.init_kl_coef))["actor/loss"]
-    plain_loss = reference.backward(samples, _LOSS)
-    yield "loss", {"": abs(loss - plain_loss) / max(abs(plain_loss), 1.0)}
+    # In bf16 each side's ratios start from its own log-probs, as in training. From another's, rounding
+    # would push single tokens over the clip range's ends, and chance would decide the comparison.
+    batch = partial(_with_random_targets, samples, seed=seed)
+    grpo = partial(policy_loss, rl=_LOSS, kl_coef=_LOSS.init_kl_coef)
+    loss = actor.backward(batch(ours if bf16 else plain), grpo)["actor/loss"]
+    plain_loss, yardsticks = _plain_backward(reference, batch(plain), batch(rounded) if rounded else None)
+    # One number's own rounding error can be near zero by luck, so the loss and the norm borrow a yardstick.
+    loss_error = abs(loss - plain_loss) / max(abs(plain_loss), 1.0)
+    yield _number_check("loss", loss_error, mean_token(rounded, plain) if rounded else None)
+    whole = whole_error(yardsticks, reference.gradients()) if bf16 else None
     for copy, choose in (("first", min), ("last", max)):
-        ours = actor.group.call_all("gradients", "actor", choose)[0]
-        yield f"gradients, {copy} replica", gradient_errors(ours, reference.gradients())
+        errors = gradient_errors(actor.group.call_all("gradients", "actor", choose)[0], reference.gradients())
+        name = f"gradients, {copy} replica"
+        if not bf16:
+            yield fp32_check(name, errors)
+            continue
+        usual = median(yardsticks.values())  # a tensor can be lucky too
+        yield bf16_check(name, errors, {key: max(y, usual) for key, y in yardsticks.items()}, PART_TOLERANCE)
+        yield _number_check(
+            f"whole gradient, {copy} replica", whole_error(errors, reference.gradients()), whole
+        )
+    yield from _step(actor, reference, whole)
 
+
+def _plain_backward(
+    reference: Reference, samples: Sequence[Sample], in_bf16: Sequence[Sample] | None
+) -> tuple[float, dict[str, float]]:
+    """Leaves the fp32 gradients in the reference. Returns their loss, and each bf16 gradient's error."""
+    if in_bf16 is None:
+        return reference.backward(samples, _LOSS), {}
+    reference.backward(in_bf16, _LOSS, bf16=True)
+    rounded = reference.gradients()
+    loss = reference.backward(samples, _LOSS)
+    return loss, gradient_errors(rounded, reference.gradients())
+
+
+def _step(actor: Role, reference: Reference, yardstick: float | None) -> Iterator[Check]:
     before = {name: tensor.clone() for name, tensor in reference.weights().items()}
-    norm, plain_norm = actor.step(actor.settings.lr)["actor/grad_norm"], reference.step()
-    yield "gradient norm", {"": abs(norm - plain_norm) / plain_norm}
+    ours, plain = actor.step(actor.settings.lr)["actor/grad_norm"], reference.step()
+    yield _number_check("gradient norm", abs(ours - plain) / plain, yardstick)
     after = {
         name: torch.from_numpy(array) for name, array in actor.group.call_all("weights", "actor")[0].items()
     }
     if not actor.settings.bf16:  # bf16 weights round most of one step away
         plain_after = reference.weights()
         # The second term allows for the rounding of the weights themselves.
-        scales = {
-            name: _norm(plain_after[name] - before[name]) + 2e-3 * _norm(before[name]) for name in after
-        }
-        yield (
-            "weight change",
-            {name: _norm(after[name] - plain_after[name]) / (scales[name] or 1.0) for name in after},
-        )
+        scales = {name: norm(plain_after[name] - before[name]) + 2e-3 * norm(before[name]) for name in after}
+        errors = {name: norm(after[name] - plain_after[name]) / (scales[name] or 1.0) for name in after}
+        yield fp32_check("weight change", errors)
     reference.load(after)
 
 
 def _with_random_targets(samples: Sequence[Sample], log_probs: Sequence[Floats], seed: int) -> list[Sample]:
     """Ratios fall on both sides of the clip range, and far from its ends, where the gradient jumps."""
     generator = np.random.default_rng(seed)
-    return [
+    targeted = [
         sample.with_targets(
             advantage=generator.normal(),
             old_log_prob=log_prob + generator.choice([-0.7, 0.0, 0.0, 0.7], len(log_prob)),
@@ -143,51 +176,41 @@ def _with_random_targets(samples: Sequence[Sample], log_probs: Sequence[Floats],
         )
         for sample, log_prob in zip(samples, log_probs, strict=True)
     ]
+    return weighted(targeted, token_level=True)
 
 
-def _rollout(
-    actor: Role, reference: Reference, samples: Sequence[Sample], config: Config
-) -> dict[str, float]:
+def _rollout(actor: Role, reference: Reference, samples: Sequence[Sample], least_yardstick: float) -> Check:
     """One prompt for each rank's sampler at least."""
     actor.group.call_all("sync_sampler")
     prompts = list({sample.group: sample.prompt for sample in samples}.values())
     prompts = [prompts[i % len(prompts)] for i in range(max(actor.group.size, len(prompts)))]
     completions = generate(actor.group, [Request(prompt, (i,)) for i, prompt in enumerate(prompts)], [])
-    plain = [
-        reference.log_probs(Sample(0, p, c.ids)).numpy() for p, c in zip(prompts, completions, strict=True)
-    ]
-    return _log_prob_errors([completion.log_probs for completion in completions], plain, config.actor.bf16)
+    drawn = [Sample(0, prompt, c.ids) for prompt, c in zip(prompts, completions, strict=True)]
+    name, plain = "sampler after the weight sync", _log_probs(reference, drawn)
+    errors = worst_tokens([completion.log_probs for completion in completions], plain)
+    if not actor.settings.bf16:
+        return fp32_check(name, errors)
+    yardstick = max(least_yardstick, *worst_tokens(_log_probs(reference, drawn, bf16=True), plain).values())
+    return bf16_check(name, errors, dict.fromkeys(errors, yardstick), PART_TOLERANCE)
 
 
-def _log_prob_errors(ours: Sequence[Floats], plain: Sequence[Floats], bf16: bool) -> dict[str, float]:
-    """Absolute in fp32. In bf16 a logit has three digits, so the error is relative above 1."""
-    errors = (
-        np.abs(a - b) / (np.maximum(np.abs(b), 1) if bf16 else 1) for a, b in zip(ours, plain, strict=True)
-    )
-    return {
-        f"sample {index}": float(error.mean() if bf16 else error.max()) for index, error in enumerate(errors)
-    }
+def _log_probs(reference: Reference, samples: Sequence[Sample], bf16: bool = False) -> list[Floats]:
+    return [reference.log_probs(sample, bf16).numpy() for sample in samples]
 
 
-def gradient_errors(ours: Mapping[str, Floats], plain: Mapping[str, Tensor]) -> dict[str, float]:
-    """Relative L2 errors. A gradient below a millionth of the whole is rounding, so that is the floor."""
-    floor = 1e-6 * math.hypot(*map(_norm, plain.values()))
-    return {
-        name: _norm(torch.from_numpy(ours[name]) - grad) / max(_norm(grad), floor)
-        if name in ours
-        else math.inf
-        for name, grad in plain.items()
-        if grad.numel()
-    }
+def _log_prob_checks(
+    ours: Sequence[Floats], plain: Sequence[Floats], rounded: Sequence[Floats] | None
+) -> Iterator[Check]:
+    errors = worst_tokens(ours, plain)
+    if rounded is None:
+        yield fp32_check("log-probs", errors)
+        return
+    yield _number_check("log-probs, mean", mean_token(ours, plain), mean_token(rounded, plain))
+    yardsticks = dict.fromkeys(errors, max(worst_tokens(rounded, plain).values()))
+    yield bf16_check(_WORST_TOKEN, errors, yardsticks, PART_TOLERANCE)
 
 
-def _norm(values: Tensor | ArrayLike) -> float:
-    return float(torch.linalg.vector_norm(torch.as_tensor(values), dtype=torch.float64))
-
-
-def _check(name: str, errors: Mapping[str, float], tolerance: float) -> Check:
-    errors = {item: math.inf if math.isnan(error) else error for item, error in errors.items()}
-    worst = max(errors, key=errors.__getitem__)
-    return Check(
-        name, errors[worst], tolerance, next((item for item in errors if errors[item] > tolerance), worst)
-    )
+def _number_check(name: str, error: float, yardstick: float | None) -> Check:
+    if yardstick is None:
+        return fp32_check(name, {"": error})
+    return bf16_check(name, {"": error}, {"": yardstick}, WHOLE_TOLERANCE)

@@ -1,10 +1,14 @@
-"""The independent side: transformers in fp32, one sequence at a time, with no code of the engine's."""
+"""The independent side: transformers, one sequence at a time, with no code of the engine's."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.schema import RLConfig, RoleConfig
@@ -13,7 +17,24 @@ from mindspeed_rl_port.models.source import SMALL_FILES, Source, locate
 from mindspeed_rl_port.packing.sample import Sample
 
 
+class _Bf16Products(TorchFunctionMode):
+    """Multiplies exactly, sums in fp32 and rounds once, as bf16 hardware does. On most CPUs torch crawls."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        products = (nn.functional.linear, nn.functional.scaled_dot_product_attention)
+        if function not in products or args[0].dtype != torch.bfloat16:
+            return function(*args, **(kwargs or {}))
+        wide = tree_map_only(
+            Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs or {})
+        )
+        return function(*wide[0], **wide[1]).bfloat16()
+
+
 class Reference:
+    """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16."""
+
     def __init__(self, source: Source, role: RoleConfig, temperature: float) -> None:
         self._role, self._temperature = role, temperature
         config = copy.deepcopy(source.config)
@@ -26,6 +47,10 @@ class Reference:
             folder = locate(source.location, SMALL_FILES)
             self.model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
         self.model.eval()
+        self.model.set_experts_implementation("eager")  # through F.linear, which _Bf16Products sees
+        # Both sides start from the same numbers, or the rounding of fp32 weights would blunt the yardstick.
+        for weight in self.model.parameters() if role.bf16 else ():
+            weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
         groups = [
             {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": role.weight_decay},
@@ -35,24 +60,27 @@ class Reference:
             groups, role.lr, (role.adam_beta1, role.adam_beta2), role.adam_eps
         )
 
-    def distributions(self, sample: Sample) -> Tensor:
+    def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
         """Log-probs [response token, vocabulary]."""
         ids = torch.tensor([[*sample.prompt, *sample.response]], dtype=torch.long)
-        logits: Tensor = self.model(ids, use_cache=False).logits[0, len(sample.prompt) - 1 : -1]
+        rounded = {name: weight.bfloat16() for name, weight in self.model.named_parameters() if bf16}
+        options = {"use_cache": False, "logits_to_keep": len(sample.response) + 1}
+        with _Bf16Products():
+            logits: Tensor = functional_call(self.model, rounded, (ids,), options).logits[0, :-1]
         # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
         return (logits.double() / self._temperature).log_softmax(-1)
 
     @torch.no_grad()
-    def log_probs(self, sample: Sample) -> Tensor:
-        return _of_response(self.distributions(sample), sample).float()
+    def log_probs(self, sample: Sample, bf16: bool = False) -> Tensor:
+        return _of_response(self.distributions(sample, bf16), sample).float()
 
-    def backward(self, samples: Sequence[Sample], rl: RLConfig) -> float:
+    def backward(self, samples: Sequence[Sample], rl: RLConfig, bf16: bool = False) -> float:
         """GRPO's token-mean loss, with its KL and entropy terms."""
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter)  # an expert that sees no token still takes a step
         total, tokens = 0.0, sum(len(sample.response) for sample in samples)
         for sample in samples:
-            distributions = self.distributions(sample)
+            distributions = self.distributions(sample, bf16)
             log_prob = _of_response(distributions, sample)
             old, ref, advantage = (
                 torch.tensor(sample.targets[name]) for name in ("old_log_prob", "ref_log_prob", "advantage")

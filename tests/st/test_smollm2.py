@@ -63,6 +63,7 @@ def test_verify_passes_on_the_real_weights(capsys):
     assert main(["verify", "--config-name", "grpo_smollm2_135m_cpu", "megatron_training.bf16=true"]) == 0
     printed = capsys.readouterr().out
     assert "fp32: tolerance 0.0001\n" in printed and "30 of 30 layers" in printed
+    assert "bf16: on the real weights and the first rows of builtin:larger_number:train." in printed
     assert printed.count("matches transformers") == 2
 
 

@@ -1,0 +1,93 @@
+"""The samples that `msrl verify` runs: random tokens in awkward lengths, or real text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, islice
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.data.builder import Builder, Layout, build_each
+from mindspeed_rl_port.data.sources import Row
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.packing.sample import Ints, Sample
+from mindspeed_rl_port.verify.compare import ragged_batch
+from mindspeed_rl_port.verify.passages import PASSAGES
+
+LONGEST_RANDOM_SAMPLE, LONGEST_PROMPT, LONGEST_RESPONSE = 48, 160, 80
+# Rounding is a matter of chance, so both sides' errors settle only over many tokens.
+FEWEST_ROWS, SHORTEST_RESPONSE = 4, 24
+Text = tuple[Ints, Sequence[Ints]]  # a prompt and its responses
+
+
+def random_batch(config: Config, vocab_size: int) -> list[Sample]:
+    """Uneven groups, among them the shortest possible prompt and response."""
+    generator = np.random.default_rng(config.actor.seed)
+    half = max(min(config.max_sample_tokens, LONGEST_RANDOM_SAMPLE) // 2, 1)
+    groups = [(1, [1, half])]
+    for _ in range(2 * config.actor.data_parallel_size + 1):
+        responses = 2 if config.algorithm == "dpo" else generator.integers(1, 5)
+        prompt, *lengths = generator.integers(1, half + 1, 1 + responses).tolist()
+        groups.append((prompt, lengths))
+    return ragged_batch(groups, vocab_size, config.actor.seed)
+
+
+def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+    """The first rows of the training data, under the run's own template."""
+    layouts: dict[str, Layout] = {"dpo": "pair", "sft": "demonstration"}
+    builder = Builder(tokenizer, config.actor, layouts.get(config.algorithm, "prompt"))
+
+    def pair(row: Row) -> Text:
+        example = builder.pair(row)
+        return example.prompt, [example.chosen, example.rejected]
+
+    def answered(row: Row) -> Text:
+        example = builder.demonstration(row)
+        return _with_long_response(example.prompt, example.response)
+
+    def answered_or_not(row: Row) -> Text:
+        try:
+            return answered(row)
+        except UserError:  # on-policy rows need no worked answer
+            ids = builder.prompt(row).ids
+            return _with_long_response(ids, ids[:0])
+
+    builds: dict[str, Callable[[Row], Text]] = {"dpo": pair, "sft": answered}
+    rows = builder.open(config.actor.data_path).rows()
+    return _samples(config, build_each(rows, builds.get(config.algorithm, answered_or_not)))
+
+
+def passages_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
+    texts = (
+        _with_long_response(
+            np.array(tokenizer.encode(question)), np.array(tokenizer.encode(answer, add_special_tokens=False))
+        )
+        for question, answer in PASSAGES
+    )
+    return _samples(config, texts)
+
+
+def _with_long_response(prompt: Ints, response: Ints) -> Text:
+    """A response that is short, or missing, starts within the prompt."""
+    ids = np.concatenate([prompt, response])
+    if len(ids) < 2:
+        raise UserError("its text is a single token.")
+    prompt, response = np.split(ids, [max(min(len(prompt), len(ids) - SHORTEST_RESPONSE), 1)])
+    return prompt, [response]
+
+
+def _samples(config: Config, texts: Iterable[Text]) -> list[Sample]:
+    half = max(config.max_sample_tokens // 2, 1)
+    rows = list(islice(cycle(texts), max(FEWEST_ROWS, config.actor.data_parallel_size + 1)))
+    prompt, (response, *others) = rows[0]
+    rows[0] = prompt, [response, *(others or [response[: (len(response) + 1) // 2]])]  # so a prompt is shared
+    return [
+        Sample(group, _shortened(prompt, min(half, LONGEST_PROMPT)), response[: min(half, LONGEST_RESPONSE)])
+        for group, (prompt, responses) in enumerate(rows)
+        for response in responses
+    ]
+
+
+def _shortened(prompt: Ints, most: int) -> Ints:
+    """It loses its middle, since a model leans on its first tokens."""
+    return np.delete(prompt, slice(most // 4, most // 4 + max(len(prompt) - most, 0)))
