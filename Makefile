@@ -4,10 +4,13 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 
 DEVICE ?= cpu
+WHEELHOUSE = wheelhouse
+MACHINE = x86_64
 GSM8K ?= openai/gsm8k:main:test
 BENCHMARK = $(if $(filter cpu,$(DEVICE)),.venv-dev/bin/python,$(PYTHON)) -m benchmarks
 
 .PHONY: demo test lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+.PHONY: test-gpu-simulated test-npu-simulated wheelhouse install-wheelhouse
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
@@ -24,10 +27,22 @@ test-slow: dev-env
 random-layouts random-kills: random-%: dev-env
 	. .venv-dev/bin/activate && python -m tests.random_$*
 
-# These two use the active environment, since its torch must suit the device.
+# These two use the active environment, since its torch must suit the device, and any installed wheelhouse.
 test-gpu test-npu: test-%:
-	$(PYTHON) -m mindspeed_rl_port doctor --device $(subst gpu,cuda,$*)
-	$(PYTHON) -m pytest -m $* -rs tests/st
+	PYTHONPATH=$(abspath $(WHEELHOUSE))/site$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(PYTHON) -m tests.hardware $(subst gpu,cuda,$*) --report $(or $(REPORT),$*-report.txt) $(ARGS)
+
+test-gpu-simulated test-npu-simulated: test-%-simulated: dev-env
+	.venv-dev/bin/python -m simulator $(subst gpu,cuda,$*) \
+		-m tests.hardware $(subst gpu,cuda,$*) --report $(or $(REPORT),simulated-$*-report.txt) $(ARGS)
+
+wheelhouse: dev-env
+	.venv-dev/bin/python -m tests.hardware.wheelhouse --folder $(WHEELHOUSE) --machine $(MACHINE) $(HAVE:%=--have %)
+
+# Into a folder of its own, so the machine's environment stays as it is.
+install-wheelhouse:
+	rm -rf $(WHEELHOUSE)/site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(WHEELHOUSE)/site $(WHEELHOUSE)/*.whl
 
 # On an accelerator this uses the active environment too.
 benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)

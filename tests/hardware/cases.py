@@ -1,0 +1,83 @@
+"""Configs and checks that the cases on a bare machine share with those that need more."""
+
+import pytest
+
+from mindspeed_rl_port.commands.train import train
+from mindspeed_rl_port.devices.select import PLATFORMS
+from mindspeed_rl_port.verify.compare import compare, ragged_batch
+from tests.device_cases import ASCEND_FUSIONS, LAYOUTS
+from tests.recorded_run import Recording, run_config
+from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
+
+CUDA = pytest.param(("cuda", {"transformer_impl": "local"}), marks=pytest.mark.gpu, id="cuda")
+NPU = pytest.param(("npu", {}), marks=pytest.mark.npu, id="npu")
+FUSED_NPU = pytest.param(("npu", ASCEND_FUSIONS), marks=pytest.mark.npu, id="npu with fusions")
+OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
+SWAP = {"swap_optimizer": True, "swap_attention": True}
+# Vendors' kernels want sizes that the smallest test models lack.
+_SIZES = {
+    "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
+    "deepseek_v3": {
+        "q_lora_rank": 64,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 32,
+        "moe_intermediate_size": 64,
+    },
+}
+# Rounding flips near-tied routes between the sampler and the trainer, unless every expert is chosen.
+_SAMPLED = {"qwen3": {"head_dim": 64}, "qwen3_moe": {"head_dim": 64, "num_experts_per_tok": 4}}
+
+
+def need(kind):
+    if reason := PLATFORMS[kind].why_absent():
+        pytest.skip(f"needs a {kind} device, but {reason}")
+
+
+class Setup:
+    """A kind of device and its kernel keys. Configs are in bf16, unless `run` says otherwise."""
+
+    def __init__(self, kind, keys):
+        need(kind)
+        self.kind, self.keys = kind, keys
+
+    def config(self, family, run=None, **layout):
+        return make_config(_model(family), run=self._run(run), **layout, **self.keys)
+
+    def run_config(self, folder, family, run, generate=None, **others):
+        sections = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 8}}}
+        sections["generate_config"] |= generate or {}
+        model = _model(family, **_SAMPLED[family])
+        return run_config(
+            folder, "ray_grpo", model=model, run=self._run(run), sections=sections, **others, **self.keys
+        )
+
+    def layout_config(self, name, bf16):
+        family, layout = LAYOUTS[name]
+        return self.config(family, {"bf16": bf16}, **layout)
+
+    def _run(self, run):
+        return {"device": self.kind, "bf16": True, **(run or {})}
+
+
+def _model(family, **changes):
+    return model_folder(
+        family, **{"hidden_size": 128, "intermediate_size": 256} | _SIZES.get(family, {}) | changes
+    )
+
+
+def assert_matches_transformers(config, cluster, record_property):
+    with cluster:
+        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster)
+    worst = max(checks, key=lambda check: check.error / check.tolerance)
+    record_property("nearest its tolerance", f"{worst.error:.1e} of {worst.tolerance:.1e}, in {worst.name}")
+    failed = [str(check) for check in checks if not check.passed]
+    assert not failed, "\n".join(failed)
+
+
+def trained(config, cluster, folder):
+    """Each iteration's metrics."""
+    with cluster:
+        train(config, cluster)
+    return list(Recording(folder).metrics.values())

@@ -1,0 +1,124 @@
+"""Ranks on this machine's devices, without Ray. Where the devices are too few, all share the first.
+
+A process that has started a driver cannot fork, and a new one takes many seconds to import Megatron and
+open its device. So ranks are new interpreters, which are kept for the next group unless a call has failed.
+"""
+
+import functools
+import os
+import subprocess
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from unittest.mock import patch
+
+from mindspeed_rl_port.cluster.forked import ONE_THREAD
+from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, file_store, module_command
+from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.pipes import PipeGroup
+from mindspeed_rl_port.devices.environment import prepare_environment
+from mindspeed_rl_port.devices.select import PLATFORMS, visible_devices
+from tests.hardware import staged
+
+CALL_TIMEOUT_S = 1800  # the report's own limit for a case comes long before
+VARIABLES = {
+    **LOOPBACK_ENVIRONMENT,
+    **ONE_THREAD,
+    "NCCL_SOCKET_IFNAME": "lo",
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONUNBUFFERED": "1",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # as under TP, so that one process serves every layout
+}
+
+
+class RankProcess:
+    def __init__(self, variables):
+        self.connection, theirs = Pipe()
+        with theirs:
+            command = module_command("tests.hardware.rank", str(theirs.fileno()))
+            self.process = subprocess.Popen(command, env=os.environ | variables, pass_fds=[theirs.fileno()])
+
+    def end(self):
+        self.connection.close()
+        self.process.kill()
+        self.process.wait()
+
+
+class Pool:
+    """Idle processes, by the settings that a process cannot change once it has run."""
+
+    def __init__(self):
+        self._idle = []
+
+    def take(self, settings, variables):
+        found = next((entry for entry in self._idle if entry[0] == settings), None)
+        if found is None:
+            return RankProcess(variables)
+        self._idle.remove(found)
+        return found[1]
+
+    def give_back(self, settings, process):
+        self._idle.append((settings, process))
+
+    def close(self):
+        while self._idle:
+            self._idle.pop()[1].end()
+
+
+class LocalCluster(Cluster):
+    def __init__(self, config, pool=None):
+        """Without a pool, its processes serve one group."""
+        super().__init__(config.actor.device)
+        self._config, self._pool = config, pool
+
+    def _start(self, factory, size, share_with):
+        shared = size > visible_devices(self.device)
+        with patch.dict(os.environ, VARIABLES):
+            before = set(os.environ.items())
+            prepare_environment(self._config, self.device)
+            variables = VARIABLES | dict(os.environ.items() - before)
+        # HCCL's variables follow the model's size, and any will do for these tiny ones.
+        fixed = {name: value for name, value in variables.items() if not name.startswith("HCCL_")}
+        settings = (self.device, shared, self._config.actor.npu_deterministic, fixed)
+        indices = [0] * size if shared else range(size)
+        ranks = [((*settings, index), variables | {"LOCAL_RANK": str(index)}) for index in indices]
+        return _Group(factory, ranks, self._pool, _Sharing(self.device) if shared else None)
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    kind: str
+
+    @functools.cache  # noqa: B019
+    def __call__(self):
+        staged.install(self.kind)
+        PLATFORMS[self.kind].BACKEND = staged.BACKEND
+
+
+class _Group(PipeGroup):
+    def __init__(self, factory, ranks, pool, prepare):
+        self._ranks, self._pool, self._prepare = ranks, pool, prepare
+        self._closed_well = False
+        super().__init__(factory, len(ranks), CALL_TIMEOUT_S)
+
+    def _start_ranks(self, cleanup):
+        self._processes = [(self._pool or Pool()).take(*rank) for rank in self._ranks]
+        cleanup.callback(self._release)
+        self._connections = [process.connection for process in self._processes]
+        for rank in range(self.size):
+            self._send([rank], str(rank).encode())
+        return cleanup.enter_context(file_store())
+
+    def _exchange(self, method, *args):
+        results = super()._exchange(method, *args)
+        self._closed_well = method == "close"
+        return results
+
+    def _release(self):
+        for (settings, _), process in zip(self._ranks, self._processes, strict=True):
+            if self._closed_well and self._pool:
+                self._pool.give_back(settings, process)
+            else:
+                process.end()
+
+    def _cause_of_death(self, rank):
+        return f"exit status {self._processes[rank].process.wait()}."
