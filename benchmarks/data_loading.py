@@ -1,4 +1,4 @@
-"""CPU time and extra memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...]"""
+"""CPU time and extra memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...] [--dapo]"""
 
 import argparse
 import json
@@ -7,9 +7,12 @@ import random
 import resource
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import psutil
+import pyarrow
+import pyarrow.parquet
 
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.load import load_examples
@@ -26,7 +29,27 @@ def write_prompts(file: Path, rows: int) -> None:
             stream.write(json.dumps({"id": row, "question": question, "answer": start + more}) + "\n")
 
 
-def measure(file: Path, tokenizer_name: str) -> str:
+def write_like_dapo(file: Path, rows: int) -> None:
+    """DAPO-Math-17k's columns and rough length, with one block of rows a hundred times over, as there."""
+    draw = random.Random(0)
+
+    def row() -> dict[str, object]:
+        facts = [f"A shop has {draw.randrange(10**4)} {draw.choice(THINGS)}." for _ in range(20)]
+        return {
+            "data_source": "math_dapo",
+            "prompt": [{"content": " ".join([*facts, "How many things has it?"]), "role": "user"}],
+            "ability": "MATH",
+            "reward_model": {"ground_truth": str(draw.randrange(10**3)), "style": "rule-lighteval/MATH_v2"},
+            "extra_info": {"index": str(uuid.UUID(int=draw.getrandbits(128)))},
+        }
+
+    block = pyarrow.Table.from_pylist([row() for _ in range(rows // 100)])
+    with pyarrow.parquet.ParquetWriter(file, block.schema) as writer:
+        for _ in range(100):
+            writer.write_table(block)
+
+
+def measure(file: Path, rows: int, tokenizer_name: str) -> str:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
@@ -37,9 +60,9 @@ def measure(file: Path, tokenizer_name: str) -> str:
     seconds = time.process_time() - start
     extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     return (
-        f"{len(train):>9,} rows  {file.stat().st_size / 2**20:4.0f} MiB file  "
+        f"{rows:>9,} rows  {len(train):>9,} kept  {file.stat().st_size / 2**20:4.0f} MiB file  "
         f"{len(train[0].ids)} tokens in the first  {seconds:6.1f} CPU s  "
-        f"{seconds / len(train) * 1e6:4.0f} us a row  {extra / 2**20:4.0f} MiB extra at peak"
+        f"{seconds / rows * 1e6:4.0f} us a row  {extra / 2**20:4.0f} MiB extra at peak"
     )
 
 
@@ -47,12 +70,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, default=[100_000, 1_000_000])
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dapo", action="store_true", help="a parquet file that holds each row 100 times")
     arguments = parser.parse_args()
+    name, write = ("prompts.parquet", write_like_dapo) if arguments.dapo else ("prompts.jsonl", write_prompts)
     for rows in arguments.rows:
         # A process for each size, because the peak never falls.
         with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            write_prompts(file := Path(folder, "prompts.jsonl"), rows)
-            print(pool.apply(measure, (file, arguments.tokenizer)), flush=True)
+            write(file := Path(folder, name), rows)
+            print(pool.apply(measure, (file, rows, arguments.tokenizer)), flush=True)
 
 
 if __name__ == "__main__":

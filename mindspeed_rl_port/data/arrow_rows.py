@@ -43,7 +43,10 @@ def _batches(file: IO[bytes], kind: str) -> Iterator[Any]:
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)
     if kind == "parquet":
-        yield from pyarrow.parquet.ParquetFile(file).iter_batches(_BATCH_ROWS, use_threads=False)
+        # Buffering ahead would hold the whole file in memory.
+        yield from pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(
+            _BATCH_ROWS, use_threads=False
+        )
     elif has_footer:
         reader = pyarrow.ipc.open_file(file)
         yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -48,8 +48,9 @@ def pin(repository: str, kind: Kind, note: Note = lambda text: None) -> str:
 def download(repository: str, kind: Kind, patterns: Sequence[str]) -> Path:
     """The folder that holds every file that matches a pattern."""
     name, commit = _parts(pin(repository, kind))
-    # The client would try a stalled listing six times over, so a call that gives up at once goes first.
-    if name not in _unanswered and cached_listing(f"{name}@{commit}", kind) is None:
+    # The client would try a stalled listing six times over. With a copy to fall back on, once is enough.
+    has_copy = (_cache(name, kind) / "snapshots" / commit).is_dir()
+    if has_copy and name not in _unanswered and cached_listing(f"{name}@{commit}", kind) is None:
         _ask_for_commit(name, commit, kind)
     try:
         with _time_limit():
