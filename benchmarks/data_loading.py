@@ -1,4 +1,4 @@
-"""CPU time and extra memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...] [--dapo]"""
+"""Time and memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...] [--dapo]"""
 
 import argparse
 import json
