@@ -46,7 +46,7 @@ class Driver:
         return len([number for number in visible.split(",") if number.isdigit()])
 
     def set_device(self, device: int | torch.device) -> None:
-        index = device if isinstance(device, int) else device.index
+        index = device if isinstance(device, int) else self.selected  # a torch.device of ours says 0
         if index >= self.device_count():
             raise DeviceError(f"there is no device {index}")
         self.check_variables()

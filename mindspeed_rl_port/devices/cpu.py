@@ -17,7 +17,7 @@ from mindspeed_rl_port.devices.matmul import matmul
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "gloo"
-DETERMINISTIC: dict[str, str] = {}
+NETWORK_ADVICE = "Set GLOO_SOCKET_IFNAME to an interface that joins the nodes."
 _CPU = torch.device("cpu")
 
 

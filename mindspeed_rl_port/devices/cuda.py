@@ -13,11 +13,10 @@ from mindspeed_rl_port.devices.tiled import TiledKernel
 from mindspeed_rl_port.errors import UserError
 
 BACKEND = "nccl"
-DETERMINISTIC = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
-    "NCCL_ALGO": "Ring",
-    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
-}
+NETWORK_ADVICE = (
+    "Check NCCL_SOCKET_IFNAME, NCCL_IB_HCA and the firewall. With NCCL_DEBUG=INFO, the ranks' logs show the "
+    "route that NCCL chose."
+)
 FLASH_DTYPES = (torch.bfloat16, torch.float16)
 LARGEST_FLASH_HEAD = 256
 
@@ -25,7 +24,7 @@ LARGEST_FLASH_HEAD = 256
 def why_absent() -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is not a CUDA build"
-    # Unlike is_available(), counting does not start the driver, which would miss the variables set below.
+    # Unlike is_available(), counting does not start the driver, which a controller has no use for.
     return (
         None if torch.cuda.device_count() else "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
     )

@@ -2,13 +2,15 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
+
+SMALLEST_PIECE = 1 << 16  # bytes of a host copy
 
 
 class Parking:
@@ -19,38 +21,60 @@ class Parking:
 
     def __init__(self, place: torch.device) -> None:
         self._place = place
-        self._parked: dict[UntypedStorage, tuple[int, UntypedStorage | None]] = {}
+        self._parked: dict[UntypedStorage, tuple[int, list[Tensor]]] = {}  # its size, and its host copy
 
     def park(self, tensors: Iterable[Tensor], keep_values: bool = True) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.device.type != self._place.type or not storage.nbytes() or not storage.resizable():
                 continue
-            saved = None
-            if keep_values:
-                room = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self._place.type != "cpu")
-                saved = room.untyped_storage().copy_(storage, non_blocking=True)
-            self._parked[storage] = storage.nbytes(), saved
+            pieces = _pieces(storage) if keep_values else ()
+            copies = [self._host_bytes(len(piece)).copy_(piece, non_blocking=True) for piece in pieces]
+            self._parked[storage] = storage.nbytes(), copies
             storage.resize_(0)
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:
         """Those that were parked without their values come back as zeros."""
         for tensor in tensors if self._parked else ():
             if (storage := tensor.untyped_storage()) in self._parked:
-                size, saved = self._parked.pop(storage)
+                size, copies = self._parked.pop(storage)
                 storage.resize_(size)
-                if saved is None:
+                if not copies:
                     tensor.zero_()
-                else:
-                    storage.copy_(saved, non_blocking=True)
+                    continue
+                for piece, copy in zip(_pieces(storage), copies, strict=True):
+                    piece.copy_(copy, non_blocking=True)
 
-    def wherever(self, tensor: Tensor) -> Tensor:
-        """The tensor's values to read or write in place: its host copy if it is parked."""
-        _, saved = self._parked.get(tensor.untyped_storage(), (0, None))
-        if saved is None:
-            return tensor
+    def wherever(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Runs of a contiguous tensor's values and where each starts, to read or write in place.
+
+        They are its host copy if it is parked.
+        """
+        _, copies = self._parked.get(tensor.untyped_storage(), (0, []))
+        if not copies:
+            yield 0, tensor.view(-1)
+            return
         torch.get_device_module(self._place).synchronize()  # the copy may still be on its way
-        view = torch.empty(0, dtype=tensor.dtype)
-        return view.set_(saved, tensor.storage_offset(), tensor.shape, tensor.stride())
+        start = -int(tensor.storage_offset())
+        for values in (copy.view(tensor.dtype) for copy in copies):
+            if len(own := values[max(-start, 0) : max(tensor.numel() - start, 0)]):
+                yield max(start, 0), own
+            start += len(values)
+
+    def _host_bytes(self, count: int) -> Tensor:
+        return torch.empty(count, dtype=torch.uint8, pin_memory=self._place.type != "cpu")
+
+
+def _pieces(storage: UntypedStorage) -> tuple[Tensor, ...]:
+    """Its bytes, in powers of two and a small rest, since torch rounds pinned memory up to one.
+
+    torch's own remedy, pinned_max_round_threshold_mb, may hand out a cached block that is too small.
+    """
+    sizes, rest = [], storage.nbytes()
+    while rest > max(storage.nbytes() // 32, SMALLEST_PIECE):
+        sizes.append(1 << rest.bit_length() - 1)
+        rest -= sizes[-1]
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return as_bytes.split([*sizes, rest] if rest else sizes)
 
 
 def keep_activations_on_host(module: nn.Module) -> None:

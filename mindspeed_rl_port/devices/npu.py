@@ -18,7 +18,10 @@ from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "hccl"
-DETERMINISTIC = {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"}
+NETWORK_ADVICE = (
+    "Check HCCL_SOCKET_IFNAME, the firewall, and the NPUs' own links with hccn_tool. HCCL's log is in "
+    "~/ascend/log."
+)
 MOST_BLOCKS, MOST_ROWS = 1024, 1_000_000  # in one attention call
 _LANES = 8  # the kernel repeats each softmax statistic this many times
 

@@ -19,7 +19,7 @@ class Platform(Protocol):
     """What each of the modules cpu, cuda and npu supplies."""
 
     BACKEND: str  # of torch.distributed
-    DETERMINISTIC: dict[str, str]  # environment variables
+    NETWORK_ADVICE: str  # for ranks that cannot reach each other
 
     def why_absent(self) -> str | None: ...
     def prepare(self, role: RoleConfig) -> None:
@@ -40,6 +40,12 @@ class Device:
     backend: str
     kernel: Kernel
     fused: Callable[[RoleConfig], Fused]
+    network_advice: str
+
+    def use_in_this_thread(self) -> None:
+        """A new thread starts on device 0."""
+        if self.place.type != "cpu":
+            torch.get_device_module(self.place).set_device(self.place)
 
     def release_memory(self) -> None:
         """Give the allocator's cached blocks back, so that a rollout engine can have them."""
@@ -92,14 +98,13 @@ def device_notices(config: Config, kind: str) -> list[str]:
 def activate(kind: str, role: RoleConfig) -> Device:
     platform = PLATFORMS[kind]
     if role.npu_deterministic:
-        os.environ.update(platform.DETERMINISTIC)
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if reason := platform.why_absent():
         raise UserError(f"A rank on {os.uname().nodename} cannot use its {kind} device: {reason}.")
     platform.prepare(role)
     place = torch.device("cpu") if kind == "cpu" else _take_device(kind)
-    return Device(place, platform.BACKEND, platform.kernel(), platform.fused)
+    return Device(place, platform.BACKEND, platform.kernel(), platform.fused, platform.NETWORK_ADVICE)
 
 
 def _take_device(kind: str) -> torch.device:

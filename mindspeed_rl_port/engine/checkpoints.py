@@ -39,11 +39,10 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
         elif master := masters.get(shard.tensor):
             # Without the optimizer the model's own weights serve, so that no rounded copy is held.
             own_weights = shard.tensor.view(-1).narrow(0, master.start, master.values.numel())
-            weights = engine.parking.wherever(master.values) if with_optimizer else own_weights
-            blocks += _blocks(shard, weights, master.start)
+            blocks += _state_blocks(engine, shard, master.values if with_optimizer else own_weights, master)
             for moment in _MOMENTS if with_optimizer else ():
-                values = engine.parking.wherever(master.adam.state[master.values][moment])
-                blocks += _blocks(shard, values, master.start, f"{OPTIMIZER_PREFIX}{moment}.")
+                values = master.adam.state[master.values][moment]
+                blocks += _state_blocks(engine, shard, values, master, f"{OPTIMIZER_PREFIX}{moment}.")
     write_blocks(blocks, folder)
 
 
@@ -58,9 +57,9 @@ def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
         state.update({moment: torch.zeros_like(master.values) for moment in _MOMENTS})
         targets = {f"{OPTIMIZER_PREFIX}{moment}.": state[moment] for moment in _MOMENTS}
         if shard.tensor.dtype != master.values.dtype:
-            targets[""] = engine.parking.wherever(master.values)
+            targets[""] = master.values
         for prefix, target in targets.items():
-            for block in _blocks(shard, target, master.start, prefix):
+            for block in _state_blocks(engine, shard, target, master, prefix):
                 block.values.copy_(files.read(block.name, block.slices))
         if engine.role.swap_optimizer:
             engine.parking.park(state[moment] for moment in _MOMENTS)
@@ -102,6 +101,14 @@ def _masters(optimizer: MegatronOptimizer) -> dict[Tensor, _Master]:
 
 def _flat(groups: list[list[Tensor]]) -> list[Tensor]:
     return [tensor for group in groups for tensor in group]
+
+
+def _state_blocks(
+    engine: Engine, shard: Shard, state: Tensor, master: _Master, prefix: str = ""
+) -> Iterator[Block]:
+    """`state` has a value for each of the master's, on the device or swapped out."""
+    for start, values in engine.parking.wherever(state.detach()):
+        yield from _blocks(shard, values, master.start + start, prefix)
 
 
 def _blocks(shard: Shard, values: Tensor, start: int = 0, prefix: str = "") -> Iterator[Block]:

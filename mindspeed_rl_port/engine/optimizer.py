@@ -49,9 +49,10 @@ def make_trainable(
     )
     optimizer = get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
     for adam in (part.optimizer for part in optimizer.chained_optimizers):
-        if fused_adam and isinstance(adam, torch.optim.AdamW):  # Megatron has no setting for this
+        if isinstance(adam, torch.optim.AdamW):  # Megatron has no setting for these
             for options in (adam.defaults, *adam.param_groups):
-                options["fused"] = True
+                # torch's default on an accelerator, foreach, holds one more fp32 copy of every weight.
+                options.update(fused=fused_adam, foreach=False)
     return replicas, optimizer
 
 

@@ -29,6 +29,9 @@ class Phases:
     def training(self, role: str) -> Iterator[Residence]:
         """The caller fetches the parts that it needs."""
         self.leave_rollout()
+        # What is offloaded leaves at the next rollout anyway, so the roles that wait make room now.
+        for name in self.residences.keys() - {role}:
+            self.residences[name].park(*self._offloaded)
         yield self.residences[role]
         self.residences[role].swap_out()
         if not self.residences[role].has_gradient:

@@ -11,12 +11,15 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.config.groups import groups_in_use
 from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
 from mindspeed_rl_port.devices.vllm_platform import keeping_streams
 from mindspeed_rl_port.engine.engine import Engine, MicroBatch
+from mindspeed_rl_port.engine.links import check_links
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
 from mindspeed_rl_port.engine.profiler import INFER_STAGES, Profiler
@@ -65,6 +68,13 @@ class Worker:
             **sizes, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
         )
 
+        groups = {
+            group
+            for name, source in sources.items()
+            for group in groups_in_use(config, name, shape_of(source.config.to_dict()))
+        }
+        self._bandwidths = check_links(groups, self.device)
+
         self.sampler: Backend | None = None
         if with_vllm:
             with keeping_streams(device):
@@ -91,6 +101,10 @@ class Worker:
         for residence in self._phases.residences.values():
             residence.fetch(*PARTS)
         return self._engines
+
+    def bandwidths(self) -> dict[str, float]:
+        """Bytes a second in each of this rank's groups, as measured at start-up."""
+        return self._bandwidths
 
     def seat(self) -> Seat:
         reports = (

@@ -22,6 +22,7 @@ from mindspeed_rl_port.config.schema import RoleConfig
 from mindspeed_rl_port.devices.fused import Fused
 from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
+from mindspeed_rl_port.models import dispatch
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.fusion import fuse, runs_grouped
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
@@ -77,6 +78,7 @@ def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused
     fixes.patch_missing_transformer_engine()
     fixes.keep_latent_attention_slots()
     fixes.allow_as_down_projection(ReplicatedLinear)
+    dispatch.install()
     config = megatron_config(role, hf)
     sizes = layers_per_chunk(role, hf.num_hidden_layers)
     stages, tensor_size = role.pipeline_model_parallel_size, role.tensor_model_parallel_size
