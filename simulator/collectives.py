@@ -16,6 +16,7 @@ from simulator.nested import map_tensors, tensors_in
 from simulator.tensors import CPU, device, on_device, twin
 
 BACKENDS = {"cuda": "nccl", "npu": "hccl"}
+NCCL_MIB = 300  # assumed, since a communicator's real size depends on the links that it finds
 _COMMON = {torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 _BYTES = {torch.uint8, torch.bool}
 _MOVED = {
@@ -77,8 +78,8 @@ class Communicator(dist.ProcessGroup):
         if self.size() > 1 and self.group_name not in LEDGER.communicators:
             DRIVER.check_variables()
             LEDGER.communicators[self.group_name] = self.group_desc, self.size()
-            if DRIVER.kind == "npu":
-                LEDGER.communicator_bytes += 2 * int(os.environ.get("HCCL_BUFFSIZE", "200")) * 2**20
+            mib = 2 * int(os.environ.get("HCCL_BUFFSIZE", "200")) if DRIVER.kind == "npu" else NCCL_MIB
+            LEDGER.communicator_bytes += mib * 2**20
 
     def _gather_unevenly(self, outputs: list[Tensor], own: Tensor) -> _Finished:
         """The vendors' libraries take outputs of several sizes, and gloo does not."""

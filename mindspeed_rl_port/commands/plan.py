@@ -22,6 +22,7 @@ _COLUMNS = {
     "optimizer": "optimizer",
     "activations": "activations",
     "sampler": "sampler",
+    "communicators": "buffers",
 }
 
 
@@ -29,7 +30,7 @@ def run(config: Config) -> int:
     hardware = find_hardware(config.actor.hardware)
     if config.actor.hardware and not hardware:
         raise UserError(f"megatron_training.hardware={config.actor.hardware}: use {CHOICES}.")
-    architectures = {name: _architecture(name, role, config) for name, role in config.roles.items()}
+    architectures = architectures_of(config)
     validate(config, architectures)
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
     found = estimate(config, shapes, hardware)
@@ -44,6 +45,10 @@ def run(config: Config) -> int:
         _print_proposals(config, shapes, hardware)
         return 1
     return 0
+
+
+def architectures_of(config: Config) -> dict[str, dict[str, Any]]:
+    return {name: _architecture(name, role, config) for name, role in config.roles.items()}
 
 
 def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]:

@@ -1,7 +1,21 @@
 """The groups of ranks that a role communicates in. Each is checked at start-up, and each takes memory."""
 
+from operator import attrgetter
+
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import Shape
+
+# Roles on one device share a process, and so its groups, if they are alike in these.
+layout_of = attrgetter(
+    "num_ranks",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "num_layers_per_virtual_pipeline_stage",
+    "ulysses_size",
+    "ring_size",
+    "expert_model_parallel_size",
+    "moe_tp_extend_ep",
+)
 
 
 def groups_in_use(config: Config, name: str, shape: Shape) -> dict[str, int]:

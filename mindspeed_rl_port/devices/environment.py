@@ -7,8 +7,8 @@ import os
 import re
 from importlib.util import find_spec
 from math import ceil
-from operator import attrgetter
 
+from mindspeed_rl_port.config.groups import layout_of
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema import Config
 
@@ -21,16 +21,6 @@ _DETERMINISTIC = {
     "npu": {"HCCL_DETERMINISTIC": "true", "CLOSE_MATMUL_K_SHIFT": "1"},
 }
 _HCCL_CONNECT_RANGE_S = (120, 7200)
-_LAYOUT = attrgetter(
-    "num_ranks",
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "num_layers_per_virtual_pipeline_stage",
-    "ulysses_size",
-    "ring_size",
-    "expert_model_parallel_size",
-    "moe_tp_extend_ep",
-)
 
 
 def prepare_environment(config: Config, kind: str) -> None:
@@ -70,7 +60,7 @@ def _ascend_defaults(config: Config) -> dict[str, str]:
         "HCCL_EXEC_TIMEOUT": str(seconds),
     }
     # Roles in different layouts are several processes on one NPU, and its default ports serve only one.
-    if config.rl.use_integrated_worker and len({_LAYOUT(role) for role in config.roles.values()}) > 1:
+    if config.rl.use_integrated_worker and len(set(map(layout_of, config.roles.values()))) > 1:
         defaults |= {"HCCL_NPU_SOCKET_PORT_RANGE": "auto", "HCCL_HOST_SOCKET_PORT_RANGE": "auto"}
     return defaults
 

@@ -1,6 +1,6 @@
 """Training and rollout take turns on a rank's device. Each turn starts when its first call comes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mindspeed_rl_port.config.schema import Config
@@ -13,9 +13,13 @@ from mindspeed_rl_port.rollout.requests import Completion, Request
 
 class Phases:
     def __init__(
-        self, config: Config, engines: Mapping[str, Engine], sampler: Backend | None, device: Device
+        self,
+        config: Config,
+        engines: Mapping[str, Callable[[], Engine]],
+        sampler: Backend | None,
+        device: Device,
     ) -> None:
-        self.residences = {name: Residence(engine) for name, engine in engines.items()}
+        """It builds the engines itself, since they may not fit the device together."""
         self._sampler, self._device = sampler, device
         on_actors_device = "actor" in engines or config.rl.use_integrated_worker
         self._offloaded = config.generate.offloaded if config.on_policy and on_actors_device else ()
@@ -23,15 +27,17 @@ class Phases:
         # turn, so each clears the device whenever its own call ends.
         self._has_neighbours = config.rl.use_integrated_worker and len(engines) < len(config.roles)
         self._sampling = False
+        self.residences: dict[str, Residence] = {}
+        for name, build in engines.items():
+            self._park_all_but(name)
+            self.residences[name] = Residence(build())
         self._make_way()
 
     @contextmanager
     def training(self, role: str) -> Iterator[Residence]:
         """The caller fetches the parts that it needs."""
         self.leave_rollout()
-        # What is offloaded leaves at the next rollout anyway, so the roles that wait make room now.
-        for name in self.residences.keys() - {role}:
-            self.residences[name].park(*self._offloaded)
+        self._park_all_but(role)
         yield self.residences[role]
         self.residences[role].swap_out()
         if not self.residences[role].has_gradient:
@@ -42,8 +48,8 @@ class Phases:
         assert self._sampler is not None
         self.leave_rollout()
         actor = self.residences["actor"]
-        for residence in self.residences.values():
-            residence.park(*(part for part in self._offloaded if residence is not actor or part != "param"))
+        self._park_all_but("actor")
+        actor.park(*(part for part in self._offloaded if part != "param"))
         self._device.release_memory()
         self._sampler.load(actor.fetch("param").weights())
         actor.park(*self._offloaded)
@@ -64,6 +70,12 @@ class Phases:
             self._sampler.sleep()
             self._device.release_memory()
             self._sampling = False
+
+    def _park_all_but(self, role: str) -> None:
+        """What is offloaded leaves at the next rollout anyway, so the roles that wait make room now."""
+        for name, residence in self.residences.items():
+            if name != role:
+                residence.park(*self._offloaded)
 
     def _make_way(self) -> None:
         if self._has_neighbours:

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -85,13 +86,14 @@ class Worker:
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
         tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
 
-        self._engines = {
-            name: Engine(
-                config, config.roles[name], source, self.device, trainable=name in config.trained_roles
+        builders = {
+            name: partial(
+                Engine, config, config.roles[name], source, self.device, name in config.trained_roles
             )
             for name, source in sources.items()
         }
-        self._phases = Phases(config, self._engines, self.sampler, self.device)
+        self._phases = Phases(config, builders, self.sampler, self.device)
+        self._engines = {name: residence.engine for name, residence in self._phases.residences.items()}
         self._profiler = Profiler(config, device, name, rank)
 
     @property

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.engine_rules import passes
 from mindspeed_rl_port.config.schema import BatchKind, Config
 from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.communicators import communicator_bytes
 from mindspeed_rl_port.memory.hardware import CHOICES, GIB, Hardware, find_hardware
 from mindspeed_rl_port.memory.sampler import Sampler, sampler_memory
 from mindspeed_rl_port.memory.stage import Load, Stage
 
-Usage = dict[str, float]  # bytes of "param", "grad", "optimizer", "activations" and "sampler"
+Usage = dict[str, float]  # bytes of "param", "grad", "optimizer", "activations", "sampler", "communicators"
 PHASES = ("rollout", "sync", "log-probs", "update")
 
 
@@ -21,6 +22,7 @@ class Estimate(NamedTuple):
     host: float  # for each device
     sampler: Sampler | None
     sampler_share: float  # what vLLM may take of the device. 0: the device is not known
+    fullest_rank: dict[str, int]  # by phase
 
     def total(self, phase: str) -> float:
         return sum(self.phases[phase].values())
@@ -56,13 +58,17 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
     sampler = sampler_memory(config, shapes["actor"]) if config.on_policy else None
     share = hardware.size * config.generate.gpu_memory_utilization if hardware else 0
     phases: dict[str, Usage] = {}
-    host = 0.0
-    for stages in _devices(config, shapes):
+    host, fullest = 0.0, {}
+    for rank, stages in _devices(config, shapes):
         device = _Device(config, stages)
+        buffers = communicator_bytes(config, {name: shapes[name] for name in stages}, sampler)
         host = max(host, device.host())
         for phase, usage in (*device.training(), *device.sampling(sampler, share)):
-            phases[phase] = max(phases.get(phase, {}), usage, key=lambda parts: sum(parts.values()))
-    return Estimate({phase: phases[phase] for phase in PHASES if phase in phases}, host, sampler, share)
+            usage |= {"communicators": buffers} if buffers else {}
+            if sum(usage.values()) > sum(phases.get(phase, {}).values()):
+                phases[phase], fullest[phase] = usage, rank
+    in_order = {phase: phases[phase] for phase in PHASES if phase in phases}
+    return Estimate(in_order, host, sampler, share, fullest)
 
 
 def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:
@@ -82,20 +88,22 @@ def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = No
     return f"Memory: fits {room}, with {peak}."
 
 
-def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[dict[str, Stage]]:
-    """Each mix of stages that shares a device. A stage is a run of neighbouring ranks."""
+def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, Stage]]]:
+    """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
     roles = config.roles
     for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
         spans = {name: roles[name].num_ranks // roles[name].pipeline_model_parallel_size for name in names}
-        for rank in {first for name in names for first in range(0, roles[name].num_ranks, spans[name])}:
-            yield {
+        firsts = {first for name in names for first in range(0, roles[name].num_ranks, spans[name])}
+        for rank in sorted(firsts):
+            stages = {
                 name: Stage(roles[name], shapes[name], rank // spans[name], name in ("critic", "reward"))
                 for name in names
                 if rank < roles[name].num_ranks
             }
+            yield rank, stages
 
 
-def _role_of(kind: BatchKind) -> str:
+def role_of(kind: BatchKind) -> str:
     return "actor" if kind == "update" else kind.partition("_")[0]
 
 
@@ -104,47 +112,47 @@ def _iteration_prompts(config: Config) -> int:
     return config.rl.filter_groups_train_batch_size if filters else config.actor.global_batch_size
 
 
-def _load(config: Config, kind: BatchKind) -> Load:
+def takes_one_step(config: Config) -> bool:
+    return config.rl.epochs == 1 and config.rl.mini_batch_size >= _iteration_prompts(config)
+
+
+def largest_load(config: Config, kind: BatchKind) -> Load:
     """Every sample is as long as it may be, and shares no prompt."""
     rl, longest = config.rl, config.max_sample_tokens
     prompts = rl.mini_batch_size if config.on_policy and "update" in kind else _iteration_prompts(config)
     per_prompt = rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
-    samples = ceil(prompts * per_prompt / config.roles[_role_of(kind)].data_parallel_size)
+    samples = ceil(prompts * per_prompt / config.roles[role_of(kind)].data_parallel_size)
     budget, rows = config.batch_limits(kind)
     tokens = min(budget or samples * longest, min(rows or samples, samples) * longest)
     return Load(tokens, ceil(samples * longest / tokens))
 
 
 class _Device:
-    """Follows engine/phases.py: offloaded parts leave for rollout, and return when they are first needed."""
+    """Follows engine/phases.py: offloaded parts leave while others work, and return when needed."""
 
     def __init__(self, config: Config, stages: Mapping[str, Stage]) -> None:
         self._config, self._stages = config, stages
         self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
         self._state = {name: stage.state(name in config.trained_roles) for name, stage in stages.items()}
-        self._passes = [kind for kind in passes(config) if _role_of(kind) in stages]
+        self._passes = [kind for kind in passes(config) if role_of(kind) in stages]
 
     def training(self) -> Iterator[tuple[str, Usage]]:
-        rl = self._config.rl
-        one_step = rl.epochs == 1 and rl.mini_batch_size >= _iteration_prompts(self._config)
         for kind in self._passes:
-            name = _role_of(kind)
-            stage, load = self._stages[name], _load(self._config, kind)
+            name = role_of(kind)
+            stage, load = self._stages[name], largest_load(self._config, kind)
             if "update" not in kind:
-                yield "log-probs", self._held("grad", "optimizer") | {"activations": stage.forward(load)}
+                yield "log-probs", self._held(name, "param") | {"activations": stage.forward(load)}
                 continue
-            away = ("optimizer",) if one_step and not self._config.critic else ()
-            yield "update", self._held(*away) | {"activations": stage.backward(load)}
-            held = self._held()
+            stays = () if takes_one_step(self._config) else ("optimizer",)  # after the first step
+            yield "update", self._held(name, "param", "grad", *stays) | {"activations": stage.backward(load)}
+            held = self._held(name, "param", "grad", "optimizer")
             yield "update", held | {"optimizer": held.get("optimizer", 0) + stage.step()}
 
     def sampling(self, sampler: Sampler | None, share: float) -> Iterator[tuple[str, Usage]]:
         if sampler is None or "actor" not in self._stages:
             return
-        held = self._held(*self._offloaded)
-        yield "rollout", held | {"sampler": max(sampler.least, share * sampler.is_vllm)}
-        weights = max(held.get("param", 0), self._state["actor"]["param"])
-        yield "sync", held | {"param": weights, "sampler": sampler.weights + sampler.buckets}
+        yield "rollout", self._held("actor") | {"sampler": max(sampler.least, share * sampler.is_vllm)}
+        yield "sync", self._held("actor", "param") | {"sampler": sampler.weights + sampler.buckets}
 
     def host(self) -> float:
         """An offloaded gradient is dropped, not copied."""
@@ -155,15 +163,18 @@ class _Device:
             if part != "grad" and (part in self._offloaded or self._is_swapped(name, part))
         )
         updates = [kind for kind in self._passes if "update" in kind]
-        swapped = (self._stages[_role_of(k)].swapped_activations(_load(self._config, k)) for k in updates)
+        swapped = (
+            self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
+        )
         return parked + max(swapped, default=0)
 
-    def _held(self, *away: str) -> Usage:
-        """The roles' state, without those of `away` that are offloaded."""
+    def _held(self, working: str, *fetched: str) -> Usage:
+        """The roles' state that is never offloaded, and the parts that the working role has fetched."""
         held: Counter[str] = Counter()
         for name, state in self._state.items():
             for part, size in state.items():
-                if not (part in away and part in self._offloaded) and not self._is_swapped(name, part):
+                stays = part not in self._offloaded or (name == working and part in fetched)
+                if stays and not self._is_swapped(name, part):
                     held[part] += round(size)
         return dict(held)
 

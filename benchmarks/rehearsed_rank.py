@@ -1,0 +1,163 @@
+"""What one rank of a preset holds and does in each phase of an iteration, counted on the simulated device."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss, sft_loss, value_loss
+from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.config.engine_rules import passes
+from mindspeed_rl_port.config.schema import BatchKind, Config
+from mindspeed_rl_port.engine import checkpoints
+from mindspeed_rl_port.engine.worker import Worker
+from mindspeed_rl_port.memory.phases import largest_load, role_of, takes_one_step
+from mindspeed_rl_port.models.settings import parallel_sizes
+from mindspeed_rl_port.models.sharded import OPTIMIZER_PREFIX, Block
+from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.trainers.roles import weighted
+from simulator.collectives import Communicator
+from simulator.full_size import full_size_rank, peers_holding_the_rest
+from simulator.ledger import LEDGER, Work
+
+PROMPT_TOKENS = 128
+_TARGETS = ("advantage", "old_log_prob", "ref_log_prob", "sampler_log_prob", "old_value", "returns")
+
+
+@dataclass
+class Counts:
+    """Sizes are in bytes."""
+
+    peaks: dict[str, int] = field(default_factory=dict)  # by phase, without the communicators
+    communicators: int = 0
+    communicator_bytes: int = 0
+    pinned: int = 0
+    checkpoint: float = 0  # all ranks', from this rank's bytes for each weight
+    micro_batch: dict[str, float] = field(default_factory=dict)  # the actor's, forward and backward
+
+
+def rehearse_rank(config: Config, architectures: dict[str, dict[str, Any]], rank: int) -> Counts:
+    with full_size_rank(config, architectures, rank) as (worker, sources):
+        return _Iteration(config, worker, sources, rank).run()
+
+
+class _Iteration:
+    def __init__(self, config: Config, worker: Worker, sources: dict[str, Source], rank: int) -> None:
+        self._config, self._worker, self._sources, self._rank = config, worker, sources, rank
+        self._counts = Counts({"build": LEDGER.allocated.peak})
+        sizes = parallel_sizes(config.actor, sources["actor"].config.num_hidden_layers)
+        stages, rounds = sizes["pipeline_model_parallel_size"], sizes["virtual_pipeline_model_parallel_size"]
+        self._fewest = stages if rounds else 1
+        self._filling = 3 * stages if rounds else stages  # micro-batches, after which memory grows no more
+
+    def run(self) -> Counts:
+        config, counts = self._config, self._counts
+        updates = [kind for kind in reversed(passes(config)) if "update" in kind]
+        # Adam's moments exist from the first step on, so the iteration that counts is the second.
+        short = {kind: self._update(kind, self._fewest) for kind in updates}["update"]
+        if config.on_policy:
+            with (
+                self._phase("sync"),
+                peers_holding_the_rest(config.actor, self._sources["actor"], self._rank),
+            ):
+                self._worker.sync_sampler()
+            self._worker.infer("actor", [self._micro_batch("actor_forward")] * self._fewest)  # vLLM sleeps
+        with self._phase("log-probs"):
+            for kind in (kind for kind in passes(config) if kind not in updates):
+                self._worker.infer(role_of(kind), [self._micro_batch(kind)] * self._fewest)
+        with self._phase("update"):
+            for kind in updates:
+                if not takes_one_step(config):  # a later step finds the optimizer on the device
+                    self._update(kind, self._fewest)
+                count = min(largest_load(config, kind).micro_batches, self._filling)
+                count = self._fewest * max(math.ceil(count / self._fewest), 2)
+                long = self._update(kind, count)
+        counts.micro_batch = self._per_micro_batch(short, long, count - self._fewest)
+        with self._phase("save"):
+            counts.checkpoint = sum(map(self._save, config.trained_roles))
+        counts.communicators, counts.communicator_bytes = len(LEDGER.communicators), LEDGER.communicator_bytes
+        counts.pinned = LEDGER.pinned.peak
+        return counts
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        LEDGER.allocated.reset_peak()
+        yield
+        self._counts.peaks[name] = LEDGER.allocated.peak
+
+    def _update(self, kind: BatchKind, micro_batches: int) -> Work:
+        """Returns the work of the forward and backward passes alone."""
+        name, samples = role_of(kind), self._micro_batch(kind)
+        engine, work = self._worker._engines[name], Work()
+        backward = engine.backward
+
+        def counted(*args: Any) -> dict[str, float]:
+            with patch.object(LEDGER, "work", work):
+                return backward(*args)
+
+        with patch.object(engine, "backward", counted):
+            self._worker.backward(name, [samples] * micro_batches, self._loss(name), total_tokens=1)
+        self._worker.step(name, 1e-6)
+        return work
+
+    def _per_micro_batch(self, short: Work, long: Work, more: int) -> dict[str, float]:
+        """A difference, which leaves out what happens once for each step."""
+        return {
+            "tokens": self._tokens("update"),
+            "kernels": round((long.kernels - short.kernels) / more),
+            "product_tflop": (long.product_flops - short.product_flops) / more / 1e12,
+            "other_gb": (long.other_bytes - short.other_bytes) / more / 1e9,
+            "host_waits": round((long.waits - short.waits).total() / more),
+        }
+
+    def _tokens(self, kind: BatchKind) -> int:
+        """The most that the config allows, less what its layout would pad."""
+        role = self._config.roles[role_of(kind)]
+        step = 2 * role.context_parallel_size * role.tensor_model_parallel_size
+        return largest_load(self._config, kind).tokens // step * step
+
+    def _micro_batch(self, kind: BatchKind) -> list[Sample]:
+        """Long responses to a short prompt, which fill the budget exactly."""
+        config, role, tokens = self._config, self._config.roles[role_of(kind)], self._tokens(kind)
+        count = math.ceil(tokens / (config.max_sample_tokens - PROMPT_TOKENS))
+        count += count % config.sequences_per_row
+        shared = config.rl.share_prompt and count > 1
+        # A response's last token is not computed, and a shared prompt's last token is computed for each.
+        rows = tokens - (PROMPT_TOKENS - 1) * (1 if shared else count)
+        lengths = [rows // count + (place < rows % count) for place in range(count)]
+        prompt = np.ones(PROMPT_TOKENS, np.int32)
+        samples = [Sample(0, prompt, np.ones(length, np.int32)) for length in lengths]
+        split = role.context_parallel_size * (
+            role.tensor_model_parallel_size if role.sequence_parallel else 1
+        )
+        Communicator.announced_shape = (tokens // split, 1, self._sources[role_of(kind)].config.hidden_size)
+        return weighted([sample.with_targets(**dict.fromkeys(_TARGETS, 1.0)) for sample in samples], True)
+
+    def _loss(self, name: str) -> Loss:
+        config, rl = self._config, self._config.rl
+        if name == "critic":
+            return partial(value_loss, clip_range=rl.cliprange_value)
+        if config.on_policy:
+            return partial(policy_loss, rl=rl, kl_coef=rl.init_kl_coef if config.ref else 0.0)
+        if config.algorithm == "dpo":
+            return partial(dpo_loss, kind=config.actor.dpo_loss_type, beta=rl.beta, label_smoothing=0.0)
+        return sft_loss
+
+    def _save(self, name: str) -> float:
+        sizes = {"bytes": 0, "weights": 0}
+
+        def count(blocks: Iterable[Block], folder: Path) -> None:
+            for block in blocks:
+                sizes["bytes"] += block.values.nbytes
+                sizes["weights"] += 0 if block.name.startswith(OPTIMIZER_PREFIX) else block.values.numel()
+
+        with patch.object(checkpoints, "write_blocks", count):
+            self._worker.apply(name, checkpoints.save_engine, None, not self._config.actor.no_save_optim)
+        return sizes["bytes"] / sizes["weights"] * sum(map(math.prod, self._sources[name].shapes.values()))

@@ -1,0 +1,30 @@
+"""The buffers that NCCL and HCCL keep on a device, outside torch's allocator."""
+
+from collections.abc import Mapping
+
+from mindspeed_rl_port.config.groups import groups_in_use, layout_of
+from mindspeed_rl_port.config.hccl import hccl_buffer_mib, requested_buffer_mib
+from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.sampler import Sampler
+
+NCCL_MIB = 300  # an allowance for each group. NCCL's own figure varies with the links that it finds
+
+
+def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Sampler | None) -> float:
+    """`shapes` has the roles on the device."""
+    actor, processes = config.actor, dict[object, set[str]]()
+    if actor.device == "cpu":
+        return 0
+    for name, shape in shapes.items():
+        processes.setdefault(layout_of(config.roles[name]), set()).update(groups_in_use(config, name, shape))
+    total = sampler.communicators if sampler and "actor" in shapes else 0
+    for layout, groups in processes.items():
+        if actor.device != "npu" and (actor.hardware or "").strip().upper() not in ("A2", "A3"):
+            mib = NCCL_MIB
+        elif "actor" in shapes and layout == layout_of(actor):
+            mib = 2 * hccl_buffer_mib(config, shapes["actor"])
+        else:
+            mib = 2 * requested_buffer_mib(config)
+        total += len(groups) * mib * 2**20
+    return total

@@ -1,0 +1,113 @@
+"""One rank of a full-size run, on shapes alone: the product's own Worker, with no weights, peers or vLLM."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.shape import shape_of
+from mindspeed_rl_port.devices.environment import prepare_environment
+from mindspeed_rl_port.engine import worker
+from mindspeed_rl_port.memory.sampler import sampler_memory
+from mindspeed_rl_port.models import builder, stream
+from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
+from mindspeed_rl_port.models.families import ENDS, FAMILIES
+from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
+from mindspeed_rl_port.models.shards import Cut, Reader
+from mindspeed_rl_port.models.source import Source
+from simulator.install import install
+from simulator.ledger import LEDGER
+from simulator.tensors import device
+
+
+@dataclass(frozen=True)
+class _Outline(Source):
+    def reader(self) -> Reader:
+        return lambda name, index: torch.zeros(()).expand(self.shapes[name])[index]
+
+
+class _Sampler:
+    """It takes the weight stream as vLLM does. Its own memory is the planner's figure, not a count."""
+
+    def __init__(self, hf: Any, config: Config, kind: str) -> None:
+        self._planned = sampler_memory(config, shape_of(hf.to_dict()))
+        LEDGER.communicator_bytes += int(self._planned.communicators)
+
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._weights = torch.empty(int(self._planned.weights) // 2, dtype=torch.bfloat16, device=device())
+        for _name, _tensor in tensors:  # like any loader, it holds one tensor while it asks for the next
+            pass
+
+    def sleep(self) -> None:
+        del self._weights
+
+
+@contextmanager
+def full_size_rank(
+    config: Config, architectures: dict[str, dict[str, Any]], rank: int
+) -> Iterator[tuple[worker.Worker, dict[str, Source]]]:
+    """Changes torch for good, so give it a process of its own."""
+    kind = config.actor.device
+    prepare_environment(config, kind)
+    install(kind, shapes_only=True)
+    sources = {name: _outline(name, fields) for name, fields in architectures.items()}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        # These three checks need values.
+        patch.multiple(worker, check_kernel=_unchecked, check_links=_unchecked, VllmEngine=_Sampler),
+        patch.object(builder, "check_fused", _unchecked),
+    ):
+        store = Path(folder, "store").as_uri()
+        yield worker.Worker(config, sources, kind, rank, config.actor.num_ranks, store), sources
+
+
+@contextmanager
+def peers_holding_the_rest(role: RoleConfig, source: Source, rank: int) -> Iterator[None]:
+    """Inside it, the weight stream hears that other ranks hold every shard that this one lacks."""
+
+    def gather(held: list[list[Any]], own: list[Any]) -> None:
+        held[rank], known = own, set(own)
+        peers = [peer for peer in range(len(held)) if peer != rank]
+        for piece in _pieces(role, source):
+            if piece not in known:
+                held[peers[piece.number % len(peers)]].append(piece)
+
+    with patch.object(stream.dist, "all_gather_object", gather):
+        yield
+
+
+def _unchecked(*args: Any) -> dict[str, float]:
+    return {}
+
+
+def _outline(name: str, fields: dict[str, Any]) -> Source:
+    hf = read_architecture(fields, name)
+    return _Outline("", hf, tensor_shapes(hf, value_head=name in ("critic", "reward")), {}, 0, None, ())
+
+
+def _pieces(role: RoleConfig, source: Source) -> Iterator[Any]:
+    hf = source.config
+    sizes = parallel_sizes(role, hf.num_hidden_layers)
+    rows = list(ENDS.values())
+    for layer in range(hf.num_hidden_layers):
+        for key, row in FAMILIES[hf.model_type].layer.items():
+            for expert in range(hf.num_local_experts if "{}" in key else 1):
+                parts = tuple(f"model.layers.{layer}.{part.format(expert)}" for part in row.parts)
+                rows.append(row._replace(parts=parts))
+    for names, split, per_kv_head in (row for row in rows if row.parts[0] in source.shapes):
+        ranks = sizes[
+            "expert_tensor_parallel_size" if ".experts." in names[0] else "tensor_model_parallel_size"
+        ]
+        count, shapes = 1 if split is None else ranks, tuple(source.shapes[name] for name in names)
+        cut = Cut(names, shapes, split or 0, count, hf.num_key_value_heads // count if per_kv_head else 1)
+        shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
+        shape[cut.dim] = -(-shape[cut.dim] // count)
+        dtype = torch.float32 if names[0].endswith("correction_bias") else training_dtype(role)
+        yield from (stream._Piece(cut, number, tuple(shape), dtype) for number in range(count))
