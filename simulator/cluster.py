@@ -1,7 +1,7 @@
 """Forked ranks with a simulated device each, which start in a moment."""
 
 import os
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
@@ -17,17 +17,19 @@ class SimulatedCluster(ForkedCluster):
         super().__init__(timeout_s)
         self.device = kind
 
-    def start(self, factory: Factory, size: int, share_with: WorkerGroup | None = None) -> WorkerGroup:
-        return super().start(_OnDevice(factory, self.device), size, share_with)
+    def start(self, factory: Factory, *args: Any, **kwargs: Any) -> WorkerGroup:
+        on_device = _OnDevice(factory)
+        on_device.kind = self.device
+        return super().start(on_device, *args, **kwargs)
 
 
-@dataclass(frozen=True)
-class _OnDevice:
-    func: Factory
+class _OnDevice(partial):
+    """A partial, since the fork server looks through those for the module to import."""
+
     kind: str
 
-    def __call__(self, rank: int, world_size: int, init_method: str) -> Any:
+    def __call__(self, rank: int, world_size: int, init_method: str) -> Any:  # type: ignore[override]
         os.environ["MSRL_SIMULATED_DEVICES"] = str(world_size)
         os.environ.pop(VISIBLE[self.kind], None)  # forked ranks are shown no real device
         install(self.kind)
-        return self.func(rank, world_size, init_method)
+        return super().__call__(rank, world_size, init_method)

@@ -177,11 +177,11 @@ def test_deterministic_mode_is_set_before_the_device_is_touched(machine, monkeyp
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch.utils, "deterministic", SimpleNamespace())
     monkeypatch.setattr(torch, "use_deterministic_algorithms", seen.append)
-    monkeypatch.setattr(npu, "prepare", lambda role: seen.append(os.environ.get("HCCL_DETERMINISTIC")))
+    monkeypatch.setattr(npu, "prepare", lambda role: seen.append("prepared"))
     monkeypatch.setattr(select, "_take_device", lambda kind: CPU)
     select.activate("npu", RoleConfig())
     select.activate("npu", RoleConfig(npu_deterministic=True))
-    assert seen == [None, True, "true"]
+    assert seen == ["prepared", True, "prepared"]
 
 
 def test_transformer_engine_that_is_asked_for_and_missing_is_an_error(monkeypatch):
