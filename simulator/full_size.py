@@ -41,6 +41,7 @@ class _Sampler:
         LEDGER.communicator_bytes += int(self._planned.communicators)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        LEDGER.allocated.reset_peak()  # the training state has left by now
         self._weights = torch.empty(int(self._planned.weights) // 2, dtype=torch.bfloat16, device=device())
         for _name, _tensor in tensors:  # like any loader, it holds one tensor while it asks for the next
             pass

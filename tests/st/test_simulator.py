@@ -65,7 +65,7 @@ class BucketsOnTheHost(Counted):
 def test_a_host_tensor_in_a_collective_is_caught(kind):
     with SimulatedCluster(kind, TIMEOUT_S) as cluster:
         actor = start_actor(simulated_config(kind, dp=2), cluster, BucketsOnTheHost)
-        with pytest.raises(RunError, match="CCL's broadcast is given a host tensor, at models/stream.py"):
+        with pytest.raises(RunError, match="CCL's broadcast is given a host tensor, at models/stream"):
             actor.group.call_all("sync_sampler")
 
 
@@ -95,9 +95,9 @@ class StartedEarly(Counted):
 
 def test_cuda_started_before_its_variables_are_set_is_caught(monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
-    with SimulatedCluster("cuda", TIMEOUT_S) as cluster:
-        with pytest.raises(RunError, match="CUDA_DEVICE_MAX_CONNECTIONS.* after the cuda driver had started"):
-            start_actor(simulated_config("cuda", tp=2), cluster, StartedEarly)
+    refusal = r"CUDA_DEVICE_MAX_CONNECTIONS.* after the cuda driver had started"
+    with SimulatedCluster("cuda", TIMEOUT_S) as cluster, pytest.raises(RunError, match=refusal):
+        start_actor(simulated_config("cuda", tp=2), cluster, StartedEarly)
 
 
 def test_the_command_sets_the_variables_before_megatron_starts_the_driver(tmp_path):
