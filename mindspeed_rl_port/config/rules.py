@@ -115,6 +115,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "token_level_loss": config.algorithm != "dpo",
         "kl_penalty use_kl_in_reward kl_ctrl_type": config.ref,
         "reward_model_weight": config.reward,
+        "hccl_buffersize": config.actor.device in ("npu", "auto"),
         "beta": config.algorithm == "dpo",
         "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
         **{key: key in budgets for key in RLConfig.model_fields if key.endswith("max_packing_token_size")},
@@ -123,7 +124,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
     yield from _changed(rl, rl_keys_by_feature)
     may_use_vllm = expects_vllm(config) or config.generate.backend == config.actor.device == "auto"
     if config.on_policy:
-        yield from _changed(config.generate, {" ".join(VllmSettings.model_fields): may_use_vllm})
+        vllm_keys = {" ".join(VllmSettings.model_fields): may_use_vllm, "eplb_token_save_path": False}
+        yield from _changed(config.generate, vllm_keys)
     for role in config.trained_roles.values():
         role_keys_by_feature = {
             "micro_batch_size": not rl.use_dynamic_bsz,

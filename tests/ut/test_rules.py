@@ -203,3 +203,9 @@ def test_notices(settings, text):
 
 def test_a_plain_config_has_no_notice():
     assert notices(build(DENSE)) == []
+
+
+@pytest.mark.parametrize(("device", "idle"), [("npu", ""), ("cuda", ", hccl_buffersize")])
+def test_ascends_keys_are_named_where_they_do_nothing(device, idle):
+    config = build({"device": device}, {"hccl_buffersize": 64}, generate_config={"eplb_token_save_path": "x"})
+    assert notices(config) == [f"No effect in this run: eplb_token_save_path{idle}."]
