@@ -1,5 +1,7 @@
 """The vLLM back end, on the stand-in in simulator/site."""
 
+import json
+import shutil
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -9,18 +11,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import ForkedCluster
+from mindspeed_rl_port.commands import eplb
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rollout import vllm_engine
+from mindspeed_rl_port.rollout.interruption import interrupt_on
 from mindspeed_rl_port.rollout.requests import Request
 from mindspeed_rl_port.trainers.roles import start_roles, weighted
 from mindspeed_rl_port.trainers.rollouts import generate
 from mindspeed_rl_port.verify.reference import Reference
+from simulator.cluster import SimulatedCluster
 from tests.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder
 
 STAND_INS = str(Path(__file__).parents[2] / "simulator" / "site")
+EXPERT_MAP = Path(__file__).parents[1] / "fixtures" / "expert_map.json"
 PROMPT = np.arange(3, 35, dtype=np.int32)
 OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
 TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
@@ -41,14 +50,32 @@ class OnStandIn(Probe):
     def break_reset(self):
         self.llm.resets_succeed = False
 
+    def interrupt_first_rank(self, file):
+        interrupt_on(file if dist.get_rank() == 0 else None)
+
+
+class BalancingByLoad(OnStandIn):
+    """Asks vllm-ascend for what the rules refuse."""
+
+    def __init__(self, *args):
+        options = vllm_engine.vllm_options
+        dynamic = {"enable_eplb": True, "eplb_config": {"step_interval": 4}}
+        vllm_engine.vllm_options = lambda *given: options(*given) | dynamic
+        super().__init__(*args)
+
 
 @contextmanager
-def started(folder, rollout=(), sampling=(), **layout):
+def started(folder, rollout=(), sampling=(), device="cpu", worker=OnStandIn, **layout):
     settings = {"backend": "vllm", "sampling_config": {"max_tokens": 4, **dict(sampling)}, **dict(rollout)}
-    config = make_config(folder, sections={"generate_config": settings}, **layout)
+    config = make_config(folder, run={"device": device}, sections={"generate_config": settings}, **layout)
     source = actor_source(config)
-    with ForkedCluster(TIMEOUT_S) as cluster:
-        yield start_roles(config, {"actor": source}, cluster, OnStandIn)["actor"], config, source
+    with ForkedCluster(TIMEOUT_S) if device == "cpu" else SimulatedCluster(device, TIMEOUT_S) as cluster:
+        yield start_roles(config, {"actor": source}, cluster, worker)["actor"], config, source
+
+
+def with_variables(tmp_path, **variables):
+    (tmp_path / "env.yaml").write_text(json.dumps({"env_vars": variables}))
+    return {"runtime_env_path": str(tmp_path / "env.yaml")}
 
 
 def large_update(actor, config):
@@ -149,3 +176,91 @@ def test_square_experts_survive_any_number_of_sleeps():
                 actor.group.call_all("sync_sampler")
             for old, new in zip(first, assert_samples_from_actor(actor), strict=True):
                 assert np.array_equal(old.ids, new.ids) and np.array_equal(old.log_probs, new.log_probs)
+
+
+def test_a_deepseek_config_need_not_name_its_routing(tmp_path):
+    folder = shutil.copytree(model_folder("deepseek_v3"), tmp_path / "model")
+    fields = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in fields.items() if key not in ("scoring_func", "topk_method")}
+    (folder / "config.json").write_text(json.dumps(kept))
+    with started(folder, sampling={"top_p": 0.8, "min_p": 0.05}) as (actor, _, _):
+        assert_samples_from_actor(actor)
+
+
+def test_one_ranks_interruption_ends_its_engines_requests_and_the_engine_goes_on(tmp_path):
+    (tmp_path / "stop").write_text("stop")
+    with started(model_folder(), {TP: 2}, {"max_tokens": 40}, dp=2) as (actor, _, _):
+        actor.group.call_all("interrupt_first_rank", tmp_path / "stop")
+        assert actor.group.call_all("generate", [Request(PROMPT, (1,))], []) == [[], []]
+        assert max(actor.group.call_all("engine_field", "llm_engine.steps")) < 20
+        actor.group.call_all("interrupt_first_rank", None)
+        actor.group.call_all("sync_sampler")
+        assert [len(completion.ids) for completion in assert_samples_from_actor(actor)] == [40] * 3
+
+
+EXPERT_BYTES = 3 * 32 * 24 * 4
+
+
+@pytest.mark.parametrize(
+    ("device", "mode", "experts_held"),
+    [("npu", None, 0), ("cuda", None, 0), ("npu", "layerwise", 8), ("cuda", "layerwise", 4)],
+)
+def test_a_sync_buffers_no_experts_unless_the_user_asks_for_layerwise(device, mode, experts_held, tmp_path):
+    """Layerwise, the last rank holds a whole layer on NVIDIA, and the whole model on Ascend."""
+    rl = with_variables(tmp_path, VLLM_RELOAD_MODE=mode)
+    with started(model_folder("qwen3_moe"), {EP: 2}, device=device, dp=2, rl=rl) as (actor, _, _):
+        assert_samples_from_actor(actor)
+        peaks = actor.group.call_all("engine_field", "weights.peak_buffered_bytes")
+        assert max(peaks) == experts_held * EXPERT_BYTES
+
+
+def test_hccls_buffer_is_raised_to_what_the_experts_need(tmp_path):
+    rollout, rl = {EP: 2, "max_num_seqs": 512}, with_variables(tmp_path, HCCL_BUFFSIZE=1)
+    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2, rl=rl) as (actor, _, _):
+        assert_samples_from_actor(actor)
+
+
+def test_experts_that_move_with_their_load_get_the_wrong_weights():
+    folder = model_folder("qwen3_moe")
+    with started(folder, {EP: 2}, device="npu", worker=BalancingByLoad, dp=2) as (actor, _, _):
+        assert_samples_from_actor(actor)
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            assert_samples_from_actor(actor)
+
+
+def test_mindspeed_rls_map_places_the_experts_through_an_update():
+    rollout = {EP: 2, "expert_map_path": str(EXPERT_MAP)}
+    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2) as (actor, config, _):
+        placement = {0: [3, 0, 1, 2, 3, 1], 1: [1, 2, 0, 0, 3, 2]}
+        assert actor.group.call_all("engine_field", "weights.routing") == [placement] * 2
+        assert_samples_from_actor(actor)
+        large_update(actor, config)
+        assert_samples_from_actor(actor)
+
+
+def test_counted_tokens_are_those_of_transformers_and_make_a_map_for_the_next_run(tmp_path):
+    folder, counts = model_folder("deepseek_v3", num_hidden_layers=3), tmp_path / "counts"
+    counts.mkdir()
+    (counts / "counts_0.json").write_text('{"0": {"0": 5}}')  # an earlier start's
+    with started(folder, {EP: 2, "expert_counts_path": str(counts)}, device="npu", dp=2) as (actor, _, _):
+        completions = [assert_samples_from_actor(actor, (seed,))[0] for seed in (1, 2)]
+
+    model, expected = AutoModelForCausalLM.from_pretrained(folder), torch.zeros(2, 8, dtype=torch.long)
+
+    def count(row, experts, arguments):
+        row += arguments[1].flatten().bincount(minlength=8)
+
+    for row, layer in zip(expected, model.model.layers[1:], strict=True):
+        layer.mlp.experts.register_forward_pre_hook(partial(count, row))
+    for completion in completions:
+        model(torch.tensor([[*PROMPT, *completion.ids[:-1]]]))
+    written = json.loads((counts / "counts_1.json").read_text())
+    assert [[written[str(layer)][str(e)] for e in range(8)] for layer in range(2)] == expected.tolist()
+
+    flags = f"--json_folder {counts} --num_replicas 10 --num_groups 2 --num_nodes 1 --num_gpus 2"
+    eplb.main([*flags.split(), "--output_path", str(tmp_path / "map")])
+    with started(folder, {EP: 2, "expert_map_path": str(tmp_path / "map")}, device="npu", dp=2) as (
+        actor,
+        *_,
+    ):
+        assert_samples_from_actor(actor)

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mindspeed_rl_port.rollout.interruption import interrupt_on
+from mindspeed_rl_port.rollout.requests import Request
 from tests.recorded_run import policy_folder, read_rows, record, run_config
-from tests.tiny import assert_matches, model_folder
+from tests.tiny import Probe, assert_matches, make_config, model_folder, running_actor
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 ROOT = Path(__file__).parents[2]
@@ -19,6 +21,7 @@ EXPERTS = {
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
     "deepseek_v3": {
         "moe_intermediate_size": 64,
+        "rms_norm_eps": 1e-6,  # R1's. transformers' latent norms always have this one, and vLLM's do not
         "q_lora_rank": 32,
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 128,
@@ -72,9 +75,39 @@ def test_grpo_samples_from_the_updated_experts(family, tmp_path):
     assert len(errors) == 4 and max(errors) < 1.05
 
 
+@pytest.fixture
+def freed_shared_memory():
+    """The build's all-reduce takes the same names in every run, and a forked rank leaves them taken."""
+    files = [Path(f"/dev/shm/-tp:0-[0-1]-cpushm_{rank}") for rank in (0, 1)]
+    assert not any(file.exists() for file in files), f"Another engine holds {files[0]}, or has left it there."
+    yield
+    for file in files:
+        file.unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family):
+def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, freed_shared_memory):
     folder = model_folder(family, **SIZES, **EXPERTS.get(family, {}))
     sampling = {"temperature": 0.7, "top_k": 5}
     generate = {"backend": "vllm", "infer_tensor_parallel_size": 2, "sampling_config": sampling}
     assert_matches(folder, updates=1, sections={"generate_config": generate}, pp=2)
+
+
+class Interruptible(Probe):
+    def interrupt_on(self, file):
+        interrupt_on(file)
+
+
+def test_an_interrupted_engine_sleeps_and_then_samples_as_before(tmp_path):
+    generate = {"backend": "vllm", "sampling_config": {"max_tokens": 40}}
+    config = make_config(model_folder("llama", **SIZES), sections={"generate_config": generate})
+    (tmp_path / "stop").write_text("stop")
+    with running_actor(config, Interruptible) as actor:
+        drawn = []
+        for file in (None, tmp_path / "stop", None):
+            actor.group.call_all("interrupt_on", file)
+            actor.group.call_all("sync_sampler")
+            (completions,) = actor.group.call_all("generate", [Request(np.arange(3, 9), (1, 2))], [])
+            drawn.append([completion.ids.tolist() for completion in completions])
+    assert [len(ids) for ids in drawn[0]] == [40, 40]
+    assert drawn[1:] == [[], drawn[0]]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 
 @dataclass
@@ -36,9 +36,10 @@ def decode(
     """The samples of one prompt, which share its KV cache. Each step yields those that it finished."""
     samples = {name: SimpleNamespace(token_ids=[], logprobs=[]) for name in requests}
     generators = {name: torch.Generator().manual_seed(request.seed) for name, request in requests.items()}
-    prefill = model(torch.tensor([prompt]), use_cache=True, logits_to_keep=1)
+    cache = DynamicCache(config=model.config)
+    # The cache goes by position, since its name differs between the versions of transformers.
+    prefill = model(torch.tensor([prompt]), None, None, cache, use_cache=True, logits_to_keep=1)
     logits = prefixes.setdefault(prompt, prefill.logits[:, -1]).expand(len(requests), -1)
-    cache = prefill.past_key_values
     cache.batch_repeat_interleave(len(requests))
     running = list(requests)
     while True:
@@ -61,7 +62,7 @@ def decode(
             cache.batch_select_indices(torch.tensor(kept))
             running = [running[row] for row in kept]
         last = torch.tensor([samples[name].token_ids[-1:] for name in running])
-        logits = model(last, past_key_values=cache, use_cache=True).logits[:, -1]
+        logits = model(last, None, None, cache, use_cache=True).logits[:, -1]
 
 
 def _draw(log_probs: Tensor, request: SamplingParams, generator: torch.Generator) -> int:
