@@ -58,7 +58,7 @@ def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str,
     options: dict[str, Any] = {"enable_sleep_mode": True}
     if kind == "cuda":
         return options
-    options["additional_config"] = ascend = {
+    ascend: dict[str, Any] = {
         "weight_nz_mode": 0,  # weights in the NZ format can neither wake nor reload
         "enable_cpu_binding": settings.enable_cpu_binding,
     }
@@ -68,7 +68,7 @@ def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str,
         ascend["eplb_config"] = {"mode": "static", "expert_placement_path": str(path)}
         options["enable_eplb"] = True
         options["eplb_config"] = {"num_redundant_experts": placement.slots - placement.experts}
-    return options
+    return options | {"additional_config": ascend}
 
 
 def prepare_reload(kind: str, llm: Any) -> None:
@@ -76,7 +76,8 @@ def prepare_reload(kind: str, llm: Any) -> None:
 
     def forget_kernels(model: torch.nn.Module) -> None:
         for module in model.modules():
-            if hasattr(method := getattr(module, "quant_method", None), "moe_kernel"):
+            method: Any = getattr(module, "quant_method", None)
+            if hasattr(method, "moe_kernel"):
                 method.moe_kernel = None
 
     if kind == "cpu":
