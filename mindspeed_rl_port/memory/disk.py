@@ -11,9 +11,12 @@ from mindspeed_rl_port.memory.phases import gib
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
 
+# Beside the values: a block's zip records and its entry in the metadata, and the tokenizer and the configs.
+_BLOCK_BYTES, _TOKEN_BYTES, _CONFIG_BYTES = 1800, 75, 2000
+
 
 class Disk(NamedTuple):
-    """Bytes of tensors. Their headers, the tokenizer and the logs are left out."""
+    """Bytes. The logs are left out."""
 
     checkpoint: float
     export: float
@@ -39,8 +42,10 @@ def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
         shape, size = shapes[name], 2 if role.bf16 else FP32
         tables = 1 if shape.tied or name == "critic" else 2
         weights = count_weights(shape, range(shape.layers), tables).total
-        checkpoint += weights * (3 * FP32 if has_optimizer else size)  # the master, and Adam's two moments
-        export += weights * size * (name == "actor")
+        description = _CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary
+        copies, size_saved = (3, FP32) if has_optimizer else (1, size)  # the master, and Adam's two moments
+        checkpoint += copies * (weights * size_saved + _block_count(shape) * _BLOCK_BYTES) + description
+        export += (weights * size + description) * (name == "actor")
     saves, kept = _most_saves(config), settings.keep_checkpoints + _evaluates(config)  # and the best
     return Disk(checkpoint, export, min(kept, saves), min(kept + 1, saves))
 
@@ -56,6 +61,13 @@ def disk_warnings(config: Config, shapes: Mapping[str, Shape], folder: Path, sav
         "some space, or in megatron_training set save to another disk, lower keep_checkpoints or set "
         "no_save_optim."
     ]
+
+
+def _block_count(shape: Shape) -> int:
+    """Near enough, for one rank. Queries, keys and values are stored by KV head."""
+    attention = 4 if shape.latent_attention else 3 * shape.kv_heads
+    mlps = shape.dense_layers + (shape.layers - shape.dense_layers) * shape.experts
+    return 3 + shape.layers * (5 + attention) + 3 * mlps
 
 
 def _evaluates(config: Config) -> bool:

@@ -76,6 +76,9 @@ def export(role_folder: Path, target: Path) -> None:
             role_folder, target, ignore=shutil.ignore_patterns(*_SHARDED_FILES), dirs_exist_ok=True
         )
     except (OSError, SafetensorError) as error:
+        cause = (
+            OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error
+        )  # its first file's
         raise RunError(
-            f"Cannot write the weights to {target.parent}: {write_failure(error)}. The checkpoint is whole."
+            f"Cannot write the weights to {target.parent}: {write_failure(cause)}. The checkpoint is whole."
         ) from error

@@ -19,31 +19,31 @@ from tests.recorded_run import policy_folder
 from tests.resumable import resumable_config, run
 
 slow = pytest.mark.slow
-# Wide enough that the blocks' headers are a small part of the files.
 WIDE = {"hidden_size": 256, "intermediate_size": 1024}
 
 
 @pytest.mark.parametrize(
     ("stage", "model", "keys"),
     [
-        ("sft", {"family": "qwen2", "tie_word_embeddings": True}, {}),
-        pytest.param("sft", {}, {"bf16": True, "no_save_optim": True}, marks=slow),
-        pytest.param("sft", {"family": "qwen3_moe", "moe_intermediate_size": 256}, {}, marks=slow),
-        pytest.param("ray_ppo", {}, {}, marks=slow),
+        ("sft", {"family": "qwen2", "tie_word_embeddings": True, **WIDE}, {}),
+        pytest.param("sft", {}, {}, marks=slow),  # so small that headers are much of it
+        pytest.param("sft", WIDE, {"bf16": True, "no_save_optim": True}, marks=slow),
+        pytest.param("sft", {"family": "qwen3_moe", "moe_intermediate_size": 256, **WIDE}, {}, marks=slow),
+        pytest.param("ray_ppo", WIDE, {}, marks=slow),
     ],
 )
 def test_the_estimate_is_what_a_run_writes(tmp_path, stage, model, keys):
-    model = policy_folder(**WIDE, **model)
+    model = policy_folder(**model)
     rl = {"critic_warmup": 0} if stage == "ray_ppo" else {}
     config = resumable_config(tmp_path, stage, {"train_iters": 1, "eval_iters": 0, **keys}, rl, model=model)
     run(config)
     shape = shape_of(json.loads((model / "config.json").read_text()))
     needs = disk_needs(config, dict.fromkeys(config.roles, shape))
     checkpoint = find_checkpoint(tmp_path / "run").size
-    export = (tmp_path / "run/hf/model.safetensors").stat().st_size
+    export = sum(file.stat().st_size for file in (tmp_path / "run/hf").iterdir())
     print(f"checkpoint: {needs.checkpoint:.0f} planned, {checkpoint}. export: {needs.export:.0f}, {export}")
-    assert 0.97 * checkpoint <= needs.checkpoint <= checkpoint
-    assert needs.export == pytest.approx(export, rel=0.01)
+    assert needs.checkpoint == pytest.approx(checkpoint, rel=0.01)
+    assert needs.export == pytest.approx(export, rel=0.01, abs=4096)
     assert needs.peak == needs.checkpoint + needs.export
 
 
