@@ -11,8 +11,9 @@ from mindspeed_rl_port.memory.phases import gib
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
 
-# Beside the values: a block's zip records and its entry in the metadata, and the tokenizer and the configs.
-_BLOCK_BYTES, _TOKEN_BYTES, _CONFIG_BYTES = 1800, 75, 2000
+_BLOCK_BYTES = 1820  # a block's zip records, and its entry in the metadata
+_TOKEN_BYTES = 75  # of tokenizer.json, for each token
+_MODEL_CONFIG_BYTES, _RUN_CONFIG_BYTES = 2000, 5000
 
 
 class Disk(NamedTuple):
@@ -37,12 +38,12 @@ class Disk(NamedTuple):
 def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
     settings = config.actor
     has_optimizer = not settings.no_save_optim and settings.train_iters > 0
-    checkpoint = export = 0.0
+    checkpoint, export = float(_RUN_CONFIG_BYTES), 0.0
     for name, role in config.trained_roles.items():
         shape, size = shapes[name], 2 if role.bf16 else FP32
         tables = 1 if shape.tied or name == "critic" else 2
         weights = count_weights(shape, range(shape.layers), tables).total
-        description = _CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary
+        description = _MODEL_CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary
         copies, size_saved = (3, FP32) if has_optimizer else (1, size)  # the master, and Adam's two moments
         checkpoint += copies * (weights * size_saved + _block_count(shape) * _BLOCK_BYTES) + description
         export += (weights * size + description) * (name == "actor")
