@@ -34,6 +34,10 @@ class Cluster:
         self.can_restart = not torchrun.is_launched()  # there, processes are torchrun's to start
         self._watch: Watch | None = None
 
+    @property
+    def is_on_ray(self) -> bool:
+        return self._ray is not None
+
     def watch(self, timeout_s: float, folder: Path, logs: Path) -> None:
         """From now on ranks write to files in `logs`, and a call that takes over `timeout_s` ends the run.
 

@@ -13,7 +13,7 @@ import yaml
 
 from mindspeed_rl_port.tracking import charts
 from mindspeed_rl_port.tracking.diagnosis import Diagnosis
-from mindspeed_rl_port.tracking.display import UNPRINTABLE
+from mindspeed_rl_port.tracking.display import printable
 from mindspeed_rl_port.tracking.history import History, read_metrics, read_objects
 
 SIGNATURE = b'<meta name="generator" content="msrl report">'
@@ -142,4 +142,4 @@ def _text(value: object) -> str:
     if (extra := len(text) - LONGEST_TEXT) > 0:
         half = LONGEST_TEXT // 2
         text = f"{text[:half]}\n[... {extra} characters ...]\n{text[-half:]}"
-    return UNPRINTABLE.sub(lambda m: m[0] if m[0] in "\n\t" else m[0].encode("unicode_escape").decode(), text)
+    return printable(text)

@@ -1,6 +1,7 @@
 """What a run does about a dead worker, and what it says when memory runs out."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -64,7 +65,9 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) ->
                 f"Change these first. {how_to_resume(job.config)}\nThe cause: {error}"
             ) from error
         finally:
-            cluster.stop_groups()
+            # If the signal has ended a running cluster too, Ray would look for it for a minute.
+            with job.stopping.hurried() if cluster.is_on_ray else nullcontext():
+                cluster.stop_groups()
         job.folder.rewind()
         job.timer.pop()
 

@@ -13,6 +13,8 @@ from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.errors import Stopped
 from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
 
+CLEANUP_WAIT_S = 10
+
 
 def how_to_resume(config: Config) -> str:
     if config.actor.resume == "never":
@@ -64,6 +66,19 @@ class Stopping:
             raise Abandoned
 
     @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """For cleanup that may hang. After a signal, the process exits rather than wait long for it."""
+        if self.signal is None:
+            yield
+            return
+        timer = threading.Timer(CLEANUP_WAIT_S, _exit_now, [Stopped(self.signal)])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    @contextmanager
     def timing(self, what: str) -> Iterator[None]:
         start = time.monotonic()
         yield
@@ -84,5 +99,15 @@ class Stopping:
         if not (first and self._deferring):
             raise Stopped(number)
         self._interrupt()
-        with suppress(OSError, AttributeError):  # the signal may have ended the terminal or `tee` too
-            os.write(sys.stderr.fileno(), b"\nSaving and stopping. Ctrl-C stops at once, without saving.\n")
+        _say("\nSaving and stopping. Ctrl-C stops at once, without saving.")
+
+
+def _exit_now(stop: Stopped) -> None:
+    _say(f"{stop} The workers did not close within {CLEANUP_WAIT_S} s, so the run left without them.")
+    os._exit(stop.exit_status)
+
+
+def _say(line: str) -> None:
+    """Without the stream's buffer, which the interrupted code may be using."""
+    with suppress(OSError, AttributeError):  # the signal may have ended the terminal or `tee` too
+        os.write(sys.stderr.fileno(), f"{line}\n".encode())

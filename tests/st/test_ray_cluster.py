@@ -335,6 +335,40 @@ def test_context_parallelism_trains_across_two_nodes(scenario):
     scenario(training_on_two_nodes)
 
 
+def a_signal_that_ends_a_running_cluster():
+    from tests.recorded_run import run_config
+
+    config = run_config(Path.cwd(), "sft", run={"train_iters": 10**6}, dp=2)
+    Path("job.yaml").write_text(config.to_yaml())
+    command = [
+        sys.executable,
+        "-m",
+        "mindspeed_rl_port",
+        "train",
+        "--config-name",
+        os.path.abspath("job.yaml"),
+    ]
+    os.environ["GRPC_VERBOSITY"] = "NONE"  # this process loses the cluster too
+    with nodes_on_this_machine({"num_cpus": 2}):
+        env = {**os.environ, "PYTHONPATH": str(ROOT)}
+        with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+            output = b""
+            while b" 2/" not in output:
+                line = run.stdout.readline()
+                assert line, output
+                output += line
+            for process in sorted(record_processes(), key=lambda process: process.pid == run.pid):
+                with suppress(psutil.NoSuchProcess):
+                    process.terminate()
+            output += run.stdout.read()
+        assert run.returncode == 128 + signal.SIGTERM, output
+
+
+@pytest.mark.slow
+def test_the_controller_does_not_wait_for_a_cluster_that_the_signal_ended(scenario):
+    scenario(a_signal_that_ends_a_running_cluster)
+
+
 @pytest.mark.parametrize("address", ["auto", "127.0.0.1", "ray://127.0.0.1:10001"])
 def test_an_address_without_a_cluster_is_refused(address, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
