@@ -18,6 +18,7 @@ from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.load import Splits, load_examples
 from mindspeed_rl_port.devices.select import device_notices
+from mindspeed_rl_port.engine.links import describe_links
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.disk import disk_warnings
@@ -135,6 +136,9 @@ def _fit(
     with monitor, scratch(job.folder.path) as stacks:
         cluster.watch(60 * config.actor.hang_timeout_minutes, stacks, job.folder.path / "logs")
         roles = start_roles(config, from_checkpoint(sources, start), cluster, worker)
+        for group in dict.fromkeys(role.group for role in roles.values()):
+            if group.size > 1 and cluster.device != "cpu":
+                job.display.note(describe_links(group.call_all("bandwidths")))
         run = Run(**vars(job), roles=roles, monitor=monitor, start=start)
         trainer = (
             OnPolicyTrainer(run, examples, grader) if config.on_policy else OfflineTrainer(run, examples)
