@@ -71,8 +71,8 @@ def _fitting(
     rollouts = sorted(_rollouts(config, shapes["actor"], hardware, ranks), key=lambda item: item[0])
     shown = set()
     for cost, keys in _layouts(config, shapes["actor"], hardware, ranks) if rollouts else ():
-        sizes = tuple(keys[key] for key in (TP, PP, CP))
         changed = _changed(config, ranks, keys, {})
+        sizes = tuple(getattr(changed.actor, key) for key in (TP, PP, CP))
         if sizes in shown or not all(_is_valid(Role(n, r), shapes[n]) for n, r in changed.roles.items()):
             continue
         for rollout_cost, rollout in rollouts:
@@ -93,8 +93,8 @@ def _is_valid(role: Role, shape: Shape) -> bool:
 
 
 def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> list[tuple[float, Keys]]:
-    """With their costs, the cheapest first."""
-    costed = []
+    """With their costs, the cheapest first. The run's own leads, since rollout alone may be at fault."""
+    costed: list[tuple[float, Keys]] = [(0, {})] if ranks == config.actor.num_ranks else []
     within_node = [size for size in divisors(ranks) if size <= hardware.per_node]
     for tp, pp, cp in product(within_node, divisors(ranks), within_node):
         if ranks % (tp * pp * cp) or pp > shape.layers:
@@ -118,10 +118,12 @@ def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> I
         yield 0, _OFFLOAD if config.on_policy else {}
         return
     own = config.generate
-    utilization = {"gpu_memory_utilization": max(own.gpu_memory_utilization, 0.8)}
+    engines = product(divisors(hardware.per_node), divisors(ranks) if shape.experts else [1])
+    # Communicators take their buffers beside vLLM's share, which may then have to be smaller.
+    utilizations = sorted({own.gpu_memory_utilization, 0.8, 0.75, 0.7}, reverse=True)
     others = (
-        {"infer_tensor_parallel_size": tp, "infer_expert_parallel_size": ep} | utilization
-        for tp, ep in product(divisors(hardware.per_node), divisors(ranks) if shape.experts else [1])
+        {"infer_tensor_parallel_size": tp, "infer_expert_parallel_size": ep, "gpu_memory_utilization": part}
+        for (tp, ep), part in product(engines, utilizations)
     )
     for keys in ({}, *others):
         changed = _changed(config, ranks, {}, keys)

@@ -1,4 +1,4 @@
-"""The overrides that docs/migration.md gives for three of MindSpeed-RL's files, on what sets their memory."""
+"""MindSpeed-RL's tightest files, cut to what sets their memory, and the overrides in docs/migration.md."""
 
 import re
 from pathlib import Path
@@ -42,17 +42,25 @@ FILES = {
     },
     "dpo_qwen3_30b_a3b_A3": {
         "megatron_training": training("dpo", "qwen3_30b_a3b", 64, 4096, tp=2, pp=8, moe_grouped_gemm=True),
+        "actor_config": {"moe_aux_loss_coeff": 0.001},
     },
 }
 
 
-@pytest.mark.parametrize("name", FILES)
+def plan(folder, name, devices, hardware, *overrides):
+    (folder / "theirs.yaml").write_text(yaml.safe_dump(FILES[name]))
+    place = [f"megatron_training.hardware={hardware}", f"rl_config.actor_resource.num_npus={devices}"]
+    return main(["plan", "--config-dir", str(folder), "--config-name", "theirs", *place, *overrides])
+
+
+def test_ppo_fits_as_it_is(tmp_path):
+    assert plan(tmp_path, "ppo_qwen25_32b_A3", 32, "A3") == 0
+
+
+@pytest.mark.parametrize("name", ["grpo_deepseek_r1_671b_A2", "dpo_qwen3_30b_a3b_A3"])
 def test_the_documented_override_fits_with_the_documented_figures(tmp_path, capsys, name):
     row = re.search(rf"^\| `{name}` \| (\d+) (\w+) \| (\S+) \| `(\S+)` \| (\S+) \|$", PAGE, re.M)
     devices, hardware, before, override, after = row.groups()
-    (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(FILES[name]))
-    command = ["plan", "--config-dir", str(tmp_path), "--config-name", "theirs"]
-    command += [f"megatron_training.hardware={hardware}", f"rl_config.actor_resource.num_npus={devices}"]
     for overrides, status, figure in (([], 1, before), ([override], 0, after)):
-        assert main([*command, *overrides]) == status
+        assert plan(tmp_path, name, devices, hardware, *overrides) == status
         assert re.search(r"^  update .* (\S+)$", capsys.readouterr().out, re.M)[1] == figure

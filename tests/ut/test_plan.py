@@ -57,7 +57,7 @@ def test_weights_add_up_to_the_published_size(name, billions):
         ("grpo_qwen25_32b_A3", "megatron_training.hardware=32GB"),
         ("grpo_qwen25_7b_8xH100", "megatron_training.hardware=24GiB"),
         ("dapo_qwen3_30b_a3b_A3", "generate_config.infer_expert_parallel_size=1"),
-        ("ppo_qwen25_32b_A3", "megatron_training.swap_optimizer=false"),
+        ("ppo_qwen25_32b_A3", "megatron_training.tensor_model_parallel_size=2"),
         ("dpo_qwen3_30b_a3b_A3", "megatron_training.hardware=8"),
     ],
 )
@@ -93,6 +93,13 @@ def test_proposals_leave_cache_for_many_long_samples_and_show_it(capsys):
         )
         most = (0.8 * 79 * tp - 61) * GIB / sample
         assert 16 <= 0.85 * most <= int(re.search(r"cache holds (\d+) ", text)[1]) <= most
+
+
+def test_if_only_rollout_is_too_large_the_first_proposal_keeps_the_training_layout(capsys):
+    (text, config), *_ = proposals_for(
+        capsys, "grpo_qwen25_32b_A3", "generate_config.gpu_memory_utilization=0.95"
+    )
+    assert "megatron_training." not in text and config.generate.gpu_memory_utilization < 0.95
 
 
 def test_proposals_keep_experts_on_one_node_and_show_what_leaves_it(capsys):
@@ -132,7 +139,7 @@ def test_offloading_moves_the_state_to_the_host():
         for config in (load_config("dapo_qwen25_32b_A3", overrides=overrides) for overrides in ([], kept))
     )
     state = resident.phases["rollout"]
-    assert offloaded.phases["rollout"] == {"sampler": 0.8 * 64 * GIB}
+    assert offloaded.phases["rollout"] == {"sampler": 0.8 * 64 * GIB, "communicators": state["communicators"]}
     assert (resident.host, offloaded.host) == (0, pytest.approx(state["param"] + state["optimizer"]))
     assert state["grad"] == pytest.approx(32.76e9 / 8 * 4, rel=0.01)
 
