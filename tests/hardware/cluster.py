@@ -7,7 +7,6 @@ open its device. So ranks are new interpreters, which are kept for the next grou
 import functools
 import os
 import subprocess
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from unittest.mock import patch
 
@@ -17,6 +16,7 @@ from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.pipes import PipeGroup
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.select import PLATFORMS, visible_devices
+from mindspeed_rl_port.engine import links
 from tests.hardware import staged
 
 CALL_TIMEOUT_S = 1800  # the report's own limit for a case comes long before
@@ -81,17 +81,16 @@ class LocalCluster(Cluster):
         settings = (self.device, shared, self._config.actor.npu_deterministic, fixed)
         indices = [0] * size if shared else range(size)
         ranks = [((*settings, index), variables | {"LOCAL_RANK": str(index)}) for index in indices]
-        return _Group(factory, ranks, self._pool, _Sharing(self.device) if shared else None)
+        prepare = functools.partial(_share_device, self.device) if shared else None
+        return _Group(factory, ranks, self._pool, prepare)
 
 
-@dataclass(frozen=True)
-class _Sharing:
-    kind: str
-
-    @functools.cache  # noqa: B019
-    def __call__(self):
-        staged.install(self.kind)
-        PLATFORMS[self.kind].BACKEND = staged.BACKEND
+@functools.cache
+def _share_device(kind):
+    """Runs on a rank."""
+    staged.install(kind)
+    PLATFORMS[kind].BACKEND = staged.BACKEND
+    links.TIMED_BYTES = links.CPU_TIMED_BYTES  # there is no link whose speed is worth the time
 
 
 class _Group(PipeGroup):
