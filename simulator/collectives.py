@@ -71,6 +71,8 @@ class Communicator(dist.ProcessGroup):
             return _Finished()
         if name == "allgather" and len({output.shape for output in args[0][0]}) > 1:
             return self._gather_unevenly(args[0][0], args[1][0])
+        if "reduce" not in name:
+            args = map_tensors(_in_a_dtype_of_gloo, args)
         return getattr(self._host, name)(*args, **kwargs)
 
     def _connect(self) -> None:
@@ -109,6 +111,10 @@ def _check(name: str, tensor: Tensor) -> None:
         raise DeviceError(f"{library}'s {name} does not take {tensor.dtype}")
     if name != "allgather" and not tensor.is_contiguous():
         raise DeviceError(f"{library}'s {name} is given a tensor that is not contiguous")
+
+
+def _in_a_dtype_of_gloo(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in _MOVED["cuda"] else tensor.view(-1).view(torch.uint8)
 
 
 def _collective(name: str) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """What offloading, the optimizer and the experts take on the simulated device and its host."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,12 +9,13 @@ from mindspeed_rl_port.commands.train import train
 from mindspeed_rl_port.devices import memory
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.models import dispatch
+from mindspeed_rl_port.trainers.roles import start_roles
 from simulator.cluster import SimulatedCluster
 from simulator.ledger import LEDGER
 from tests.device_cases import LOSS, batch, start_actor
 from tests.recorded_run import read_rows, run_config
 from tests.simulated import KINDS, Counted, simulated_config
-from tests.tiny import TIMEOUT_S
+from tests.tiny import TIMEOUT_S, actor_source
 
 OFFLOAD = {f"offload_train_{part}": True for part in PARTS}
 
@@ -70,6 +73,23 @@ def test_an_offloaded_and_swapped_run_resumes_bit_for_bit(tmp_path, kind):
         return (folder / "run" / "hf" / "model.safetensors").read_bytes()
 
     assert weights_after(tmp_path / "resumed", 1, 2) == weights_after(tmp_path / "whole", 2)
+
+
+class Listing(Counted):
+    def roles_on_the_device(self):
+        weights = {name: next(engine.model.chunks[0].parameters()) for name, engine in self._engines.items()}
+        return {name for name, weight in weights.items() if weight.untyped_storage().nbytes()}
+
+
+def test_an_offloaded_role_leaves_while_another_is_built_or_works():
+    config = simulated_config("npu", generate=OFFLOAD, rl={"init_kl_coef": 0.1})
+    with SimulatedCluster("npu", TIMEOUT_S) as cluster:
+        roles = start_roles(config, dict.fromkeys(("actor", "ref"), actor_source(config)), cluster, Listing)
+        present = partial(roles["actor"].group.call_all, "roles_on_the_device")
+        assert present() == [{"ref"}]
+        for name in ("actor", "ref"):
+            roles[name].infer(batch())
+            assert present() == [{name}]
 
 
 def bytes_added_by_a_step(engine):
