@@ -13,7 +13,7 @@ from mindspeed_rl_port.engine.checkpoints import save_engine
 from mindspeed_rl_port.engine.worker import Worker
 from simulator.cluster import SimulatedCluster
 from simulator.ledger import LEDGER
-from tests.resumable import resumable_config, weights
+from tests.resumable import resumable_config, run, weights
 from tests.tiny import TIMEOUT_S
 
 
@@ -60,3 +60,14 @@ def test_a_save_holds_one_block_at_a_time_and_pins_nothing(tmp_path, kind, keys)
     counts = json.loads((tmp_path / "counts.json").read_text())
     assert counts.pop("blocks") >= len(weights(tmp_path / "run"))
     assert counts == {"pinned": 0, "device": 0, "at once": 1}
+
+
+@pytest.mark.slow
+def test_weights_saved_alone_are_the_masters_rounded_while_their_gather_is_still_due(tmp_path):
+    layout = {"dp": 2, "bf16": True, "use_distributed_optimizer": True, "ddp_bucket_size": 3000}
+    layout |= {"overlap_grad_reduce": True, "overlap_param_gather": True}
+    for name in ("whole", "alone"):
+        keys = {"train_iters": 2, "eval_iters": 0, "no_save_optim": name == "alone"}
+        run(resumable_config(tmp_path / name, run=keys, **layout))
+    masters, alone = weights(tmp_path / "whole/run"), weights(tmp_path / "alone/run")
+    assert [name for name in masters if not torch.equal(masters[name].bfloat16(), alone[name])] == []
