@@ -166,7 +166,8 @@ class _Device:
         swapped = (
             self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
         )
-        return parked + max(swapped, default=0)
+        # torch rounds pinned memory up to a power of two. Parked state avoids that, and activations do not.
+        return parked + max(swapped, default=0) * (1 if self._config.actor.device == "cpu" else 2)
 
     def _held(self, working: str, *fetched: str) -> Usage:
         """The roles' state that is never offloaded, and the parts that the working role has fetched."""
