@@ -3,3 +3,4 @@
 import torch
 
 npu = torch.get_device_module("npu")
+npu_fusion_attention = torch.ops.npu.npu_fusion_attention  # transformers imports it wherever it finds an NPU
