@@ -39,7 +39,7 @@ rl_config:
 generate_config:
   infer_tensor_parallel_size: 4
   infer_expert_parallel_size: 64
-  gpu_memory_utilization: 0.8
+  gpu_memory_utilization: 0.75  # HCCL's buffers take 8 GiB beside it
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true
