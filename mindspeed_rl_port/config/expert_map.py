@@ -107,7 +107,8 @@ class _AscendFile(BaseModel):
 def read_expert_map(path: str) -> ExpertMap:
     place = f"generate_config.expert_map_path={path}"
     try:
-        return _parse(Path(path).expanduser().read_bytes())
+        file = Path(path).expanduser().absolute()
+        return _read(file, file.stat().st_mtime_ns)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except ValidationError as error:
@@ -124,9 +125,9 @@ def expert_map_at_hand(settings: GenerateConfig) -> ExpertMap | None:
     return read_expert_map(path) if path and Path(path).expanduser().is_file() else None
 
 
-@functools.lru_cache(maxsize=1)  # the planner asks once for each layout that it tries
-def _parse(content: bytes) -> ExpertMap:
-    fields = json.loads(content)
+@functools.lru_cache(maxsize=1)  # the planner asks thousands of times
+def _read(file: Path, modified: int) -> ExpertMap:
+    fields = json.loads(file.read_bytes())
     if isinstance(fields, dict) and "layer_list" in fields:
         return _MindSpeedFile.model_validate(fields).expert_map()
     if isinstance(fields, dict) and "target" in fields:
