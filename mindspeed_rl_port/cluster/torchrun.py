@@ -5,12 +5,13 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from multiprocessing import Pipe
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
@@ -21,6 +22,7 @@ from mindspeed_rl_port.signals import leave_to_controller
 
 # The controller may spend long on data and downloads before it opens the group.
 INVITATION_WAIT = timedelta(hours=24)
+_SCHEME = "torchrun"
 
 
 def is_launched() -> bool:
@@ -76,7 +78,7 @@ class TorchrunGroup(PipeGroup):
         self._connections = [ours, *self._invite_followers()]
         for connection in self._connections:
             cleanup.callback(connection.close)
-        return "env://"
+        return f"{_SCHEME}://{secrets.token_hex(8)}"
 
     def _exchange(
         self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
@@ -101,6 +103,16 @@ class TorchrunGroup(PipeGroup):
 def _store() -> Any:
     store, _, _ = next(dist.rendezvous("env://", timeout=INVITATION_WAIT))
     return store
+
+
+def _keys_of_this_attempt(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:
+    """With plain env://, ranks that torchrun has restarted would find their dead forerunners' addresses."""
+    parts = urlsplit(url)
+    store, rank, size = next(dist.rendezvous(f"env://?{parts.query}", **options))
+    yield dist.PrefixStore(parts.netloc, store), rank, size
+
+
+dist.register_rendezvous_handler(_SCHEME, _keys_of_this_attempt)
 
 
 def _key() -> str:

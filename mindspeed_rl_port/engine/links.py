@@ -72,6 +72,8 @@ def _within_limit(name: str, group: dist.ProcessGroup, device: Device) -> float:
     def run() -> None:
         try:
             device.use_in_this_thread()
+            if name == "pipeline" and parallel_state.get_virtual_pipeline_model_parallel_world_size():
+                _exchange_unbatched(group, device.place)
             outcome.set_result(_exchange(group, device.place))
         except Exception as error:
             outcome.set_exception(error)
@@ -112,6 +114,22 @@ def _exchange(group: dist.ProcessGroup, place: torch.device) -> float:
         seconds = time.monotonic() - start
         _expect("an all-reduce", extremes, torch.tensor(size * (size - 1) // 2))
     return 2 * (size - 1) / size * values.nbytes / seconds
+
+
+def _exchange_unbatched(group: dist.ProcessGroup, place: torch.device) -> None:
+    """An interleaved pipeline sends this way, for which each pair of neighbours connects separately."""
+    ranks, rank = dist.get_process_group_ranks(group), group.rank()
+    after, before = ranks[(rank + 1) % len(ranks)], ranks[rank - 1]
+    own, received = torch.full((8,), float(ranks[rank]), device=place), torch.empty(8, device=place)
+    # As in Megatron: even stages send first, and of two stages the second answers in the world's group.
+    back = dist.group.WORLD if len(ranks) == 2 else group
+    if rank % 2 == 0:
+        dist.send(own, after, group)
+        dist.recv(received, before, back)
+    else:
+        dist.recv(received, before, group)
+        dist.send(own, after, back)
+    _expect("a message from the stage before", received, torch.tensor(before))
 
 
 def _expect(what: str, found: Tensor, expected: Tensor) -> None:

@@ -6,9 +6,8 @@ from mindspeed_rl_port.config.groups import groups_in_use, layout_of
 from mindspeed_rl_port.config.hccl import hccl_buffer_mib, requested_buffer_mib
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.memory.sampler import Sampler
-
-NCCL_MIB = 300  # an allowance for each group. NCCL's own figure varies with the links that it finds
 
 
 def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Sampler | None) -> float:
@@ -20,7 +19,7 @@ def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Sam
         processes.setdefault(layout_of(config.roles[name]), set()).update(groups_in_use(config, name, shape))
     total = sampler.communicators if sampler and "actor" in shapes else 0
     for layout, groups in processes.items():
-        if actor.device != "npu" and (actor.hardware or "").strip().upper() not in ("A2", "A3"):
+        if not is_ascend(actor):
             mib = NCCL_MIB
         elif "actor" in shapes and layout == layout_of(actor):
             mib = 2 * hccl_buffer_mib(config, shapes["actor"])

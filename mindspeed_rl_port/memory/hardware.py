@@ -3,8 +3,11 @@
 import re
 from typing import NamedTuple
 
+from mindspeed_rl_port.config.schema import RoleConfig
+
 GIB = 2**30
-RESERVED = 0.08  # of a device: its runtime, communication buffers and the allocator's gaps
+RESERVED = 0.08  # of a device: its runtime, and the allocator's gaps
+NCCL_MIB = 300  # an allowance for each group. NCCL's own figure varies with the links that it finds
 
 
 class Hardware(NamedTuple):
@@ -33,3 +36,7 @@ def find_hardware(name: str | None) -> Hardware | None:
     if (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:G|GB|GIB)?", text)) and float(size[1]):
         return Hardware(f"{size[1]} GiB", float(size[1]) * GIB)
     return next((device for device in KNOWN if device.name == text), None)
+
+
+def is_ascend(role: RoleConfig) -> bool:
+    return role.device == "npu" or (role.hardware or "").strip().upper() in ("A2", "A3")

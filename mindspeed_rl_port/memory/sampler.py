@@ -7,6 +7,7 @@ from mindspeed_rl_port.config.expert_map import expert_map_at_hand
 from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
 from mindspeed_rl_port.config.schema import Config
 from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
 
@@ -23,7 +24,7 @@ class Sampler(NamedTuple):
     work: float
     sample_cache: float  # the KV cache of the longest sample
     samples: int  # that must fit the cache at once
-    communicators: float  # vLLM's own on Ascend. They stay while it sleeps
+    communicators: float  # vLLM's own. They stay while it sleeps
 
     @property
     def least(self) -> float:
@@ -80,9 +81,10 @@ def _stream_peak(config: Config, shape: Shape) -> float:
 
 
 def _vllm_communicators(config: Config, shape: Shape) -> int:
-    settings, actor = config.generate, config.actor
-    if actor.device != "npu" and (actor.hardware or "").strip().upper() not in ("A2", "A3"):
-        return 0
+    settings = config.generate
+    if not is_ascend(config.actor):
+        groups = (settings.infer_tensor_parallel_size > 1) + 2 * (settings.infer_expert_parallel_size > 1)
+        return groups * NCCL_MIB << 20
     mib = VLLM_GROUP_MIB if settings.infer_tensor_parallel_size > 1 else 0
     if settings.infer_expert_parallel_size > 1:
         mib += VLLM_GROUP_MIB + VLLM_DP_GROUP_MIB

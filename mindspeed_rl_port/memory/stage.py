@@ -90,7 +90,9 @@ class Stage:
         elif role.recompute_activation_function:
             working += max(layer.mlp for layer in layers)
         head = self._has_head * (self._table * self._size + self._logits(tokens))
-        return held + max(tokens * working, head, self._embeds * self._table * self._size)
+        # A tied head's gradient waits for the embedding's, and their sum is a third table.
+        tables = self._embeds * (3 if self._shape.tied and self._has_head else 1)
+        return held + max(tokens * working, head, tables * self._table * self._size)
 
     def swapped_activations(self, load: Load) -> float:
         """What swap_attention moves to the host."""

@@ -53,6 +53,18 @@ def test_a_faulty_link_is_named_before_weights_load(faulty, message):
         start_actor(make_config(model_folder(), tp=2), cluster, faulty)
 
 
+class SilentPairs(WithoutWeights):
+    def plant_fault(self):
+        links.LIMIT_S = 10.0
+        dist.send = lambda *args: threading.Event().wait()
+
+
+def test_an_interleaved_pipelines_own_connections_are_checked_too():
+    config = make_config(model_folder(num_hidden_layers=4), pp=2, num_layers_per_virtual_pipeline_stage=1)
+    with ForkedCluster(TIMEOUT_S) as cluster, pytest.raises(RunError, match=r"pipeline group.*no answer"):
+        start_actor(config, cluster, SilentPairs)
+
+
 def test_start_up_says_how_fast_each_group_is():
     with ForkedCluster(TIMEOUT_S) as cluster:
         actor = start_actor(make_config(model_folder(tie_word_embeddings=True), pp=2), cluster)

@@ -29,10 +29,11 @@ except (UserError, RunError) as error:
 """
 
 
-def launch(controller):
+def launch(controller, *options):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("needs `unshare -rn` and `ip`")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29500"]
+    torchrun += options
     script = SCRIPT.format(controller=controller)
     command = [*ISOLATED, *torchrun, "--master-addr=127.0.0.1", "--no-python", sys.executable, "-c", script]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
@@ -43,6 +44,18 @@ def test_rank_0_controls_and_works(tmp_path):
     done = launch(f"print({group}.call('total', [(1,), (2,)]))")
     assert (done.returncode, done.stdout) == (0, "[(0, tensor(3)), (1, tensor(3))]\n"), done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_restarted_ranks_see_none_of_the_last_attempts_keys():
+    steps = [
+        "import os, torch.distributed as dist",
+        "group = cluster.start(Worker, 2)",
+        "print(dist.group.WORLD.get_group_store().add('starts', 1), flush=True)",
+        "os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os._exit(1)",
+    ]
+    done = launch("; ".join(steps), "--max-restarts=1")
+    assert (done.returncode, done.stdout) == (0, "1\n1\n"), done.stderr
 
 
 @pytest.mark.slow

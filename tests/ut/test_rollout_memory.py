@@ -81,10 +81,11 @@ def test_a_maps_replicas_count_in_the_weights_and_in_hccls_buffer(tmp_path):
         ("grpo_qwen25_7b_A3", 0),
         ("grpo_qwen25_32b_A3", 2 * 200),
         (DEEPSEEK, 2 * (200 + 200 + 50 + 480)),
-        ("grpo_qwen25_32b_16xH100", 0),
+        ("grpo_qwen25_7b_8xH100", 0),
+        ("grpo_qwen25_32b_16xH100", 300),
     ],
 )
-def test_vllms_communicators_are_counted_on_ascend(name, mib):
+def test_vllms_communicators_are_counted(name, mib):
     assert sampler_memory(*preset(name)).communicators == mib << 20
 
 
