@@ -98,9 +98,9 @@ def _parse_command(arguments: list[str]) -> str:
 
 def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
-    if _is_rank_0():
+    if _is_rank_0() and sys.stdout:
         lines = [f"Config: {config.source}", *(f"Note: {line}" for line in notices(config))]
-        print(*map(printable, lines), sep="\n", flush=True)
+        Expendable(sys.stdout).write(printable("\n".join(lines)) + "\n")
     validate(config, require_inputs=args.command not in ("verify", "plan"))
     if args.command == "check":
         return check.run(config)

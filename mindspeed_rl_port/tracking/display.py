@@ -31,7 +31,7 @@ class PlainStream:
     """An output stream that only prints, whatever a file, a config or an exception put in the text."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._stream = Expendable(stream)  # its reader may leave early, as `head` does
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

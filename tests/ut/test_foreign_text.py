@@ -1,6 +1,7 @@
 """Text from a file, a config or an exception stays text: in the terminal, and in a saved config."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -138,3 +139,16 @@ def test_the_ranks_variables_may_be_references(tmp_path, monkeypatch):
     file = saved(tmp_path, {"env_vars": {"HF_TOKEN": "${oc.env:TOKEN}", "PS1": "${PWD}"}})
     config = config_from_dict({"rl_config": {"runtime_env_path": file}})
     assert runtime_environment(config)[0] == {"HF_TOKEN": "s3cr3t", "PS1": "${PWD}"}
+
+
+@pytest.mark.parametrize(("command", "keys", "status"), [("check", {}, 0), ("train", {"load": None}, 2)])
+def test_a_reader_that_has_left_changes_no_outcome(tmp_path, command, keys, status):
+    """As in `msrl plan | head`."""
+    job = saved(tmp_path, {"megatron_training": RUN | keys})
+    code = "import sys; from mindspeed_rl_port.commands.main import main; sys.exit(main())"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        arguments = [sys.executable, "-c", code, command, "--config-name", job]
+        done = subprocess.run(arguments, stdout=pipe, stderr=subprocess.PIPE)
+    assert done.returncode == status and b"Broken pipe" not in done.stderr
