@@ -16,7 +16,9 @@ from mindspeed_rl_port.models.source import pin_model
 from mindspeed_rl_port.tracking.checkpoints import Checkpoint, list_checkpoints
 
 S = TypeVar("S", bound=Section)
-_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path", "data_path", "valid_data_path")
+_MODEL_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path")
+_DATA_KEYS = ("data_path", "valid_data_path")
+Places = dict[tuple[str, str], str]  # by key and value, since a model and a data set may share a name
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,14 @@ def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tupl
             pins.commits[key] = resolve(repository, note).rpartition("@")[2]
         return f"{repository.partition('@')[0]}@{pins.commits[key]}"
 
-    places = {}
+    places: Places = {}
     for model in (*(role.load for role in config.roles.values()), actor.tokenizer_name_or_path):
         if not Path(model).expanduser().is_dir():
-            places[model] = pinned(model, pin_model, "model")
+            places |= {(key, model): pinned(model, pin_model, "model") for key in _MODEL_KEYS}
     for data in (actor.data_path, actor.valid_data_path if actor.eval_iters != 0 else None):
         if data and (repository := hub_repository(data)):
-            places[data] = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
+            place = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
+            places |= {(key, data): place for key in _DATA_KEYS}
     return _with_places(config, places), pins
 
 
@@ -63,11 +66,11 @@ def _stored(checkpoint: Checkpoint | None) -> Pins:
     return Pins(Reading(datetime.fromtimestamp(started), every_row=True))
 
 
-def _with_places(config: Config, places: dict[str, str]) -> Config:
+def _with_places(config: Config, places: Places) -> Config:
     def moved(section: S) -> S:
         changes: dict[str, Any] = {key: moved(part) for key, part in section if isinstance(part, Section)}
-        changes |= {key: places[value] for key, value in section if key in _KEYS and value in places}
+        changes |= {key: new for (key, old), new in places.items() if getattr(section, key, None) == old}
         return section.model_copy(update={k: new for k, new in changes.items() if new != getattr(section, k)})
 
-    references = {(key, places.get(value, value)): text for (key, value), text in config.references.items()}
+    references = {(key, places.get((key, old), old)): text for (key, old), text in config.references.items()}
     return moved(config).model_copy(update={"references": {**config.references, **references}})

@@ -8,9 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.sources import Source
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.source import SMALL_FILES, describe, locate, open_source
+from mindspeed_rl_port.trainers import pins
 from tests.mock_hub import mock_hub, stall, use_cache
 from tests.tiny import make_config, model_folder
 
@@ -184,3 +186,12 @@ def test_every_rank_reads_the_commit_that_the_controller_opened(hub, tmp_path, m
     assert first_row(source) == expected
     assert {revision for _, revision, _ in hub.requests} == {commit}
     assert first_row(open_source("actor", role, describe("actor", role)[0])) != expected
+
+
+def test_a_model_and_a_data_set_of_one_name_keep_their_own_commits(tmp_path, monkeypatch):
+    monkeypatch.setattr(pins, "pin_model", lambda name, note: f"{name}@{'a' * 40}")
+    monkeypatch.setattr(pins, "pin_data_set", lambda name, note: f"{name}@{'b' * 40}")
+    run = {"load": "lab/limo", "data_path": "lab/limo", "save": str(tmp_path)}
+    config, _ = pins.pin_inputs(config_from_dict({"megatron_training": run}, "dpo"), None, print)
+    assert config.actor.load == config.actor.tokenizer_name_or_path == f"lab/limo@{'a' * 40}"
+    assert (config.ref.load, config.actor.data_path) == (config.actor.load, f"lab/limo@{'b' * 40}")
