@@ -1,4 +1,4 @@
-"""What offloading, the optimizer and the experts take on the simulated device and its host."""
+"""What offloading and the optimizer take on the simulated device and its host."""
 
 from functools import partial
 
@@ -8,7 +8,6 @@ import torch
 from mindspeed_rl_port.commands.train import train
 from mindspeed_rl_port.devices import memory
 from mindspeed_rl_port.engine.offload import PARTS
-from mindspeed_rl_port.models import dispatch
 from mindspeed_rl_port.trainers.roles import start_roles
 from simulator.cluster import SimulatedCluster
 from simulator.ledger import LEDGER
@@ -106,20 +105,3 @@ def test_adam_on_ascend_holds_no_further_copy_of_all_weights():
         actor.backward(batch(), LOSS)
         ((added, largest),) = actor.apply(bytes_added_by_a_step)
     assert added <= 3.1 * largest
-
-
-def test_experts_results_and_their_tokens_gradients_are_rounded_once():
-    from megatron.core.transformer.moe import token_dispatcher
-
-    dispatch.install()
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randn(50, 16, generator=generator).bfloat16().requires_grad_()
-    chosen = torch.rand(50, 32, generator=generator).argsort(1) < 8
-    copies, _, sources, *_ = token_dispatcher.permute(
-        tokens, chosen, probs=chosen.float(), num_out_tokens=400
-    )
-    assert torch.equal(copies, tokens[sources])
-    results = torch.randn(400, 16, generator=generator).bfloat16()
-    exact = torch.zeros(50, 16, dtype=torch.float64).index_add_(0, sources, results.double()).bfloat16()
-    assert torch.equal(token_dispatcher.unpermute(results, sources, restore_shape=tokens.shape), exact)
-    assert torch.equal(torch.autograd.grad(copies, tokens, results)[0], exact)

@@ -1,0 +1,34 @@
+import torch
+from megatron.core.transformer.moe import token_dispatcher
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mindspeed_rl_port.models import dispatch
+
+
+class Atomics(TorchDispatchMode):
+    """An accelerator adds one row at a time, and rounds after each. A CPU's kernels would hide that."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__.rstrip("_") not in ("scatter_add", "index_add"):
+            return function(*args, **(kwargs or {}))
+        total, _, index, rows = args
+        for place, row in zip(index.view(len(rows), -1)[:, 0].tolist(), rows, strict=True):
+            total[place] += row
+        return total
+
+
+def test_experts_results_and_their_tokens_gradients_are_rounded_once():
+    dispatch.install()
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randn(50, 16, generator=generator).bfloat16().requires_grad_()
+    chosen = torch.rand(50, 32, generator=generator).argsort(1) < 8
+    results = torch.randn(400, 16, generator=generator).bfloat16()
+    with Atomics():
+        copies, _, sources, *_ = token_dispatcher.permute(
+            tokens, chosen, probs=chosen.float(), num_out_tokens=400
+        )
+        summed = token_dispatcher.unpermute(results, sources, restore_shape=tokens.shape)
+        (gradient,) = torch.autograd.grad(copies, tokens, results)
+    exact = torch.zeros(50, 16, dtype=torch.float64).index_add_(0, sources, results.double()).bfloat16()
+    assert torch.equal(copies, tokens[sources])
+    assert (torch.equal(summed, exact), torch.equal(gradient, exact)) == (True, True)
