@@ -8,15 +8,12 @@ These are counts in a simulation. They say nothing of time, of fragmentation or 
 
 import argparse
 import json
-import multiprocessing
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks.rehearsed_rank import Counts, rehearse_rank
-from mindspeed_rl_port.cluster.forked import ONE_THREAD
-from mindspeed_rl_port.cluster.group import environment
+from benchmarks.rehearsed_rank import Counts, Process
+from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.commands.plan import architectures_of
 from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.files import PRESETS
@@ -95,10 +92,9 @@ def _check_rehearsable(config: Config) -> None:
 
 
 def _in_a_new_process(config: Config, architectures: dict[str, dict[str, Any]], rank: int) -> Counts:
-    multiprocessing.set_forkserver_preload([rehearse_rank.__module__])
-    # A process with a thread pool cannot fork.
-    with environment(ONE_THREAD), ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(rehearse_rank, config, architectures, rank).result()
+    with ForkedGroup(Process, 1) as process:
+        counts: Counts = process.call_all("rehearse", config, architectures, rank)[0]
+    return counts
 
 
 def main() -> int:

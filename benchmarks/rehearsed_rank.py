@@ -43,9 +43,16 @@ class Counts:
     micro_batch: dict[str, float] = field(default_factory=dict)  # the actor's, forward and backward
 
 
-def rehearse_rank(config: Config, architectures: dict[str, dict[str, Any]], rank: int) -> Counts:
-    with full_size_rank(config, architectures, rank) as (worker, sources):
-        return _Iteration(config, worker, sources, rank).run()
+class Process:
+    """The worker of a forked group of one, which plays any rank of the preset."""
+
+    def __init__(self, *unused: Any) -> None: ...
+
+    def rehearse(self, config: Config, architectures: dict[str, dict[str, Any]], rank: int) -> Counts:
+        with full_size_rank(config, architectures, rank) as (worker, sources):
+            return _Iteration(config, worker, sources, rank).run()
+
+    def close(self) -> None: ...
 
 
 class _Iteration:

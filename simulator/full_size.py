@@ -1,5 +1,6 @@
 """One rank of a full-size run, on shapes alone: the product's own Worker, with no weights, peers or vLLM."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from mindspeed_rl_port.models.families import ENDS, FAMILIES
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
 from mindspeed_rl_port.models.shards import Cut, Reader
 from mindspeed_rl_port.models.source import Source
+from simulator.driver import VISIBLE
 from simulator.install import install
 from simulator.ledger import LEDGER
 from simulator.tensors import device
@@ -56,6 +58,7 @@ def full_size_rank(
 ) -> Iterator[tuple[worker.Worker, dict[str, Source]]]:
     """Changes torch for good, so give it a process of its own."""
     kind = config.actor.device
+    os.environ.pop(VISIBLE[kind], None)  # it speaks of real devices
     prepare_environment(config, kind)
     install(kind, shapes_only=True)
     sources = {name: _outline(name, fields) for name, fields in architectures.items()}

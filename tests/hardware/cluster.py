@@ -20,6 +20,8 @@ from mindspeed_rl_port.engine import links
 from tests.hardware import staged
 
 CALL_TIMEOUT_S = 1800  # the report's own limit for a case comes long before
+# Megatron's models outlive their group, and so do its gloo threads. Hundreds of those starve a process.
+MOST_GROUPS_A_PROCESS = 8
 VARIABLES = {
     **LOOPBACK_ENVIRONMENT,
     **ONE_THREAD,
@@ -32,6 +34,7 @@ VARIABLES = {
 
 class RankProcess:
     def __init__(self, variables):
+        self.groups_served = 0
         self.connection, theirs = Pipe()
         with theirs:
             command = module_command("tests.hardware.rank", str(theirs.fileno()))
@@ -114,7 +117,8 @@ class _Group(PipeGroup):
 
     def _release(self):
         for (settings, _), process in zip(self._ranks, self._processes, strict=True):
-            if self._closed_well and self._pool:
+            process.groups_served += 1
+            if self._closed_well and self._pool and process.groups_served < MOST_GROUPS_A_PROCESS:
                 self._pool.give_back(settings, process)
             else:
                 process.end()
