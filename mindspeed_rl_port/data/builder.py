@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 from mindspeed_rl_port.config.inputs import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat
-from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, folded, require_text
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
 from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.sources import Row, Source
@@ -113,18 +113,20 @@ class Builder:
             return self.fields.check_filled(row.values, self._layout == "labelled prompt")
         columns, _ = self.read(row)
         if self._layout == "pair":
-            messages, chosen, rejected = columns.pair()
-            require_text([chosen], "the chosen reply")
-            require_text([rejected], "the rejected reply")
+            messages, *replies = columns.pair()
         elif self._layout == "demonstration":
             conversation = columns.demonstration()
-            require_text([m for m in conversation if m["role"] == "assistant"], "the reply")
+            replies = [m for m in conversation if m["role"] == "assistant"]
             messages = [m for m in conversation if m["role"] != "assistant"]
         else:
-            messages = columns.prompt()
+            messages, replies = columns.prompt(), []
             columns.label(self._layout == "labelled prompt")
-        if asked := [m for m in messages if m["role"] != "system"] or messages:
-            require_text(asked, "the prompt")
+        asked = [m for m in messages if m["role"] != "system"] or messages
+        if asked and not any(map(has_text, asked)):
+            raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+        # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
+        if not all(map(has_text, replies)):
+            self._note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
 
     def _note(self, text: str) -> None:
         if text not in self.notices:  # a source is read more than once

@@ -188,9 +188,8 @@ class Columns:
         return column
 
 
-def require_text(messages: list[Message], what: str) -> None:
-    if not any(m["content"].strip() or m.get("tool_calls") or m.get("reasoning_content") for m in messages):
-        raise EmptyError(f"{what} is empty. Fill it in or remove the row.")
+def has_text(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
 
 
 def _is_set(value: Any) -> bool:

@@ -77,9 +77,7 @@ def prompts(tokenizer):
     ("algorithm", "column"),
     [
         *((algorithm, "question") for algorithm in HANDLERS),
-        *((algorithm, "answer") for algorithm in ("grpo", "dapo", "ppo", "sft")),
-        ("dpo", "chosen"),
-        ("dpo", "rejected"),
+        *((algorithm, "answer") for algorithm in ("grpo", "dapo", "ppo")),
     ],
 )
 def test_rows_with_an_empty_cell_are_dropped_and_counted(load, prompts, algorithm, column, suffix):
@@ -89,6 +87,16 @@ def test_rows_with_an_empty_cell_are_dropped_and_counted(load, prompts, algorith
     [notice] = splits.notices
     assert "dropped 3 of 7 rows with an empty" in notice
     assert {".jsonl": "line 2", ".csv": "line 3", ".parquet": "row 2"}[suffix] in notice
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize(("algorithm", "column"), [("sft", "answer"), ("dpo", "chosen"), ("dpo", "rejected")])
+def test_a_missing_reply_is_dropped_and_an_empty_string_is_kept(load, prompts, algorithm, column, suffix):
+    splits = load([row(0), row(1, **{column: None}), row(2, **{column: ""}), row(3)], algorithm, suffix)
+    is_stated = suffix != ".csv"  # where a blank cell is all that a spreadsheet can write for a gap
+    assert prompts(splits.train) == ("q0 q2 q3" if is_stated else "q0 q3")
+    assert any(f"dropped {2 - is_stated} of 4 rows with an empty" in notice for notice in splits.notices)
+    assert any("replies are empty strings" in notice for notice in splits.notices) == is_stated
 
 
 @pytest.mark.parametrize(
