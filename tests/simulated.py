@@ -65,7 +65,8 @@ def match_transformers(config, worker=Counted):
     with _Remembering(config.actor.device, TIMEOUT_S) as cluster:
         checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster, worker)
         assert not [check for check in checks if not check.passed]
-        assert all(checked == used for checked, used in cluster.group.call_all("groups"))
+        late = {group for checked, used in cluster.group.call_all("groups") for group in used - checked}
+        assert not late, late
         return set().union(*cluster.group.call_all("vendor_calls"))
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.optimizer import clip_grads
 from megatron.core.transformer import TransformerConfig, attention, multi_latent_attention
@@ -68,6 +70,12 @@ def keep_latent_attention_slots() -> None:
 def mlp_slots(mlp_spec: Any) -> Any:
     """0.16 describes an MLP by a ModuleSpec, and 0.21 by a partial."""
     return mlp_spec.keywords["submodules"] if isinstance(mlp_spec, partial) else mlp_spec.submodules
+
+
+def expert_norm_group() -> Any:
+    """The group that sums the experts' gradient norm. 0.21 has a second one of the same ranks for that."""
+    get = parallel_state.get_expert_tensor_model_pipeline_parallel_group
+    return get(with_egtp_remat=True) if "with_egtp_remat" in signature(get).parameters else get()
 
 
 def mark_split_weights(split_tensors: Iterable[Tensor], model: nn.Module) -> None:

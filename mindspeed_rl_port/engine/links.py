@@ -16,6 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from mindspeed_rl_port.compat.fixes import expert_norm_group
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.errors import RunError
 
@@ -36,7 +37,7 @@ _GROUPS: dict[str, Callable[[], dist.ProcessGroup | None]] = {
     "gradient-norm": parallel_state.get_model_parallel_group,
     "sharded gradient-norm": parallel_state.get_intra_distributed_optimizer_instance_group,
     "expert gradient": parallel_state.get_expert_data_parallel_group,
-    "expert gradient-norm": parallel_state.get_expert_tensor_model_pipeline_parallel_group,
+    "expert gradient-norm": expert_norm_group,
     "balance-loss": parallel_state.get_tensor_and_context_parallel_group,
 }
 
