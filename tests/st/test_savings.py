@@ -78,7 +78,8 @@ def test_a_balance_loss_needs_every_group(tmp_path):
 def test_a_step_without_any_advantage_is_still_taken(tmp_path):
     """Adam's momentum moves the weights, as it would after a pass that gave zeros."""
     rows = [{"question": "go on", "answer": label} for label in ("1", "1", "constant", "constant")]
-    run = record(run_config(tmp_path, "ray_grpo", rows, rl=BY_LABEL | {"mini_batch_size": 2}, clip_grad=0))
+    rl, repeated = BY_LABEL | {"mini_batch_size": 2}, {"keep_duplicates": True}
+    run = record(run_config(tmp_path, "ray_grpo", rows, run=repeated, rl=rl, clip_grad=0))
     first, second = run.steps("actor")
     assert run.metrics[1]["train/skipped_samples"] == 3
     assert not any(gradient.any() for gradient in second["gradients"].values())
