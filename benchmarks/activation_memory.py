@@ -2,10 +2,10 @@
 
 from benchmarks.resident import peak_mib, resident_mib, return_freed_memory
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.commands.quiet import quiet_libraries
-from mindspeed_rl_port.trainers.roles import weighted
+from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
-from tests.tiny import Probe, make_config, model_folder, running_actor
+from tests.support.tiny import Probe, make_config, model_folder, running_actor
 
 TOKENS = 16_384
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 512}

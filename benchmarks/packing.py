@@ -10,17 +10,17 @@ from statistics import median
 from benchmarks.resident import settled_clock
 from benchmarks.tables import describe_machine, print_table
 from benchmarks.workloads import MODEL
+from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.load import load_examples
+from mindspeed_rl_port.engine.role import start_roles, weighted
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.requests import Request
-from mindspeed_rl_port.trainers.roles import start_roles, weighted
-from mindspeed_rl_port.trainers.rollouts import generate
-from mindspeed_rl_port.trainers.setup import describe_roles, generation_settings, load_tokenizer, open_sources
+from mindspeed_rl_port.run.quiet import quiet_libraries
+from mindspeed_rl_port.run.setup import describe_roles, generation_settings, load_tokenizer, open_sources
 
 PROMPTS, SAMPLES, MAX_TOKENS = 2, 8, 256
 BATCHINGS = {

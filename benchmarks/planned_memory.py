@@ -8,13 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.shape import shape_of
-from mindspeed_rl_port.memory.phases import estimate
-from mindspeed_rl_port.models.source import describe
-from mindspeed_rl_port.trainers.roles import weighted
+from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.memory.estimate import estimate
+from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
-from tests.tiny import Probe, make_config, model_folder, running_actor
+from mindspeed_rl_port.weights.source import describe
+from tests.support.tiny import Probe, make_config, model_folder, running_actor
 
 TOKENS, SAMPLES = 256, 4
 MODEL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "vocab_size": 1024}

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.tables import print_table
+from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.packing.layout import Layout
 from mindspeed_rl_port.packing.planner import Plan, Planner
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.packing.stream import build_stream
-from mindspeed_rl_port.trainers.roles import weighted
 
 RANKS, SAMPLES, GROUP, LONGEST, LONGEST_PROMPT = 256, 8192, 16, 32_768, 2048
 STEP = 512  # samples, as in the long-context DAPO presets

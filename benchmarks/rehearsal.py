@@ -15,17 +15,17 @@ from typing import Any
 from benchmarks.rehearsed_rank import Counts, Process
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.commands.plan import architectures_of
-from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.config.files import PRESETS
 from mindspeed_rl_port.config.groups import layout_of
 from mindspeed_rl_port.config.load import load_config
-from mindspeed_rl_port.config.rules import validate
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.rules.validate import validate
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.disk import disk_needs
+from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.memory.hardware import GIB, find_hardware
-from mindspeed_rl_port.memory.phases import estimate
+from mindspeed_rl_port.run.quiet import quiet_libraries
 
 CLUSTER_PRESETS = sorted(path.stem for path in PRESETS.glob("*.yaml") if not path.stem.endswith("_cpu"))
 TOLERANCE = 0.1

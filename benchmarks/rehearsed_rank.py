@@ -13,16 +13,16 @@ import numpy as np
 
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss, sft_loss, value_loss
 from mindspeed_rl_port.algorithms.tokens import Loss
-from mindspeed_rl_port.config.engine_rules import passes
-from mindspeed_rl_port.config.schema import BatchKind, Config
-from mindspeed_rl_port.engine import checkpoints
+from mindspeed_rl_port.config.rules.engine import passes
+from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.engine import training_state as checkpoints
+from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.engine.worker import Worker
-from mindspeed_rl_port.memory.phases import largest_load, role_of, takes_one_step
+from mindspeed_rl_port.memory.estimate import largest_load, role_of, takes_one_step
 from mindspeed_rl_port.models.settings import parallel_sizes
-from mindspeed_rl_port.models.sharded import OPTIMIZER_PREFIX, Block
-from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.trainers.roles import weighted
+from mindspeed_rl_port.weights.source import WeightSource
+from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block
 from simulator.collectives import Communicator
 from simulator.full_size import full_size_rank, peers_holding_the_rest
 from simulator.ledger import LEDGER, Work
@@ -56,7 +56,7 @@ class Process:
 
 
 class _Iteration:
-    def __init__(self, config: Config, worker: Worker, sources: dict[str, Source], rank: int) -> None:
+    def __init__(self, config: Config, worker: Worker, sources: dict[str, WeightSource], rank: int) -> None:
         self._config, self._worker, self._sources, self._rank = config, worker, sources, rank
         self._counts = Counts({"build": LEDGER.allocated.peak})
         sizes = parallel_sizes(config.actor, sources["actor"].config.num_hidden_layers)

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import psutil
 
-from mindspeed_rl_port.commands import train
+from mindspeed_rl_port.loops import launch as train
 from mindspeed_rl_port.tracking.monitor import Monitor
-from tests.resumable import resumable_config
+from tests.support.resumable import resumable_config
 
 MOST_GROWTH_MIB = 8
 

@@ -23,11 +23,11 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.limit import Rates, least_seconds, measure_rates
 from benchmarks.tables import describe_machine, print_table
 from benchmarks.workloads import MODEL, WORKLOADS, Iteration, Trial, Workload
-from mindspeed_rl_port.commands.quiet import quiet_libraries
 from mindspeed_rl_port.devices.host import fit_threads_to_quota
 from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.run.quiet import quiet_libraries
 
 # Without the first two, malloc gives each large tensor's pages back to the kernel. Our side gets none.
 TRL_ENVIRONMENT = {

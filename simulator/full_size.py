@@ -12,17 +12,18 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.engine import worker
-from mindspeed_rl_port.memory.sampler import sampler_memory
-from mindspeed_rl_port.models import builder, stream
+from mindspeed_rl_port.memory.rollout import sampler_memory
+from mindspeed_rl_port.models import builder
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
 from mindspeed_rl_port.models.families import ENDS, FAMILIES
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
 from mindspeed_rl_port.models.shards import Cut, Reader
-from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.weights import stream
+from mindspeed_rl_port.weights.source import WeightSource
 from simulator.driver import VISIBLE
 from simulator.install import install
 from simulator.ledger import LEDGER
@@ -30,7 +31,7 @@ from simulator.tensors import device
 
 
 @dataclass(frozen=True)
-class _Outline(Source):
+class _Outline(WeightSource):
     def reader(self) -> Reader:
         return lambda name, index: torch.zeros(()).expand(self.shapes[name])[index]
 
@@ -55,7 +56,7 @@ class _Sampler:
 @contextmanager
 def full_size_rank(
     config: Config, architectures: dict[str, dict[str, Any]], rank: int
-) -> Iterator[tuple[worker.Worker, dict[str, Source]]]:
+) -> Iterator[tuple[worker.Worker, dict[str, WeightSource]]]:
     """Changes torch for good, so give it a process of its own."""
     kind = config.actor.device
     os.environ.pop(VISIBLE[kind], None)  # it speaks of real devices
@@ -73,7 +74,7 @@ def full_size_rank(
 
 
 @contextmanager
-def peers_holding_the_rest(role: RoleConfig, source: Source, rank: int) -> Iterator[None]:
+def peers_holding_the_rest(role: RoleConfig, source: WeightSource, rank: int) -> Iterator[None]:
     """Inside it, the weight stream hears that other ranks hold every shard that this one lacks."""
 
     def gather(held: list[list[Any]], own: list[Any]) -> None:
@@ -91,12 +92,12 @@ def _unchecked(*args: Any) -> dict[str, float]:
     return {}
 
 
-def _outline(name: str, fields: dict[str, Any]) -> Source:
+def _outline(name: str, fields: dict[str, Any]) -> WeightSource:
     hf = read_architecture(fields, name)
     return _Outline("", hf, tensor_shapes(hf, value_head=name in ("critic", "reward")), {}, 0, None, ())
 
 
-def _pieces(role: RoleConfig, source: Source) -> Iterator[Any]:
+def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:
     hf = source.config
     sizes = parallel_sizes(role, hf.num_hidden_layers)
     rows = list(ENDS.values())

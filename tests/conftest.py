@@ -1,6 +1,6 @@
 import torch
 
-from mindspeed_rl_port.commands.quiet import quiet_libraries
+from mindspeed_rl_port.run.quiet import quiet_libraries
 
 # Test models are tiny, and the cores belong to the ranks.
 torch.set_num_threads(1)

@@ -2,7 +2,7 @@
 
 import math
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 
 
 def learning_rate(role: RoleConfig, iterations_done: float) -> float:

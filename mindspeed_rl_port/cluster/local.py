@@ -17,7 +17,7 @@ from mindspeed_rl_port.cluster.group import (
 from mindspeed_rl_port.cluster.logs import ending
 from mindspeed_rl_port.cluster.watch import watch_of
 from mindspeed_rl_port.errors import RunError, UserError
-from mindspeed_rl_port.tracking.display import Expendable
+from mindspeed_rl_port.tracking.display import BestEffortStream
 
 
 class LocalGroup(WorkerGroup):
@@ -60,7 +60,7 @@ class LocalGroup(WorkerGroup):
             if not isinstance(error, RunError):  # it may have come half way through moving the weights
                 self.usable = False
             if self._watch and (end := ending(self._watch.log_file(0))):
-                Expendable(sys.stderr).write(f"Rank 0 failed in `{method}`.{end}\n")
+                BestEffortStream(sys.stderr).write(f"Rank 0 failed in `{method}`.{end}\n")
             raise
 
     def _close_worker(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 from mindspeed_rl_port.cluster.aftermath import if_killed
 from mindspeed_rl_port.cluster.group import module_command
 from mindspeed_rl_port.errors import says_out_of_memory
-from mindspeed_rl_port.tracking.display import Expendable, printable
+from mindspeed_rl_port.tracking.display import BestEffortStream, printable
 
 TAIL_BYTES, TAIL_LINES, LONGEST_LINE, FRAMES_SHOWN = 256 * 2**10, 30, 400, 3
 _STARTED = "--- msrl: started"
@@ -42,7 +42,7 @@ def send_output_to(log: TextIO) -> None:
     """For a process that is only a rank. Native libraries write straight to the descriptors."""
     for descriptor, (name, _) in _STREAMS.items():
         os.dup2(log.fileno(), descriptor)
-        setattr(sys, name, Expendable(log))
+        setattr(sys, name, BestEffortStream(log))
     faulthandler.enable(log, all_threads=False)
 
 
@@ -123,7 +123,7 @@ class SharedProcessLog:
             yield
 
 
-class _Copied(Expendable):
+class _Copied(BestEffortStream):
     def __init__(self, stream: TextIO, log: TextIO) -> None:
         super().__init__(stream)
         self._copy = None if stream is log else log

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.cluster.private_ray import LOOPBACK_SWITCH, private_environment
 from mindspeed_rl_port.config.runtime_env import runtime_environment
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.signals import shielding_children

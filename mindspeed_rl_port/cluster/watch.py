@@ -16,7 +16,7 @@ from mindspeed_rl_port.cluster.group import Factory
 from mindspeed_rl_port.cluster.logs import SharedProcessLog, ending, open_log, send_output_to
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.interruption import interrupt_on
-from mindspeed_rl_port.tracking.full_disk import write_failure
+from mindspeed_rl_port.storage.full_disk import write_failure
 
 DUMP_WAIT_S = 2.0  # a rank's clock starts a little after the controller's
 MOST_LOGS_SHOWN = 3

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from math import ceil
 
-from mindspeed_rl_port.config.architecture import has_block, hf_config_from_block
-from mindspeed_rl_port.config.differences import differences
-from mindspeed_rl_port.config.engine_rules import budget_key, passes
+from mindspeed_rl_port.config.mindspeed.differences import differences
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.rules.engine import budget_key, passes
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
 
 
 def run(config: Config) -> int:

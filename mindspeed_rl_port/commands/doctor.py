@@ -5,7 +5,7 @@ import platform
 from collections.abc import Sequence
 from importlib import metadata
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.errors import RunError, UserError
 
 PACKAGES = "torch megatron-core transformers ray transformer-engine torch-npu vllm vllm-ascend"

@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from mindspeed_rl_port.config.expert_map import ExpertMap
-from mindspeed_rl_port.config.fields import Count
+from mindspeed_rl_port.config.schema.fields import Count
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.balance import imbalance, place_experts
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.tracking.checkpoints import (
+from mindspeed_rl_port.storage.checkpoints import (
     STATE,
     best_checkpoint,
     find_checkpoint,
@@ -13,7 +13,7 @@ from mindspeed_rl_port.tracking.checkpoints import (
     refusing_damage,
     scratch,
 )
-from mindspeed_rl_port.tracking.full_disk import write_failure
+from mindspeed_rl_port.storage.full_disk import write_failure
 
 
 def main(argv: Sequence[str]) -> int:
@@ -31,9 +31,9 @@ def main(argv: Sequence[str]) -> int:
     target = Path(args.output).expanduser().resolve()
 
     # Only now, since they import torch, which takes seconds.
-    from mindspeed_rl_port.commands.quiet import quiet_libraries
-    from mindspeed_rl_port.models.sharded import OPTIMIZER_PREFIX, ShardedFiles
-    from mindspeed_rl_port.trainers.export import export
+    from mindspeed_rl_port.run.quiet import quiet_libraries
+    from mindspeed_rl_port.weights.export import export
+    from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, ShardedFiles
 
     quiet_libraries()
     try:

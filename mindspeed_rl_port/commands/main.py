@@ -11,15 +11,15 @@ from contextlib import nullcontext, redirect_stdout
 from typing import TextIO, cast
 
 from mindspeed_rl_port.commands import check, plan
-from mindspeed_rl_port.commands.needs import require_device
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
-from mindspeed_rl_port.config.rules import notices, validate
+from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
-from mindspeed_rl_port.tracking.display import Expendable, PlainStream, printable
-from mindspeed_rl_port.tracking.full_disk import is_disk_full, write_failure
-from mindspeed_rl_port.trainers.stopping import how_to_resume
+from mindspeed_rl_port.run.devices_needed import require_device
+from mindspeed_rl_port.run.stopping import how_to_resume
+from mindspeed_rl_port.storage.full_disk import is_disk_full, write_failure
+from mindspeed_rl_port.tracking.display import BestEffortStream, PlainStream, printable
 
 COMMANDS = {
     "train": "Train with the algorithm that the config's stage names.",
@@ -100,7 +100,7 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
     if _is_rank_0() and sys.stdout:
         lines = [f"Config: {config.source}", *(f"Note: {line}" for line in notices(config))]
-        Expendable(sys.stdout).write(printable("\n".join(lines)) + "\n")
+        BestEffortStream(sys.stdout).write(printable("\n".join(lines)) + "\n")
     validate(config, require_inputs=args.command not in ("verify", "plan"))
     if args.command == "check":
         return check.run(config)
@@ -113,7 +113,7 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
 
         return verify.run(config, args.tiny)
     require_device(config)
-    from mindspeed_rl_port.commands import train
+    from mindspeed_rl_port.loops import launch as train
 
     try:
         return train.run(config)
@@ -135,4 +135,4 @@ def _report(error: Exception) -> None:
 
 
 def _tell(text: str) -> None:
-    Expendable(sys.stderr).write(printable(text))
+    BestEffortStream(sys.stderr).write(printable(text))

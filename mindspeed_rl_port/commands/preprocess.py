@@ -19,9 +19,9 @@ def main(argv: Sequence[str]) -> int:
     print(*lines, sep="\n", flush=True)
 
     # These import torch, which takes seconds that a refused config should not cost.
-    from mindspeed_rl_port.commands.quiet import quiet_libraries
     from mindspeed_rl_port.data.preprocess import preprocess
-    from mindspeed_rl_port.trainers.setup import load_tokenizer
+    from mindspeed_rl_port.run.quiet import quiet_libraries
+    from mindspeed_rl_port.run.setup import load_tokenizer
 
     quiet_libraries()
     sections = {

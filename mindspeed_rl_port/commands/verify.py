@@ -14,19 +14,18 @@ from rich.table import Table
 
 from mindspeed_rl_port.cluster.discover import cluster_accelerators
 from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
-from mindspeed_rl_port.commands.quiet import quiet_libraries
-from mindspeed_rl_port.config.architecture import hf_config_from_block
+from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.rules import validate
-from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.rules.validate import validate
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.families import FAMILIES
-from mindspeed_rl_port.models.source import NotAtHandError, Source, describe, open_source, pin_model
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.trainers.setup import load_tokenizer
+from mindspeed_rl_port.run.quiet import quiet_libraries
+from mindspeed_rl_port.run.setup import load_tokenizer
 from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_batch
 from mindspeed_rl_port.verify.compare import compare
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
@@ -37,6 +36,7 @@ from mindspeed_rl_port.verify.shrink import (
     with_few_ranks,
     with_layers,
 )
+from mindspeed_rl_port.weights.source import NotAtHandError, WeightSource, describe, open_source, pin_model
 
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
@@ -108,7 +108,7 @@ def _no_weights(cause: object) -> UserError:
     )
 
 
-def _tiny_model(role: RoleConfig, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, Source]:
+def _tiny_model(role: RoleConfig, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
     role = with_few_ranks(role)
     chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
     fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
@@ -117,7 +117,7 @@ def _tiny_model(role: RoleConfig, fields: dict[str, Any], folder: Path) -> tuple
     return role, open_source("actor", role, fields)
 
 
-def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[RoleConfig, Source]:
+def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[RoleConfig, WeightSource]:
     """With as many layers as fit in two thirds of this machine's memory."""
     try:
         source = open_source("actor", role, fields)

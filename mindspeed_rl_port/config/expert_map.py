@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mindspeed_rl_port.config.fields import Count, Size
-from mindspeed_rl_port.config.generation import GenerateConfig
+from mindspeed_rl_port.config.schema.fields import Count, Size
+from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.errors import UserError
 
 MAKE_A_MAP = "make a map with cli/eplb_generate_map_ds.py, as docs/rollout.md shows"

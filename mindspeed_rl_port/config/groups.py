@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import Shape
 
 # Roles on one device share a process, and so its groups, if they are alike in these.

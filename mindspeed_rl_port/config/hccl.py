@@ -5,7 +5,7 @@ from math import ceil
 
 from mindspeed_rl_port.config.expert_map import expert_map_at_hand
 from mindspeed_rl_port.config.runtime_env import runtime_environment
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import UserError
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.config import files
-from mindspeed_rl_port.config.keys import SHARED, canonical
+from mindspeed_rl_port.config.mindspeed.keys import SHARED, canonical
 from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
-from mindspeed_rl_port.config.schema import ROLE_SECTIONS, Config
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
 from mindspeed_rl_port.errors import UserError
 

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 
 
 def layers_per_chunk(role: RoleConfig, num_layers: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from mindspeed_rl_port.config import files
-from mindspeed_rl_port.config.inputs import RowSettings
+from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.config.sections import fail_on, show
 from mindspeed_rl_port.errors import UserError
 
@@ -27,7 +27,7 @@ _REFUSALS = {
 }
 
 
-class Job(RowSettings):
+class PreprocessConfig(RowSettings):
     input: str
     output_prefix: str
     tokenizer_name_or_path: str
@@ -41,7 +41,9 @@ class Job(RowSettings):
     ]
 
 
-def load_job(name: str, config_dir: str | None, overrides: Sequence[str]) -> tuple[Job, list[str]]:
+def load_job(
+    name: str, config_dir: str | None, overrides: Sequence[str]
+) -> tuple[PreprocessConfig, list[str]]:
     """The job, and what to tell the user about it."""
     *own, presets = files.search_path(config_dir)
     folders = [place for folder in own for place in (folder / "datasets", folder)] + [presets / "datasets"]
@@ -62,8 +64,8 @@ def load_job(name: str, config_dir: str | None, overrides: Sequence[str]) -> tup
     return job, [f"Config: {file}", *([f"Note: no effect here: {', '.join(hints)}."] if hints else [])]
 
 
-def _validated(values: dict[str, Any], file: Path) -> Job:
-    known = [*Job.model_fields, *_HINTS.split(), *_REFUSALS]
+def _validated(values: dict[str, Any], file: Path) -> PreprocessConfig:
+    known = [*PreprocessConfig.model_fields, *_HINTS.split(), *_REFUSALS]
     problems = []
     for key, value in values.items():
         if key not in known:
@@ -75,10 +77,14 @@ def _validated(values: dict[str, Any], file: Path) -> Job:
             )
     fail_on(problems)
     stated = {
-        key: value for key, value in values.items() if key in Job.model_fields and value not in (None, "")
+        key: value
+        for key, value in values.items()
+        if key in PreprocessConfig.model_fields and value not in (None, "")
     }
     try:
-        return Job.model_validate(stated if "prompt_type" in values else {"prompt_type": "empty", **stated})
+        return PreprocessConfig.model_validate(
+            stated if "prompt_type" in values else {"prompt_type": "empty", **stated}
+        )
     except ValidationError as error:
         lines = (f"{file}: {e['loc'][0]}: {e['msg'].removeprefix('Value error, ')}." for e in error.errors())
         raise UserError("\n".join(lines)) from None

@@ -5,12 +5,8 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from mindspeed_rl_port.config.fields import Section
-from mindspeed_rl_port.config.generation import GenerateConfig
-from mindspeed_rl_port.config.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
-from mindspeed_rl_port.config.profiling import ProfilerConfig
-from mindspeed_rl_port.config.saving import SavingSettings
-from mindspeed_rl_port.config.schema import (
+from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
+from mindspeed_rl_port.config.schema.config import (
     OFFLINE_ALGORITHMS,
     OFFLINE_SEQ_LENGTH,
     ROLE_RESOURCES,
@@ -23,6 +19,10 @@ from mindspeed_rl_port.config.schema import (
     RoleConfig,
     RunSettings,
 )
+from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.generation import GenerateConfig
+from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
+from mindspeed_rl_port.config.schema.run import SavingSettings
 from mindspeed_rl_port.config.sections import Table, Tables, block_name, fail_on, show
 from mindspeed_rl_port.errors import UserError
 

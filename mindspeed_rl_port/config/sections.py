@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from mindspeed_rl_port.config.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
-from mindspeed_rl_port.config.schema import ROLE_SECTIONS
+from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS
 from mindspeed_rl_port.errors import UserError
 
 Table = dict[str, Any]

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from mindspeed_rl_port.config.schema import VERIFIER_NAMES, Config
-from mindspeed_rl_port.data.builder import Builder, Layout, Reading, build_each
+from mindspeed_rl_port.config.schema.config import VERIFIER_NAMES, Config
+from mindspeed_rl_port.data.example_builder import Builder, Layout, Reading, build_each
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
-from mindspeed_rl_port.data.sources import Row
-from mindspeed_rl_port.data.store import Stored
+from mindspeed_rl_port.data.row_source import Row
+from mindspeed_rl_port.data.store import StoredExamples
 from mindspeed_rl_port.errors import UserError
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example], reading:
     train, valid = _divide(config, builder)
     most_valid = None if run.eval_iters is None else run.eval_iters * run.global_batch_size
     return Splits(
-        Stored(fitted(train, run.data_path, "training", None)),
+        StoredExamples(fitted(train, run.data_path, "training", None)),
         list(fitted(valid, run.valid_data_path or run.data_path, "validation", most_valid)),
         builder.notices,
     )

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindspeed_rl_port.config.preprocess import Job
-from mindspeed_rl_port.data.builder import Builder, Layout, build_each
+from mindspeed_rl_port.config.preprocess import PreprocessConfig
+from mindspeed_rl_port.data.example_builder import Builder, Layout, build_each
 from mindspeed_rl_port.data.indexed import Fields, write_rows
-from mindspeed_rl_port.data.sources import Row
+from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, demonstration_fields, pair_fields
 from mindspeed_rl_port.errors import RunError, UserError
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def preprocess(job: Job, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     """Returns what to tell the user."""
     is_pairs = job.handler_name == "AlpacaStylePairwiseHandler"
     is_prompts = job.handler_name.startswith(("R1", "Math17k"))

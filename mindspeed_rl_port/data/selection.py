@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from mindspeed_rl_port.data.columns import EmptyError
-from mindspeed_rl_port.data.sources import Row, Source
+from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.data.text import Note
 from mindspeed_rl_port.errors import UserError
 
@@ -19,7 +19,7 @@ _LEFT_OUT = -1
 class Selection:
     """Numbers the distinct rows that pass `check`, in file order. With no `check`, every row counts."""
 
-    def __init__(self, source: Source, check: Callable[[Row], None] | None, keep_duplicates: bool) -> None:
+    def __init__(self, source: RowSource, check: Callable[[Row], None] | None, keep_duplicates: bool) -> None:
         self.source = source
         self.size = 0  # how many numbers there are
         self.columns: set[str] = set()

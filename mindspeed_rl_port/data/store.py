@@ -14,7 +14,7 @@ IN_MEMORY_BYTES = 64 * 2**20
 Item = TypeVar("Item")
 
 
-class Stored(Sequence[Item]):
+class StoredExamples(Sequence[Item]):
     """Each access gives a new copy. Only what this object pickled is ever unpickled."""
 
     def __init__(self, items: Iterable[Item]) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from mindspeed_rl_port.config.inputs import RowSettings
+from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, needs_template
 from mindspeed_rl_port.data.columns import Message
 from mindspeed_rl_port.data.examples import Demonstration, Ids

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.devices.cpu_layers import Norm, Rotate, SwiGLU
-from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.matmul import matmul
@@ -39,8 +39,8 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
     return ()
 
 
-def fused(role: RoleConfig) -> Fused:
-    return Fused(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
+def fused(role: RoleConfig) -> FusedKernels:
+    return FusedKernels(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:

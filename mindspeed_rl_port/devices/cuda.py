@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.config.schema import RoleConfig
-from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
 from mindspeed_rl_port.errors import UserError
@@ -106,10 +106,10 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
     )
 
 
-def fused(role: RoleConfig) -> Fused:
+def fused(role: RoleConfig) -> FusedKernels:
     """Megatron takes Transformer Engine's Adam by itself, whenever it can import it."""
     if not _uses_transformer_engine(role):
-        return Fused(adam=True)
+        return FusedKernels(adam=True)
     try:
         from transformer_engine.pytorch import RMSNorm
     except (ImportError, OSError, RuntimeError) as error:
@@ -119,7 +119,7 @@ def fused(role: RoleConfig) -> Fused:
         ) from error
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
 
-    return Fused(
+    return FusedKernels(
         norm=RMSNorm,
         linears=(TEColumnParallelLinear, TERowParallelLinear),
         grouped_gemm=GroupedGemm() if role.moe_grouped_gemm else None,

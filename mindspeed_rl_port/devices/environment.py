@@ -10,7 +10,7 @@ from math import ceil
 
 from mindspeed_rl_port.config.groups import layout_of
 from mindspeed_rl_port.config.runtime_env import runtime_environment
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 
 _DETERMINISTIC = {
     "cuda": {

@@ -20,7 +20,7 @@ class GroupedGemm(Protocol):
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedKernels:
     """None leaves the plain torch code in place."""
 
     norm: Callable[..., nn.Module] | None = None  # built like nn.RMSNorm(size, eps=, dtype=)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.devices.fused import Fused, GroupedLinear, plain_swiglu
+from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.errors import RunError
 
@@ -39,7 +39,7 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> No
         _compare("attention", zip(names, ours, plain, strict=True), dtype, "")
 
 
-def check_fused(fused: Fused, device: torch.device, dtype: torch.dtype) -> list[str]:
+def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -> list[str]:
     """Returns the names of the operations that it checked."""
     checked = []
 

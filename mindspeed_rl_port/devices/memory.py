@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 SMALLEST_PIECE = 1 << 16  # bytes of a host copy
 
 
-class Parking:
+class HostCopy:
     """Shrinks storages to nothing and grows them again, so every view of them is valid afterwards.
 
     Copies are queued on the current stream, behind the work that wrote the tensors. Nothing waits.

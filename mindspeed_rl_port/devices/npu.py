@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.config.schema import RoleConfig
-from mindspeed_rl_port.devices.fused import Fused, plain_swiglu
+from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
@@ -127,8 +127,8 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
     return ("use_fused_rmsnorm", "use_fused_swiglu", "use_fused_rotary_pos_emb", "moe_grouped_gemm")
 
 
-def fused(role: RoleConfig) -> Fused:
-    return Fused(
+def fused(role: RoleConfig) -> FusedKernels:
+    return FusedKernels(
         norm=Norm if role.use_fused_rmsnorm else None,
         swiglu=swiglu if role.use_fused_swiglu else None,
         rotate=rotate if role.use_fused_rotary_pos_emb else None,

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import torch
 
-from mindspeed_rl_port.config.kernels import DeviceSettings, KernelSettings
-from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.role import DeviceSettings, KernelSettings
 from mindspeed_rl_port.devices import cpu, cuda, npu
-from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Kernel
 from mindspeed_rl_port.errors import UserError
 
@@ -26,7 +26,7 @@ class Platform(Protocol):
         """Runs before the process first touches the device."""
 
     def kernel(self) -> Kernel: ...
-    def fused(self, role: RoleConfig) -> Fused: ...
+    def fused(self, role: RoleConfig) -> FusedKernels: ...
     def honoured_keys(self, role: RoleConfig) -> tuple[str, ...]:
         """The keys of KernelSettings that fused() goes by."""
 
@@ -39,7 +39,7 @@ class Device:
     place: torch.device
     backend: str
     kernel: Kernel
-    fused: Callable[[RoleConfig], Fused]
+    fused: Callable[[RoleConfig], FusedKernels]
     network_advice: str
 
     def use_in_this_thread(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mindspeed_rl_port.config.profiling import ProfileSettings
+from mindspeed_rl_port.config.schema.profiling import ProfileSettings
 
 
 def trace(kind: str, settings: ProfileSettings, folder: Path, name: str) -> AbstractContextManager[Any]:

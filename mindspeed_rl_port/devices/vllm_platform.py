@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.expert_map import read_expert_map
-from mindspeed_rl_port.config.generation import GenerateConfig
 from mindspeed_rl_port.config.hccl import VARIABLE, hccl_buffer_mib
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import UserError
 

@@ -13,17 +13,17 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
-from mindspeed_rl_port.config.schema import Config, RoleConfig
-from mindspeed_rl_port.devices.memory import Parking
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.heads import Outputs
 from mindspeed_rl_port.models.packed import Packed, pack
-from mindspeed_rl_port.models.source import Source
-from mindspeed_rl_port.models.stream import stream_tensors
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.stream import build_stream
+from mindspeed_rl_port.weights.source import WeightSource
+from mindspeed_rl_port.weights.stream import stream_tensors
 
 MicroBatch = Sequence[Sample]
 # Runs on the last stage, on a micro-batch's outputs. Returns what to differentiate and what to keep.
@@ -57,13 +57,13 @@ class Engine:
     """Results are those of this rank's data-parallel share. Only the last pipeline stage has any."""
 
     def __init__(
-        self, config: Config, role: RoleConfig, source: Source, device: Device, trainable: bool
+        self, config: Config, role: RoleConfig, source: WeightSource, device: Device, trainable: bool
     ) -> None:
         self.role, self.device, self._rl = role, device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
         self.model = load_model(role, source, device)
         self.modules: Sequence[Any] = self.model.chunks
-        self.parking = Parking(device.place)
+        self.host_copy = HostCopy(device.place)
         if trainable:
             self.modules, self.optimizer = make_trainable(self.model.chunks, role, device.fused(role).adam)
 

@@ -16,9 +16,9 @@ PARTS = ("param", "grad", "optimizer")
 SWAP_ELEMENTS = 2**26  # weights updated at once under swap_optimizer: 512 MiB of Adam's moments
 
 
-class Residence:
+class Offloader:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._parking = engine, engine.parking
+        self.engine, self._parking = engine, engine.host_copy
         self.has_gradient = False  # true between backward and step
         if engine.role.swap_attention:
             for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):

@@ -13,7 +13,7 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.models.builder import PackedGPT
 from mindspeed_rl_port.models.settings import training_dtype
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.engine import Engine
-from mindspeed_rl_port.engine.offload import Residence
+from mindspeed_rl_port.engine.offload import Offloader
 from mindspeed_rl_port.rollout.backend import Backend
 from mindspeed_rl_port.rollout.requests import Completion, Request
 
@@ -27,27 +27,27 @@ class Phases:
         # turn, so each clears the device whenever its own call ends.
         self._has_neighbours = config.rl.use_integrated_worker and len(engines) < len(config.roles)
         self._sampling = False
-        self.residences: dict[str, Residence] = {}
+        self.offloaders: dict[str, Offloader] = {}
         for name, build in engines.items():
             self._park_all_but(name)
-            self.residences[name] = Residence(build())
+            self.offloaders[name] = Offloader(build())
         self._make_way()
 
     @contextmanager
-    def training(self, role: str) -> Iterator[Residence]:
+    def training(self, role: str) -> Iterator[Offloader]:
         """The caller fetches the parts that it needs."""
         self.leave_rollout()
         self._park_all_but(role)
-        yield self.residences[role]
-        self.residences[role].swap_out()
-        if not self.residences[role].has_gradient:
+        yield self.offloaders[role]
+        self.offloaders[role].swap_out()
+        if not self.offloaders[role].has_gradient:
             self._make_way()
 
     def sync_sampler(self) -> None:
         """At the peak the device holds the actor's weights, the sampler's and one bucket."""
         assert self._sampler is not None
         self.leave_rollout()
-        actor = self.residences["actor"]
+        actor = self.offloaders["actor"]
         self._park_all_but("actor")
         actor.park(*(part for part in self._offloaded if part != "param"))
         self._device.release_memory()
@@ -73,12 +73,12 @@ class Phases:
 
     def _park_all_but(self, role: str) -> None:
         """What is offloaded leaves at the next rollout anyway, so the roles that wait make room now."""
-        for name, residence in self.residences.items():
+        for name, offloader in self.offloaders.items():
             if name != role:
-                residence.park(*self._offloaded)
+                offloader.park(*self._offloaded)
 
     def _make_way(self) -> None:
         if self._has_neighbours:
-            for residence in self.residences.values() if self._sampler is None else ():
-                residence.park(*self._offloaded)
+            for offloader in self.offloaders.values() if self._sampler is None else ():
+                offloader.park(*self._offloaded)
             self._device.release_memory()

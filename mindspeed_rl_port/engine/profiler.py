@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.profiler import record_function
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.tracing import trace
 
 INFER_STAGES = {

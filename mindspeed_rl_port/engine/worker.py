@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.config.groups import groups_in_use
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
@@ -25,15 +25,15 @@ from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
 from mindspeed_rl_port.engine.profiler import INFER_STAGES, Profiler
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
-from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Backend, choose_backend
-from mindspeed_rl_port.rollout.replica import Replica
+from mindspeed_rl_port.rollout.builtin.replica import Replica
 from mindspeed_rl_port.rollout.requests import Completion, Request
-from mindspeed_rl_port.rollout.vllm_engine import VllmEngine, environment_for_vllm
+from mindspeed_rl_port.rollout.vllm import VllmEngine, environment_for_vllm
+from mindspeed_rl_port.weights.source import WeightSource
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     data_rank: int
     reports: bool  # true on one rank of each replica
 
@@ -42,7 +42,7 @@ class Worker:
     def __init__(
         self,
         config: Config,
-        sources: Mapping[str, Source],
+        sources: Mapping[str, WeightSource],
         device: str,
         rank: int,
         world_size: int,
@@ -93,50 +93,50 @@ class Worker:
             for name, source in sources.items()
         }
         self._phases = Phases(config, builders, self.sampler, self.device)
-        self._engines = {name: residence.engine for name, residence in self._phases.residences.items()}
+        self._engines = {name: offloader.engine for name, offloader in self._phases.offloaders.items()}
         self._profiler = Profiler(config, device, name, rank)
 
     @property
     def engines(self) -> dict[str, Engine]:
         """Every role, with its whole training state in place."""
         self._phases.leave_rollout()
-        for residence in self._phases.residences.values():
-            residence.fetch(*PARTS)
+        for offloader in self._phases.offloaders.values():
+            offloader.fetch(*PARTS)
         return self._engines
 
     def bandwidths(self) -> dict[str, float]:
         """Bytes a second in each of this rank's groups, as measured at start-up."""
         return self._bandwidths
 
-    def seat(self) -> Seat:
+    def rank_info(self) -> RankInfo:
         reports = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)
             and parallel_state.get_tensor_model_parallel_rank() == 0
             and parallel_state.get_context_parallel_rank() == 0
         )
-        return Seat(parallel_state.get_data_parallel_rank(), reports)
+        return RankInfo(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        with self._profiler.stage(INFER_STAGES[role]), self._phases.training(role) as residence:
-            outputs = residence.fetch("param").infer(micro_batches)
-        return outputs if self.seat().reports else []
+        with self._profiler.stage(INFER_STAGES[role]), self._phases.training(role) as offloader:
+            outputs = offloader.fetch("param").infer(micro_batches)
+        return outputs if self.rank_info().reports else []
 
     def backward(
         self, role: str, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
     ) -> dict[str, float]:
-        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as residence:
-            residence.has_gradient = True
-            return residence.fetch("param", "grad").backward(micro_batches, loss, total_tokens)
+        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
+            offloader.has_gradient = True
+            return offloader.fetch("param", "grad").backward(micro_batches, loss, total_tokens)
 
     def step(self, role: str, lr: float) -> float:
-        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as residence:
-            return residence.step(lr)
+        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
+            return offloader.step(lr)
 
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
-        with self._profiler.stage("apply"), self._phases.training(role) as residence:
-            parts = ("param", "grad") if residence.engine.role.swap_optimizer else PARTS
-            return function(residence.fetch(*parts), *args)
+        with self._profiler.stage("apply"), self._phases.training(role) as offloader:
+            parts = ("param", "grad") if offloader.engine.role.swap_optimizer else PARTS
+            return function(offloader.fetch(*parts), *args)
 
     def begin_iteration(self, iteration: int) -> None:
         self._profiler.begin_iteration(iteration)
@@ -152,7 +152,7 @@ class Worker:
     def close(self) -> None:
         self._profiler.stop()
         self._engines.clear()
-        self._phases.residences.clear()
+        self._phases.offloaders.clear()
         parallel_state.destroy_model_parallel()
         if self.sampler is not None:
             self.sampler.close()

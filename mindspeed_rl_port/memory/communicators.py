@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from mindspeed_rl_port.config.groups import groups_in_use, layout_of
 from mindspeed_rl_port.config.hccl import hccl_buffer_mib, requested_buffer_mib
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
-from mindspeed_rl_port.memory.sampler import Sampler
+from mindspeed_rl_port.memory.rollout import RolloutMemory
 
 
-def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Sampler | None) -> float:
+def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: RolloutMemory | None) -> float:
     """`shapes` has the roles on the device."""
     actor, processes = config.actor, dict[object, set[str]]()
     if actor.device == "cpu":

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.shape import Shape
-from mindspeed_rl_port.memory.phases import gib
+from mindspeed_rl_port.memory.estimate import gib
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
 

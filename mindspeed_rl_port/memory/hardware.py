@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 
 GIB = 2**30
 RESERVED = 0.08  # of a device: its runtime, and the allocator's gaps

@@ -5,15 +5,15 @@ from itertools import islice, product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
-from mindspeed_rl_port.config.layout_rules import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
-from mindspeed_rl_port.config.rollout_rules import VLLM_RULES, VLLM_SHAPE_RULES
-from mindspeed_rl_port.config.schema import ROLE_RESOURCES, Config
+from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
+from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
+from mindspeed_rl_port.config.rules.violation import NamedRole, divisors
+from mindspeed_rl_port.config.schema.config import ROLE_RESOURCES, Config
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.shape import Shape
-from mindspeed_rl_port.config.violation import Role, divisors
+from mindspeed_rl_port.memory.estimate import Estimate, estimate
 from mindspeed_rl_port.memory.hardware import Hardware
-from mindspeed_rl_port.memory.phases import Estimate, estimate
-from mindspeed_rl_port.memory.sampler import Sampler, sampler_memory
+from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
 from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 
 Keys = dict[str, Any]
@@ -52,7 +52,7 @@ def propose(
     return []
 
 
-def cached_samples(sampler: Sampler, share: float) -> int:
+def cached_samples(sampler: RolloutMemory, share: float) -> int:
     """How many of the longest samples a TP group of vLLM holds at once, in `share` bytes a device."""
     return int((share - sampler.weights - sampler.work) // sampler.sample_cache)
 
@@ -73,7 +73,7 @@ def _fitting(
     for cost, keys in _layouts(config, shapes["actor"], hardware, ranks) if rollouts else ():
         changed = _changed(config, ranks, keys, {})
         sizes = tuple(getattr(changed.actor, key) for key in (TP, PP, CP))
-        if sizes in shown or not all(_is_valid(Role(n, r), shapes[n]) for n, r in changed.roles.items()):
+        if sizes in shown or not all(_is_valid(NamedRole(n, r), shapes[n]) for n, r in changed.roles.items()):
             continue
         for rollout_cost, rollout in rollouts:
             changed = _changed(config, ranks, keys, rollout)
@@ -86,7 +86,7 @@ def _fitting(
                 break
 
 
-def _is_valid(role: Role, shape: Shape) -> bool:
+def _is_valid(role: NamedRole, shape: Shape) -> bool:
     return not any(any(rule(role)) for rule in LAYOUT_RULES) and not any(
         any(rule(role, shape)) for rule in SHAPE_RULES
     )

@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.weights import count_weights
 

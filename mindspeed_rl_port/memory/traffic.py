@@ -1,6 +1,6 @@
 """Which exchanges of every layer leave a node. Gradients and pipeline stages send far less."""
 
-from mindspeed_rl_port.config.schema import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config, RoleConfig
 from mindspeed_rl_port.config.shape import Shape
 
 

@@ -18,13 +18,13 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema import RoleConfig
-from mindspeed_rl_port.devices.fused import Fused
+from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.models import dispatch
+from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
 from mindspeed_rl_port.models.families import FAMILIES
-from mindspeed_rl_port.models.fusion import fuse, runs_grouped
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
 from mindspeed_rl_port.models.layers import CoreAttention, LatentNorm, ReplicatedLinear, RMSNorm
 from mindspeed_rl_port.models.packed import Packed
@@ -32,7 +32,7 @@ from mindspeed_rl_port.models.rotary import Rotary
 from mindspeed_rl_port.models.router import Router
 from mindspeed_rl_port.models.settings import megatron_config, training_dtype
 from mindspeed_rl_port.models.shards import Shard, local_shards
-from mindspeed_rl_port.models.source import Source
+from mindspeed_rl_port.weights.source import WeightSource
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
@@ -53,7 +53,7 @@ class Model:
     shards: Sequence[Shard]
 
 
-def load_model(role: RoleConfig, source: Source, device: Device) -> Model:
+def load_model(role: RoleConfig, source: WeightSource, device: Device) -> Model:
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
     chunks = build_chunks(role, source.config, source.has_value_head, fused)
@@ -73,7 +73,9 @@ def _move(model: torch.nn.Module, place: torch.device) -> None:
         vars(weight).update(own)
 
 
-def build_chunks(role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: Fused) -> list[PackedGPT]:
+def build_chunks(
+    role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: FusedKernels
+) -> list[PackedGPT]:
     """With no values in their weights yet."""
     fixes.patch_missing_transformer_engine()
     fixes.keep_latent_attention_slots()

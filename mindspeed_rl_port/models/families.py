@@ -17,7 +17,7 @@ from transformers import (
 ROWS, COLUMNS, WHOLE = 0, 1, None
 
 
-class Fusion(NamedTuple):
+class WeightMapping(NamedTuple):
     """A Megatron tensor as Hugging Face tensors, stacked by rows within each tensor-parallel shard."""
 
     parts: tuple[str, ...]
@@ -26,44 +26,46 @@ class Fusion(NamedTuple):
 
 
 # Keys are Megatron's names. In a layer, both sides leave out its prefix, and {} is an expert's number.
-Table = Mapping[str, Fusion]
+Table = Mapping[str, WeightMapping]
 
 ENDS: Table = {
-    "embedding.word_embeddings.weight": Fusion(("model.embed_tokens.weight",), ROWS),
-    "decoder.final_layernorm.weight": Fusion(("model.norm.weight",), WHOLE),
-    "output_layer.weight": Fusion(("lm_head.weight",), ROWS),
-    "output_layer.score": Fusion(("score.weight",), WHOLE),
+    "embedding.word_embeddings.weight": WeightMapping(("model.embed_tokens.weight",), ROWS),
+    "decoder.final_layernorm.weight": WeightMapping(("model.norm.weight",), WHOLE),
+    "output_layer.weight": WeightMapping(("lm_head.weight",), ROWS),
+    "output_layer.score": WeightMapping(("score.weight",), WHOLE),
 }
 
 
 def _mlp(megatron: str, hf: str) -> Table:
     return {
-        f"{megatron}.linear_fc1.weight": Fusion((f"{hf}.gate_proj.weight", f"{hf}.up_proj.weight"), ROWS),
-        f"{megatron}.linear_fc2.weight": Fusion((f"{hf}.down_proj.weight",), COLUMNS),
+        f"{megatron}.linear_fc1.weight": WeightMapping(
+            (f"{hf}.gate_proj.weight", f"{hf}.up_proj.weight"), ROWS
+        ),
+        f"{megatron}.linear_fc2.weight": WeightMapping((f"{hf}.down_proj.weight",), COLUMNS),
     }
 
 
 def _qkv(kind: str) -> Table:
     parts = tuple(f"self_attn.{letter}_proj.{kind}" for letter in "qkv")
-    return {f"self_attention.linear_qkv.{kind}": Fusion(parts, ROWS, per_kv_head=True)}
+    return {f"self_attention.linear_qkv.{kind}": WeightMapping(parts, ROWS, per_kv_head=True)}
 
 
 def _attention(**renamed: tuple[str, int | None]) -> Table:
     return {
-        f"self_attention.{name}.weight": Fusion((f"self_attn.{hf}.weight",), split)
+        f"self_attention.{name}.weight": WeightMapping((f"self_attn.{hf}.weight",), split)
         for name, (hf, split) in renamed.items()
     }
 
 
 _LAYER: Table = {
-    "input_layernorm.weight": Fusion(("input_layernorm.weight",), WHOLE),
-    "pre_mlp_layernorm.weight": Fusion(("post_attention_layernorm.weight",), WHOLE),
+    "input_layernorm.weight": WeightMapping(("input_layernorm.weight",), WHOLE),
+    "pre_mlp_layernorm.weight": WeightMapping(("post_attention_layernorm.weight",), WHOLE),
     **_attention(linear_proj=("o_proj", COLUMNS)),
     **_mlp("mlp", "mlp"),
 }
 _QK_NORM = _attention(q_layernorm=("q_norm", WHOLE), k_layernorm=("k_norm", WHOLE))
 _EXPERTS: Table = {
-    "mlp.router.weight": Fusion(("mlp.gate.weight",), WHOLE),
+    "mlp.router.weight": WeightMapping(("mlp.gate.weight",), WHOLE),
     **_mlp("mlp.experts.local_experts.{}", "mlp.experts.{}"),
 }
 _LATENT_ATTENTION = _attention(
@@ -146,7 +148,7 @@ FAMILIES: Mapping[str, Family] = {
             **_LATENT_ATTENTION,
             **_EXPERTS,
             **_mlp("mlp.shared_experts", "mlp.shared_experts"),
-            "mlp.router.selection_bias": Fusion(("mlp.gate.e_score_correction_bias",), WHOLE),
+            "mlp.router.selection_bias": WeightMapping(("mlp.gate.e_score_correction_bias",), WHOLE),
         },
         settings=_deepseek_v3,
         fixed={

@@ -7,7 +7,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.rotary import head_size, softmax_scale
 

@@ -10,13 +10,13 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.models.families import ENDS, FAMILIES, Fusion
+from mindspeed_rl_port.models.families import ENDS, FAMILIES, WeightMapping
 
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSlice:
     """How Hugging Face tensors are cut into `count` shards and stacked. The same on every rank."""
 
     names: tuple[str, ...]
@@ -51,7 +51,7 @@ class Cut:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    cut: Cut
+    cut: ShardSlice
     index: int
     tensor: Tensor
 
@@ -71,13 +71,13 @@ def local_shards(
             )
             index, count = (0, 1) if fusion.split is None else (group.rank(), group.size())
             rounds = config.num_key_value_heads // count if fusion.per_kv_head else 1
-            cut = Cut(
+            cut = ShardSlice(
                 fusion.parts, tuple(shapes[part] for part in fusion.parts), fusion.split or 0, count, rounds
             )
             yield Shard(cut, index, tensor)
 
 
-def _look_up(name: str, chunk: GPTModel, config: PreTrainedConfig) -> tuple[Fusion, bool]:
+def _look_up(name: str, chunk: GPTModel, config: PreTrainedConfig) -> tuple[WeightMapping, bool]:
     """The table's row with global layer and expert numbers filled in, and whether it is an expert's."""
     in_layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
     if not in_layer:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mindspeed_rl_port.config.generation import VllmSettings
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, check_vllm_settings
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.requests import Completion, Request

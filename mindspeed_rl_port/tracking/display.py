@@ -31,7 +31,7 @@ class PlainStream:
     """An output stream that only prints, whatever a file, a config or an exception put in the text."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = Expendable(stream)  # its reader may leave early, as `head` does
+        self._stream = BestEffortStream(stream)  # its reader may leave early, as `head` does
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -45,7 +45,7 @@ class PlainStream:
         return False
 
 
-class Expendable:
+class BestEffortStream:
     """An output stream whose failure never stops a run."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -72,7 +72,9 @@ class Display:
     def __init__(self, total_iterations: int) -> None:
         self._total = total_iterations
         self._recent_seconds: deque[float] = deque(maxlen=ETA_WINDOW)
-        output = sys.stdout and cast(TextIO, Expendable(sys.stdout))  # None if started with stdout closed
+        output = sys.stdout and cast(
+            TextIO, BestEffortStream(sys.stdout)
+        )  # None if started with stdout closed
         self._console = Console(file=output, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             SpinnerColumn("line"),

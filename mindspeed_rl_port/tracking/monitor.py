@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.tracking.full_disk import write_failure
+from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.tracking.history import read_metrics
 from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service

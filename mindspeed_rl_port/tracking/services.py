@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from mindspeed_rl_port.config.schema import Config
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import Stopped, UserError
 
 

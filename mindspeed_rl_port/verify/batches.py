@@ -6,9 +6,9 @@ from itertools import cycle, islice
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from mindspeed_rl_port.config.schema import Config
-from mindspeed_rl_port.data.builder import Builder, Layout, build_each
-from mindspeed_rl_port.data.sources import Row
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.data.example_builder import Builder, Layout, build_each
+from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints, Sample
 from mindspeed_rl_port.verify.compare import ragged_batch

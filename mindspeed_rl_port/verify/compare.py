@@ -8,15 +8,14 @@ from statistics import median
 import numpy as np
 import torch
 
+from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.config.schema import SMALLEST_DEFAULT_BUDGET, Config, RLConfig
+from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config, RLConfig
+from mindspeed_rl_port.engine.role import Role, start_roles, weighted
 from mindspeed_rl_port.models.architecture import read_architecture
-from mindspeed_rl_port.models.source import Source
 from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
 from mindspeed_rl_port.rollout.requests import Request
-from mindspeed_rl_port.trainers.roles import Role, start_roles, weighted
-from mindspeed_rl_port.trainers.rollouts import generate
 from mindspeed_rl_port.verify.errors import (
     PART_TOLERANCE,
     WHOLE_TOLERANCE,
@@ -31,6 +30,7 @@ from mindspeed_rl_port.verify.errors import (
 )
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
+from mindspeed_rl_port.weights.source import WeightSource
 
 NEW_TOKENS = 6
 _WORST_TOKEN = "log-probs, worst token"
@@ -57,7 +57,7 @@ def ragged_batch(groups: Sequence[tuple[int, Sequence[int]]], vocab_size: int, s
 
 def compare(
     config: Config,
-    source: Source,
+    source: WeightSource,
     samples: Sequence[Sample],
     cluster: Cluster,
     worker: type[ProbeWorker] = ProbeWorker,
@@ -82,7 +82,7 @@ def compare(
     return checks
 
 
-def _with_every_expert(source: Source) -> Source:
+def _with_every_expert(source: WeightSource) -> WeightSource:
     """Rounding flips near-tied routes, other ones on each side, and one flip outweighs all other errors."""
     fields = source.config.to_dict()
     if "num_experts_per_tok" not in fields:

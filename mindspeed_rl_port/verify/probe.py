@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_rl_port.engine.worker import Worker
-from mindspeed_rl_port.models.stream import stream_tensors
 from mindspeed_rl_port.packing.sample import Floats
+from mindspeed_rl_port.weights.stream import stream_tensors
 
 
 class ProbeWorker(Worker):

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
-from mindspeed_rl_port.config.schema import RLConfig, RoleConfig
+from mindspeed_rl_port.config.schema.config import RLConfig, RoleConfig
 from mindspeed_rl_port.models.architecture import published_tensors
-from mindspeed_rl_port.models.source import SMALL_FILES, Source, locate
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, locate
 
 
 class _Bf16Products(TorchFunctionMode):
@@ -35,7 +35,7 @@ class _Bf16Products(TorchFunctionMode):
 class Reference:
     """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16."""
 
-    def __init__(self, source: Source, role: RoleConfig, temperature: float) -> None:
+    def __init__(self, source: WeightSource, role: RoleConfig, temperature: float) -> None:
         self._role, self._temperature = role, temperature
         config = copy.deepcopy(source.config)
         # transformers cannot load these.

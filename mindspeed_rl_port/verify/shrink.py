@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema import RoleConfig
+from mindspeed_rl_port.config.schema.config import RoleConfig
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16

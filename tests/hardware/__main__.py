@@ -17,9 +17,9 @@ from tests.hardware.report import Report, Result
 
 MARKERS = {"cuda": "gpu", "npu": "npu"}
 DEVICE_TOOLS = {"cuda": ["nvidia-smi"], "npu": ["npu-smi", "info"]}
-CASES = "tests/st/test_accelerators.py"
+CASES = "tests/st/devices/test_accelerators.py"
 # These need Ray, vLLM or Transformer Engine. They come last, and the time limit of the whole spares them.
-EXTRA_CASES = "tests/st/test_accelerator_extras.py"
+EXTRA_CASES = "tests/st/devices/test_accelerator_extras.py"
 EXTRA_PATIENCE = 4
 # A machine's own pytest plug-ins may be slow to load, or change what a case does.
 VARIABLES = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

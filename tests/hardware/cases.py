@@ -2,12 +2,12 @@
 
 import pytest
 
-from mindspeed_rl_port.commands.train import train
 from mindspeed_rl_port.devices.select import PLATFORMS
+from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
-from tests.device_cases import ASCEND_FUSIONS, LAYOUTS
-from tests.recorded_run import Recording, run_config
-from tests.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
+from tests.support.device_cases import ASCEND_FUSIONS, LAYOUTS
+from tests.support.recorded_run import Recording, run_config
+from tests.support.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
 
 CUDA = pytest.param(("cuda", {"transformer_impl": "local"}), marks=pytest.mark.gpu, id="cuda")
 NPU = pytest.param(("npu", {}), marks=pytest.mark.npu, id="npu")

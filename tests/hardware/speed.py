@@ -11,17 +11,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.config.architecture import hf_config_from_block
 from mindspeed_rl_port.config.load import load_config
+from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.shape import shape_of
-from mindspeed_rl_port.memory.phases import estimate
-from mindspeed_rl_port.models.source import open_source
-from mindspeed_rl_port.trainers.roles import start_roles, weighted
+from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.verify.compare import ragged_batch
+from mindspeed_rl_port.weights.source import open_source
 from tests.hardware.cluster import LocalCluster
 from tests.hardware.workers import Gauged, peak_since
-from tests.tiny import make_config
-from tests.tiny_tokenizer import save_tiny_tokenizer
+from tests.support.tiny import make_config
+from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 LEARNING_RATE, MICRO_BATCHES = 1e-6, 2
 

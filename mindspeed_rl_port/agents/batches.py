@@ -1,0 +1,106 @@
+"""The groups that an iteration trains on: sampled, scored, and filtered if the run asks for it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from statistics import fmean
+
+import numpy as np
+
+from mindspeed_rl_port.agents.episodes import Episode, Group, Rollouts
+from mindspeed_rl_port.algorithms.advantages import overlong_penalty
+from mindspeed_rl_port.config.references import function_as_written
+from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.data.order import batch_indices
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.loops.metrics import Metrics
+from mindspeed_rl_port.run.run import Run
+
+
+class Batches:
+    def __init__(self, run: Run, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
+        self._run, self._rl, self._rollouts, self._prompts = run, run.config.rl, rollouts, prompts
+        self.position = 0  # prompts taken so far
+        self.empty_in_a_row = 0
+
+    def next(self, iteration: int) -> tuple[list[Group], Metrics]:
+        rl, per_round = self._rl, self._run.config.actor.global_batch_size
+        wanted = rl.filter_groups_train_batch_size if rl.filter_groups_enable else per_round
+        # With no limit on rounds, a pass over all the data is as far as trying again can help.
+        most = (
+            rl.filter_groups_max_batches
+            if rl.filter_groups_max_batches > 0
+            else -(-(len(self._prompts) + wanted) // per_round)
+        )
+        sampled: list[Episode] = []
+        kept: list[Group] = []
+        flat = 0
+        for rounds in count(1):
+            for group in self._sample_round(iteration, first=(rounds - 1) * per_round):
+                sampled += group
+                graded = [self._with_length_penalty(e) for e in group if not math.isnan(e.reward)]
+                flat += len({episode.reward for episode in graded}) <= 1
+                if graded and (not rl.filter_groups_enable or self._is_informative(graded)):
+                    kept.append(graded)
+            if len(kept) >= wanted or rounds >= most or not rl.filter_groups_enable:
+                break
+        if rl.filter_groups_enable:
+            self._report_shortfall(len(kept), wanted, rounds)
+        metrics = {
+            "train/num_gen_batches": rounds,
+            "reward/flat_groups": flat / (rounds * per_round),
+            "response_length/clip_ratio": fmean(episode.cut_off for episode in sampled),
+            "reward/failed": sum(math.isnan(episode.reward) for episode in sampled),
+        }
+        for name in sampled[0].scores:
+            written = function_as_written(name, self._run.config.references)
+            metrics[f"{written}_rewards/mean"] = float(np.nanmean([e.scores[name] for e in sampled]))
+        return kept[:wanted], metrics
+
+    def _sample_round(self, iteration: int, first: int) -> list[Group]:
+        settings = self._run.config.actor
+        rows = batch_indices(
+            len(self._prompts),
+            self.position,
+            settings.global_batch_size,
+            settings.seed,
+            not settings.no_shuffle,
+        )
+        self.position += len(rows)
+        prompts = [self._prompts[row] for row in rows]
+        return self._rollouts.collect(
+            prompts, self._rl.n_samples_per_prompt, (iteration,), self._run.timer, first
+        )
+
+    def _with_length_penalty(self, episode: Episode) -> Episode:
+        rl = self._rl
+        if not rl.overlong_buffer_enable:
+            return episode
+        penalty = overlong_penalty(
+            len(episode.sample.response),
+            rl.rollout_max_tokens,
+            rl.overlong_buffer,
+            rl.overlong_buffer_penalty_factor,
+        )
+        return replace(episode, reward=episode.reward - penalty)
+
+    def _is_informative(self, group: Group) -> bool:
+        scores = {episode.scores[self._rl.filter_groups_metric] for episode in group}
+        return len(scores) > 1 or self._rl.n_samples_per_prompt == 1
+
+    def _report_shortfall(self, kept: int, wanted: int, rounds: int) -> None:
+        self.empty_in_a_row = 0 if kept else self.empty_in_a_row + 1
+        metric = self._rl.filter_groups_metric
+        if self.empty_in_a_row >= self._rl.max_empty_iterations:
+            raise RunError(
+                f"For {self.empty_in_a_row} iterations in a row, all samples of every prompt had the same "
+                f"{metric} score, so there is nothing to learn from. The prompts are too hard or too easy, "
+                "or the verifier does not match the answers. Check those, or raise "
+                "rl_config.n_samples_per_prompt or filter_groups_max_batches."
+            )
+        if kept < wanted:
+            action = "Training on those." if kept else "Skipping this update."
+            self._run.display.note(
+                f"After {rounds} round(s), {kept} of the {wanted} groups wanted vary in {metric}. {action}"
+            )

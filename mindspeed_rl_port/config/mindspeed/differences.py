@@ -1,0 +1,124 @@
+"""Where this config's results differ from those that MindSpeed-RL gives for the same file."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
+from mindspeed_rl_port.config.schema.config import Config
+
+_SAMPLING = "generate_config.sampling_config"
+_MATHRULER_VERIFIERS = {"base_acc", "math_17k_acc", "acc_for_ppo"}
+
+
+class Difference(NamedTuple):
+    text: str
+    override: str | None = None  # restores MindSpeed-RL's behaviour
+
+
+def differences(config: Config) -> list[Difference]:
+    if config.algorithm == "sft":  # it has none
+        return []
+    own = (_defaults, _losses, _ignored_keys) if config.on_policy else (_preference_loss,)
+    return [difference for topic in (*own, _model, _run) for difference in topic(config)]
+
+
+def _defaults(config: Config) -> Iterator[Difference]:
+    rl = config.rl
+    defaults = {  # its default, and what an unset key means here if that is something else
+        f"{_SAMPLING}.temperature": ("0.2", "1"),
+        f"{_SAMPLING}.top_k": ("50", "off"),
+        "generate_config.max_model_len": ("2048", config.max_sample_tokens > 2048 and "no cap"),
+        "rl_config.mini_batch_size": ("1", rl.mini_batch_size > 1 and "the whole batch"),
+        "rl_config.verifier_function": ("[base_acc]", rl.rule_reward and "final_answer"),
+    }
+    for key, (theirs, ours) in defaults.items():
+        if ours and key.partition(".")[2] not in config.stated:
+            name = key.rpartition(".")[2]
+            yield Difference(f"{name} is unset: {ours} here, {theirs} there.", f"{key}={theirs}")
+
+
+def _losses(config: Config) -> Iterator[Difference]:
+    rl, actor = config.rl, config.actor
+    one_by_one = config.batch_limits("update") == (None, 1)
+    if rl.token_level_loss:
+        yield Difference(
+            "The loss is a mean over all tokens of a mini-batch. There each micro-batch has its own mean"
+            + (", which for one sample is a mean by sequence." if one_by_one else ", so the split matters."),
+            "rl_config.token_level_loss=false" if one_by_one else None,
+        )
+    elif config.algorithm != "dapo" and not one_by_one:
+        yield Difference("The loss is a mean by sequence. There only DAPO reads token_level_loss.")
+    if rl.shuffle_mini_batch:
+        yield Difference("Shuffling keeps old and reference log-probs with their samples. There it does not.")
+    if config.critic:
+        yield Difference("Advantages are whitened over the whole batch, not over each dispatch.")
+        yield Difference("The value head has no bias.")
+    if config.reward:
+        yield Difference("A reward model's score is not divided by the sampling temperature.")
+    if any(role.context_parallel_size > 1 for role in config.roles.values()):
+        yield Difference("Entropy and values are gathered over context parallelism. There they are not.")
+    if rl.rule_reward and (names := _MATHRULER_VERIFIERS.intersection(rl.verifier_function)):
+        yield Difference(f"{', '.join(sorted(names))}: math-verify compares the answers, not mathruler.")
+    moving_rate = actor.lr_decay_style != "constant" or actor.lr_warmup_fraction
+    if moving_rate and (rl.epochs > 1 or rl.filter_groups_enable):
+        yield Difference("The learning rate follows iterations. There epochs and filtering shift it.")
+
+
+def _ignored_keys(config: Config) -> Iterator[Difference]:
+    rl, algorithm = config.rl, config.algorithm
+    ignored = {  # by the override that switches each off
+        "init_kl_coef=0": algorithm == "dapo" and rl.init_kl_coef,
+        "kl_ctrl_type=fixed": config.ref and rl.kl_ctrl_type == "adaptive",
+        "use_kl_in_reward=false": algorithm == "grpo" and config.ref and rl.use_kl_in_reward,
+        "clip_higher_enable=false": algorithm != "dapo" and rl.clip_higher_enable,
+        "filter_groups_enable=false": algorithm != "dapo" and rl.filter_groups_enable,
+    }
+    for override, applies in ignored.items():
+        if applies:
+            key = override.partition("=")[0]
+            yield Difference(
+                f"{key} takes effect. There {algorithm.upper()} ignores it.", f"rl_config.{override}"
+            )
+    if algorithm == "ppo":
+        keep_all = "rl_config.max_prompt_length=1000000" if config.actor.seq_length else None
+        yield Difference("Prompts of max_prompt_length or more are dropped. There PPO keeps them.", keep_all)
+    if algorithm == "grpo" and config.stated.get("log_max_throughput", True):
+        yield Difference("Tokens/s count the real lengths. There log_max_throughput counts the longest.")
+
+
+def _preference_loss(config: Config) -> Iterator[Difference]:
+    if config.rl.beta != 0.1:
+        yield Difference("beta takes effect. There it is always 0.1.", "rl_config.beta=0.1")
+
+
+def _model(config: Config) -> Iterator[Difference]:
+    actor = config.actor
+    if "hidden_dropout" not in config.stated:
+        yield Difference(
+            "hidden_dropout is unset: 0 here, 0.1 there.", "megatron_training.hidden_dropout=0.1"
+        )
+    if "attention_dropout" not in config.stated:
+        yield Difference("attention_dropout is unset: 0 here, 0.1 there.")
+    if actor.num_experts and "moe_aux_loss_coeff" not in config.stated:
+        override = "megatron_training.moe_aux_loss_coeff=0.001"
+        yield Difference("moe_aux_loss_coeff is unset: 0 here, 0.001 there.", override)
+    if actor.moe_router_enable_expert_bias:
+        yield Difference("The router's selection bias stays fixed. There it moves with each step.")
+    if has_block(actor) and actor.norm_epsilon is None:
+        yield Difference(
+            "norm_epsilon is unset: the model's config.json gives it. There training takes 1e-5."
+        )
+
+
+def _run(config: Config) -> Iterator[Difference]:
+    actor = config.actor
+    if not actor.no_shuffle:
+        yield Difference("Each epoch is shuffled on its own, so the rows come in another order.")
+    if not actor.finetune:
+        yield Difference(
+            "finetune=false: a per-rank checkpoint gives its weights, not its optimizer or iteration."
+        )
+    if config.ref and actor.load == actor.save:
+        yield Difference(
+            "On resuming, the reference keeps the first weights. There it takes the trained ones."
+        )

@@ -1,0 +1,148 @@
+"""Every key that a section accepts: a schema field, a hint with no effect, or a feature that we refuse.
+
+Nested keys are dotted here (`sampling_config.top_k`). To honour a key, move it from a table to the schema.
+"""
+
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, RLConfig, RoleConfig
+from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.generation import GenerateConfig
+from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
+
+SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
+SECTIONS = (
+    SHARED,
+    *ROLE_SECTIONS.values(),
+    "rl_config",
+    "generate_config",
+    "profiler_config",
+    "msprobe_config",
+)
+
+# Kernel choices, transport settings and keys that MindSpeed-RL never reads either.
+HARDWARE_HINTS = {
+    SHARED: """
+        algorithm attention_softmax_in_fp32 coc_fused_kernel coc_mode coc_parallel_num distributed_backend
+        enable_high_availability gemm_gradient_accumulation_fusion initial_loss_scale lora_fusion
+        moe_alltoall_overlap_comm moe_permutation_async_comm moe_token_dispatcher_type no_bias_dropout_fusion
+        no_gradient_accumulation_fusion no_masked_softmax_fusion no_shared_storage pad_to_multiple_of
+        reuse_fp32_param shape_order tokenizer_not_use_fast use_ascend_coc use_cp_send_recv_overlap
+        use_flash_attn use_fused_moe_token_permute_and_unpermute use_fused_ring_attention_update use_kv_cache
+        use_mcore_models""",
+    "rl_config": """
+        actor_image_embeds_dispatch_size actor_logprob_dispatch_size actor_rollout_dispatch_size
+        actor_update_dispatch_size adv_dispatch_size advantage_whiten blocking critic_update_dispatch_size
+        critic_value_dispatch_size data_strategy dynamic_sampling_dispatch_size
+        kl_dispatch_size num_cpus_for_local_task num_cpus_for_placement_group num_samples_per_step
+        ref_dispatch_size reward_dispatch_size tp_split_expert transfer_queue_data_shard_num
+        transfer_queue_data_shard_port_base zmq_communication""",
+    "generate_config": """
+        ascend_scheduler_config_enabled data_parallel_size num_scheduler_steps sampling_config.detokenize
+        sampling_config.logprobs tokenizer_name_or_path torchair_graph""",
+}
+# Settings of a refused feature. While it is off they do nothing, in MindSpeed-RL too.
+FEATURE_SETTINGS = {
+    SHARED: "lora_alpha lora_ckpt_filter lora_r",
+    "rl_config": """
+        max_parallel_calls max_tool_calls max_tool_response_length max_total_response_length
+        require_max_age_all_finished tool_config_path tool_parser_format tool_response_truncate_side
+        vit_forward_micro_batch_size vit_resource.num_npus""",
+    "generate_config": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
+    "msprobe_config": """
+        actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
+        reference_dump step_end step_start token_range_end token_range_start""",
+}
+# Choices that are made one way here. docs/migration.md says how, key by key.
+SETTLED = {
+    SHARED: """
+        accumulate_allreduce_grads_in_fp32 dataloader_type do_sample full_shuffle_instruction_dataset
+        is_instruction_dataset is_pairwise_dataset load_checkpoint_loosely log_interval log_throughput
+        no_check_for_nan_in_loss_and_grad no_load_rng no_save_rng num_workers tokenizer_padding_side
+        use_tp_pp_dp_mapping""",
+    "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
+}
+_READ_WHILE_RESOLVING = {"model", "stage", "pretrained_checkpoint", "skip_train"}
+
+
+class Refusal(NamedTuple):
+    feature: str
+    allowed: tuple[Any, ...] = (False,)  # besides leaving the key out
+
+
+_REFUSALS = {
+    SHARED: {
+        "ai_framework": Refusal("a framework other than PyTorch", ()),
+        "attention_dropout": Refusal("attention dropout", (0,)),
+        "lora_target_modules": Refusal("LoRA", ()),
+        "mm_model": Refusal("multimodal training", ()),
+        "optimizer": Refusal("an optimizer other than AdamW", ("adam", "adamw")),
+        "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
+        "vocab_extra_ids": Refusal("adding tokens to the vocabulary", (0,)),
+    },
+    "rl_config": {
+        "colocate_actor_and_vit": Refusal("multimodal training"),
+        "is_multimodal": Refusal("multimodal training"),
+        "multi_turn_enable": Refusal("tool use"),
+        "partial_rollout_max_split": Refusal("partial rollout", (1,)),
+        "reuse_image_embeds": Refusal("multimodal training"),
+        "share_backbone": Refusal("LoRA"),
+    },
+    "msprobe_config": {"msprobe": Refusal("msprobe")},
+}
+
+
+def _dotted_fields(model: type[Section]) -> frozenset[str]:
+    keys: set[str] = set()
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, Section):
+            keys.update(f"{name}.{inner}" for inner in _dotted_fields(type(field.default)))
+        else:
+            keys.add(name)
+    return frozenset(keys)
+
+
+FIELDS = {
+    SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | _READ_WHILE_RESOLVING,
+    "rl_config": _dotted_fields(RLConfig),
+    "generate_config": _dotted_fields(GenerateConfig),
+    "profiler_config": _dotted_fields(ProfilerConfig),
+    "msprobe_config": frozenset[str](),
+}
+_IDLE = (HARDWARE_HINTS, FEATURE_SETTINGS, SETTLED)
+HINTS = {
+    space: frozenset(key for table in _IDLE for key in table.get(space, "").split()) - FIELDS[space]
+    for space in FIELDS
+}
+REFUSALS = {
+    space: {key: refusal for key, refusal in _REFUSALS.get(space, {}).items() if key not in FIELDS[space]}
+    for space in FIELDS
+}
+KNOWN = {space: FIELDS[space] | HINTS[space] | set(REFUSALS[space]) for space in FIELDS}
+
+
+def key_space(section: str) -> str:
+    return section if section in KNOWN else SHARED
+
+
+def canonical(key: str) -> str:
+    """Hyphens equal underscores, and num_gpus equals num_npus."""
+    return ".".join("num_npus" if part == "num_gpus" else part for part in key.replace("-", "_").split("."))
+
+
+def suggestion(section: str, key: str) -> str:
+    """Where a key that `section` does not know belongs, or the nearest key."""
+    spaces = sorted(KNOWN, key=lambda space: space != key_space(section))
+    places = [(known, space) for space in spaces for known in sorted(KNOWN[space])]
+    for known, space in places:
+        if key == known or known.startswith(f"{key}."):
+            return f"It belongs at {space}.{known}."
+    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1, cutoff=0.8):
+        return f"Did you mean {section}.{nearest[0]}?"
+    leaves = {known.rpartition(".")[2]: f"{space}.{known}" for known, space in reversed(places)}
+    if nearest := get_close_matches(key.rpartition(".")[2], leaves, n=1, cutoff=0.85):
+        return f"Did you mean {leaves[nearest[0]]}?"
+    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1):
+        return f"Did you mean {section}.{nearest[0]}?"
+    return "docs/configuration.md lists the keys."

@@ -1,0 +1,146 @@
+"""Check a Config before anything starts: `validate` refuses what cannot work, `notices` warns.
+
+A rule is a generator of Violations, named after its function and listed in a table at the end of its file.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
+from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES, inputs_named
+from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, budget_key, passes
+from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
+from mindspeed_rl_port.config.rules.rollout import PROFILER_RULES, VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
+from mindspeed_rl_port.config.rules.violation import NamedRole, Violations
+from mindspeed_rl_port.config.schema.config import Config, RLConfig
+from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.generation import VllmSettings
+from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.config.shape import shape_of
+from mindspeed_rl_port.errors import UserError
+
+
+def validate(
+    config: Config,
+    architectures: Mapping[str, Mapping[str, Any]] | None = None,
+    *,
+    require_inputs: bool = False,
+) -> None:
+    """Raise one UserError that lists every violation.
+
+    `architectures` maps a role's name to its config.json. Without one the role's model block stands in,
+    and without that the rules on shapes do not fire. `require_inputs` also asks for a model and data.
+    """
+    reports = []
+    for name, role in config.roles.items():
+        reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
+    reports += _reports((*RUN_RULES, *(ON_POLICY_RULES if config.on_policy else OFFLINE_RULES)), config)
+    reports += _reports((*PROFILER_RULES, *(VLLM_RULES if expects_vllm(config) else ())), config)
+    if require_inputs:
+        reports += _reports([inputs_named], config)
+    # A reference that copies the actor's layout would repeat each of the actor's faults.
+    found = [report for report in dict.fromkeys(reports) if _as_actor(report) not in set(reports) - {report}]
+    if found:
+        count = "1 problem" if len(found) == 1 else f"{len(found)} problems"
+        raise UserError("\n\n".join([f"The config has {count}.", *found]))
+
+
+def _as_actor(report: str) -> str:
+    return report.replace("ref_config.", "actor_config.").replace("reference_resource", "actor_resource")
+
+
+def _reports(rules: Iterable[Callable[..., Violations]], *subject: object) -> list[str]:
+    return [
+        f"[{rule.__name__.replace('_', '-')}] {problem}.\n"
+        + "".join(f"    {key} = {show(value)}\n" for key, value in keys.items())
+        + f"  Fix: {fix}."
+        for rule in rules
+        for keys, problem, fix in rule(*subject)
+    ]
+
+
+def _role_reports(role: NamedRole, hf_config: Mapping[str, Any] | None, config: Config) -> list[str]:
+    reports = _reports(LAYOUT_RULES, role)
+    if role.name in config.trained_roles:
+        reports += _reports(TRAINED_ROLE_RULES, role)
+    if hf_config is None and has_block(role.config):
+        try:
+            hf_config = hf_config_from_block(role.config)
+        except UserError as error:
+            reports += [f"[model-block] {line}" for line in str(error).splitlines()]
+    if hf_config is not None:
+        reports += _reports(SHAPE_RULES, role, shape_of(hf_config))
+        if role.name == "actor" and expects_vllm(config):
+            reports += _reports(VLLM_SHAPE_RULES, config, shape_of(hf_config))
+    return reports
+
+
+def notices(config: Config) -> list[str]:
+    """Start-up warnings, then one line for the stated keys that have no effect."""
+    lines = [*config.warnings, *_warnings(config)]
+    if idle := sorted({*config.hints, *_idle_keys(config)}):
+        lines.append(f"No effect in this run: {', '.join(idle)}.")
+    return lines
+
+
+def _warnings(config: Config) -> Iterator[str]:
+    rl, generate = config.rl, config.generate
+    for key in ("hidden_dropout", "moe_aux_loss_coeff"):
+        if value := max(getattr(role, key) for role in config.trained_roles.values()):
+            yield f"{key}={value} makes the result depend on the layout, and prompts are not shared."
+    if not config.on_policy:
+        return
+    room = config.max_sample_tokens - config.max_prompt_tokens
+    if 0 < room < generate.sampling_config.max_tokens:
+        yield (
+            f"generate_config.max_model_len={generate.max_model_len} caps the response to the longest prompt "
+            f"at {room} tokens, below max_tokens={generate.sampling_config.max_tokens}."
+        )
+    if config.critic is not None and rl.critic_warmup >= config.actor.train_iters > 0:
+        yield f"rl_config.critic_warmup={rl.critic_warmup} covers the whole run, so the actor is not trained."
+
+
+def _idle_keys(config: Config) -> Iterator[str]:
+    """Keys moved from their default whose feature is switched off."""
+    rl = config.rl
+    limits = {kind: config.batch_limits(kind) for kind in passes(config)}
+    budgets = {budget_key(config, kind) for kind, limit in limits.items() if limit.max_tokens}
+    rl_keys_by_feature = {
+        "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
+        "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
+        "filter_groups_max_batches": rl.filter_groups_enable,
+        "gamma lam cliprange_value critic_warmup": config.critic,
+        "clip_ratio": not rl.clip_higher_enable,
+        "kl_target kl_horizon": rl.kl_ctrl_type == "adaptive",
+        "token_level_loss": config.algorithm != "dpo",
+        "kl_penalty use_kl_in_reward kl_ctrl_type": config.ref,
+        "reward_model_weight": config.reward,
+        "hccl_buffersize": config.actor.device in ("npu", "auto"),
+        "beta": config.algorithm == "dpo",
+        "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
+        **{key: key in budgets for key in RLConfig.model_fields if key.endswith("max_packing_token_size")},
+        **{key: budgets for key in RLConfig.model_fields if key.endswith("dynamic_max_batch_size")},
+    }
+    yield from _changed(rl, rl_keys_by_feature)
+    may_use_vllm = expects_vllm(config) or config.generate.backend == config.actor.device == "auto"
+    if config.on_policy:
+        vllm_keys = {" ".join(VllmSettings.model_fields): may_use_vllm, "eplb_token_save_path": False}
+        yield from _changed(config.generate, vllm_keys)
+    for role in config.trained_roles.values():
+        role_keys_by_feature = {
+            "micro_batch_size": not rl.use_dynamic_bsz,
+            "ulysses_degree_in_cp": role.context_parallel_algo == "hybrid_cp_algo",
+            "recompute_method recompute_num_layers": role.recompute_granularity == "full",
+            "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
+            "attention_mask_type": False,  # both kinds of mask give causal attention
+            "ref_model": config.ref,
+            "refer_model_iter": config.ref and role.ref_model,
+        }
+        yield from _changed(role, role_keys_by_feature)
+
+
+def _changed(section: Section, keys_by_feature: Mapping[str, object]) -> Iterator[str]:
+    for keys, is_on in keys_by_feature.items():
+        for key in keys.split():
+            if not is_on and getattr(section, key) != type(section).model_fields[key].default:
+                yield key

@@ -1,0 +1,33 @@
+"""The keys on a run's data."""
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from mindspeed_rl_port.config.schema.fields import ColumnMap, Names, Section, Size, Split
+
+PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
+
+
+class RowSettings(Section):
+    """How a row becomes token ids, in training and in preprocessing alike."""
+
+    map_keys: ColumnMap = Field(default_factory=dict)
+    dataset_additional_keys: Names = ()
+    keep_duplicates: bool = False
+    prompt_type_path: str | None = None
+    prompt_type: str | None = None  # unset: the tokenizer's chat template
+    enable_thinking: bool | None = None  # unset: as the template has it
+    seq_length: Size | None = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
+
+    @field_validator("prompt_type")
+    @classmethod
+    def _is_known(cls, name: str | None, earlier: ValidationInfo) -> str | None:
+        if name not in (None, *PROMPT_TYPES) and not earlier.data.get("prompt_type_path"):
+            raise ValueError(f"should be one of {', '.join(PROMPT_TYPES)}, or in the file prompt_type_path")
+        return name
+
+
+class DataSettings(RowSettings):
+    data_path: str = ""
+    valid_data_path: str | None = None
+    split: Split | None = None  # train, valid and test weights
+    no_shuffle: bool = False

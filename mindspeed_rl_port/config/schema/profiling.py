@@ -1,0 +1,48 @@
+"""The keys of profiler_config."""
+
+from typing import Literal
+
+from mindspeed_rl_port.config.schema.fields import Counts, Int, Section, Size
+
+Stage = Literal[
+    "all",
+    "actor_generate",
+    "actor_compute_log_prob",
+    "reference_compute_log_prob",
+    "critic_compute_values",
+    "reward_compute_score",
+    "actor_update",
+    "critic_update",
+]
+
+
+class ProfileSettings(Section):
+    profile: bool = False
+    stage: Stage = "all"
+    profile_save_path: str | None = None  # None: `profile` in the run folder
+    profile_ranks: Literal["all"] | Counts = "all"
+    profile_step_start: Size = 1
+    profile_step_end: Int = 2  # excluded; below 0: to the end of the run
+    profile_with_cpu: bool = True
+    profile_with_npu: bool = True  # any accelerator
+    profile_with_memory: bool = False
+    profile_with_module: bool = False
+    profile_record_shapes: bool = False
+
+    # Ascend's profiler only.
+    mstx: bool = False
+    profile_analysis: bool = False
+    profile_export_type: Literal["text", "db"] = "text"
+    profile_level: Literal["level_none", "level0", "level1", "level2"] = "level0"
+
+    def covers(self, rank: int, iteration: int) -> bool:
+        return (
+            self.profile
+            and (self.profile_ranks == "all" or rank in self.profile_ranks)
+            and iteration >= self.profile_step_start
+            and not 0 <= self.profile_step_end <= iteration
+        )
+
+
+class ProfilerConfig(Section):
+    integrated: ProfileSettings = ProfileSettings()

@@ -1,0 +1,151 @@
+"""From a data path to examples of any length. Training and preprocessing both start here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from mindspeed_rl_port.config.schema.data import RowSettings
+from mindspeed_rl_port.data.chat import ChatFormat
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
+from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
+from mindspeed_rl_port.data.row_source import Row, RowSource
+from mindspeed_rl_port.data.selection import Selection
+from mindspeed_rl_port.data.templates import prompt_format
+from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
+from mindspeed_rl_port.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Built = TypeVar("Built")
+MOST_DEPTH = 64  # of a row that verifiers get
+Layout = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What decides the examples besides the files and the settings. A run keeps it from its first start."""
+
+    now: datetime = field(default_factory=lambda: datetime.now())
+    every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
+
+
+class Builder:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        settings: RowSettings,
+        layout: Layout,
+        reading: Reading | None = None,
+    ) -> None:
+        reading = reading or Reading()
+        if unknown := sorted(
+            key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS
+        ):
+            raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
+        self.notices: list[str] = []
+        self.fields = FieldFormat(tokenizer)
+        self._settings, self._layout, self._reading = settings, layout, reading
+        self._own, self._rendered = (
+            prompt_format(tokenizer, settings, reading.now),
+            ChatFormat(tokenizer, False),
+        )
+
+    def open(self, name: str, held_out: bool = False) -> Selection:
+        """The rows to use. A broken file shows here, before the slow work of tokenising."""
+        settings = self._settings
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        named = [
+            ("dataset_additional_keys", key) for key in settings.dataset_additional_keys if key != "labels"
+        ]
+        mapped = [(f"map_keys.{key}", column) for key, column in settings.map_keys.items() if column]
+        usual = [column for columns in (*USUAL_COLUMNS.values(), LABEL_COLUMNS) for column in columns]
+        source = RowSource(
+            name, set(map(folded, usual + [c for _, c in named + mapped])), self._note, held_out
+        )
+        if source.fields:
+            own = PAIR_FIELDS if self._layout == "pair" else SEQUENCE_FIELDS
+            wanted = {*own, *settings.dataset_additional_keys}
+            source.fields = {
+                key: file for key, file in source.fields.items() if key in wanted
+            } or source.fields
+        check = None if self._reading.every_row else self._check_filled
+        selection = Selection(source, check, settings.keep_duplicates)
+        present = selection.columns
+        for setting, column in [] if source.is_generated else named if source.fields else named + mapped:
+            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, present)):
+                raise UserError(
+                    f"{name} has no column '{column}', which {setting} names. "
+                    f"It has {', '.join(sorted(present))}."
+                )
+        selection.report(self._note)
+        return selection
+
+    def prompt(self, row: Row) -> Prompt:
+        needs_label = self._layout == "labelled prompt"
+        if row.origin == "tokenised":
+            return self.fields.prompt(row.values, needs_label)
+        columns, chat = self.read(row)
+        _check_depth(row.values, MOST_DEPTH)
+        text, ids = chat.prompt(columns.prompt())
+        return Prompt(ids, text, columns.label(needs_label), dict(row.values))
+
+    def demonstration(self, row: Row) -> Demonstration:
+        if row.origin == "tokenised":
+            return self.fields.demonstration(row.values)
+        columns, chat = self.read(row)
+        return chat.demonstration(columns.demonstration())
+
+    def pair(self, row: Row) -> Pair:
+        if row.origin == "tokenised":
+            return self.fields.pair(row.values)
+        columns, chat = self.read(row)
+        prompt, chosen, rejected = columns.pair()
+        return Pair(chat.prompt(prompt)[1], chat.reply(chosen), chat.reply(rejected))
+
+    def read(self, row: Row) -> tuple[Columns, ChatFormat]:
+        if row.origin == "generated":
+            return Columns(row.values, {}), self._rendered
+        return Columns(row.values, self._settings.map_keys), self._own
+
+    def _check_filled(self, row: Row) -> None:
+        """Raises EmptyError, at a small part of the cost of building the row."""
+        if row.origin == "tokenised":
+            return self.fields.check_filled(row.values, self._layout == "labelled prompt")
+        columns, _ = self.read(row)
+        if self._layout == "pair":
+            messages, *replies = columns.pair()
+        elif self._layout == "demonstration":
+            conversation = columns.demonstration()
+            replies = [m for m in conversation if m["role"] == "assistant"]
+            messages = [m for m in conversation if m["role"] != "assistant"]
+        else:
+            messages, replies = columns.prompt(), []
+            columns.label(self._layout == "labelled prompt")
+        asked = [m for m in messages if m["role"] != "system"] or messages
+        if asked and not any(map(has_text, asked)):
+            raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+        # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
+        if not all(map(has_text, replies)):
+            self._note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
+
+    def _note(self, text: str) -> None:
+        if text not in self.notices:  # a source is read more than once
+            self.notices.append(text)
+
+
+def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:
+    for row in rows:
+        try:
+            yield build(row)
+        except UserError as error:
+            raise UserError(f"{row.place}: {error}") from None
+
+
+def _check_depth(value: dict | list, levels: int) -> None:
+    if not levels:
+        raise UserError(f"the row is nested past the limit of {MOST_DEPTH} levels.")
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            _check_depth(item, levels - 1)

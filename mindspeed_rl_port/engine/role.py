@@ -1,0 +1,172 @@
+"""The controller's handle on each model. Ranks, micro-batches and their order stay behind these verbs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.algorithms.weights import token_weights
+from mindspeed_rl_port.cluster.group import WorkerGroup
+from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.ray_session import rank_needs
+from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.engine.worker import RankInfo, Worker
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.models.settings import parallel_sizes
+from mindspeed_rl_port.packing.planner import Plan, Planner
+from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.weights.source import WeightSource
+
+_FORWARD: dict[str, BatchKind] = {
+    "actor": "actor_forward",
+    "ref": "ref_forward",
+    "critic": "critic_forward",
+    "reward": "reward_forward",
+}
+_UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
+_TOKEN_COUNTS = ("tokens/useful", "tokens/computed")
+MOST_SKIPPED_UPDATES = 3
+# A CPU gains no speed from more tokens in a micro-batch, unless fewer would repeat prompts often.
+CPU_BUDGET, CPU_SAMPLES_PER_PROMPT = 1024, 4
+
+
+class Role:
+    def __init__(
+        self, name: str, config: Config, architecture: PreTrainedConfig, group: WorkerGroup, device: str
+    ) -> None:
+        self.name, self.settings, self.architecture, self.group = (
+            name,
+            config.roles[name],
+            architecture,
+            group,
+        )
+        self._config, self._device = config, device
+        self.steps = 0  # that its optimizer has taken
+        self._skipped_in_a_row = 0
+        self._rank_infos: list[RankInfo] = group.call_all("rank_info")
+        sizes = parallel_sizes(self.settings, architecture.num_hidden_layers)
+        interleaved = sizes["virtual_pipeline_model_parallel_size"]
+        self._planner = Planner(
+            ranks=self.settings.data_parallel_size,
+            count_multiple=self.settings.pipeline_model_parallel_size if interleaved else 1,
+            share_prompt=config.rl.share_prompt,
+            whole_groups=config.algorithm == "dpo",
+            # Per token, a layer's linears cost 2 * (4h + 3 * ffn) * h, and each key attended to costs 4h.
+            attention_span=2 * architecture.hidden_size + 1.5 * architecture.intermediate_size,
+        )
+
+    def infer(self, samples: Sequence[Sample]) -> list[Floats]:
+        """Each sample's log-probs or values, in the caller's order."""
+        plan = self._plan(samples, _FORWARD[self.name])
+        bare = [replace(sample, targets={}) for sample in samples]
+        results = self.group.call("infer", [(self.name, share) for share in self._shares(bare, plan)])
+        outputs: dict[int, Floats] = {}
+        for rank_info, result in zip(self._rank_infos, results, strict=True):
+            if rank_info.reports:
+                outputs.update(
+                    zip((i for batch in plan[rank_info.data_rank] for i in batch), result, strict=True)
+                )
+        return [outputs[index] for index in range(len(samples))]
+
+    def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        """Computes the gradient of one mini-batch, and returns the loss's terms."""
+        shares = self._shares(samples, self._plan(samples, _UPDATE[self.name]))
+        total_tokens = sum(sample.length - 1 for sample in samples)
+        results = self.group.call("backward", [(self.name, share, loss, total_tokens) for share in shares])
+        totals: Counter[str] = Counter()
+        for rank_info, result in zip(self._rank_infos, results, strict=True):
+            if rank_info.reports:
+                totals.update(result)
+                totals.update({f"{name}/dp{rank_info.data_rank}": result[name] for name in _TOKEN_COUNTS})
+        return {f"{self.name}/loss" if name == "loss" else name: value for name, value in totals.items()}
+
+    def step(self, lr: float) -> dict[str, float]:
+        self.steps += 1  # first, since a step that fails may have changed weights
+        norm = self.group.call_all("step", self.name, lr)[0]
+        self._skipped_in_a_row = 0 if math.isfinite(norm) else self._skipped_in_a_row + 1
+        self.steps -= not math.isfinite(norm)
+        if self._skipped_in_a_row >= MOST_SKIPPED_UPDATES:
+            raise RunError(
+                f"The {self.name}'s gradient was not finite in {self._skipped_in_a_row} updates in a row. "
+                "None of them changed a weight. Check the rewards and any loss of your own, or lower lr and "
+                "resume with megatron_training.resume=allow_changes."
+            )
+        return {f"{self.name}/grad_norm": norm, f"{self.name}/lr": lr}
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Runs function(engine, *args) on every rank."""
+        return self.group.call_all("apply", self.name, function, *args)
+
+    def update(self, samples: Sequence[Sample], loss: Loss, lr: float) -> dict[str, float]:
+        return self.backward(samples, loss) | self.step(lr)
+
+    def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> Plan:
+        longest = max(sample.length for sample in samples)
+        together = min(max(Counter(sample.group for sample in samples).values()), CPU_SAMPLES_PER_PROMPT)
+        preferred = max(CPU_BUDGET, together * longest) if self._device == "cpu" else None
+        limits = self._config.batch_limits(kind, preferred)
+        # A reward model's samples end in a placeholder, which is never computed.
+        max_tokens = (limits.max_tokens or math.inf) + (self.name == "reward")
+        max_rows = limits.max_sequences or math.inf
+        if limits.max_tokens and not self._config.rl.use_remove_padding:  # padding takes memory too
+            max_rows = min(max_rows, max_tokens // longest)
+        return replace(self._planner, max_tokens=max_tokens, max_rows=max_rows).plan(samples)
+
+    def _shares(self, samples: Sequence[Sample], plan: Plan) -> list[list[list[Sample]]]:
+        per_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
+        return [per_replica[rank_info.data_rank] for rank_info in self._rank_infos]
+
+
+def start_roles(
+    config: Config, sources: Mapping[str, WeightSource], cluster: Cluster, worker: type[Worker] = Worker
+) -> dict[str, Role]:
+    """Megatron's parallel state belongs to a process, so each layout gets a group of its own."""
+    together: dict[str, dict[str, WeightSource]] = {}
+    for name, source in sources.items():
+        role = config.roles[name]
+        layout = (role.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
+        together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
+
+    cluster.needs = rank_needs(config, cluster.device)
+    roles: dict[str, Role] = {}
+    for members in together.values():
+        host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
+        first, factory = next(iter(members)), partial(worker, config, members, cluster.device)
+        group = cluster.start(factory, config.roles[first].num_ranks, host, name=first if roles else "")
+        roles.update(
+            {
+                name: Role(name, config, source.config, group, cluster.device)
+                for name, source in members.items()
+            }
+        )
+    return roles
+
+
+def weighted(
+    samples: Sequence[Sample],
+    token_level: bool,
+    fixed_length: int | None = None,
+    left_out: Container[int] = (),
+) -> list[Sample]:
+    """A mini-batch with each token's weight in its loss, and its share of the token means.
+
+    The samples at the places `left_out` still count in the others' weights.
+    """
+    weights = token_weights([sample.num_scored for sample in samples], token_level, fixed_length)
+    kept = [place for place in range(len(samples)) if place not in left_out]
+    share = 1 / sum(samples[place].num_scored for place in kept)
+    return [samples[place].with_targets(weight=weights[place], share=share) for place in kept]
+
+
+def with_outputs(
+    samples: Sequence[Sample], name: str, role: Role, skipped: Container[int] = ()
+) -> list[Sample]:
+    """The samples with a role's outputs added as the target `name`, except at the places `skipped`."""
+    places = [place for place in range(len(samples)) if place not in skipped]
+    outputs = dict(zip(places, role.infer([samples[place] for place in places]), strict=True))
+    return [s.with_targets(**{name: outputs[i]}) if i in outputs else s for i, s in enumerate(samples)]

@@ -1,0 +1,132 @@
+"""Save and restore an engine, through `Worker.apply`.
+
+Weights and Adam's moments are stored as blocks of the Hugging Face tensors, so they record no layout. A
+bf16 weight is its fp32 master rounded, so only the master is stored.
+"""
+
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from torch import Tensor
+
+from mindspeed_rl_port.engine.engine import Engine
+from mindspeed_rl_port.models.shards import Shard
+from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block, ShardedFiles, write_blocks
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Master(NamedTuple):
+    """What this rank's optimizer updates of a weight: all of it, or a range of its flattened values."""
+
+    values: Tensor
+    start: int
+    adam: torch.optim.Optimizer
+
+
+@torch.no_grad()
+def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
+    masters, blocks = _masters(engine.optimizer), list[Block]()
+    for shard in engine.model.shards:
+        if not shard.tensor.requires_grad:
+            blocks += _blocks(shard, shard.tensor)
+        elif master := masters.get(shard.tensor):
+            # Without the optimizer the model's own weights serve, so that no rounded copy is held.
+            own_weights = shard.tensor.view(-1).narrow(0, master.start, master.values.numel())
+            blocks += _state_blocks(engine, shard, master.values if with_optimizer else own_weights, master)
+            for moment in _MOMENTS if with_optimizer else ():
+                values = master.adam.state[master.values][moment]
+                blocks += _state_blocks(engine, shard, values, master, f"{OPTIMIZER_PREFIX}{moment}.")
+    write_blocks(blocks, folder)
+
+
+@torch.no_grad()
+def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
+    """The model's own weights came from the same folder, as it was built."""
+    files, masters = ShardedFiles(folder), _masters(engine.optimizer)
+    for shard in engine.model.shards:
+        if not (master := masters.get(shard.tensor)):
+            continue
+        state = master.adam.state[master.values]
+        state.update({moment: torch.zeros_like(master.values) for moment in _MOMENTS})
+        targets = {f"{OPTIMIZER_PREFIX}{moment}.": state[moment] for moment in _MOMENTS}
+        if shard.tensor.dtype != master.values.dtype:
+            targets[""] = master.values
+        for prefix, target in targets.items():
+            for block in _state_blocks(engine, shard, target, master, prefix):
+                block.values.copy_(files.read(block.name, block.slices))
+        if engine.role.swap_optimizer:
+            engine.host_copy.park(state[moment] for moment in _MOMENTS)
+        # torch counts steps in a tensor for each weight, which they must not share.
+        if isinstance(master.adam, torch.optim.Adam | torch.optim.AdamW):
+            on_device = master.adam.defaults["fused"] or master.adam.defaults["capturable"]
+            state["step"] = torch.tensor(float(steps), device=master.values.device if on_device else "cpu")
+        else:  # Transformer Engine and Apex count in each group
+            for group in master.adam.param_groups:
+                group["step"] = steps
+
+
+def seed_dropout(engine: Engine, iteration: int) -> None:
+    """Masks then follow from the iteration, so there is no generator state to save."""
+    replica = dist.get_rank() // engine.role.tensor_model_parallel_size  # TP peers drop the same units
+    seed = zlib.crc32(f"{engine.role.seed} {iteration} {replica}".encode())
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+def _masters(optimizer: MegatronOptimizer) -> dict[Tensor, _Master]:
+    masters = {}
+    for part in optimizer.chained_optimizers:
+        if part.is_stub_optimizer:
+            continue
+        if isinstance(part, DistributedOptimizer):
+            weights = _flat(part.model_float16_groups + part.model_fp32_groups)
+            values = _flat(part.shard_fp32_from_float16_groups + part.shard_fp32_groups)
+            for weight, own in zip(weights, values, strict=True):
+                masters[weight] = _Master(
+                    own, part._get_model_param_range_map(weight)["param"].start, part.optimizer
+                )
+        else:
+            weights = _flat(getattr(part, "float16_groups", []))
+            weight_of = dict(zip(_flat(getattr(part, "fp32_from_float16_groups", [])), weights, strict=True))
+            for own in part.get_parameters():
+                masters[weight_of.get(own, own)] = _Master(own, 0, part.optimizer)
+    return masters
+
+
+def _flat(groups: list[list[Tensor]]) -> list[Tensor]:
+    return [tensor for group in groups for tensor in group]
+
+
+def _state_blocks(
+    engine: Engine, shard: Shard, state: Tensor, master: _Master, prefix: str = ""
+) -> Iterator[Block]:
+    """`state` has a value for each of the master's, on the device or swapped out."""
+    for start, values in engine.host_copy.wherever(state.detach()):
+        yield from _blocks(shard, values, master.start + start, prefix)
+
+
+def _blocks(shard: Shard, values: Tensor, start: int = 0, prefix: str = "") -> Iterator[Block]:
+    """Views of `values`, which stand for the flattened shard from `start` on. Padding is left out."""
+    cut, flat, width = shard.cut, values.detach().view(-1), shard.tensor[0].numel()
+    position = -start  # in `flat`, of the rows at hand
+    for turn in range(cut.rounds):
+        for name, shape in zip(cut.names, cut.shapes, strict=True):
+            rows = (-(-shape[0] // cut.count) if cut.dim == 0 else shape[0]) // cut.rounds
+            top = ((shard.index * cut.rounds if cut.dim == 0 else 0) + turn) * rows
+            left = shard.index * width if cut.dim == 1 else 0
+            at, end = max(-position, 0), min(min(rows, shape[0] - top) * width, len(flat) - position)
+            while at < end:  # the end of a row, whole rows, then the start of a row
+                row, column = divmod(at, width)
+                size = (1, min(width - column, end - at))
+                if column == 0 and end - at >= width:
+                    size = ((end - at) // width, width)
+                part = flat[position + at :][: size[0] * size[1]].view(size[: len(shape)])
+                yield Block(prefix + name, shape, (top + row, left + column)[: len(shape)], part)
+                at += part.numel()
+            position += rows * width

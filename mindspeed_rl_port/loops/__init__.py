@@ -1,0 +1,1 @@
+"""The algorithms' loops, and evaluation."""

@@ -1,0 +1,183 @@
+"""The memory of a run's fullest device in each phase, and whether that fits."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from math import ceil
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.rules.engine import passes
+from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.communicators import communicator_bytes
+from mindspeed_rl_port.memory.hardware import CHOICES, GIB, Hardware, find_hardware
+from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
+from mindspeed_rl_port.memory.stage import Load, Stage
+
+Usage = dict[str, float]  # bytes of "param", "grad", "optimizer", "activations", "sampler", "communicators"
+PHASES = ("rollout", "sync", "log-probs", "update")
+
+
+class Estimate(NamedTuple):
+    phases: dict[str, Usage]
+    host: float  # for each device
+    sampler: RolloutMemory | None
+    sampler_share: float  # what vLLM may take of the device. 0: the device is not known
+    fullest_rank: dict[str, int]  # by phase
+
+    def total(self, phase: str) -> float:
+        return sum(self.phases[phase].values())
+
+    @property
+    def peak_phase(self) -> str:
+        return max(self.phases, key=self.total)
+
+    def problems(self, hardware: Hardware) -> list[str]:
+        found = [
+            f"{phase} needs {gib(self.total(phase))}"
+            for phase in self.phases
+            if self.total(phase) > hardware.usable
+        ]
+        if self.sampler and self.sampler.is_vllm and self.sampler.least > self.sampler_share:
+            found.append(
+                f"vLLM needs {gib(self.sampler.least)}, and gpu_memory_utilization gives it "
+                f"{gib(self.sampler_share)}"
+            )
+        return found
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"
+
+
+def device_count(config: Config) -> int:
+    ranks = [role.num_ranks for role in config.roles.values()]
+    return max(ranks) if config.rl.use_integrated_worker else sum(ranks)
+
+
+def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | None) -> Estimate:
+    sampler = sampler_memory(config, shapes["actor"]) if config.on_policy else None
+    share = hardware.size * config.generate.gpu_memory_utilization if hardware else 0
+    phases: dict[str, Usage] = {}
+    host, fullest = 0.0, {}
+    for rank, stages in _devices(config, shapes):
+        device = _Device(config, stages)
+        buffers = communicator_bytes(config, {name: shapes[name] for name in stages}, sampler)
+        host = max(host, device.host())
+        for phase, usage in (*device.training(), *device.sampling(sampler, share)):
+            usage |= {"communicators": buffers} if buffers else {}
+            if sum(usage.values()) > sum(phases.get(phase, {}).values()):
+                phases[phase], fullest[phase] = usage, rank
+    in_order = {phase: phases[phase] for phase in PHASES if phase in phases}
+    return Estimate(in_order, host, sampler, share, fullest)
+
+
+def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:
+    """One line. `device` is the kind that a run has found."""
+    if device:
+        roles = {name: role.model_copy(update={"device": device}) for name, role in config.roles.items()}
+        config = config.model_copy(update=roles)
+    hardware = find_hardware(config.actor.hardware)
+    found = estimate(config, shapes, hardware)
+    peak = f"about {gib(found.total(found.peak_phase))} a device at the peak ({found.peak_phase})"
+    if hardware is None:
+        unknown = f" hardware={config.actor.hardware} is none of {CHOICES}." if config.actor.hardware else ""
+        return f"Memory: {peak}.{unknown}"
+    room = f"{hardware.name} ({gib(hardware.usable)} usable)"
+    if problems := found.problems(hardware):
+        return f"Memory: does not fit {room}: {'; '.join(problems)}. `msrl plan` proposes layouts."
+    return f"Memory: fits {room}, with {peak}."
+
+
+def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, Stage]]]:
+    """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
+    roles = config.roles
+    for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
+        spans = {name: roles[name].num_ranks // roles[name].pipeline_model_parallel_size for name in names}
+        firsts = {first for name in names for first in range(0, roles[name].num_ranks, spans[name])}
+        for rank in sorted(firsts):
+            stages = {
+                name: Stage(roles[name], shapes[name], rank // spans[name], name in ("critic", "reward"))
+                for name in names
+                if rank < roles[name].num_ranks
+            }
+            yield rank, stages
+
+
+def role_of(kind: BatchKind) -> str:
+    return "actor" if kind == "update" else kind.partition("_")[0]
+
+
+def _iteration_prompts(config: Config) -> int:
+    filters = config.on_policy and config.rl.filter_groups_enable
+    return config.rl.filter_groups_train_batch_size if filters else config.actor.global_batch_size
+
+
+def takes_one_step(config: Config) -> bool:
+    return config.rl.epochs == 1 and config.rl.mini_batch_size >= _iteration_prompts(config)
+
+
+def largest_load(config: Config, kind: BatchKind) -> Load:
+    """Every sample is as long as it may be, and shares no prompt."""
+    rl, longest = config.rl, config.max_sample_tokens
+    prompts = rl.mini_batch_size if config.on_policy and "update" in kind else _iteration_prompts(config)
+    per_prompt = rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
+    samples = ceil(prompts * per_prompt / config.roles[role_of(kind)].data_parallel_size)
+    budget, rows = config.batch_limits(kind)
+    tokens = min(budget or samples * longest, min(rows or samples, samples) * longest)
+    return Load(tokens, ceil(samples * longest / tokens))
+
+
+class _Device:
+    """Follows engine/phases.py: offloaded parts leave while others work, and return when needed."""
+
+    def __init__(self, config: Config, stages: Mapping[str, Stage]) -> None:
+        self._config, self._stages = config, stages
+        self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
+        self._state = {name: stage.state(name in config.trained_roles) for name, stage in stages.items()}
+        self._passes = [kind for kind in passes(config) if role_of(kind) in stages]
+
+    def training(self) -> Iterator[tuple[str, Usage]]:
+        for kind in self._passes:
+            name = role_of(kind)
+            stage, load = self._stages[name], largest_load(self._config, kind)
+            if "update" not in kind:
+                yield "log-probs", self._held(name, "param") | {"activations": stage.forward(load)}
+                continue
+            stays = () if takes_one_step(self._config) else ("optimizer",)  # after the first step
+            yield "update", self._held(name, "param", "grad", *stays) | {"activations": stage.backward(load)}
+            held = self._held(name, "param", "grad", "optimizer")
+            yield "update", held | {"optimizer": held.get("optimizer", 0) + stage.step()}
+
+    def sampling(self, sampler: RolloutMemory | None, share: float) -> Iterator[tuple[str, Usage]]:
+        if sampler is None or "actor" not in self._stages:
+            return
+        yield "rollout", self._held("actor") | {"sampler": max(sampler.least, share * sampler.is_vllm)}
+        yield "sync", self._held("actor", "param") | {"sampler": sampler.weights + sampler.buckets}
+
+    def host(self) -> float:
+        """An offloaded gradient is dropped, not copied."""
+        parked = sum(
+            size
+            for name, state in self._state.items()
+            for part, size in state.items()
+            if part != "grad" and (part in self._offloaded or self._is_swapped(name, part))
+        )
+        updates = [kind for kind in self._passes if "update" in kind]
+        swapped = (
+            self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
+        )
+        # torch rounds pinned memory up to a power of two. Parked state avoids that, and activations do not.
+        return parked + max(swapped, default=0) * (1 if self._config.actor.device == "cpu" else 2)
+
+    def _held(self, working: str, *fetched: str) -> Usage:
+        """The roles' state that is never offloaded, and the parts that the working role has fetched."""
+        held: Counter[str] = Counter()
+        for name, state in self._state.items():
+            for part, size in state.items():
+                stays = part not in self._offloaded or (name == working and part in fetched)
+                if stays and not self._is_swapped(name, part):
+                    held[part] += round(size)
+        return dict(held)
+
+    def _is_swapped(self, name: str, part: str) -> bool:
+        return part == "optimizer" and self._config.roles[name].swap_optimizer

@@ -1,0 +1,93 @@
+"""The bytes that rollout needs on one rank."""
+
+from math import ceil
+from typing import NamedTuple
+
+from mindspeed_rl_port.config.expert_map import expert_map_at_hand
+from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
+from mindspeed_rl_port.memory.stage import FP32
+from mindspeed_rl_port.memory.weights import count_weights
+
+# The sizes that the weight stream and the built-in sampler work in. A test keeps them equal to theirs.
+BUCKET_BYTES, CACHE_BYTES, MOST_ROWS = 512 << 20, 2 << 30, 256
+# vllm-ascend gives its communicators these buffers, whatever HCCL_BUFFSIZE says.
+VLLM_GROUP_MIB, VLLM_DP_GROUP_MIB = 200, 50
+
+
+class RolloutMemory(NamedTuple):
+    is_vllm: bool
+    weights: float
+    buckets: float  # a sync's peak, beyond the actor's weights and the sampler's
+    work: float
+    sample_cache: float  # the KV cache of the longest sample
+    samples: int  # that must fit the cache at once
+    communicators: float  # vLLM's own. They stay while it sleeps
+
+    @property
+    def least(self) -> float:
+        return self.weights + self.work + self.samples * self.sample_cache
+
+
+def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
+    settings, actor = config.generate, config.actor
+    is_vllm = config.may_use_vllm
+    size = FP32 if settings.dtype == "float32" else 2
+    tp = settings.infer_tensor_parallel_size if is_vllm else 1
+    expert_ranks = settings.ranks_per_engine if is_vllm and settings.spreads_experts else tp
+    tables = 1 if shape.tied and not is_vllm else 2
+    common, experts = count_weights(shape, range(shape.layers), tables, tp, expert_ranks)
+    if is_vllm and shape.experts and (expert_map := expert_map_at_hand(settings)):
+        experts *= expert_map.slots / shape.experts
+    weights = (common + experts) * size
+    if not shape.latent_attention:
+        per_token = 2 * ceil(shape.kv_heads / tp) * shape.head_dim
+    elif is_vllm:
+        per_token = shape.kv_rank + shape.rotary_dim
+    else:
+        per_token = 2 * shape.heads * (shape.plain_dim + shape.rotary_dim)
+    cache_size = FP32 if actor.device == "cpu" and not is_vllm else size
+    sample_cache = per_token * shape.layers * cache_size * config.max_sample_tokens
+
+    rows = settings.max_num_seqs or MOST_ROWS
+    if not is_vllm:
+        share = ceil(actor.global_batch_size / actor.num_ranks) * config.rl.n_samples_per_prompt
+        rows = min(settings.max_num_seqs or min(max(CACHE_BYTES // sample_cache, 1), MOST_ROWS), share)
+    ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))
+    work = settings.max_num_batched_tokens * (3 * ffn + 4 * shape.hidden) * size
+    work += 3 * rows * shape.vocabulary * FP32
+    sync, communicators = _stream_peak(config, shape), 0
+    if is_vllm:
+        # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
+        sync = max(sync, 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1))
+        communicators = _vllm_communicators(config, shape)
+    return RolloutMemory(is_vllm, weights, sync, work, sample_cache, 1 if is_vllm else rows, communicators)
+
+
+def _stream_peak(config: Config, shape: Shape) -> float:
+    """A bucket arrives and its tensors are put together, while the receiver still holds the last tensor."""
+    actor = config.actor
+    if actor.num_ranks == 1:
+        return 0
+    size = 2 if actor.bf16 else FP32
+    largest = max(shape.vocabulary, shape.dense_ffn) * shape.hidden * size
+    model = count_weights(shape, range(shape.layers), 1 if shape.tied else 2).total * size
+    if model <= BUCKET_BYTES:
+        return model + 2 * largest
+    bucket = max(BUCKET_BYTES, largest, 2 * shape.dense_ffn * shape.hidden * size)
+    return 2 * bucket + largest
+
+
+def _vllm_communicators(config: Config, shape: Shape) -> int:
+    settings = config.generate
+    if not is_ascend(config.actor):
+        groups = (settings.infer_tensor_parallel_size > 1) + 2 * (settings.infer_expert_parallel_size > 1)
+        return groups * NCCL_MIB << 20
+    mib = VLLM_GROUP_MIB if settings.infer_tensor_parallel_size > 1 else 0
+    if settings.infer_expert_parallel_size > 1:
+        mib += VLLM_GROUP_MIB + VLLM_DP_GROUP_MIB
+    if dispatch_buffer_mib(config, shape):
+        mib += hccl_buffer_mib(config, shape)
+    return 2 * mib << 20

@@ -1,0 +1,69 @@
+"""Put a device's fused operations into a built model. Its parameters keep their names, shapes and shards."""
+
+from collections.abc import Callable
+from functools import partial
+
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.transformer_block import TransformerBlock
+from torch import Tensor, nn
+
+from mindspeed_rl_port.compat import fixes
+from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
+from mindspeed_rl_port.models.layers import RMSNorm
+
+
+def fuse(block: TransformerBlock, fused: FusedKernels) -> None:
+    """Before the weights are filled in."""
+    for path, module in list(block.named_modules()):
+        if isinstance(module, RMSNorm) and fused.norm:
+            norm = fused.norm(len(module.weight), eps=module.eps, dtype=module.weight.dtype)
+            norm.weight.sequence_parallel = block.config.sequence_parallel  # type: ignore[union-attr]
+            block.set_submodule(path, norm)
+        elif isinstance(module, ColumnParallelLinear | RowParallelLinear):
+            if fused.linears and not module.is_expert:
+                block.set_submodule(path, _rebuilt(module, *fused.linears))
+        elif isinstance(module, MLP) and fused.swiglu:
+            # The one mode in which Megatron hands both halves to the activation.
+            module.config.use_te_activation_func, module.activation_func = True, fused.swiglu
+        elif isinstance(module, SequentialMLP) and fused.grouped_gemm and module.num_local_experts > 1:
+            module.forward = partial(_grouped_experts, module, fused)
+            for expert in module.local_experts:
+                for linear in (expert.linear_fc1, expert.linear_fc2):
+                    linear.forward = partial(getattr, linear, "weight")
+    if fused.rotate:
+        fixes.rotate_with(fused.rotate, block.config)
+
+
+def runs_grouped(module: nn.Module) -> bool:
+    return getattr(module.forward, "func", None) is _grouped_experts
+
+
+def _rebuilt(
+    stock: ColumnParallelLinear | RowParallelLinear,
+    column: Callable[..., nn.Module],
+    row: Callable[..., nn.Module],
+) -> nn.Module:
+    is_column = isinstance(stock, ColumnParallelLinear)
+    build = partial(column, gather_output=False) if is_column else partial(row, input_is_parallel=True)
+    return build(
+        stock.input_size,
+        stock.output_size,
+        config=stock.config,
+        init_method=stock.config.init_method,
+        bias=stock.bias is not None,
+        skip_bias_add=stock.skip_bias_add,
+        is_expert=False,
+        tp_group=stock.tp_group,
+    )
+
+
+def _grouped_experts(
+    experts: SequentialMLP, fused: FusedKernels, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
+) -> tuple[Tensor, None]:
+    # Each linear now returns its weight. Calling it is what makes Megatron wait for an overlapped gather.
+    first, second = zip(*((e.linear_fc1(), e.linear_fc2()) for e in experts.local_experts), strict=True)
+    multiply = partial(GroupedLinear.apply, fused.grouped_gemm, tokens_per_expert.tolist())
+    hidden = (fused.swiglu or plain_swiglu)(multiply(rows, *first))
+    return multiply((hidden * probs.unsqueeze(-1)).to(rows.dtype), *second), None

@@ -1,0 +1,1 @@
+"""A run's life: starting, resuming, saving, stopping and restarting."""

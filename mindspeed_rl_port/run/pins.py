@@ -1,0 +1,76 @@
+"""What could change under a run, and so is fixed at its first start: hub commits, and today's date."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.data.example_builder import Reading
+from mindspeed_rl_port.data.folders import hub_repository, pin_data_set
+from mindspeed_rl_port.data.text import Note
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
+from mindspeed_rl_port.weights.source import pin_model
+
+S = TypeVar("S", bound=Section)
+_MODEL_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path")
+_DATA_KEYS = ("data_path", "valid_data_path")
+Places = dict[tuple[str, str], str]  # by key and value, since a model and a data set may share a name
+
+
+@dataclass(frozen=True)
+class Pins:
+    reading: Reading = field(default_factory=Reading)
+    # By a digest of the id as the config names it, since that may have come from the environment.
+    commits: dict[str, str] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        reading = self.reading
+        return {"now": reading.now.isoformat(), "every_row": reading.every_row, "commits": self.commits}
+
+
+def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tuple[Config, Pins]:
+    """The config with a commit in each hub id: the one that the run began with, or else today's."""
+    actor = config.actor
+    own = list_checkpoints(Path(actor.save).expanduser())[0] if actor.resume != "never" else []
+    pins = _stored(own[-1] if own else continued)
+
+    def pinned(repository: str, resolve: Callable[[str, Note], str], kind: str) -> str:
+        key = hashlib.sha256(f"{kind} {repository!a}".encode()).hexdigest()[:16]
+        if key not in pins.commits:
+            pins.commits[key] = resolve(repository, note).rpartition("@")[2]
+        return f"{repository.partition('@')[0]}@{pins.commits[key]}"
+
+    places: Places = {}
+    for model in (*(role.load for role in config.roles.values()), actor.tokenizer_name_or_path):
+        if not Path(model).expanduser().is_dir():
+            places |= {(key, model): pinned(model, pin_model, "model") for key in _MODEL_KEYS}
+    for data in (actor.data_path, actor.valid_data_path if actor.eval_iters != 0 else None):
+        if data and (repository := hub_repository(data)):
+            place = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
+            places |= {(key, data): place for key in _DATA_KEYS}
+    return _with_places(config, places), pins
+
+
+def _stored(checkpoint: Checkpoint | None) -> Pins:
+    if checkpoint is None:
+        return Pins()
+    if stored := checkpoint.state["identity"].get("pins"):
+        return Pins(Reading(datetime.fromisoformat(stored["now"]), stored["every_row"]), stored["commits"])
+    # This run began before there were pins. It wrote its config.yaml just after it had read its data.
+    config = checkpoint.path.parents[1] / "config.yaml"
+    started = (config if config.exists() else checkpoint.path).stat().st_mtime
+    return Pins(Reading(datetime.fromtimestamp(started), every_row=True))
+
+
+def _with_places(config: Config, places: Places) -> Config:
+    def moved(section: S) -> S:
+        changes: dict[str, Any] = {key: moved(part) for key, part in section if isinstance(part, Section)}
+        changes |= {key: new for (key, old), new in places.items() if getattr(section, key, None) == old}
+        return section.model_copy(update={k: new for k, new in changes.items() if new != getattr(section, k)})
+
+    references = {(key, places.get((key, old), old)): text for (key, old), text in config.references.items()}
+    return moved(config).model_copy(update={"references": {**config.references, **references}})

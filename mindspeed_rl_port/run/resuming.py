@@ -1,0 +1,113 @@
+"""Where a run starts: from `load`, from its own last checkpoint, or from one that it continues."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from mindspeed_rl_port.config.references import escaped, expand_variables
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.run.identity import Identity, differences
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
+from mindspeed_rl_port.weights.per_rank import is_per_rank
+from mindspeed_rl_port.weights.source import WeightSource
+from mindspeed_rl_port.weights.torch_dist import open_checked
+
+_PATH_KEYS = ("load", "tokenizer_name_or_path")
+
+
+def origins(config: Config) -> dict[str, dict[str, str]]:
+    """Each role's first weights and tokenizer, in a form that holds from any working folder."""
+    return {
+        name: {
+            key: _lasting(getattr(role, key), config.references.get((key, getattr(role, key))))
+            for key in _PATH_KEYS
+        }
+        for name, role in config.roles.items()
+    }
+
+
+def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
+    """The config with its original weights in `load`, and another run's checkpoint to continue, if any.
+
+    A `load` that names the run being resumed stands for what that run first loaded. So the reference
+    policy stays what it was.
+    """
+    settings = config.actor
+    save, load = (Path(path).expanduser().resolve() for path in (settings.save, settings.load))
+    own = list_checkpoints(save)[0][-1:] if settings.resume != "never" else []
+    is_model = (load / "config.json").exists() or is_per_rank(load)
+    loaded = None if is_model or load == save else find_checkpoint(load)
+    if loaded and (settings.finetune or loaded.path.is_relative_to(save / "checkpoints")):
+        loaded = None
+    checkpoint = own[0] if own else loaded
+    if checkpoint is None:
+        return config, None
+    aliases = {
+        checkpoint.path,
+        *([load] if loaded else []),
+        *([] if (save / "config.json").exists() else [save]),
+    }
+    first = checkpoint.state["origins"]
+    roles, references = {}, dict(config.references)
+    for name, role in config.roles.items():
+        places = {}
+        for key in _PATH_KEYS:
+            if Path(getattr(role, key)).expanduser().resolve() in aliases:
+                written = first.get(name, first["actor"])[key]
+                places[key] = expand_variables(written, f"the first {key} of {checkpoint.path}")
+                if places[key] != written:
+                    references[key, places[key]] = written
+        roles[name] = role.model_copy(update=places)
+    return config.model_copy(update={**roles, "references": references}), None if own else loaded
+
+
+def check_same_run(
+    config: Config,
+    identity: Identity,
+    sources: Mapping[str, WeightSource],
+    note: Callable[[str], None],
+    checkpoint: Checkpoint,
+) -> None:
+    changed = differences(checkpoint.state["identity"], identity)
+    listed = "".join(f"\n    {line}" for line in changed)
+    if changed and config.actor.resume != "allow_changes":
+        own = checkpoint.path.resolve().parents[1] == Path(config.actor.save).expanduser().resolve()
+        anew = (
+            "save to a new folder, or resume to never (the old run is moved aside)"
+            if own
+            else "finetune to true to take only its weights"
+        )
+        raise UserError(
+            f"{checkpoint.path} comes from a different run:{listed}\n"
+            f"Set megatron_training.{anew}. To go on with these changes, set resume to allow_changes."
+        )
+    for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
+        if open_checked(checkpoint.path / name).shapes != sources[name].shapes:
+            raise UserError(
+                f"{ROLE_SECTIONS[name]}.load has other tensors than {checkpoint.path / name}, so the run "
+                "cannot go on with it. Set megatron_training.save to a new folder."
+            )
+    if changed:
+        note(f"Going on with these changes (resume: allow_changes):{listed}")
+
+
+def from_checkpoint(
+    sources: Mapping[str, WeightSource], checkpoint: Checkpoint | None
+) -> dict[str, WeightSource]:
+    """The trained roles take their weights from the checkpoint."""
+    saved = checkpoint.state["optimizer_steps"] if checkpoint else {}
+    return {
+        name: replace(source, checkpoint=checkpoint.path / name, drawn={})
+        if checkpoint and name in saved
+        else source
+        for name, source in sources.items()
+    }
+
+
+def _lasting(location: str, reference: str | None) -> str:
+    path = Path(location).expanduser()
+    if reference:
+        is_relative = path.exists() and not path.is_absolute()
+        return f"{escaped(str(Path.cwd()))}/{reference}" if is_relative else reference
+    return str(path.absolute()) if path.exists() else location

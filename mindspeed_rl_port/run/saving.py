@@ -1,0 +1,128 @@
+"""When checkpoints are written, and what they hold besides the engines."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mindspeed_rl_port.engine.training_state import restore_optimizer, save_engine
+from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
+from mindspeed_rl_port.loops.metrics import Metrics
+from mindspeed_rl_port.run.identity import changes_scores
+from mindspeed_rl_port.run.resuming import origins
+from mindspeed_rl_port.run.stopping import how_to_resume
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
+from mindspeed_rl_port.storage.full_disk import write_failure
+from mindspeed_rl_port.weights.export import write_description
+
+if TYPE_CHECKING:
+    from mindspeed_rl_port.run.run import Run
+
+
+class Saver:
+    """Remembers the last whole iteration, which can be saved until the next optimizer step."""
+
+    def __init__(self, run: "Run") -> None:
+        self._run, self._settings = run, run.config.actor
+        self._roles = {name: run.roles[name] for name in run.config.trained_roles}
+        self._saved_at = time.monotonic()
+        self._best = best_checkpoint(list_checkpoints(run.folder.path)[0])
+        self._scores_from = 0  # the first iteration that was evaluated as the next will be
+        self._origins = origins(run.config)
+        self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        own = checkpoint is self._run.folder.checkpoint
+        self._run.display.note(f"Resuming after iteration {checkpoint.iteration}, from {checkpoint.path}")
+        self._scores_from = checkpoint.state.get("scores_from", 0)
+        if changes_scores(checkpoint.state["identity"], self._run.identity, self._run.config):
+            if self._best:
+                self._run.display.note(
+                    f"Evaluation has changed, so {self._best.path} is no longer kept as the best. "
+                    "To keep it, put a file in it."
+                )
+            self._best, self._scores_from = None, checkpoint.iteration + 1
+        if not checkpoint.state["has_optimizer"]:
+            self._run.display.note("It was saved with no_save_optim, so the optimizer starts afresh.")
+        elif own or not self._settings.no_load_optim:
+            for name, role in self._roles.items():
+                role.steps = checkpoint.state["optimizer_steps"].get(name, 0)
+                if role.steps:
+                    role.apply(restore_optimizer, checkpoint.path / name, role.steps)
+
+    def note_iteration(self, iteration: int, metrics: Metrics, trainer: Mapping[str, Any]) -> None:
+        score = metrics.get("eval/score", -metrics.get("eval/loss", math.nan))
+        state = {
+            "trainer": trainer,
+            "optimizer_steps": self._steps(),
+            "has_optimizer": not self._settings.no_save_optim,
+            "identity": self._run.identity,
+            "origins": self._origins,
+            "scores_from": self._scores_from,
+        }
+        if iteration > 0 or self._settings.train_iters == 0:
+            self._unsaved = iteration, score if math.isfinite(score) else None, state
+
+    @property
+    def is_due(self) -> bool:
+        if self._unsaved is None:
+            return False
+        settings, (iteration, score, _) = self._settings, self._unsaved
+        minutes = (time.monotonic() - self._saved_at) / 60
+        return bool(
+            iteration == settings.train_iters
+            or (settings.save_interval and iteration % settings.save_interval == 0)
+            or 0 < settings.save_interval_minutes <= minutes
+            or (score is not None and (self._best is None or score > (self._best.score or 0.0)))
+        )
+
+    @property
+    def can_save(self) -> bool:
+        unchanged = self._unsaved is not None and self._unsaved[2]["optimizer_steps"] == self._steps()
+        return unchanged and all(role.group.usable for role in self._roles.values())
+
+    def save(self) -> None:
+        assert self._unsaved is not None
+        run, start = self._run, time.monotonic()
+        (iteration, score, state), self._unsaved = self._unsaved, None
+        run.timer.enter("save")
+        try:
+            if run.folder.checkpoint and run.folder.checkpoint.iteration == iteration:
+                # It was saved before its evaluation, and its weights have not changed since.
+                score = score if iteration >= self._scores_from else None
+                checkpoint = run.folder.amend(score, state["trainer"], self._settings.keep_checkpoints)
+            else:
+                checkpoint = self._write(iteration, score, state)
+        except Exception as error:  # on a full disk, a tokenizer raises a plain Exception
+            if isinstance(error, WorkerDiedError) or is_out_of_memory(error):
+                raise
+            last = run.folder.checkpoint
+            raise RunError(
+                f"Cannot save iteration {iteration}: {write_failure(error)}\n"
+                + (f"{last.path} is whole. {how_to_resume(run.config)}" if last else "")
+            ) from error
+        self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])
+        self._saved_at = time.monotonic()
+        best = ", the best by evaluation" if self._best is checkpoint else ""
+        run.display.note(f"Saved {checkpoint.path} in {self._saved_at - start:.1f}s{best}")
+
+    def rescue(self) -> None:
+        """Saves what can be saved of a run that is ending. Why it ends stays the error to show."""
+        if self.can_save:
+            try:
+                self.save()
+            except RunError as error:
+                self._run.display.note(str(error))
+
+    def _write(self, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
+        run = self._run
+        with run.stopping.timing("save"), run.folder.draft_checkpoint() as draft:
+            for name, role in self._roles.items():
+                role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
+                write_description(
+                    name, role.settings, role.architecture, run.tokenizer, run.generation, draft / name
+                )
+            return run.folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
+
+    def _steps(self) -> dict[str, int]:
+        return {name: role.steps for name, role in self._roles.items()}

@@ -1,0 +1,89 @@
+"""Open a run's models and tokenizer, so that a mistake in them shows before a worker starts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from mindspeed_rl_port.config.rules.validate import validate
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config, RoleConfig
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.weights.source import (
+    SMALL_FILES,
+    WeightSource,
+    describe,
+    description_folder,
+    locate,
+    open_source,
+    read_json,
+)
+
+
+def describe_roles(config: Config, note: Callable[[str], None]) -> dict[str, dict[str, object]]:
+    """Each role's config.json. The rules run again with the real shapes, before any big download."""
+    architectures = {}
+    for name, role in config.roles.items():
+        architectures[name], warnings = describe(name, role)
+        for warning in warnings if name != "ref" else ():
+            note(warning)
+    validate(config, architectures)
+    return architectures
+
+
+def open_sources(
+    config: Config, architectures: Mapping[str, Mapping[str, object]], tokenizer: PreTrainedTokenizerBase
+) -> dict[str, WeightSource]:
+    sources = {name: open_source(name, role, architectures[name]) for name, role in config.roles.items()}
+    vocabulary = tokenizer.get_vocab()
+    largest_id = max(vocabulary.values())
+    if config.on_policy:  # the actor can sample ids that the tokenizer does not have
+        largest_id = max(largest_id, sources["actor"].config.vocab_size - 1)
+    for name, source in sources.items():
+        place = f"{ROLE_SECTIONS[name]}.load ({source.location})"
+        if source.config.vocab_size <= largest_id:
+            raise UserError(
+                f"{place} has {source.config.vocab_size} embeddings, but token ids go up to {largest_id}. "
+                "Set tokenizer_name_or_path to the model's own tokenizer, and give all roles one vocabulary."
+            )
+        folder = locate(source.location, SMALL_FILES)
+        if source.location != sources["actor"].location and (folder / "tokenizer_config.json").exists():
+            theirs = _open_tokenizer(source.location, config).get_vocab()
+            if any(theirs.get(token) != number for token, number in vocabulary.items()):
+                raise UserError(
+                    f"{place} has another tokenizer than the actor, whose token ids it is given. "
+                    "Use a model of the actor's family."
+                )
+    return sources
+
+
+def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
+    return _open_tokenizer(config.actor.tokenizer_name_or_path, config)
+
+
+def _open_tokenizer(location: str, config: Config) -> PreTrainedTokenizerBase:
+    trusted = config.generate.trust_remote_code
+    folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
+    fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
+    # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
+    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
+        raise UserError(f"{location} has no tokenizer. {fix}")
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    except Exception as error:  # each tokenizer back end raises its own types
+        raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error
+    return tokenizer
+
+
+def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """The actor's generation_config.json, with all of the run's stop tokens as its `eos_token_id`.
+
+    Models name those in up to three places, and a template may have changed the tokenizer's.
+    """
+    folder = description_folder(actor)
+    own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
+    named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
+    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
+    stops = {token for ids in lists for token in ids if token is not None}
+    own.pop("_from_model_config", None)  # it lets transformers prefer config.json
+    special = {key: model[key] for key in ("bos_token_id", "pad_token_id") if model.get(key) is not None}
+    return (own or special) | {"eos_token_id": sorted(stops)}

@@ -1,1 +1,0 @@
-"""The on-policy loop and the offline loop."""

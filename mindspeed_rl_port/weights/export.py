@@ -1,0 +1,84 @@
+"""The files that describe a model, and a checkpoint as a Hugging Face folder."""
+
+import copy
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.models.settings import training_dtype
+from mindspeed_rl_port.storage.full_disk import write_failure
+from mindspeed_rl_port.weights.safetensors import write_weights
+from mindspeed_rl_port.weights.source import read_json
+from mindspeed_rl_port.weights.stream import BUCKET_BYTES
+from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
+
+_ALWAYS_FP32 = "e_score_correction_bias"
+_SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")
+
+
+def write_description(
+    name: str,
+    role: RoleConfig,
+    architecture: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    generation: Mapping[str, Any],
+    folder: Path,
+) -> None:
+    """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
+    architecture = copy.deepcopy(architecture)
+    architecture.dtype = training_dtype(role)
+    architecture.architectures = [FAMILIES[architecture.model_type].model.__name__]
+    if name == "critic":
+        architecture.architectures = [
+            architecture.architectures[0].replace("CausalLM", "SequenceClassification")
+        ]
+        architecture.num_labels = 1
+    if hasattr(architecture, "num_mtp_layers"):
+        architecture.num_mtp_layers = 0
+    architecture.save_pretrained(folder)
+    _add_older_spellings(folder / "config.json")
+    tokenizer.save_pretrained(folder)
+    if name == "actor":
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _add_older_spellings(file: Path) -> None:
+    """transformers 4 ignores the newer names, and would silently take its default RoPE and expert count."""
+    fields = json.loads(file.read_bytes())
+    scaling = dict(fields["rope_parameters"])
+    fields |= {"rope_theta": scaling.pop("rope_theta"), "torch_dtype": fields["dtype"]}
+    if scaling["rope_type"] != "default":
+        fields["rope_scaling"] = scaling
+    if "num_local_experts" in fields:
+        fields["num_experts"] = fields["num_local_experts"]
+    file.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+
+
+def export(role_folder: Path, target: Path) -> None:
+    """In training precision, a file at a time."""
+    files = ShardedFiles(role_folder)
+    bf16 = (read_json(role_folder / "config.json") or {}).get("dtype") == "bfloat16"
+    dtypes = {
+        n: torch.bfloat16 if bf16 and not n.endswith(_ALWAYS_FP32) else torch.float32 for n in files.shapes
+    }
+    try:
+        write_weights(((n, files.read(n, ()).to(dtypes[n])) for n in sorted(dtypes)), target, BUCKET_BYTES)
+        shutil.copytree(
+            role_folder, target, ignore=shutil.ignore_patterns(*_SHARDED_FILES), dirs_exist_ok=True
+        )
+    except (OSError, SafetensorError) as error:
+        cause = (
+            OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error
+        )  # its first file's
+        raise RunError(
+            f"Cannot write the weights to {target.parent}: {write_failure(cause)}. The checkpoint is whole."
+        ) from error

@@ -1,0 +1,244 @@
+"""Where a role's first weights come from. Everything here is checked before a worker starts."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from mindspeed_rl_port.config.mindspeed.model_blocks import (
+    compare_with_block,
+    has_block,
+    hf_config_from_block,
+)
+from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.data import hub
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
+from mindspeed_rl_port.models.shards import Reader
+from mindspeed_rl_port.storage.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
+from mindspeed_rl_port.storage.run_folder import exported_iteration
+from mindspeed_rl_port.weights.per_rank import PerRankFiles, is_per_rank, iteration_folder
+from mindspeed_rl_port.weights.safetensors import WeightFiles
+from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles, open_checked
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+WEIGHT_FILES = ("model*.safetensors",)
+
+
+class NotAtHandError(UserError):
+    """A model's files are neither on disk nor on the hub."""
+
+
+def locate(location: str, patterns: tuple[str, ...]) -> Path:
+    """A Hugging Face folder, or a checkpoint's like it, from a path, a run folder or a hub id."""
+    path = Path(location).expanduser().absolute()
+    if path.is_dir():
+        return path if (path / "config.json").exists() or is_per_rank(path) else _newest_weights(path)
+    with _from_hub(location):
+        return hub.download(location, "model", patterns)
+
+
+def pin_model(location: str, note: Callable[[str], None] = lambda text: None) -> str:
+    """A hub id with its commit, which means the same files to every process. A folder stays as it is."""
+    if Path(location).expanduser().is_dir():
+        return location
+    with _from_hub(location):
+        return hub.pin(location, "model", note)
+
+
+@contextmanager
+def _from_hub(location: str) -> Iterator[None]:
+    if not hub.REPOSITORY.fullmatch(location):
+        raise NotAtHandError(f"{location} is not a folder. Give a Hugging Face folder or a hub id.")
+    try:
+        yield
+    except hub.HubError as error:
+        raise NotAtHandError(
+            f"{location} is not a folder, and not a model that the hub gives us ({error})."
+        ) from error
+
+
+def description_folder(role: RoleConfig) -> Path:
+    """Where the model's config.json is. A per-rank checkpoint leaves that to the tokenizer's folder."""
+    folder = locate(role.load, SMALL_FILES)
+    if is_per_rank(folder) and not (folder / "config.json").exists():
+        return locate(role.tokenizer_name_or_path, SMALL_FILES)
+    return folder
+
+
+def _newest_weights(path: Path) -> Path:
+    checkpoint = find_checkpoint(path)
+    if checkpoint and checkpoint.iteration != exported_iteration(path):
+        return checkpoint.path / "actor"
+    return path / "hf" if (path / "hf" / "config.json").exists() else path
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return fields
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    location: str  # a hub id has its commit, so a node with a cache of its own fetches the same weights
+    config: PreTrainedConfig
+    shapes: Mapping[str, tuple[int, ...]]
+    drawn: Mapping[str, float]  # tensors that no file holds, with the deviation to draw them at
+    seed: int
+    fp8_block: tuple[int, ...] | None
+    notices: tuple[str, ...]
+    checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
+    per_rank: tuple[Path, bool] | None = None  # a per-rank checkpoint, and the role's moe_tp_extend_ep
+
+    @property
+    def has_value_head(self) -> bool:
+        return VALUE_HEAD in self.shapes
+
+    def reader(self) -> Reader:
+        files: ShardedFiles | PerRankFiles | WeightFiles
+        if self.checkpoint:
+            files = ShardedFiles(self.checkpoint)
+        elif self.per_rank:
+            files = PerRankFiles(*self.per_rank, self.config, self.shapes)
+        else:
+            files = WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
+        return lambda name, index: self._draw(name)[index] if name in self.drawn else files.read(name, index)
+
+    def _draw(self, name: str) -> Tensor:
+        """Drawn whole from the seed and the name, so that every layout gets the same values."""
+        shape = self.shapes[name]
+        if len(shape) == 1:
+            return torch.full(shape, float("norm" in name))
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
+        return torch.randn(shape, generator=generator) * self.drawn[name]
+
+
+def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
+    """The fields of a role's config.json, or of the `model` block that stands in for it, and warnings."""
+    folder = description_folder(role)
+    if fields := read_json(folder / "config.json"):
+        try:
+            read_architecture(fields, str(folder / "config.json"))
+            return fields, compare_with_block(role, fields)
+        except UserError:
+            # A tokenizer may come from a model of another size, and then the block describes the weights.
+            if not has_block(role) or folder == locate(role.load, SMALL_FILES):
+                raise
+    if fields := hf_config_from_block(role):
+        return fields, []
+    raise NotAtHandError(
+        f"{ROLE_SECTIONS[name]}.load: {folder} has no config.json. "
+        "Give a Hugging Face folder, or describe the model in a `model` block."
+    )
+
+
+def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> WeightSource:
+    location = pin_model(role.load)
+    folder = locate(location, WEIGHT_FILES + SMALL_FILES)
+    place = f"{ROLE_SECTIONS[name]}.load ({folder})"
+    config = read_architecture(fields, place)
+    shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
+    checkpoint = folder if (folder / METADATA).exists() else None
+    with refusing_damage():
+        stored = (open_checked(folder) if checkpoint else WeightFiles(folder)).shapes
+    drawn, notices = {}, []
+    per_rank = None
+    if not stored and is_per_rank(folder):
+        iteration = role.refer_model_iter if name == "ref" and role.load == role.ref_model else None
+        per_rank = iteration_folder(folder, iteration), role.moe_tp_extend_ep
+        files = PerRankFiles(*per_rank, config, shapes)
+        stored, notices = files.shapes, files.notices
+    if not stored:
+        others = [
+            path
+            for pattern in ("config.json", "*.bin", "*.safetensors", "*.pt", "iter_*")
+            for path in folder.glob(pattern)
+        ]
+        if others or role.load != role.tokenizer_name_or_path or name == "reward":
+            raise NotAtHandError(
+                f"{place} has no model.safetensors or model.safetensors.index.json. "
+                "Save the weights in that form."
+            )
+        drawn = dict.fromkeys(shapes, role.init_method_std)
+        notices.append(f"{folder} holds a tokenizer only, so the {name} starts from RANDOM weights.")
+    if name == "critic" and VALUE_HEAD not in stored:
+        drawn[VALUE_HEAD] = 1 / (config.hidden_size + 1)
+    if name == "reward" and VALUE_HEAD not in stored:
+        raise UserError(
+            f"{place} has no {VALUE_HEAD}. "
+            "A reward model is a sequence-classification checkpoint with one label."
+        )
+
+    for tensor, shape in shapes.items():
+        if tensor not in drawn and stored.get(tensor) != shape:
+            found = f"has shape {list(stored[tensor])}" if tensor in stored else "is missing"
+            raise UserError(f"{place}: {tensor} {found}, but the architecture needs {list(shape)}.")
+    if config.tie_word_embeddings and "lm_head.weight" in stored and not (checkpoint or per_rank):
+        _check_tied(WeightFiles(folder), place)
+    notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
+    notices += _notices_on_runs(role, folder)
+    block = (fields.get("quantization_config") or {}).get("weight_block_size")
+    return WeightSource(
+        location,
+        config,
+        shapes,
+        drawn,
+        role.seed,
+        block and tuple(block),
+        tuple(notices),
+        checkpoint,
+        per_rank,
+    )
+
+
+def _notices_on_runs(role: RoleConfig, folder: Path) -> list[str]:
+    if (folder.parent / STATE).exists() and (folder / METADATA).exists():
+        return [
+            f"The weights in {role.load} are those of {folder}. Resuming needs them, and their own run may "
+            "prune them if it goes on. `msrl export` makes a lasting copy to load instead."
+        ]
+    is_own = folder.resolve() == Path(role.save).expanduser().resolve()
+    if not is_own and (list_checkpoints(folder)[0] or exported_iteration(folder) is not None):
+        return [
+            f"{folder} holds both a model and a run. Loading it gives that model, WITHOUT the run's "
+            f"training. For the trained weights, load {_newest_weights(folder)}."
+        ]
+    return []
+
+
+def _check_tied(files: WeightFiles, place: str) -> None:
+    """transformers would untie two that differ. Any training of the head changes its first rows."""
+    names = ("lm_head.weight", "model.embed_tokens.weight")
+    if not torch.equal(*(files.read(name, (slice(0, 64),)).float() for name in names)):
+        raise UserError(
+            f"{place}: tie_word_embeddings is true, but {names[0]} differs from {names[1]}. "
+            "Set it to false in config.json."
+        )
+
+
+def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> list[str]:
+    """Leaving out a tensor that the model was trained with would silently change it."""
+    first = config.num_hidden_layers
+    extra_layers = tuple(f"model.layers.{first + i}." for i in range(getattr(config, "num_mtp_layers", 0)))
+    harmless = ("lm_head.weight", "rotary_emb.inv_freq", "weight_scale_inv")
+    if unknown := sorted(n for n in names if not n.startswith(extra_layers) and not n.endswith(harmless)):
+        raise UserError(
+            f"{place} holds {unknown[0]}, which this {config.model_type} architecture has no place for."
+        )
+    if any(name.startswith(extra_layers) for name in names):
+        return [f"{place}: the multi-token-prediction layer is skipped, and is not exported."]
+    return []

@@ -1,0 +1,79 @@
+"""The weight stream: Megatron shards on any layout to whole Hugging Face tensors, a bucket at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mindspeed_rl_port.models.architecture import layer_number
+from mindspeed_rl_port.models.shards import Shard, ShardSlice
+
+BUCKET_BYTES = 512 << 20
+
+
+class _Piece(NamedTuple):
+    cut: ShardSlice
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def stream_tensors(
+    shards: Sequence[Shard],
+    device: torch.device,
+    choose_sender: Callable[[list[int]], int] = min,
+) -> Iterator[tuple[str, Tensor]]:
+    """Every rank must run this to the end, and every rank sees every tensor. Copy what you keep.
+
+    Ranks say which shards they hold, so this knows nothing of tensor, pipeline or expert parallelism.
+    """
+    mine = {_Piece(s.cut, s.index, tuple(s.tensor.shape), s.tensor.dtype): s.tensor.detach() for s in shards}
+    held: list[list[_Piece]] = [[] for _ in range(dist.get_world_size())]
+    dist.all_gather_object(held, list(mine))
+    holders: dict[ShardSlice, dict[_Piece, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, pieces in enumerate(held):
+        for piece in pieces:
+            holders[piece.cut][piece].append(rank)
+
+    for cuts in _buckets(holders):
+        messages: dict[tuple[int, torch.dtype], list[_Piece]] = defaultdict(list)
+        received = {}
+        for piece, ranks in (item for cut in cuts for item in holders[cut].items()):
+            if len(held) == 1:
+                received[piece] = mine[piece]
+            else:
+                messages[choose_sender(ranks), piece.dtype].append(piece)
+        for (sender, dtype), pieces in messages.items():
+            sizes = [math.prod(piece.shape) for piece in pieces]
+            if sender == dist.get_rank():
+                flat = torch.cat([mine[piece].flatten() for piece in pieces])
+            else:
+                flat = torch.empty(sum(sizes), dtype=dtype, device=device)
+            dist.broadcast(flat, sender)
+            received.update(
+                {p: part.view(p.shape) for p, part in zip(pieces, flat.split(sizes), strict=True)}
+            )
+        for cut in cuts:
+            assert len(holders[cut]) == cut.count
+            yield from cut.assemble(
+                [received[piece] for piece in sorted(holders[cut], key=lambda p: p.number)]
+            )
+
+
+def _buckets(pieces_of: dict[ShardSlice, dict[_Piece, list[int]]]) -> Iterable[list[ShardSlice]]:
+    """A tensor above the limit gets a bucket to itself."""
+    bucket: list[ShardSlice] = []
+    filled = 0
+    # Layer by layer, whichever ranks hold its experts: vLLM keeps a layer's tensors until it has them all.
+    for cut, pieces in sorted(pieces_of.items(), key=lambda item: layer_number(item[0].names[0])):
+        size = sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
+        if bucket and filled + size > BUCKET_BYTES:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(cut)
+        filled += size
+    yield bucket

@@ -1,0 +1,232 @@
+"""Megatron's distributed checkpoint format, `torch_dist`, with tensors under their Hugging Face names.
+
+Megatron's own writer copies all tensors and starts processes, torch's keeps a pinned copy of each, and their
+readers unpickle without limits. So torch only plans who writes what, and this writes and reads the blocks.
+"""
+
+import io
+import json
+import math
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from queue import Queue
+from typing import IO, Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.storage.checkpoints import STATE, DamagedError, check_files, open_checkpoint
+from mindspeed_rl_port.storage.full_disk import write_failure
+
+# One process reads this much in seconds. More is left to the ranks, which check what they read.
+CHECKED_AT_START_BYTES = 2 << 30
+METADATA = ".metadata"
+OPTIMIZER_PREFIX = "optimizer."
+_METADATA_CLASSES = {
+    "torch": "Size float32 bfloat16 float16",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "Metadata MetadataIndex StorageMeta TensorStorageMetadata "
+    "ChunkStorageMetadata TensorProperties _MEM_FORMAT_ENCODING",
+}
+
+
+class Block(NamedTuple):
+    """A rectangle of a whole tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole
+    offsets: tuple[int, ...]
+    values: Tensor
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+
+
+def write_blocks(blocks: Iterable[Block], folder: Path) -> None:
+    """Every rank calls this. A block that several ranks hold is written by one."""
+    try:
+        dcp.save({}, storage_writer=_BlockWriter(str(folder)), planner=_BlockPlanner(blocks))
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise RunError(f"Rank {rank} cannot write to {folder}: {write_failure(cause)}") from None
+    if dist.get_rank() == 0:
+        try:
+            torch.save({}, empty := io.BytesIO())
+            (folder / "common.pt").write_bytes(empty.getvalue())
+            (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
+        except OSError as error:
+            raise RunError(f"Rank 0 cannot write to {folder}: {write_failure(error)}") from error
+
+
+class _BlockPlanner(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: Iterable[Block]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._blocks = {MetadataIndex(block.name, block.offsets): block for block in blocks}
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for index, block in self._blocks.items():
+            chunk = dcp.ChunkStorageMetadata(torch.Size(block.offsets), block.values.shape)
+            data = TensorWriteData(
+                chunk, dcp.metadata.TensorProperties(block.values.dtype), torch.Size(block.shape)
+            )
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        return SavePlan(items)
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor:
+        # torch.save writes all of a view's storage. This is the same memory, but no view.
+        return torch.from_dlpack(self._blocks[write_item.index].values.cpu())
+
+
+class _BlockWriter(dcp.FileSystemWriter):
+    """Writes the files that torch's would, with one block on the host at a time and a checksum for each."""
+
+    def _write_data(self, planner: dcp.SavePlanner, file_queue: Queue[Any]) -> Future[list[WriteResult]]:
+        path, name, items = file_queue.get_nowait()
+        results = []
+        with path.open("wb") as file:
+            for item in items:
+                start, block = file.tell(), _ChecksumStream(file)
+                block.save(planner.resolve_data(item))
+                place = _StorageInfo(name, start, file.tell() - start)
+                vars(place)["crc32"] = block.checksum  # reaches the metadata, where other readers ignore it
+                results.append(WriteResult(item.index, place.length, place))
+            file.flush()
+            os.fsync(file.fileno())
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
+
+class _ChecksumStream:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.checksum = file, 0
+        self._failure: OSError | None = None
+
+    def save(self, values: object) -> None:
+        torch.save(values, cast(IO[bytes], self))
+        if self._failure:
+            raise self._failure
+
+    def write(self, data: bytes) -> None:
+        self.checksum = zlib.crc32(data, self.checksum)
+        try:
+            self._file.write(data)
+        except OSError as error:  # raised here, a full disk would come out of torch as "unexpected pos"
+            self._failure = error
+
+    def flush(self) -> None: ...
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("pathlib") and name == "PosixPath":  # where it was written
+            return PurePath
+        if name not in _METADATA_CLASSES.get(module, "").split():
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and a checkpoint may run no code")
+        return super().find_class(module, name)
+
+
+class ShardedFiles:
+    """Reads any slice of any tensor, in one process, whatever layout wrote it. `shapes` lists the weights."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            with (folder / METADATA).open("rb") as file:
+                metadata = _MetadataUnpickler(file).load()
+            self._tensors, self._places = metadata.state_dict_metadata, metadata.storage_data
+            self.shapes = {
+                name: tuple(tensor.size)
+                for name, tensor in self._tensors.items()
+                if not name.startswith(OPTIMIZER_PREFIX)
+            }
+            if any(Path(place.relative_path).name != place.relative_path for place in self._places.values()):
+                raise ValueError("it names a file outside its folder")
+        except Exception as error:  # a bad pickle can raise anything
+            raise self._damaged(METADATA, error) from error
+
+    def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        stored = self._tensors[name]
+        index += (slice(None),) * (len(stored.size) - len(index))
+        wanted = [range(size)[part] for size, part in zip(stored.size, index, strict=True)]
+        result = torch.empty([len(span) for span in wanted], dtype=stored.properties.dtype)
+        missing = result.numel()
+        for chunk in stored.chunks:
+            shared = [
+                range(max(span.start, at), min(span.stop, at + size))
+                for span, at, size in zip(wanted, chunk.offsets, chunk.sizes, strict=True)
+            ]
+            if all(shared):
+                values = self._load(self._places[MetadataIndex(name, chunk.offsets)])
+                result[_from(shared, [span.start for span in wanted])] = values[_from(shared, chunk.offsets)]
+                missing -= math.prod(map(len, shared))
+        if missing:
+            raise self._damaged(METADATA, f"a part of {name} is missing")
+        return result
+
+    def check(self, prefix: str = "") -> None:
+        """Reads every block of the tensors whose names start so."""
+        for index, place in self._places.items():
+            if index.fqn.startswith(prefix):
+                self._checked_bytes(place)
+
+    def _load(self, place: Any) -> Tensor:
+        block = io.BytesIO(self._checked_bytes(place))
+        try:
+            values: Tensor = torch.load(block, "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # torch's message advises running the file's code
+            raise self._damaged(place.relative_path, "it holds something other than tensors") from error
+        except (RuntimeError, EOFError, ValueError) as error:
+            raise self._damaged(place.relative_path, error) from error
+        return values
+
+    def _checked_bytes(self, place: Any) -> bytes:
+        try:
+            with (self._folder / place.relative_path).open("rb") as file:
+                file.seek(place.offset)
+                block: bytes = file.read(place.length)
+        except OSError as error:
+            raise self._damaged(place.relative_path, error) from error
+        if not (zlib.crc32(block) == place.crc32 if hasattr(place, "crc32") else _is_whole_zip(block)):
+            raise self._damaged(place.relative_path, f"the block at byte {place.offset:,} fails its checksum")
+        return block
+
+    def _damaged(self, file: str, cause: object) -> DamagedError:
+        return DamagedError(f"{self._folder / file} cannot be read ({cause}).", self._folder.parent)
+
+
+def open_checked(folder: Path) -> ShardedFiles:
+    """A role's tensors, after as much of a check as one process can afford."""
+    if (folder.parent / STATE).exists():  # a role's folder may have been copied by itself
+        check_files(open_checkpoint(folder.parent))
+    files = ShardedFiles(folder)
+    if sum(file.stat().st_size for file in folder.glob("*.distcp")) <= CHECKED_AT_START_BYTES:
+        files.check()
+    return files
+
+
+def _is_whole_zip(block: bytes) -> bool:
+    """Format 1 has no checksums of ours. torch.save wrote one for each record, which torch.load ignores."""
+    try:
+        return zipfile.ZipFile(io.BytesIO(block)).testzip() is None
+    except Exception:  # a bad header can raise anything
+        return False
+
+
+def _from(spans: Iterable[range], origin: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(span.start - at, span.stop - at) for span, at in zip(spans, origin, strict=True))

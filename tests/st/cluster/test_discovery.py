@@ -1,0 +1,27 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mindspeed_rl_port.cluster import discover
+from mindspeed_rl_port.devices.select import is_here
+from tests.ut.cluster.test_groups import Worker
+
+
+def head_without_a_device():
+    """A private cluster that claims an NPU stands for a running one, whose NPUs are on other nodes."""
+    os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"NPU": 1}')
+    discover.running_cluster = lambda: "running"
+    with discover.open_cluster("auto") as cluster:
+        (place,) = cluster.start(Worker, 1).call_all("place")
+        assert cluster.device == "npu" and place["pid"] != os.getpid()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(is_here("npu") or is_here("cuda"), reason="this machine has a device of its own")
+def test_a_controller_without_a_device_finds_the_clusters_and_keeps_no_rank():
+    """In its own interpreter, since Ray keeps state for the life of a process."""
+    program = "from tests.st.cluster.test_discovery import head_without_a_device as run; run()"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[3], check=True, timeout=600)

@@ -1,0 +1,266 @@
+"""The vLLM back end, on the stand-in in simulator/site."""
+
+import json
+import shutil
+import sys
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from mindspeed_rl_port.agents.episodes import generate
+from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.cluster.launch import ForkedCluster
+from mindspeed_rl_port.commands import eplb
+from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rollout import vllm as vllm_engine
+from mindspeed_rl_port.rollout.interruption import interrupt_on
+from mindspeed_rl_port.rollout.requests import Request
+from mindspeed_rl_port.verify.reference import Reference
+from simulator.cluster import SimulatedCluster
+from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder
+
+STAND_INS = str(Path(__file__).parents[3] / "simulator" / "site")
+EXPERT_MAP = Path(__file__).parents[2] / "fixtures" / "expert_map.json"
+PROMPT = np.arange(3, 35, dtype=np.int32)
+OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
+TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
+
+
+class OnStandIn(Probe):
+    def __init__(self, *args):
+        sys.path.insert(0, STAND_INS)
+        super().__init__(*args)
+        (self.llm,) = sys.modules["vllm"].engines
+
+    def rollout_weights(self):
+        return {name: tensor.numpy() for name, tensor in self.llm.weights.whole().items()}
+
+    def engine_field(self, name):
+        return attrgetter(name)(self.llm)
+
+    def break_reset(self):
+        self.llm.resets_succeed = False
+
+    def interrupt_first_rank(self, file):
+        interrupt_on(file if dist.get_rank() == 0 else None)
+
+
+class BalancingByLoad(OnStandIn):
+    """Asks vllm-ascend for what the rules refuse."""
+
+    def __init__(self, *args):
+        options = vllm_engine.vllm_options
+        dynamic = {"enable_eplb": True, "eplb_config": {"step_interval": 4}}
+        vllm_engine.vllm_options = lambda *given: options(*given) | dynamic
+        super().__init__(*args)
+
+
+@contextmanager
+def started(folder, rollout=(), sampling=(), device="cpu", worker=OnStandIn, **layout):
+    settings = {"backend": "vllm", "sampling_config": {"max_tokens": 4, **dict(sampling)}, **dict(rollout)}
+    config = make_config(folder, run={"device": device}, sections={"generate_config": settings}, **layout)
+    source = actor_source(config)
+    with ForkedCluster(TIMEOUT_S) if device == "cpu" else SimulatedCluster(device, TIMEOUT_S) as cluster:
+        yield start_roles(config, {"actor": source}, cluster, worker)["actor"], config, source
+
+
+def with_variables(tmp_path, **variables):
+    (tmp_path / "env.yaml").write_text(json.dumps({"env_vars": variables}))
+    return {"runtime_env_path": str(tmp_path / "env.yaml")}
+
+
+def large_update(actor, config):
+    sample = Sample(0, PROMPT, np.array([5, 6, 7], np.int32)).with_targets(
+        advantage=1.0, sampler_log_prob=np.zeros(3, np.float32)
+    )
+    actor.update(weighted([sample], True), partial(policy_loss, rl=config.rl, kl_coef=0.0), lr=0.05)
+
+
+def assert_samples_from_actor(actor, seeds=(1, 2**64 - 1, 3)):
+    completions = generate(actor.group, [Request(PROMPT, seeds)], [])
+    trainers = actor.infer([Sample(0, PROMPT, completion.ids) for completion in completions])
+    for completion, expected in zip(completions, trainers, strict=True):
+        np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)
+    return completions
+
+
+@pytest.mark.parametrize(
+    ("family", "training", "rollout"),
+    [
+        ("qwen2", {"dp": 2}, {TP: 2}),
+        ("qwen2", {"tp": 2}, {}),
+        ("llama", {"pp": 2}, {}),
+        ("qwen3_moe", {"pp": 2, "dp": 2, "ep": 2}, {TP: 2, EP: 2}),
+        ("deepseek_v3", {"dp": 2, "ep": 2}, {TP: 2}),
+    ],
+    ids=["tp-up", "tp-down", "pp-to-dp", "ep-up", "ep-down"],
+)
+def test_every_engine_gets_identical_weights(family, training, rollout):
+    folder = model_folder(family, tie_word_embeddings=family == "llama")
+    with started(folder, rollout | OFFLOAD, **training) as (actor, config, source):
+        actor.group.call_all("sync_sampler")
+        (order, *_) = actor.group.call_all("engine_field", "weights.order")
+        layers = [int(name.split(".")[2]) for name in order if ".layers." in name]
+        assert layers == sorted(layers)
+        read = source.reader()
+        for weights in actor.group.call_all("rollout_weights"):
+            for name in source.shapes:
+                assert np.array_equal(weights[name], read(name, (slice(None),))), name
+
+        large_update(actor, config)
+        trained = actor.group.call_all("weights", "actor")[0]
+        assert not np.array_equal(trained["model.norm.weight"], weights["model.norm.weight"])
+        trained.setdefault("lm_head.weight", trained["model.embed_tokens.weight"])
+        actor.group.call_all("sync_sampler")
+        for weights in actor.group.call_all("rollout_weights"):
+            assert weights.keys() == trained.keys()
+            assert all(np.array_equal(weights[name], trained[name]) for name in trained)
+        assert_samples_from_actor(actor)
+
+
+def test_log_probs_follow_the_temperature_and_precede_truncation():
+    with started(model_folder(), sampling={"temperature": 0.5, "top_k": 4}) as (actor, config, source):
+        reference = Reference(source, config.actor, 0.5)
+        requests = [Request(PROMPT, (1, 2)), Request(PROMPT, (3, 4), greedy=True)]
+        completions = generate(actor.group, requests, [])
+        for completion in completions:
+            expected = reference.log_probs(Sample(0, PROMPT, completion.ids))
+            torch.testing.assert_close(
+                torch.tensor(completion.log_probs), expected.float(), atol=1e-4, rtol=0
+            )
+        first, second, greedy, greedy_again = (completion.ids.tolist() for completion in completions)
+        assert first != second and greedy == greedy_again
+        (stopped,) = generate(actor.group, [Request(PROMPT, (1,))], [first[1]])
+        assert stopped.ids.tolist() == first[: first.index(first[1]) + 1]
+
+
+def test_samples_do_not_depend_on_the_engines_and_a_rank_may_have_no_requests():
+    drawn = []
+    for rollout, layout in (({}, {}), ({TP: 2}, {"dp": 2})):
+        with started(model_folder(), rollout, **layout) as (actor, _, _):
+            for seeds in ((1, 2, 3), (9,)):
+                drawn.append(
+                    [completion.ids.tolist() for completion in assert_samples_from_actor(actor, seeds)]
+                )
+    assert drawn[:2] == drawn[2:]
+
+
+def test_the_prefix_cache_does_not_outlive_a_sync():
+    with started(model_folder()) as (actor, config, _):
+        before = assert_samples_from_actor(actor)
+        assert actor.group.call_all("engine_field", "prefixes")[0]
+        large_update(actor, config)
+        actor.group.call_all("sync_sampler")
+        after = assert_samples_from_actor(actor)
+        assert abs(before[0].log_probs[0] - after[0].log_probs[0]) > 0.01
+        actor.group.call_all("break_reset")
+        with pytest.raises(RunError, match="enable_prefix_caching=false"):
+            actor.group.call_all("sync_sampler")
+
+
+def test_square_experts_survive_any_number_of_sleeps():
+    with started(model_folder("qwen3_moe", moe_intermediate_size=32), OFFLOAD) as (actor, _, _):
+        first = assert_samples_from_actor(actor)
+        for syncs in (0, 1, 2):
+            assert actor.group.call_all("engine_field", "asleep") == [{"weights", "kv_cache"}]
+            for _ in range(syncs):
+                actor.group.call_all("sync_sampler")
+            for old, new in zip(first, assert_samples_from_actor(actor), strict=True):
+                assert np.array_equal(old.ids, new.ids) and np.array_equal(old.log_probs, new.log_probs)
+
+
+def test_a_deepseek_config_need_not_name_its_routing(tmp_path):
+    folder = shutil.copytree(model_folder("deepseek_v3"), tmp_path / "model")
+    fields = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in fields.items() if key not in ("scoring_func", "topk_method")}
+    (folder / "config.json").write_text(json.dumps(kept))
+    with started(folder, sampling={"top_p": 0.8, "min_p": 0.05}) as (actor, _, _):
+        assert_samples_from_actor(actor)
+
+
+def test_one_ranks_interruption_ends_its_engines_requests_and_the_engine_goes_on(tmp_path):
+    (tmp_path / "stop").write_text("stop")
+    with started(model_folder(), {TP: 2}, {"max_tokens": 40}, dp=2) as (actor, _, _):
+        actor.group.call_all("interrupt_first_rank", tmp_path / "stop")
+        assert actor.group.call_all("generate", [Request(PROMPT, (1,))], []) == [[], []]
+        assert max(actor.group.call_all("engine_field", "llm_engine.steps")) < 20
+        actor.group.call_all("interrupt_first_rank", None)
+        actor.group.call_all("sync_sampler")
+        assert [len(completion.ids) for completion in assert_samples_from_actor(actor)] == [40] * 3
+
+
+EXPERT_BYTES = 3 * 32 * 24 * 4
+
+
+@pytest.mark.parametrize(
+    ("device", "mode", "experts_held"),
+    [("npu", None, 0), ("cuda", None, 0), ("npu", "layerwise", 8), ("cuda", "layerwise", 4)],
+)
+def test_a_sync_buffers_no_experts_unless_the_user_asks_for_layerwise(device, mode, experts_held, tmp_path):
+    """Layerwise, the last rank holds a whole layer on NVIDIA, and the whole model on Ascend."""
+    rl = with_variables(tmp_path, VLLM_RELOAD_MODE=mode)
+    with started(model_folder("qwen3_moe"), {EP: 2}, device=device, dp=2, rl=rl) as (actor, _, _):
+        assert_samples_from_actor(actor)
+        peaks = actor.group.call_all("engine_field", "weights.peak_buffered_bytes")
+        assert max(peaks) == experts_held * EXPERT_BYTES
+
+
+def test_hccls_buffer_is_raised_to_what_the_experts_need(tmp_path):
+    rollout, rl = {EP: 2, "max_num_seqs": 512}, with_variables(tmp_path, HCCL_BUFFSIZE=1)
+    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2, rl=rl) as (actor, _, _):
+        assert_samples_from_actor(actor)
+
+
+def test_experts_that_move_with_their_load_get_the_wrong_weights():
+    folder = model_folder("qwen3_moe")
+    with started(folder, {EP: 2}, device="npu", worker=BalancingByLoad, dp=2) as (actor, _, _):
+        assert_samples_from_actor(actor)
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            assert_samples_from_actor(actor)
+
+
+def test_mindspeed_rls_map_places_the_experts_through_an_update():
+    rollout = {EP: 2, "expert_map_path": str(EXPERT_MAP)}
+    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2) as (actor, config, _):
+        placement = {0: [3, 0, 1, 2, 3, 1], 1: [1, 2, 0, 0, 3, 2]}
+        assert actor.group.call_all("engine_field", "weights.routing") == [placement] * 2
+        assert_samples_from_actor(actor)
+        large_update(actor, config)
+        assert_samples_from_actor(actor)
+
+
+def test_counted_tokens_are_those_of_transformers_and_make_a_map_for_the_next_run(tmp_path):
+    folder, counts = model_folder("deepseek_v3", num_hidden_layers=3), tmp_path / "counts"
+    counts.mkdir()
+    (counts / "counts_0.json").write_text('{"0": {"0": 5}}')  # an earlier start's
+    with started(folder, {EP: 2, "expert_counts_path": str(counts)}, device="npu", dp=2) as (actor, _, _):
+        completions = [assert_samples_from_actor(actor, (seed,))[0] for seed in (1, 2)]
+
+    model, expected = AutoModelForCausalLM.from_pretrained(folder), torch.zeros(2, 8, dtype=torch.long)
+
+    def count(row, experts, arguments):
+        row += arguments[1].flatten().bincount(minlength=8)
+
+    for row, layer in zip(expected, model.model.layers[1:], strict=True):
+        layer.mlp.experts.register_forward_pre_hook(partial(count, row))
+    for completion in completions:
+        model(torch.tensor([[*PROMPT, *completion.ids[:-1]]]))
+    written = json.loads((counts / "counts_1.json").read_text())
+    assert [[written[str(layer)][str(e)] for e in range(8)] for layer in range(2)] == expected.tolist()
+
+    flags = f"--json_folder {counts} --num_replicas 10 --num_groups 2 --num_nodes 1 --num_gpus 2"
+    eplb.main([*flags.split(), "--output_path", str(tmp_path / "map")])
+    with started(folder, {EP: 2, "expert_map_path": str(tmp_path / "map")}, device="npu", dp=2) as (
+        actor,
+        *_,
+    ):
+        assert_samples_from_actor(actor)

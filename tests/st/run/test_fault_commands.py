@@ -1,0 +1,147 @@
+"""Faults as a user meets them: the real command, on Ray, under torchrun and in one process."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.recorded_run import read_rows, run_config
+from tests.support.resumable import iterations, resumable_config
+from tests.ut.cluster.test_groups import survivors
+from tests.ut.cluster.test_torchrun import ISOLATED
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[3]
+ENDLESS = {"train_iters": 10**6, "eval_iters": 0, "lr": 1e-3}
+
+
+@contextmanager
+def command(config, *launcher):
+    folder = Path(config.actor.save).parent
+    (folder / "run.yaml").write_text(config.to_yaml())
+    arguments = ["-m", "mindspeed_rl_port", "train", "--config-name", str(folder / "run.yaml")]
+    # Ray's sockets need a short path. A fresh one also hides any cluster that this machine runs.
+    with tempfile.TemporaryDirectory(dir="/tmp") as temp, (folder / "log").open("w") as log:
+        variables = {**os.environ, "TMPDIR": temp, "PYTHONPATH": str(ROOT), "RAY_ADDRESS": "local"}
+        process = psutil.Popen(
+            [*(launcher or [sys.executable]), *arguments],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=variables,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in (*process.children(recursive=True), process):
+                    each.kill()
+
+
+def wait_for(text, process, log):
+    while text not in log.read_text():
+        assert process.poll() is None, log.read_text()
+        time.sleep(0.1)
+
+
+def assert_saved_every_iteration_once(save):
+    logged = [row["iteration"] for row in read_rows(save / "metrics.jsonl")]
+    assert logged == list(range(1, iterations(save)[-1] + 1))
+
+
+def test_on_ray_a_killed_rank_restarts_and_ctrl_c_saves(tmp_path):
+    log = tmp_path / "log"
+    with command(resumable_config(tmp_path, run={**ENDLESS, "save_interval": 20}, dp=2)) as process:
+        wait_for("iter_0000020", process, log)
+        everyone = process.children(recursive=True)
+        next(each for each in everyone if "RayRank" in " ".join(each.cmdline())).kill()
+        wait_for("Resuming after iteration", process, log)
+        wait_for("iter_0000060", process, log)
+        everyone += process.children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert process.wait() == 130
+        assert not survivors([each.pid for each in everyone], patience_s=5)
+    assert (log.read_text().count(" died: "), log.read_text().count("Traceback")) == (1, 0), log.read_text()
+    assert_saved_every_iteration_once(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("number", "whom"),
+    [(signal.SIGTERM, "group"), (signal.SIGTERM, "all"), (signal.SIGUSR1, "all"), (signal.SIGHUP, "group")],
+)
+def test_on_ray_a_schedulers_signal_saves_while_verifiers_hang(tmp_path, number, whom):
+    log, order = tmp_path / "log", tmp_path / "order"
+    rows = [{"question": question, "answer": str(order)} for question in "abcd"]
+    rl = {"verifier_function": ["tests.support.user_functions:hanging_on_order"], "verifier_timeout": 500}
+    with command(run_config(tmp_path, "ray_grpo", rows, run=ENDLESS, rl=rl, dp=2)) as process:
+        wait_for(" 2/", process, log)
+        order.touch()
+        while not order.with_suffix(".seen").exists():
+            time.sleep(0.1)
+        everyone, start = process.children(recursive=True), time.monotonic()
+        if whom == "group":
+            os.killpg(process.pid, number)
+        else:
+            for each in (*reversed(everyone), process):
+                with suppress(psutil.NoSuchProcess):
+                    each.send_signal(number)
+        temp = Path(process.environ()["TMPDIR"])
+        assert process.wait(timeout=200) == 128 + number, log.read_text()
+        print(f"Stopped in {time.monotonic() - start:.1f} s")
+        assert not survivors([each.pid for each in everyone], patience_s=5)
+        assert not list(temp.glob("msrl-*"))
+    assert "Traceback" not in log.read_text()
+    assert_saved_every_iteration_once(tmp_path / "run")
+
+
+def test_a_crash_in_the_controllers_process_is_shown(tmp_path):
+    (tmp_path / "loss.py").write_text(
+        "import os, resource\n\ndef crash(*args, **kwargs):\n    print('in the loss')\n"
+        "    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "    os.write(2, b'device-side assert\\n')\n    os.abort()\n"
+    )
+    rl = {"policy_loss": f"{tmp_path}/loss.py:crash"}
+    with command(resumable_config(tmp_path, "ray_grpo", ENDLESS, rl)) as process:
+        assert process.wait(timeout=600) == -signal.SIGABRT
+        deadline = time.monotonic() + 60
+        while "in crash" not in (tmp_path / "log").read_text() and time.monotonic() < deadline:
+            time.sleep(0.1)
+    shown, kept = (tmp_path / "log").read_text(), (tmp_path / "run/logs/rank_0.log").read_text()
+    assert "\nin the loss\n" in shown and "  | device-side assert\n" in shown
+    assert kept.splitlines()[1:4] == ["in the loss", "device-side assert", "Fatal Python error: Aborted"]
+
+
+def test_under_torchrun_sigterm_saves(tmp_path):
+    if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs `unshare -rn` and `ip`")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    with command(resumable_config(tmp_path, run=ENDLESS, dp=2), *ISOLATED, *torchrun) as process:
+        wait_for(" 3/", process, tmp_path / "log")
+        everyone = process.children(recursive=True)
+        process.terminate()
+        process.wait()
+        assert not survivors([each.pid for each in everyone], patience_s=5)
+    assert_saved_every_iteration_once(tmp_path / "run")
+    assert sorted(file.name for file in tmp_path.glob("run/logs/*")) == ["rank_0.log", "rank_1.log"]
+
+
+def test_a_hang_in_the_controllers_process_ends_with_its_stack(tmp_path):
+    (tmp_path / "loss.py").write_text("import time\n\ndef stuck(*args, **kwargs):\n    time.sleep(600)\n")
+    keys, rl = {**ENDLESS, "hang_timeout_minutes": 0.25}, {"policy_loss": f"{tmp_path}/loss.py:stuck"}
+    with command(resumable_config(tmp_path, "ray_grpo", keys, rl)) as process:
+        assert process.wait(timeout=600) == 1
+    assert "did not finish `backward` within 15 s" in (tmp_path / "log").read_text()
+    assert "line 4 in stuck" in (tmp_path / "log").read_text()

@@ -1,0 +1,226 @@
+"""MindSpeed-RL's keys and files, and the differences that `msrl check` lists."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mindspeed_rl_port.commands.main import main
+from mindspeed_rl_port.config import preprocess
+from mindspeed_rl_port.config.load import config_from_dict, load_config
+from mindspeed_rl_port.config.mindspeed import keys
+from mindspeed_rl_port.config.mindspeed.differences import differences
+from mindspeed_rl_port.config.rules.validate import notices, validate
+from mindspeed_rl_port.config.runtime_env import runtime_environment
+from mindspeed_rl_port.errors import UserError
+
+ROOT = Path(__file__).parents[3]
+THEIRS = {
+    section: {key: kind for kind, names in kinds.items() for key in names.split()}
+    for section, kinds in yaml.safe_load((ROOT / "tests/fixtures/mindspeed_rl_keys.yaml").read_text()).items()
+}
+SOURCE = "\n".join(
+    path.read_text()
+    for path in (ROOT / "mindspeed_rl_port").rglob("*.py")
+    if path.name not in ("keys.py", "differences.py", "identity.py")
+)
+WORDS = re.findall(r"\w+", SOURCE)
+COMPOSED = ("offload_train_", "use_wandb", "use_swanlab")
+VALUES = (True, False, 3, 0.25, "other")
+CHOICES = {
+    "attention_mask_type": "general",
+    "context_parallel_algo": "megatron_cp_algo",
+    "dpo_loss_type": "ipo",
+    "dtype": "float16",
+    "integrated.profile_export_type": "db",
+    "integrated.profile_level": "level1",
+    "integrated.stage": "actor_update",
+    "kl_ctrl_type": "adaptive",
+    "kl_penalty": "abs",
+    "lr_decay_style": "cosine",
+    "model": "qwen3_8b",
+    "moe_router_score_function": "sigmoid",
+    "prompt_type": "qwen",
+    "recompute_granularity": "full",
+    "recompute_method": "block",
+    "stage": "dpo",
+    "swanlab_mode": "local",
+    "transformer_impl": "local",
+}
+FEATURES = ("LoRA", "tool use", "partial rollout", "multimodal training", "msprobe")
+OTHER_REFUSALS = ("ai_framework", "attention_dropout", "optimizer", "tokenizer_type", "vocab_extra_ids")
+
+
+def resolved(section, key=None, value=None):
+    sections = {
+        "megatron_training": {"stage": "ray_ppo", "tensor_model_parallel_size": 2},
+        "rl_config": {"use_kl_in_reward": True},
+        "profiler_config": {"integrated.profile": True},
+    }
+    stated = {key: value} if key else {}
+    if section == "model":
+        sections["megatron_training"]["model"], stated = "mine", {"mine": stated}
+    sections[section] = sections.get(section, {}) | stated
+    return config_from_dict(sections)
+
+
+def treatment(section, key):
+    base = resolved(section)
+    for value in [CHOICES[key]] if key in CHOICES else VALUES:
+        try:
+            config = resolved(section, key, value)
+        except UserError as error:
+            if refusal := re.match(rf"\S*{key}=.*: (.+) is not supported", str(error)):
+                return f"refused: {refusal[1]}"
+            continue
+        if config != base:
+            return "honoured"
+        if any(hint.endswith(key) for hint in config.hints):
+            assert key in notices(config)[-1]
+            return "listed"
+    return "ignored"
+
+
+@pytest.mark.parametrize("section", [name for name in THEIRS if name == "model" or name in keys.SECTIONS])
+def test_every_key_is_honoured_listed_or_refused(section):
+    space, page = keys.key_space(section), (ROOT / "docs/migration.md").read_text()
+    for key, kind in THEIRS[section].items():
+        found, name = treatment(section, key), key.rpartition(".")[2]
+        if found == "honoured":
+            # Once is its declaration. A few names are put together where they are read.
+            assert WORDS.count(name) > 1 or name.startswith(COMPOSED), f"nothing reads {key}"
+        elif found.startswith("refused"):
+            assert found.removeprefix("refused: ") in FEATURES or (key in OTHER_REFUSALS and key in page), key
+        elif key in keys.SETTLED.get(space, "").split():
+            assert found == "listed" and f"`{key}`" in page, key
+        elif key not in keys.FEATURE_SETTINGS.get(space, "").split():
+            idle = f"{section}.{key}" in (
+                "critic_config.save",
+                "critic_config.finetune",
+                "critic_config.no_load_optim",
+            )
+            assert (found, kind) == ("listed", "H") or idle or key == "reward_resource.num_npus", (key, found)
+
+
+def test_every_preprocessing_key_is_known():
+    known = {*preprocess.Job.model_fields, *preprocess._HINTS.split(), *preprocess._REFUSALS}
+    assert THEIRS["datasets"].keys() <= known
+
+
+def test_every_environment_variable_is_set_or_named(tmp_path):
+    names = [key.removeprefix("env_vars.") for key in THEIRS["runtime_env"]]
+    (tmp_path / "env.yaml").write_text(yaml.safe_dump({"env_vars": dict.fromkeys(names, "1")}))
+    given, said = runtime_environment(resolved("rl_config", "runtime_env_path", str(tmp_path / "env.yaml")))
+    assert all(name in given or name in said[0] for name in names)
+
+
+def test_keys_that_stand_for_others():
+    assert resolved("megatron_training", "skip_train", True).actor.train_iters == 0
+    assert resolved("megatron_training", "pretrained_checkpoint", "first").actor.load == "first"
+
+
+BLOCK = """
+  qwen3_235b_a22b:
+    use_mcore_models: True
+    spec: [mindspeed_llm.tasks.models.spec.qwen3_spec, layer_spec]
+    num_layers: 94
+    hidden_size: 4096
+    ffn_hidden_size: 8192
+    num_attention_heads: 64
+    num_query_groups: 4
+    kv_channels: 128
+    padded_vocab_size: 151936
+    qk_layernorm: true
+    num_experts: 128
+    moe_ffn_hidden_size: 1536
+    moe_token_dispatcher_type: alltoall_seq
+"""
+FILE = """
+defaults:
+  - model:
+      - qwen3_235b_a22b
+megatron_training:
+  model: qwen3_235b_a22b
+  stage: ray_grpo
+  tokenizer_name_or_path: ./hf
+  data_path: ./data
+  dataset_additional_keys: ['labels',]
+  split: 100,0,0
+  global_batch_size: 32
+  seq_length: 1024
+  sequence_parallel: True
+  no_shared_storage: true
+  attention_dropout: 0.0
+  hidden_dropout: 0.0
+  {spellings}
+actor_config:
+  micro_batch_size: 1
+  tensor_model_parallel_size: 2
+  pipeline_model_parallel_size: 16
+  expert_model_parallel_size: 4
+  noop_layers: 5,95
+  num_layers: 96
+  min-lr: 0
+  lr: 1e-6
+  load: ./ckpt
+  save: ./ckpt
+rl_config:
+  use_remove_padding: true
+  n_samples_per_prompt: 8
+  mini_batch_size: 128
+  max_prompt_length: 1024
+  num_cpus_for_local_task: 1.0
+  kl_ctrl_type: adaptive
+  actor_resource:
+    num_npus: 128
+generate_config:
+  max_model_len: 2048
+  sampling_config:
+    max_tokens: 2048
+    top_p: 1
+"""
+BEFORE = "variable_seq_lengths: true; reset_position_ids: true; use_ascend_coc: True; coc_parallel_num: 2"
+AFTER = "no_pad_to_seq_lengths: true; reset_attention_mask: true"
+NAME = "grpo_qwen3_235b_a22b_A2"
+
+
+def write_their_files(folder, spellings=AFTER):
+    (folder / "model").mkdir()
+    (folder / "model/qwen3_235b_a22b.yaml").write_text(BLOCK)
+    (folder / f"{NAME}.yaml").write_text(FILE.format(spellings=spellings.replace("; ", "\n  ")))
+
+
+@pytest.mark.parametrize("spellings", [BEFORE, AFTER])
+def test_their_file_passes_and_wins_over_the_preset_of_its_name(tmp_path, capsys, spellings):
+    write_their_files(tmp_path, spellings)
+    assert main(["check", "--config-dir", str(tmp_path), "--config-name", NAME]) == 0
+    output = capsys.readouterr().out
+    for text in (
+        f"Config: {tmp_path}",
+        "32 prompts x 8",
+        "caps the response to the longest prompt at 1025 tokens",
+        "norm_epsilon is unset",  # so their block won too
+        "As there: rl_config.token_level_loss=false",
+        "As there: generate_config.sampling_config.temperature=0.2",
+    ):
+        assert text in output
+    assert "hidden_dropout is unset" not in output
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["megatron_training.stage=ray_dapo", "rl_config.mini_batch_size=null"],
+        ["megatron_training.stage=dpo", "rl_config.beta=0.3", "megatron_training.hidden_dropout=null"],
+        ["rl_config.clip_higher_enable=true", "rl_config.use_kl_in_reward=true"],
+    ],
+)
+def test_the_overrides_are_valid_and_remove_their_differences(tmp_path, settings):
+    write_their_files(tmp_path)
+    overrides = [fix for _, fix in differences(load_config(NAME, tmp_path, settings)) if fix]
+    restored = load_config(NAME, tmp_path, [*settings, *overrides])
+    validate(restored)
+    assert len(overrides) > 2
+    assert not [fix for _, fix in differences(restored) if fix]

@@ -1,0 +1,165 @@
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mindspeed_rl_port.config.user_code import load_function
+from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.rewards.grader import Grader
+
+REWARD = """
+import os, pathlib, re, sys, time
+
+def reward(response, label, row):
+    print("noise on standard output")
+    if "pid_file" in row:
+        pathlib.Path(row["pid_file"]).write_text(str(os.getpid()))
+    if response == "hang":
+        re.match("(a+)+$", "a" * 99 + "b")  # Endless, and it holds the GIL.
+    if response == "raise":
+        raise ValueError("bad sample")
+    if response == "die":
+        os._exit(7)
+    if response == "meet":
+        pathlib.Path(row["folder"], label).touch()
+        while len(os.listdir(row["folder"])) < 2:
+            time.sleep(0.01)
+        return 1
+    special = {"nan": float("nan"), "inf": float("inf"), "none": None, "text": "1", "row": row.get("bonus")}
+    return {**special, "torch": "torch" in sys.modules}.get(response, response == label)
+
+def two_arguments(response, label):
+    return 0
+"""
+
+
+@pytest.fixture
+def reward(tmp_path):
+    (tmp_path / "mine.py").write_text(REWARD)
+    return f"{tmp_path}/mine.py:reward"
+
+
+def grade(grader, responses, row=None):
+    return grader.grade(responses, ["18"] * len(responses), [row or {}] * len(responses))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_reward_is_the_weighted_sum(reward):
+    with Grader(["final_answer", reward], [2.0, 0.5], None, 30) as grader:
+        grades = grade(grader, ["18", "#### 18", "row", "torch"], {"bonus": 3})
+        assert grade(grader, []).reward.shape == (0,)
+    assert grades.reward.tolist() == [2.5, 2.0, 1.5, 0.0]
+    assert grades.scores["final_answer"].tolist() == [1, 1, 0, 0]
+    assert grades.scores[reward].tolist() == [1, 0, 3, 0]
+    assert grades.failures == []
+
+
+def test_hangs_do_not_exhaust_the_pool_when_called_from_a_thread(reward):
+    with Grader([reward], [1.0], 2, 1) as grader, ThreadPoolExecutor(1) as thread:
+        grades = thread.submit(grade, grader, ["hang", "hang", "hang", "raise", "18"]).result()
+        assert grade(grader, ["17", "18"]).reward.tolist() == [0, 1]
+    np.testing.assert_array_equal(grades.reward, [np.nan] * 4 + [1])
+    assert ["within 1 s" in cause for cause in grades.failures] == [True, True, True, False]
+    assert "ValueError: bad sample" in grades.failures[3]
+
+
+def test_a_failure_voids_the_sample_even_at_weight_zero(reward):
+    with Grader(["final_answer", reward], [1.0, 0.0], 1, 30) as grader:
+        grades = grade(grader, ["die", "nan", "inf", "none", "text", "18"])
+        with pytest.raises(RunError, match=r"All 2 samples.*bad sample"):
+            grade(grader, ["raise", "none"])
+    np.testing.assert_array_equal(grades.reward, [np.nan] * 5 + [1])
+    assert grades.scores["final_answer"].tolist() == [0] * 5 + [1]
+    causes = ["exit code 7", "returned nan", "returned inf", "returned None", "returned '1'"]
+    assert all(part in cause for part, cause in zip(causes, grades.failures, strict=True))
+
+
+def test_samples_are_graded_at_the_same_time(reward, tmp_path):
+    (tmp_path / "meeting").mkdir()
+    with Grader([reward], [1.0], 2, 30) as grader:
+        grades = grader.grade(["meet"] * 2, ["a", "b"], [{"folder": tmp_path / "meeting"}] * 2)
+    assert grades.reward.tolist() == [1, 1]
+
+
+def test_start_up_does_not_count_against_the_timeout(tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.2)\n" + REWARD)
+    with Grader([f"{tmp_path}/slow.py:reward"], [1.0], 1, 1) as grader:
+        np.testing.assert_array_equal(grade(grader, ["die", "18"]).reward, [np.nan, 1])
+
+
+def test_a_hung_verifier_does_not_outlive_a_killed_trainer(reward, tmp_path):
+    pid_file = tmp_path / "pid"
+    script = tmp_path / "train.py"  # It has no __main__ guard, so importing it again would not end.
+    script.write_text(
+        "from mindspeed_rl_port.rewards.grader import Grader\n"
+        f"Grader([{reward!r}], [1], 1, 600).grade(['hang'], [''], [{{'pid_file': {str(pid_file)!r}}}])"
+    )
+    root = str(Path(__file__).parents[3])
+    with subprocess.Popen([sys.executable, script], env={**os.environ, "PYTHONPATH": root}) as trainer:
+        started = eventually(lambda: pid_file.exists() and pid_file.read_text())
+        trainer.kill()
+    assert started
+    assert eventually(lambda: not is_alive(int(started)))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("final_anser", "Unknown verifier"),
+        ("{folder}/mine.py:missing", "no function 'missing'.*reward"),
+        ("{folder}/mine.py:two_arguments", "three arguments"),
+        ("{folder}/dies.py:reward", "exit code 3"),
+    ],
+)
+def test_a_verifier_that_cannot_load_is_refused_at_once(reward, tmp_path, name, message):
+    (tmp_path / "dies.py").write_text("import os\nos._exit(3)")
+    with pytest.raises(UserError, match=message):
+        Grader([name.format(folder=tmp_path)], [1.0], 1, 30)
+
+
+def test_load_function_keeps_files_of_one_name_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"beside_{folder}.py").write_text(f"VALUE = {folder!r}")
+        (tmp_path / folder / "loss.py").write_text(
+            f"from beside_{folder} import VALUE\ndef f(): return VALUE"
+        )
+    assert [load_function(f"{tmp_path}/{folder}/loss.py:f")() for folder in "ab"] == ["a", "b"]
+    assert load_function("os.path:join") is os.path.join
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("reward.py", "file.py:name"),
+        ("{folder}/absent.py:f", "no file"),
+        ("absent_package.rewards:f", "no module"),
+        ("{folder}/broken.py:f", r"SyntaxError.*line 2"),
+        ("os:sep", "no function"),
+    ],
+)
+def test_load_function_explains_mistakes(tmp_path, monkeypatch, spec, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "broken.py").write_text("\ndef f(:")
+    with pytest.raises(UserError, match=message):
+        load_function(spec.format(folder=tmp_path))
