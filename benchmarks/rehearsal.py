@@ -37,10 +37,10 @@ def rehearse(preset: str, overrides: Sequence[str] = (), config_dir: str | None 
     validate(config, architectures, require_inputs=False)
     _check_rehearsable(config)
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
-    plan = estimate(config, shapes, find_hardware(config.actor.hardware))
+    plan = estimate(config, shapes, find_hardware(config.run.hardware))
 
-    stages = config.actor.pipeline_model_parallel_size
-    span = config.actor.num_ranks // stages
+    stages = config.actor.layout.pipeline_model_parallel_size
+    span = config.actor.layout.num_ranks // stages
     ranks = sorted({0, plan.fullest_rank["update"], span * (stages - 1)})
     counted = {rank: _in_a_new_process(config, architectures, rank) for rank in ranks}
 
@@ -51,7 +51,7 @@ def rehearse(preset: str, overrides: Sequence[str] = (), config_dir: str | None 
     def peaks(phase: str) -> list[float]:
         return [(counts.peaks[phase] + counts.communicator_bytes) / GIB for counts in counted.values()]
 
-    print(f"{preset} on {config.actor.num_ranks} simulated {config.actor.device} device(s)")
+    print(f"{preset} on {config.actor.layout.num_ranks} simulated {config.run.device} device(s)")
     print(" " * 28 + "".join(f"{title:>12}" for title in (*(f"stage {r // span}" for r in ranks), "plan")))
     for phase in counted[0].peaks:
         row(f"{phase}, GiB", peaks(phase), plan.total(phase) / GIB if phase in plan.phases else None)
@@ -82,7 +82,7 @@ def rehearse(preset: str, overrides: Sequence[str] = (), config_dir: str | None 
 
 
 def _check_rehearsable(config: Config) -> None:
-    if config.actor.device not in ("cuda", "npu"):
+    if config.run.device not in ("cuda", "npu"):
         raise UserError("A rehearsal needs megatron_training.device=cuda or npu.")
     layouts = set(map(layout_of, config.roles.values()))
     if len(layouts) > 1 or not (config.rl.use_integrated_worker or len(config.roles) == 1):

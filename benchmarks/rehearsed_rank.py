@@ -127,7 +127,7 @@ class _Iteration:
     def _tokens(self, kind: BatchKind) -> int:
         """The most that the config allows, less what its layout would pad."""
         role = self._config.roles[role_of(kind)]
-        step = 2 * role.context_parallel_size * role.tensor_model_parallel_size
+        step = 2 * role.layout.context_parallel_size * role.layout.tensor_model_parallel_size
         return largest_load(self._config, kind).tokens // step * step
 
     def _micro_batch(self, kind: BatchKind) -> list[Sample]:
@@ -141,8 +141,8 @@ class _Iteration:
         lengths = [rows // count + (place < rows % count) for place in range(count)]
         prompt = np.ones(PROMPT_TOKENS, np.int32)
         samples = [Sample(0, prompt, np.ones(length, np.int32)) for length in lengths]
-        split = role.context_parallel_size * (
-            role.tensor_model_parallel_size if role.sequence_parallel else 1
+        split = role.layout.context_parallel_size * (
+            role.layout.tensor_model_parallel_size if role.layout.sequence_parallel else 1
         )
         Communicator.announced_shape = (tokens // split, 1, self._sources[role_of(kind)].config.hidden_size)
         return weighted([sample.with_targets(**dict.fromkeys(_TARGETS, 1.0)) for sample in samples], True)
@@ -152,9 +152,9 @@ class _Iteration:
         if name == "critic":
             return partial(value_loss, clip_range=rl.cliprange_value)
         if config.on_policy:
-            return partial(policy_loss, rl=rl, kl_coef=rl.init_kl_coef if config.ref else 0.0)
+            return partial(policy_loss, rl=rl, kl_coef=rl.init_kl_coef if "ref" in config.roles else 0.0)
         if config.algorithm == "dpo":
-            return partial(dpo_loss, kind=config.actor.dpo_loss_type, beta=rl.beta, label_smoothing=0.0)
+            return partial(dpo_loss, kind=config.run.dpo_loss_type, beta=rl.beta, label_smoothing=0.0)
         return sft_loss
 
     def _save(self, name: str) -> float:
@@ -166,5 +166,5 @@ class _Iteration:
                 sizes["weights"] += 0 if block.name.startswith(OPTIMIZER_PREFIX) else block.values.numel()
 
         with patch.object(checkpoints, "write_blocks", count):
-            self._worker.apply(name, checkpoints.save_engine, None, not self._config.actor.no_save_optim)
+            self._worker.apply(name, checkpoints.save_engine, None, not self._config.run.no_save_optim)
         return sizes["bytes"] / sizes["weights"] * sum(map(math.prod, self._sources[name].shapes.values()))

@@ -43,7 +43,11 @@ def mini_batch(config):
 
 def measure(preset):
     config = load_config(preset, None, [], None)
-    ranks, replicas, samples = config.actor.num_ranks, config.actor.data_parallel_size, mini_batch(config)
+    ranks, replicas, samples = (
+        config.actor.layout.num_ranks,
+        config.actor.layout.data_parallel_size,
+        mini_batch(config),
+    )
     shares = [samples[replica::replicas] for replica in range(replicas)]
     group, start = CountingGroup(dict, ranks), time.process_time()
     group.call("backward", [("actor", shares[rank % replicas]) for rank in range(ranks)])

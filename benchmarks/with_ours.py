@@ -65,7 +65,7 @@ def run(trial: Trial, report: Report) -> None:
                 peak_gib(device),
             )
         )
-        if iteration == config.actor.train_iters:
+        if iteration == config.run.train_iters:
             raise _Measured
 
     with patch.object(Monitor, "log", autospec=True, side_effect=record), suppress(_Measured):

@@ -12,7 +12,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.engine import worker
@@ -21,7 +22,7 @@ from mindspeed_rl_port.models import builder
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
 from mindspeed_rl_port.models.families import ENDS, FAMILIES
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
-from mindspeed_rl_port.models.shards import Cut, Reader
+from mindspeed_rl_port.models.shards import Reader, ShardSlice
 from mindspeed_rl_port.weights import stream
 from mindspeed_rl_port.weights.source import WeightSource
 from simulator.driver import VISIBLE
@@ -58,7 +59,7 @@ def full_size_rank(
     config: Config, architectures: dict[str, dict[str, Any]], rank: int
 ) -> Iterator[tuple[worker.Worker, dict[str, WeightSource]]]:
     """Changes torch for good, so give it a process of its own."""
-    kind = config.actor.device
+    kind = config.run.device
     os.environ.pop(VISIBLE[kind], None)  # it speaks of real devices
     prepare_environment(config, kind)
     install(kind, shapes_only=True)
@@ -70,7 +71,7 @@ def full_size_rank(
         patch.object(builder, "check_fused", _unchecked),
     ):
         store = Path(folder, "store").as_uri()
-        yield worker.Worker(config, sources, kind, rank, config.actor.num_ranks, store), sources
+        yield worker.Worker(config, sources, kind, rank, config.actor.layout.num_ranks, store), sources
 
 
 @contextmanager
@@ -111,7 +112,9 @@ def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:
             "expert_tensor_parallel_size" if ".experts." in names[0] else "tensor_model_parallel_size"
         ]
         count, shapes = 1 if split is None else ranks, tuple(source.shapes[name] for name in names)
-        cut = Cut(names, shapes, split or 0, count, hf.num_key_value_heads // count if per_kv_head else 1)
+        cut = ShardSlice(
+            names, shapes, split or 0, count, hf.num_key_value_heads // count if per_kv_head else 1
+        )
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
         shape[cut.dim] = -(-shape[cut.dim] // count)
         dtype = torch.float32 if names[0].endswith("correction_bias") else training_dtype(role)

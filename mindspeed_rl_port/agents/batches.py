@@ -25,7 +25,7 @@ class Batches:
         self.empty_in_a_row = 0
 
     def next(self, iteration: int) -> tuple[list[Group], Metrics]:
-        rl, per_round = self._rl, self._run.config.actor.global_batch_size
+        rl, per_round = self._rl, self._run.config.run.global_batch_size
         wanted = rl.filter_groups_train_batch_size if rl.filter_groups_enable else per_round
         # With no limit on rounds, a pass over all the data is as far as trying again can help.
         most = (
@@ -59,13 +59,13 @@ class Batches:
         return kept[:wanted], metrics
 
     def _sample_round(self, iteration: int, first: int) -> list[Group]:
-        settings = self._run.config.actor
+        settings = self._run.config.run
         rows = batch_indices(
             len(self._prompts),
             self.position,
             settings.global_batch_size,
             settings.seed,
-            not settings.no_shuffle,
+            not self._run.config.data.no_shuffle,
         )
         self.position += len(rows)
         prompts = [self._prompts[row] for row in rows]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema.config import RLConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
 
 
 def kl_estimate(log_prob: Tensor, ref_log_prob: Tensor, form: str) -> Tensor:

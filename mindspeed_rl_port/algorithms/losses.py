@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.algorithms.tokens import Tokens
-from mindspeed_rl_port.config.schema.config import RLConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.errors import UserError
 

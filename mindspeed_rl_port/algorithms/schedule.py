@@ -2,22 +2,22 @@
 
 import math
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import OptimizerConfig
 
 
-def learning_rate(role: RoleConfig, iterations_done: float) -> float:
+def learning_rate(optimizer: OptimizerConfig, iterations_done: float, train_iters: int) -> float:
     """Megatron's schedules, at the start of a step. A part of an iteration counts as a fraction."""
-    warmup = role.lr_warmup_fraction * role.train_iters
+    warmup = optimizer.lr_warmup_fraction * train_iters
     if iterations_done < warmup:
-        return role.lr * iterations_done / warmup
-    decayed = (iterations_done - warmup) / (role.train_iters - warmup)
-    match role.lr_decay_style:
+        return optimizer.lr * iterations_done / warmup
+    decayed = (iterations_done - warmup) / (train_iters - warmup)
+    match optimizer.lr_decay_style:
         case "constant":
-            return role.lr
+            return optimizer.lr
         case "inverse-square-root":
-            return max(role.min_lr, role.lr * math.sqrt(max(warmup, 1) / max(iterations_done, 1)))
+            return max(optimizer.min_lr, optimizer.lr * math.sqrt(max(warmup, 1) / max(iterations_done, 1)))
         case "linear":
             left = 1 - decayed
         case "cosine":
             left = (1 + math.cos(math.pi * decayed)) / 2
-    return role.min_lr + left * (role.lr - role.min_lr)
+    return optimizer.min_lr + left * (optimizer.lr - optimizer.min_lr)

@@ -43,7 +43,7 @@ class RankNeeds:
 
 def rank_needs(config: Config, device: str) -> RankNeeds:
     """Roles may share devices, so every tensor-parallel size counts for every group."""
-    sizes = [role.tensor_model_parallel_size for role in config.roles.values()]
+    sizes = [role.layout.tensor_model_parallel_size for role in config.roles.values()]
     if config.on_policy and config.generate.backend == "vllm":
         sizes.append(config.generate.infer_tensor_parallel_size)
     return RankNeeds(

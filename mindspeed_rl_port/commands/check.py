@@ -7,7 +7,8 @@ from mindspeed_rl_port.config.mindspeed.differences import differences
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.engine import budget_key, passes
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 
 
 def run(config: Config) -> int:
@@ -37,41 +38,42 @@ def _count(number: int, noun: str) -> str:
 def _run(config: Config) -> Iterator[str]:
     actor = config.actor
     precision = "bf16" if actor.bf16 else "fp32"
-    yield f"{config.algorithm.upper()} in {precision} on device {actor.device}, saved to {actor.save}"
-    yield f"Model {actor.load}, data {actor.data_path}"
+    run = config.run
+    yield f"{config.algorithm.upper()} in {precision} on device {run.device}, saved to {run.save}"
+    yield f"Model {actor.load}, data {config.data.data_path}"
 
 
 def _layout(config: Config) -> Iterator[str]:
     for name, role in config.roles.items():
-        yield f"{name:<7}{_count(role.num_ranks, 'rank')} = {_parallel_sizes(role)}"
+        yield f"{name:<7}{_count(role.layout.num_ranks, 'rank')} = {_parallel_sizes(role)}"
         block = hf_config_from_block(role) if has_block(role) else None
-        if block and role.pipeline_model_parallel_size > 1:
+        if block and role.layout.pipeline_model_parallel_size > 1:
             chunks = layers_per_chunk(role, block["num_hidden_layers"])
             yield f"{'':<7}layers per pipeline chunk: {', '.join(map(str, chunks))}"
     if len(config.roles) > 1 and config.rl.use_integrated_worker:
-        yield f"All roles share the actor's {_count(config.actor.num_ranks, 'device')}."
+        yield f"All roles share the actor's {_count(config.actor.layout.num_ranks, 'device')}."
     elif len(config.roles) > 1:
-        total = sum(role.num_ranks for role in config.roles.values())
+        total = sum(role.layout.num_ranks for role in config.roles.values())
         yield f"Each role has its own devices, {total} in all."
 
 
 def _parallel_sizes(role: RoleConfig) -> str:
     sizes = (
-        f"DP {role.data_parallel_size} x TP {role.tensor_model_parallel_size} "
-        f"x PP {role.pipeline_model_parallel_size} x CP {role.context_parallel_size}"
+        f"DP {role.layout.data_parallel_size} x TP {role.layout.tensor_model_parallel_size} "
+        f"x PP {role.layout.pipeline_model_parallel_size} x CP {role.layout.context_parallel_size}"
     )
     extras = {
-        f"ring {role.ring_size}": role.ring_size > 1,
-        f"Ulysses {role.ulysses_size}": role.ulysses_size > 1,
-        "sequence parallel": role.sequence_parallel,
-        f"EP {role.expert_model_parallel_size}": role.expert_model_parallel_size > 1,
-        "whole experts over TP x EP": role.moe_tp_extend_ep,
+        f"ring {role.layout.ring_size}": role.layout.ring_size > 1,
+        f"Ulysses {role.layout.ulysses_size}": role.layout.ulysses_size > 1,
+        "sequence parallel": role.layout.sequence_parallel,
+        f"EP {role.layout.expert_model_parallel_size}": role.layout.expert_model_parallel_size > 1,
+        "whole experts over TP x EP": role.layout.moe_tp_extend_ep,
     }
     return ", ".join([sizes, *(text for text, is_on in extras.items() if is_on)])
 
 
 def _on_policy_batch(config: Config) -> Iterator[str]:
-    rl, prompts = config.rl, config.actor.global_batch_size
+    rl, prompts = config.rl, config.run.global_batch_size
     n, mini = rl.n_samples_per_prompt, rl.mini_batch_size
     unit = "sampling round" if rl.filter_groups_enable else "iteration"
     yield f"Each {unit}: {_count(prompts, 'prompt')} x {n} = {_count(prompts * n, 'sample')}"
@@ -81,7 +83,7 @@ def _on_policy_batch(config: Config) -> Iterator[str]:
         yield f"Each iteration: {limit} to find {_count(prompts, 'prompt')} whose scores differ"
     last = f" (the last of an epoch: {_count(prompts % mini, 'prompt')})" if prompts % mini else ""
     yield f"Each optimizer step: {_count(mini, 'prompt')} = {_count(mini * n, 'sample')}{last}"
-    steps, iterations = rl.epochs * ceil(prompts / mini), config.actor.train_iters
+    steps, iterations = rl.epochs * ceil(prompts / mini), config.run.train_iters
     yield (
         f"{_count(steps, 'optimizer step')} an iteration ({_count(rl.epochs, 'epoch')}), "
         f"{steps * iterations:,} in {_count(iterations, 'iteration')}"
@@ -93,10 +95,10 @@ def _on_policy_batch(config: Config) -> Iterator[str]:
 
 
 def _offline_batch(config: Config) -> Iterator[str]:
-    row, actor = "pair" if config.algorithm == "dpo" else "example", config.actor
-    yield f"Each iteration: one optimizer step on {_count(actor.global_batch_size, row)}"
-    total = actor.global_batch_size * actor.train_iters
-    yield f"{_count(total, row)} in {_count(actor.train_iters, 'iteration')}"
+    row = "pair" if config.algorithm == "dpo" else "example"
+    yield f"Each iteration: one optimizer step on {_count(config.run.global_batch_size, row)}"
+    total = config.run.global_batch_size * config.run.train_iters
+    yield f"{_count(total, row)} in {_count(config.run.train_iters, 'iteration')}"
     yield f"A sequence has up to {config.max_sample_tokens:,} tokens"
 
 
@@ -105,7 +107,7 @@ def _micro_batches(config: Config) -> Iterator[str]:
         tokens, sequences = config.batch_limits(kind)
         limits = [_count(size, noun) for size, noun in ((tokens, "token"), (sequences, "sequence")) if size]
         yield f"{kind.replace('_', ' '):<16}up to {' and '.join(limits)}"
-    if config.actor.device == "cpu" and config.batch_limits("update", 1) != config.batch_limits("update"):
+    if config.run.device == "cpu" and config.batch_limits("update", 1) != config.batch_limits("update"):
         yield "A CPU fills them less, and so may repeat a prompt. Set max_packing_token_size to prevent that."
     yield "Sequences are packed." if config.rl.use_remove_padding else "Sequences are padded to the longest."
 

@@ -5,11 +5,11 @@ import platform
 from collections.abc import Sequence
 from importlib import metadata
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import RunError, UserError
 
 PACKAGES = "torch megatron-core transformers ray transformer-engine torch-npu vllm vllm-ascend"
-EVERY_FUSION = RoleConfig(
+EVERY_FUSION = RoleConfig().with_keys(
     use_fused_rmsnorm=True, use_fused_swiglu=True, use_fused_rotary_pos_emb=True, moe_grouped_gemm=True
 )
 
@@ -52,7 +52,7 @@ def _examine(requested: str) -> int:
     if requested != "auto" and PLATFORMS[requested].why_absent():
         raise UserError(f"--device {requested}: {PLATFORMS[requested].why_absent()}. See docs/devices.md.")
 
-    device = activate(choose_device(requested), EVERY_FUSION)
+    device = activate(choose_device(requested))
     print(f"\nKernels on {device.place}, against plain maths:")
     failed = False
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):

@@ -106,7 +106,7 @@ def _run(args: argparse.Namespace, algorithm: str | None) -> int:
         return check.run(config)
     if args.command == "plan":
         return plan.run(config)
-    prepare_environment(config, config.actor.device)  # this process may become a rank
+    prepare_environment(config, config.run.device)  # this process may become a rank
     # These two import torch, which takes seconds that a refused config should not cost.
     if args.command == "verify":
         from mindspeed_rl_port.commands import verify

@@ -7,7 +7,8 @@ from typing import Any
 
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import validate
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.shape import Shape, shape_of
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.disk import disk_needs
@@ -27,9 +28,9 @@ _COLUMNS = {
 
 
 def run(config: Config) -> int:
-    hardware = find_hardware(config.actor.hardware)
-    if config.actor.hardware and not hardware:
-        raise UserError(f"megatron_training.hardware={config.actor.hardware}: use {CHOICES}.")
+    hardware = find_hardware(config.run.hardware)
+    if config.run.hardware and not hardware:
+        raise UserError(f"megatron_training.hardware={config.run.hardware}: use {CHOICES}.")
     architectures = architectures_of(config)
     validate(config, architectures)
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
@@ -56,7 +57,7 @@ def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]
         return fields
     if name != "actor" and role.load == config.actor.load:
         return _architecture("actor", config.actor, config)
-    fix = f"Select a model block in {ROLE_SECTIONS[name]}.model, or give a Hugging Face model in load."
+    fix = f"Select a model block in {ROLES[name].section}.model, or give a Hugging Face model in load."
     folders = [
         Path(place).expanduser() for place in (role.load, f"{role.load}/hf", role.tokenizer_name_or_path)
     ]

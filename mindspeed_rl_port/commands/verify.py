@@ -17,7 +17,8 @@ from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import validate
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
@@ -47,27 +48,28 @@ def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> 
     # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
     config = config.model_copy(update={"generate": config.generate.model_copy(update={"backend": "builtin"})})
     actor, fields = _architecture(config.actor, tiny)
-    config = config.model_copy(update={"actor": actor})
+    config = config.with_roles(actor=actor)
     validate(config, {"actor": fields}, require_inputs=False)
     with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:
         if tiny:
-            device = "cpu" if config.actor.device == "cpu" else choose_device("auto", cluster_accelerators)
-            role, source = _tiny_model(config.actor, fields, Path(folder))
+            device = "cpu" if config.run.device == "cpu" else choose_device("auto", cluster_accelerators)
+            role, source = _tiny_model(config, fields, Path(folder))
         else:
-            device = choose_device(config.actor.device, cluster_accelerators)
-            role, source = _real_model(config.actor, fields, device)
+            device = choose_device(config.run.device, cluster_accelerators)
+            role, source = _real_model(config, fields, device)
         print(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
-            f"on {role.num_ranks} {device} rank(s) with transformers in fp32: DP {role.data_parallel_size}, "
-            f"TP {role.tensor_model_parallel_size}, PP {role.pipeline_model_parallel_size}, "
-            f"CP {role.context_parallel_size}, EP {role.expert_model_parallel_size}.",
+            f"on {role.layout.num_ranks} {device} rank(s) with transformers in fp32: "
+            f"DP {role.layout.data_parallel_size}, "
+            f"TP {role.layout.tensor_model_parallel_size}, PP {role.layout.pipeline_model_parallel_size}, "
+            f"CP {role.layout.context_parallel_size}, EP {role.layout.expert_model_parallel_size}.",
             flush=True,
         )
         passed = True
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True)[: 1 + role.bf16]:
-            trial = config.model_copy(update={"actor": role.model_copy(update={"bf16": bf16})})
+            trial = config.with_roles(actor=role.with_keys(bf16=bf16))
             if bf16 and not tiny:
                 samples, text = _real_text(trial, source.config.vocab_size)
             else:
@@ -108,25 +110,26 @@ def _no_weights(cause: object) -> UserError:
     )
 
 
-def _tiny_model(role: RoleConfig, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
-    role = with_few_ranks(role)
+def _tiny_model(config: Config, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
+    role = with_few_ranks(config.actor)
     chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
     fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
     save_random_model(fields, folder)
     role = role.model_copy(update={"load": str(folder)})
-    return role, open_source("actor", role, fields)
+    return role, open_source("actor", role, fields, config.run)
 
 
-def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[RoleConfig, WeightSource]:
+def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[RoleConfig, WeightSource]:
     """With as many layers as fit in two thirds of this machine's memory."""
+    role = config.actor
     try:
-        source = open_source("actor", role, fields)
+        source = open_source("actor", role, fields, config.run)
     except NotAtHandError as error:
         raise _no_weights(error) from error
     if source.drawn:
         raise _no_weights(f"{role.load} holds a tokenizer only.")
     memory = host_bytes() * 2 // 3
-    room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.num_ranks if device == "cpu" else 0))
+    room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
     per_layer = np.zeros(source.config.num_hidden_layers)
     for name, shape in source.shapes.items():
         per_layer[max(layer_number(name), 0)] += math.prod(shape)
@@ -139,14 +142,14 @@ def _real_model(role: RoleConfig, fields: dict[str, Any], device: str) -> tuple[
             "machine's memory beside the reference. Add --tiny."
         )
     fields, role = with_layers(fields, role, layers)
-    config = read_architecture(fields, role.load)
-    return role, replace(source, config=config, shapes=tensor_shapes(config, value_head=False))
+    smaller = read_architecture(fields, role.load)
+    return role, replace(source, config=smaller, shapes=tensor_shapes(smaller, value_head=False))
 
 
 def _real_text(config: Config, vocab_size: int) -> tuple[list[Sample], str]:
     """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
     batches = {"the built-in passages": passages_batch}
-    if path := config.actor.data_path:
+    if path := config.data.data_path:
         batches = {f"the first rows of {path}": rows_batch, **batches}
     for name, batch in batches.items():
         try:

@@ -44,7 +44,7 @@ def dispatch_buffer_mib(config: Config, shape: Shape) -> int:
     sequences = settings.max_num_seqs or VLLM_SEQUENCES
     tokens = min(ceil(sequences / settings.infer_tensor_parallel_size), _MOST_DISPATCHED_TOKENS)
     row = 2 * shape.hidden
-    if (config.actor.hardware or "").strip().upper() != "A2":
+    if (config.run.hardware or "").strip().upper() != "A2":
         sent, returned = _round_up(_round_up(row, 32) + 64, 512), _round_up(row, 512)
         one_way = tokens * (slots * sent + shape.top_k * returned)
     elif ranks >= 16 and shape.experts // ranks <= 24:

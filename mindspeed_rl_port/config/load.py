@@ -8,7 +8,8 @@ from mindspeed_rl_port.config import files
 from mindspeed_rl_port.config.mindspeed.keys import SHARED, canonical
 from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
 from mindspeed_rl_port.errors import UserError
 
@@ -72,7 +73,7 @@ def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
 def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
     """Read each selected or edited block that the `defaults` list did not bring."""
     apply_overrides(tables, {name: {"model": t["model"]} for name, t in edits.items() if "model" in t})
-    selected = {block_name(tables, section) for section in ROLE_SECTIONS.values()}
+    selected = {block_name(tables, section) for section in ROLE_SECTIONS}
     edited = {section.removeprefix("model.") for section in edits if section.startswith("model.")}
     for name in sorted(name for name in selected | edited if name):
         if f"model.{name}" not in tables and "${" not in name:

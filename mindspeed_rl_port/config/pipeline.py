@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 
 
 def layers_per_chunk(role: RoleConfig, num_layers: int) -> list[int]:
@@ -10,12 +10,12 @@ def layers_per_chunk(role: RoleConfig, num_layers: int) -> list[int]:
 
     `num_layers` is the real count. The layout keys count no-op layers too, so they cut a list of slots.
     """
-    stages = role.pipeline_model_parallel_size
-    noop = set(role.noop_layers)
+    stages = role.layout.pipeline_model_parallel_size
+    noop = set(role.layout.noop_layers)
     slots = num_layers + len(noop)
-    if role.num_layer_list:
-        sizes = list(role.num_layer_list)
-    elif chunk := role.num_layers_per_virtual_pipeline_stage:
+    if role.layout.num_layer_list:
+        sizes = list(role.layout.num_layer_list)
+    elif chunk := role.layout.num_layers_per_virtual_pipeline_stage:
         sizes = [chunk] * (slots // chunk)
     else:
         # The last stage also runs the LM head, so it is the last to take a spare layer.

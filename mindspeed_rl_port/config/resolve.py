@@ -1,27 +1,27 @@
 """Merge checked sections into a Config, and fill in the defaults that depend on other keys."""
 
 import os
+from collections.abc import Mapping
+from functools import reduce
 from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, SHARED, key_space
-from mindspeed_rl_port.config.schema.config import (
-    OFFLINE_ALGORITHMS,
-    OFFLINE_SEQ_LENGTH,
-    ROLE_RESOURCES,
-    ROLE_SECTIONS,
-    Algorithm,
-    CommonRLSettings,
-    Config,
-    Resource,
-    RLConfig,
-    RoleConfig,
-    RunSettings,
+from mindspeed_rl_port.config.mindspeed.keys import (
+    FIELDS,
+    HINTS,
+    REFUSALS,
+    ROLE_PATHS,
+    SHARED,
+    RoleSection,
+    key_space,
 )
+from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
+from mindspeed_rl_port.config.schema.rl import CommonRLSettings, Resource, RLConfig
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
 from mindspeed_rl_port.config.sections import Table, Tables, block_name, fail_on, show
 from mindspeed_rl_port.errors import UserError
@@ -68,26 +68,29 @@ class Resolver:
     def config(self, algorithm: str | None, name: str, source: str) -> Config:
         self.algorithm = self._algorithm(algorithm)
         offline = self.algorithm in OFFLINE_ALGORITHMS
-        actor = _with_defaults(self._role("actor"), save=f"runs/{name}")
-        actor = _with_defaults(actor, load=actor.tokenizer_name_or_path, tokenizer_name_or_path=actor.load)
+        section = self._role_section("actor")
+        self.run, self.data = _with_defaults(section.run, save=f"runs/{name}"), section.data
         if offline:
-            actor = _with_defaults(actor, seq_length=OFFLINE_SEQ_LENGTH)
+            self.data = _with_defaults(self.data, seq_length=OFFLINE_SEQ_LENGTH)
+        actor = section.role
+        actor = _with_defaults(actor, load=actor.tokenizer_name_or_path, tokenizer_name_or_path=actor.load)
         generate = self._generate(actor)
-        rl = self._rl(actor, generate)
+        rl = self._rl(generate)
         self._honoured("msprobe_config")
 
         roles = self._place(self._roles(actor, rl), rl)
-        trained = [role for name, role in roles.items() if name in ("actor", "critic")]
+        trained = [role for name, role in roles.items() if ROLES[name].trained]
         exact = not any(role.hidden_dropout or role.moe_aux_loss_coeff for role in trained)
-        resources = {ROLE_RESOURCES[name]: Resource(num_npus=role.num_ranks) for name, role in roles.items()}
+        resources = {
+            ROLES[name].resource: Resource(num_npus=role.layout.num_ranks) for name, role in roles.items()
+        }
         if offline:
             self._note_on_policy_keys()
         return Config(
             algorithm=self.algorithm,
-            actor=roles["actor"],
-            ref=roles.get("ref"),
-            critic=roles.get("critic"),
-            reward=roles.get("reward"),
+            run=self.run,
+            data=self.data,
+            roles=roles,
             rl=_with(_with_defaults(rl, share_prompt=exact), **resources),
             generate=generate,
             profiler=self._profiler(),
@@ -135,12 +138,13 @@ class Resolver:
             self.hints += stated.keys() & HINTS[space]
         return {key: entry for key, entry in stated.items() if key in FIELDS[space] - {"model", "stage"}}
 
-    def _build(self, model: type[S], *sections: str) -> S:
-        stated = self._honoured(*sections)
+    def _build(self, model: type[S], *sections: str, paths: Mapping[str, str] = {}) -> S:
+        """`paths` says where a key goes in the model, if not under its own name."""
+        stated = {paths.get(key, key): entry for key, entry in self._honoured(*sections).items()}
         nested: Table = {}
-        for key, (_, value) in stated.items():
-            outer, _, inner = key.rpartition(".")
-            (nested.setdefault(outer, {}) if outer else nested)[inner] = value
+        for path, (_, value) in stated.items():
+            *outer, inner = path.split(".")
+            reduce(lambda table, name: table.setdefault(name, {}), outer, nested)[inner] = value
         try:
             return model.model_validate(nested)
         except ValidationError as error:
@@ -153,10 +157,13 @@ class Resolver:
             lines = [f"{place}: {', or '.join(dict.fromkeys(found))}." for place, found in reasons.items()]
             raise UserError("\n".join(lines)) from None
 
-    def _role(self, name: str) -> RoleConfig:
-        section = ROLE_SECTIONS[name]
-        role = self._build(RoleConfig, f"model.{block_name(self.tables, section)}", SHARED, section)
-        return _with(role, sequence_parallel=role.sequence_parallel and role.tensor_model_parallel_size > 1)
+    def _role_section(self, name: str) -> RoleSection:
+        section = ROLES[name].section
+        block = f"model.{block_name(self.tables, section)}"
+        built = self._build(RoleSection, block, SHARED, section, paths=ROLE_PATHS)
+        if built.role.layout.tensor_model_parallel_size == 1:
+            return _with(built, role=built.role.with_keys(sequence_parallel=False))
+        return built
 
     def _states(self, section: str, key: str) -> bool:
         return self.tables.get(section, {}).get(key) not in _UNSET
@@ -173,14 +180,16 @@ class Resolver:
         if on_policy and self.tables.get("reward_config"):
             load = self.tables["reward_config"].get("tokenizer_name_or_path") or ""
             roles["reward"] = self._other_role("reward", actor, str(load))
-        self.hints += [s for name, s in ROLE_SECTIONS.items() if name not in roles and self.tables.get(s)]
+        self.hints += [
+            r.section for name, r in ROLES.items() if name not in roles and self.tables.get(r.section)
+        ]
         return roles
 
     def _reference_weights(self, actor: RoleConfig, rl: RLConfig) -> str:
         path = rl.integrated_mode_config.ref_model_load_path
         places = {
             "ref_config.load": self.tables.get("ref_config", {}).get("load"),
-            f"{SHARED}.ref_model": actor.ref_model,
+            f"{SHARED}.ref_model": self.run.ref_model,
             "rl_config.integrated_mode_config.ref_model_load_path": path,
         }
         named = {place: str(load) for place, load in places.items() if load}
@@ -190,14 +199,14 @@ class Resolver:
         return next(iter(named.values()), actor.load)
 
     def _other_role(self, name: str, actor: RoleConfig, default_load: str) -> RoleConfig:
-        section = ROLE_SECTIONS[name]
-        role = self._role(name)
-        run = {key: getattr(actor, key) for key in RunSettings.model_fields}
-        differing = [key for key in run if self._states(section, key) and getattr(role, key) != run[key]]
+        section = ROLES[name].section
+        built = self._role_section(name)
+        role, own, run = built.role, dict(built.run) | dict(built.data), dict(self.run) | dict(self.data)
+        differing = [key for key in run if self._states(section, key) and own[key] != run[key]]
         self.hints += [f"{section}.{key}" for key in differing if key in SavingSettings.model_fields]
         fail_on(
             [
-                f"{section}.{key}={show(getattr(role, key))}: the whole run has one {key}, "
+                f"{section}.{key}={show(own[key])}: the whole run has one {key}, "
                 f"now {show(run[key])}. Set it in {SHARED} only."
                 for key in differing
                 if key not in SavingSettings.model_fields
@@ -205,14 +214,18 @@ class Resolver:
         )
         load = role.load if self._states(section, "load") else default_load
         tokenizer = actor.tokenizer_name_or_path if load == actor.load else load
-        return _with(_with_defaults(role, tokenizer_name_or_path=tokenizer), load=load, **run)
+        return _with(_with_defaults(role, tokenizer_name_or_path=tokenizer), load=load)
 
     def _place(self, roles: dict[str, RoleConfig], rl: RLConfig) -> dict[str, RoleConfig]:
-        actor_ranks = rl.actor_resource.num_npus or torchrun_world_size() or roles["actor"].ranks_per_replica
+        actor_ranks = (
+            rl.actor_resource.num_npus or torchrun_world_size() or roles["actor"].layout.ranks_per_replica
+        )
         placed = {}
         for name, role in roles.items():
-            default = actor_ranks if name == "actor" or rl.use_integrated_worker else role.ranks_per_replica
-            placed[name] = _with(role, num_ranks=getattr(rl, ROLE_RESOURCES[name]).num_npus or default)
+            default = (
+                actor_ranks if name == "actor" or rl.use_integrated_worker else role.layout.ranks_per_replica
+            )
+            placed[name] = role.with_keys(num_ranks=getattr(rl, ROLES[name].resource).num_npus or default)
         return placed
 
     def _generate(self, actor: RoleConfig) -> GenerateConfig:
@@ -221,7 +234,7 @@ class Resolver:
             table["dtype"] = _DTYPE_ALIASES[table["dtype"]]
         generate = self._build(GenerateConfig, "generate_config")
         generate = _with_defaults(generate, dtype="bfloat16" if actor.bf16 else "float32")
-        return _with(generate, sampling_config=_with_defaults(generate.sampling_config, seed=actor.seed))
+        return _with(generate, sampling_config=_with_defaults(generate.sampling_config, seed=self.run.seed))
 
     def _profiler(self) -> ProfilerConfig:
         """While it is off, its other keys may hold anything."""
@@ -229,7 +242,7 @@ class Resolver:
             return ProfilerConfig()
         return self._build(ProfilerConfig, "profiler_config")
 
-    def _rl(self, actor: RoleConfig, generate: GenerateConfig) -> RLConfig:
+    def _rl(self, generate: GenerateConfig) -> RLConfig:
         rl = self._build(RLConfig, "rl_config")
         rl = _with_defaults(
             rl,
@@ -237,7 +250,7 @@ class Resolver:
             verifier_weight=(1.0,) * len(rl.verifier_function),
             rollout_max_tokens=generate.sampling_config.max_tokens,
             filter_groups_metric=rl.verifier_function[0],
-            filter_groups_train_batch_size=actor.global_batch_size,
+            filter_groups_train_batch_size=self.run.global_batch_size,
         )
         if self.algorithm == "dapo":
             rl = _with_defaults(rl, init_kl_coef=0.0)
@@ -247,7 +260,7 @@ class Resolver:
             if rl.init_kl_coef and self._states("rl_config", "init_kl_coef"):
                 self.warnings.append("PPO applies init_kl_coef only with rl_config.use_kl_in_reward=true.")
             rl = _with(rl, init_kl_coef=0.0)
-        batch = rl.filter_groups_train_batch_size if rl.filter_groups_enable else actor.global_batch_size
+        batch = rl.filter_groups_train_batch_size if rl.filter_groups_enable else self.run.global_batch_size
         return _with(rl, mini_batch_size=min(rl.mini_batch_size or batch, batch))
 
     def _note_on_policy_keys(self) -> None:

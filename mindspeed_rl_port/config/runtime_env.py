@@ -5,7 +5,8 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.files import read_mapping
 from mindspeed_rl_port.config.references import expand_variables
-from mindspeed_rl_port.config.schema.config import Config, RLConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.errors import UserError
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
 from mindspeed_rl_port.errors import UserError
 
 Table = dict[str, Any]
@@ -87,7 +87,7 @@ def block_name(tables: Tables, section: str) -> str | None:
 
 def apply_overrides(tables: Tables, overrides: Tables) -> None:
     """Write each override into its section, and over the files' value in every section that it feeds."""
-    roles = [section for section in ROLE_SECTIONS.values() if tables.get(section)]
+    roles = [section for section in ROLE_SECTIONS if tables.get(section)]
     for section in sorted(overrides, key=lambda name: (not name.startswith("model."), name != SHARED)):
         for key, value in overrides[section].items():
             tables.setdefault(section, {})[key] = value

@@ -1,5 +1,6 @@
 """Loads a function that the user names in a config: a reward, a loss or an advantage estimator."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
@@ -34,6 +35,18 @@ def load_function(spec: str) -> Callable[..., Any]:
             f"It defines: {', '.join(defined) or 'nothing'}."
         )
     return function
+
+
+def code_of(spec: str) -> bytes:
+    """What resuming compares of a function: its module's text, without comments and spacing."""
+    module = spec.rpartition(":")[0]
+    if not module.endswith(".py"):
+        found = importlib.util.find_spec(module)
+        module = found.origin if found and found.origin else ""
+    path = Path(module).expanduser()
+    if path.suffix != ".py" or not path.is_file():  # built in, compiled or zipped
+        return b""
+    return ast.unparse(ast.parse(path.read_bytes())).encode()
 
 
 def _import_module(name: str) -> ModuleType:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from mindspeed_rl_port.config.schema.config import VERIFIER_NAMES, Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.rl import VERIFIER_NAMES
 from mindspeed_rl_port.data.example_builder import Builder, Layout, Reading, build_each
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
 from mindspeed_rl_port.data.row_source import Row
@@ -106,10 +107,10 @@ def _offline_reasons(limit: int) -> tuple[str, str]:
 
 
 def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example], reading: Reading) -> Splits[Example]:
-    run = config.actor
-    builder = Builder(tokenizer, run, kind.layout, reading)
+    run, data = config.run, config.data
+    builder = Builder(tokenizer, data, kind.layout, reading)
     # Rows that differ only in a column such as an id are no copies, but must not be on both sides either.
-    keeps_apart = run.split and run.split[1] and not run.valid_data_path and not reading.every_row
+    keeps_apart = data.split and data.split[1] and not data.valid_data_path and not reading.every_row
     trained: set[bytes] = set()
 
     def fitted(rows: Iterable[Row], source: str, use: str, most: int | None) -> Iterator[Example]:
@@ -139,8 +140,8 @@ def _load(config: Config, tokenizer: "Tokenizer", kind: _Kind[Example], reading:
     train, valid = _divide(config, builder)
     most_valid = None if run.eval_iters is None else run.eval_iters * run.global_batch_size
     return Splits(
-        StoredExamples(fitted(train, run.data_path, "training", None)),
-        list(fitted(valid, run.valid_data_path or run.data_path, "validation", most_valid)),
+        StoredExamples(fitted(train, data.data_path, "training", None)),
+        list(fitted(valid, data.valid_data_path or data.data_path, "validation", most_valid)),
         builder.notices,
     )
 
@@ -155,25 +156,25 @@ def _content(example: Prompt | Demonstration | Pair) -> bytes:
 
 def _divide(config: Config, builder: Builder) -> tuple[Iterable[Row], Iterable[Row]]:
     """The training and validation rows. `split` cuts in file order, before the length limits apply."""
-    run, notices = config.actor, builder.notices
-    selection = builder.open(run.data_path)
+    run, data, notices = config.run, config.data, builder.notices
+    selection = builder.open(data.data_path)
     size = selection.size
-    weights = list(accumulate(map(Fraction, run.split or (1,))))
+    weights = list(accumulate(map(Fraction, data.split or (1,))))
     first, second = (round(size * weight / weights[-1]) for weight in [*weights, weights[-1]][:2])
     if not first:
-        raise UserError(f"{run.data_path}: split leaves none of its {size} rows for training. Change it.")
-    if first == second and run.split and run.split[1] and not run.valid_data_path:
-        notices.append(f"{run.data_path}: split's validation share of {size} rows rounds to none.")
-    if run.eval_iters == 0 or run.valid_data_path:
+        raise UserError(f"{data.data_path}: split leaves none of its {size} rows for training. Change it.")
+    if first == second and data.split and data.split[1] and not data.valid_data_path:
+        notices.append(f"{data.data_path}: split's validation share of {size} rows rounds to none.")
+    if run.eval_iters == 0 or data.valid_data_path:
         second = first
     if second < size:
-        notices.append(f"{run.data_path}: split leaves {size - second} of {size} rows unused.")
+        notices.append(f"{data.data_path}: split leaves {size - second} of {size} rows unused.")
     valid = selection.rows(first, second)
-    if run.valid_data_path and run.eval_iters != 0:
-        held_out = builder.open(run.valid_data_path, held_out=True)
+    if data.valid_data_path and run.eval_iters != 0:
+        held_out = builder.open(data.valid_data_path, held_out=True)
         valid = held_out.rows()
         if held_out.source.is_generated and not selection.source.is_generated:
             notices.append(
-                f"Evaluation uses {run.valid_data_path}. Set valid_data_path to use your own data."
+                f"Evaluation uses {data.valid_data_path}. Set valid_data_path to use your own data."
             )
     return selection.rows(0, first), valid

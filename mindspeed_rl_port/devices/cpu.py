@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.cpu_layers import Norm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
@@ -25,7 +25,7 @@ def why_absent() -> str | None:
     return None
 
 
-def prepare(role: RoleConfig) -> None:
+def prepare() -> None:
     keep_freed_memory()
     fit_threads_to_quota()
     patch_for_cpu()

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
@@ -30,7 +30,7 @@ def why_absent() -> str | None:
     )
 
 
-def prepare(role: RoleConfig) -> None:
+def prepare() -> None:
     """Megatron is written for this device."""
 
 
@@ -95,9 +95,9 @@ class FlashKernel(TiledKernel):
 
 
 def _uses_transformer_engine(role: RoleConfig) -> bool:
-    if role.transformer_impl == "auto":
+    if role.kernels.transformer_impl == "auto":
         return find_spec("transformer_engine") is not None
-    return role.transformer_impl == "transformer_engine"
+    return role.kernels.transformer_impl == "transformer_engine"
 
 
 def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
@@ -114,15 +114,16 @@ def fused(role: RoleConfig) -> FusedKernels:
         from transformer_engine.pytorch import RMSNorm
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
-            f"transformer_impl={role.transformer_impl}, but Transformer Engine does not load: {error}. "
-            "Install the version in docs/devices.md, or set megatron_training.transformer_impl=local."
+            f"transformer_impl={role.kernels.transformer_impl}, but Transformer Engine does not load: "
+            f"{error}. Install the version in docs/devices.md, or set "
+            "megatron_training.transformer_impl=local."
         ) from error
     from megatron.core.extensions.transformer_engine import TEColumnParallelLinear, TERowParallelLinear
 
     return FusedKernels(
         norm=RMSNorm,
         linears=(TEColumnParallelLinear, TERowParallelLinear),
-        grouped_gemm=GroupedGemm() if role.moe_grouped_gemm else None,
+        grouped_gemm=GroupedGemm() if role.kernels.moe_grouped_gemm else None,
     )
 
 

@@ -32,7 +32,7 @@ def prepare_environment(config: Config, kind: str) -> None:
         return
     for name, value in (_cuda_defaults if kind == "cuda" else _ascend_defaults)(config).items():
         os.environ.setdefault(name, value)
-    if config.actor.npu_deterministic:
+    if config.run.npu_deterministic:
         os.environ.update(_DETERMINISTIC[kind])
     if kind == "npu" and config.rl.hccl_buffersize:
         os.environ["HCCL_BUFFSIZE"] = str(config.rl.hccl_buffersize)
@@ -45,7 +45,7 @@ def _cuda_defaults(config: Config) -> dict[str, str]:
         "NCCL_DEBUG": "WARN",  # or a failure leaves no cause in the rank's log
         "NVIDIA_TF32_OVERRIDE": "0",  # Transformer Engine would round fp32 products, the routers' among them
     }
-    if any(role.tensor_model_parallel_size > 1 for role in config.roles.values()):
+    if any(role.layout.tensor_model_parallel_size > 1 for role in config.roles.values()):
         defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # TP traffic overlaps only if kernels start in order
     return defaults
 
@@ -53,7 +53,7 @@ def _cuda_defaults(config: Config) -> dict[str, str]:
 def _ascend_defaults(config: Config) -> dict[str, str]:
     """HCCL has limits of its own, of 2 and 31 minutes, and ignores the one that torch is given."""
     # The controller's limit passes first, and shows stacks. torch's watchdog must come last.
-    seconds = ceil(60 * config.actor.hang_timeout_minutes) + 30
+    seconds = ceil(60 * config.run.hang_timeout_minutes) + 30
     shortest, longest = _HCCL_CONNECT_RANGE_S
     defaults = {
         "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, shortest), longest)),

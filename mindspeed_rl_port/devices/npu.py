@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Kernel, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
@@ -36,7 +36,7 @@ def why_absent() -> str | None:
     return None if available else "torch-npu sees no NPU (see npu-smi info and ASCEND_RT_VISIBLE_DEVICES)"
 
 
-def prepare(role: RoleConfig) -> None:
+def prepare() -> None:
     # torch's broadcast takes an NPU tensor for a CUDA one, and fails unless its device states a capability.
     os.environ.setdefault("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
     _patch_for_npu()
@@ -129,10 +129,10 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 def fused(role: RoleConfig) -> FusedKernels:
     return FusedKernels(
-        norm=Norm if role.use_fused_rmsnorm else None,
-        swiglu=swiglu if role.use_fused_swiglu else None,
-        rotate=rotate if role.use_fused_rotary_pos_emb else None,
-        grouped_gemm=GroupedGemm() if role.moe_grouped_gemm else None,
+        norm=Norm if role.kernels.use_fused_rmsnorm else None,
+        swiglu=swiglu if role.kernels.use_fused_swiglu else None,
+        rotate=rotate if role.kernels.use_fused_rotary_pos_emb else None,
+        grouped_gemm=GroupedGemm() if role.kernels.moe_grouped_gemm else None,
     )
 
 

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import torch
 
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
-from mindspeed_rl_port.config.schema.role import DeviceSettings, KernelSettings
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import KernelConfig, RoleConfig
 from mindspeed_rl_port.devices import cpu, cuda, npu
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Kernel
@@ -22,13 +22,13 @@ class Platform(Protocol):
     NETWORK_ADVICE: str  # for ranks that cannot reach each other
 
     def why_absent(self) -> str | None: ...
-    def prepare(self, role: RoleConfig) -> None:
+    def prepare(self) -> None:
         """Runs before the process first touches the device."""
 
     def kernel(self) -> Kernel: ...
     def fused(self, role: RoleConfig) -> FusedKernels: ...
     def honoured_keys(self, role: RoleConfig) -> tuple[str, ...]:
-        """The keys of KernelSettings that fused() goes by."""
+        """The keys of KernelConfig that fused() goes by."""
 
 
 PLATFORMS: dict[str, Platform] = {"npu": npu, "cuda": cuda, "cpu": cpu}  # in the order that `auto` tries
@@ -88,21 +88,21 @@ def device_notices(config: Config, kind: str) -> list[str]:
     idle = {
         key
         for role in config.roles.values()
-        for key, field in KernelSettings.model_fields.items()
-        if getattr(role, key) not in (field.default, "local")
-        and key not in (*DeviceSettings.model_fields, *PLATFORMS[kind].honoured_keys(role))
+        for key, field in KernelConfig.model_fields.items()
+        if getattr(role.kernels, key) not in (field.default, "local")
+        and key not in PLATFORMS[kind].honoured_keys(role)
     }
     return [f"No effect on {kind}: {', '.join(sorted(idle))} (see docs/devices.md)."] if idle else []
 
 
-def activate(kind: str, role: RoleConfig) -> Device:
+def activate(kind: str, deterministic: bool = False) -> Device:
     platform = PLATFORMS[kind]
-    if role.npu_deterministic:
+    if deterministic:
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if reason := platform.why_absent():
         raise UserError(f"A rank on {os.uname().nodename} cannot use its {kind} device: {reason}.")
-    platform.prepare(role)
+    platform.prepare()
     place = torch.device("cpu") if kind == "cpu" else _take_device(kind)
     return Device(place, platform.BACKEND, platform.kernel(), platform.fused, platform.NETWORK_ADVICE)
 

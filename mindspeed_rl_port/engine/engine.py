@@ -13,7 +13,8 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
@@ -89,7 +90,7 @@ class Engine:
             terms = loss(as_tokens(samples, output, entropy)) if samples else {"loss": output.sum()}
             counts = {
                 "tokens/useful": packed.num_real,
-                "tokens/computed": len(packed.tokens) * self.role.context_parallel_size,
+                "tokens/computed": len(packed.tokens) * self.role.layout.context_parallel_size,
             }
             return terms["loss"], {name: term.detach() for name, term in terms.items()} | counts
 
@@ -107,7 +108,7 @@ class Engine:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         # Otherwise the last step's weights would arrive with the next forward pass.
-        if self.role.overlap_param_gather:
+        if self.role.optimizer.overlap_param_gather:
             for module in self.modules:
                 module.start_param_sync(force_sync=True)
         return stream_tensors(self.model.shards, self.device.place)

@@ -20,7 +20,7 @@ class Offloader:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._parking = engine, engine.host_copy
         self.has_gradient = False  # true between backward and step
-        if engine.role.swap_attention:
+        if engine.role.layout.swap_attention:
             for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):
                 keep_activations_on_host(layer.self_attention)
         self.swap_out()
@@ -31,7 +31,7 @@ class Offloader:
         return self.engine
 
     def park(self, *parts: str) -> None:
-        if "param" in parts and self.engine.role.overlap_param_gather:
+        if "param" in parts and self.engine.role.optimizer.overlap_param_gather:
             # A forward pass starts each next bucket's gather early, so one may still be writing.
             for module in self._replicas():
                 for group in module.bucket_groups + module.expert_parallel_bucket_groups:
@@ -42,12 +42,12 @@ class Offloader:
 
     def swap_out(self) -> None:
         """Under swap_optimizer, the host is where the optimizer's state belongs."""
-        if self.engine.role.swap_optimizer:
+        if self.engine.role.optimizer.swap_optimizer:
             self.park("optimizer")
 
     def step(self, lr: float) -> float:
         self.has_gradient = False
-        if not self.engine.role.swap_optimizer:
+        if not self.engine.role.optimizer.swap_optimizer:
             return self.fetch(*PARTS).step(lr)
         self.fetch("param", "grad")
         self._parking.fetch(self._masters())

@@ -13,7 +13,7 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.builder import PackedGPT
 from mindspeed_rl_port.models.settings import training_dtype
 
@@ -24,28 +24,28 @@ def make_trainable(
     config = chunks[0].config
     reduction = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
-        use_distributed_optimizer=role.use_distributed_optimizer,
-        overlap_grad_reduce=role.overlap_grad_reduce,
-        overlap_param_gather=role.overlap_param_gather,
-        bucket_size=role.ddp_bucket_size,
+        use_distributed_optimizer=role.optimizer.use_distributed_optimizer,
+        overlap_grad_reduce=role.optimizer.overlap_grad_reduce,
+        overlap_param_gather=role.optimizer.overlap_param_gather,
+        bucket_size=role.optimizer.ddp_bucket_size,
     )
     replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
     config.finalize_model_grads_func = _sum_gradients
-    if role.overlap_grad_reduce:
+    if role.optimizer.overlap_grad_reduce:
         no_sync = [replica.no_sync for replica in replicas]
         config.no_sync_func = no_sync if len(replicas) > 1 else no_sync[0]
     settings = OptimizerConfig(
         optimizer="adam",
-        lr=role.lr,
-        weight_decay=role.weight_decay,
-        adam_beta1=role.adam_beta1,
-        adam_beta2=role.adam_beta2,
-        adam_eps=role.adam_eps,
-        clip_grad=role.clip_grad,
+        lr=role.optimizer.lr,
+        weight_decay=role.optimizer.weight_decay,
+        adam_beta1=role.optimizer.adam_beta1,
+        adam_beta2=role.optimizer.adam_beta2,
+        adam_eps=role.optimizer.adam_eps,
+        clip_grad=role.optimizer.clip_grad,
         bf16=role.bf16,
         params_dtype=training_dtype(role),
-        use_distributed_optimizer=role.use_distributed_optimizer,
-        overlap_param_gather=role.overlap_param_gather,
+        use_distributed_optimizer=role.optimizer.use_distributed_optimizer,
+        overlap_param_gather=role.optimizer.overlap_param_gather,
     )
     optimizer = get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
     for adam in (part.optimizer for part in optimizer.chained_optimizers):
@@ -60,13 +60,13 @@ def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> floa
     """Megatron's step, except that a gradient that is not finite changes nothing. All ranks see one norm."""
     for group in optimizer.param_groups:
         # Megatron marks norms and biases as free of decay, and leaves applying that to its scheduler.
-        group.update(lr=lr, weight_decay=role.weight_decay * group["wd_mult"])
+        group.update(lr=lr, weight_decay=role.optimizer.weight_decay * group["wd_mult"])
     optimizer.prepare_grads()
     norm = float(optimizer.get_grad_norm())
     if math.isfinite(norm):
         weights = [weight for part in optimizer.chained_optimizers for weight in part.get_parameters()]
-        if 0 < role.clip_grad < norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, role.clip_grad, torch.tensor(norm))
+        if 0 < role.optimizer.clip_grad < norm:
+            torch.nn.utils.clip_grads_with_norm_(weights, role.optimizer.clip_grad, torch.tensor(norm))
         optimizer.step_with_ready_grads()
     return norm
 

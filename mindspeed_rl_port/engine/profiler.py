@@ -9,20 +9,13 @@ from torch.profiler import record_function
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.tracing import trace
 
-INFER_STAGES = {
-    "actor": "actor_compute_log_prob",
-    "ref": "reference_compute_log_prob",
-    "critic": "critic_compute_values",
-    "reward": "reward_compute_score",
-}
-
 
 class Profiler:
     """A trace runs from the first call of the chosen stage to the next call of another."""
 
     def __init__(self, config: Config, device: str, role: str, rank: int) -> None:
         self._settings, self._device, self._role, self._rank = config.profiler.integrated, device, role, rank
-        self._root = Path(self._settings.profile_save_path or f"{config.actor.save}/profile").expanduser()
+        self._root = Path(self._settings.profile_save_path or f"{config.run.save}/profile").expanduser()
         self._running: ExitStack | None = None
         self._iteration = self._traces = 0
 

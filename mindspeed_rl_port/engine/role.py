@@ -20,15 +20,9 @@ from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.models.settings import parallel_sizes
 from mindspeed_rl_port.packing.planner import Plan, Planner
 from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.rollout.handle import WeightStream
 from mindspeed_rl_port.weights.source import WeightSource
 
-_FORWARD: dict[str, BatchKind] = {
-    "actor": "actor_forward",
-    "ref": "ref_forward",
-    "critic": "critic_forward",
-    "reward": "reward_forward",
-}
-_UPDATE: dict[str, BatchKind] = {"actor": "update", "critic": "critic_update"}
 _TOKEN_COUNTS = ("tokens/useful", "tokens/computed")
 MOST_SKIPPED_UPDATES = 3
 # A CPU gains no speed from more tokens in a micro-batch, unless fewer would repeat prompts often.
@@ -52,8 +46,8 @@ class Role:
         sizes = parallel_sizes(self.settings, architecture.num_hidden_layers)
         interleaved = sizes["virtual_pipeline_model_parallel_size"]
         self._planner = Planner(
-            ranks=self.settings.data_parallel_size,
-            count_multiple=self.settings.pipeline_model_parallel_size if interleaved else 1,
+            ranks=self.settings.layout.data_parallel_size,
+            count_multiple=self.settings.layout.pipeline_model_parallel_size if interleaved else 1,
             share_prompt=config.rl.share_prompt,
             whole_groups=config.algorithm == "dpo",
             # Per token, a layer's linears cost 2 * (4h + 3 * ffn) * h, and each key attended to costs 4h.
@@ -62,7 +56,7 @@ class Role:
 
     def infer(self, samples: Sequence[Sample]) -> list[Floats]:
         """Each sample's log-probs or values, in the caller's order."""
-        plan = self._plan(samples, _FORWARD[self.name])
+        plan = self._plan(samples, f"{self.name}_forward")
         bare = [replace(sample, targets={}) for sample in samples]
         results = self.group.call("infer", [(self.name, share) for share in self._shares(bare, plan)])
         outputs: dict[int, Floats] = {}
@@ -75,7 +69,8 @@ class Role:
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         """Computes the gradient of one mini-batch, and returns the loss's terms."""
-        shares = self._shares(samples, self._plan(samples, _UPDATE[self.name]))
+        kind = "update" if self.name == "actor" else f"{self.name}_update"
+        shares = self._shares(samples, self._plan(samples, kind))
         total_tokens = sum(sample.length - 1 for sample in samples)
         results = self.group.call("backward", [(self.name, share, loss, total_tokens) for share in shares])
         totals: Counter[str] = Counter()
@@ -97,6 +92,9 @@ class Role:
                 "resume with megatron_training.resume=allow_changes."
             )
         return {f"{self.name}/grad_norm": norm, f"{self.name}/lr": lr}
+
+    def weights(self) -> WeightStream:
+        return WeightStream(self.group, self.name)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Runs function(engine, *args) on every rank."""
@@ -129,7 +127,7 @@ def start_roles(
     together: dict[str, dict[str, WeightSource]] = {}
     for name, source in sources.items():
         role = config.roles[name]
-        layout = (role.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
+        layout = (role.layout.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
         together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
 
     cluster.needs = rank_needs(config, cluster.device)
@@ -137,7 +135,9 @@ def start_roles(
     for members in together.values():
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
         first, factory = next(iter(members)), partial(worker, config, members, cluster.device)
-        group = cluster.start(factory, config.roles[first].num_ranks, host, name=first if roles else "")
+        group = cluster.start(
+            factory, config.roles[first].layout.num_ranks, host, name=first if roles else ""
+        )
         roles.update(
             {
                 name: Role(name, config, source.config, group, cluster.device)

@@ -61,7 +61,7 @@ def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
         for prefix, target in targets.items():
             for block in _state_blocks(engine, shard, target, master, prefix):
                 block.values.copy_(files.read(block.name, block.slices))
-        if engine.role.swap_optimizer:
+        if engine.role.optimizer.swap_optimizer:
             engine.host_copy.park(state[moment] for moment in _MOMENTS)
         # torch counts steps in a tensor for each weight, which they must not share.
         if isinstance(master.adam, torch.optim.Adam | torch.optim.AdamW):
@@ -72,10 +72,10 @@ def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
                 group["step"] = steps
 
 
-def seed_dropout(engine: Engine, iteration: int) -> None:
+def seed_dropout(engine: Engine, run_seed: int, iteration: int) -> None:
     """Masks then follow from the iteration, so there is no generator state to save."""
-    replica = dist.get_rank() // engine.role.tensor_model_parallel_size  # TP peers drop the same units
-    seed = zlib.crc32(f"{engine.role.seed} {iteration} {replica}".encode())
+    replica = dist.get_rank() // engine.role.layout.tensor_model_parallel_size  # TP peers drop the same units
+    seed = zlib.crc32(f"{run_seed} {iteration} {replica}".encode())
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 

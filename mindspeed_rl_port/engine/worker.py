@@ -14,6 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.config.groups import groups_in_use
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
@@ -23,7 +24,7 @@ from mindspeed_rl_port.engine.engine import Engine, MicroBatch
 from mindspeed_rl_port.engine.links import check_links
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
-from mindspeed_rl_port.engine.profiler import INFER_STAGES, Profiler
+from mindspeed_rl_port.engine.profiler import Profiler
 from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Backend, choose_backend
@@ -54,13 +55,15 @@ class Worker:
         with_vllm = samples and choose_backend(config, device)[0].generate.backend == "vllm"
         if with_vllm:
             os.environ.update(environment_for_vllm(config, sources["actor"].config, device, rank))
-        self.device = activate(device, config.actor)
+        self.device = activate(device, config.run.npu_deterministic)
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)
 
         name, source = next(iter(sources.items()))
         role = config.roles[name]
-        minutes = math.ceil(role.hang_timeout_minutes) + 1  # the controller's comes first, and shows stacks
+        minutes = (
+            math.ceil(config.run.hang_timeout_minutes) + 1
+        )  # the controller's comes first, and shows stacks
         dist.init_process_group(
             self.device.backend, init_method, timedelta(minutes=minutes), world_size, rank
         )
@@ -84,7 +87,9 @@ class Worker:
             self.sampler = Replica(sources["actor"], config.generate, self.device.place)
         # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
-        tensor_parallel.model_parallel_cuda_manual_seed(role.seed + rank // role.tensor_model_parallel_size)
+        tensor_parallel.model_parallel_cuda_manual_seed(
+            config.run.seed + rank // role.layout.tensor_model_parallel_size
+        )
 
         builders = {
             name: partial(
@@ -117,7 +122,7 @@ class Worker:
         return RankInfo(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        with self._profiler.stage(INFER_STAGES[role]), self._phases.training(role) as offloader:
+        with self._profiler.stage(ROLES[role].profiler_stage), self._phases.training(role) as offloader:
             outputs = offloader.fetch("param").infer(micro_batches)
         return outputs if self.rank_info().reports else []
 
@@ -135,7 +140,7 @@ class Worker:
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
         with self._profiler.stage("apply"), self._phases.training(role) as offloader:
-            parts = ("param", "grad") if offloader.engine.role.swap_optimizer else PARTS
+            parts = ("param", "grad") if offloader.engine.role.optimizer.swap_optimizer else PARTS
             return function(offloader.fetch(*parts), *args)
 
     def begin_iteration(self, iteration: int) -> None:

@@ -46,7 +46,7 @@ class Evaluation:
         self.shown = {**self.shown, "after" if iteration else "before": {"score": score, "rows": rows}}
         if iteration == 0:
             self._run.display.answers("Held-out answers before training", rows)
-        elif iteration == self._run.config.actor.train_iters:
+        elif iteration == self._run.config.run.train_iters:
             _compare(self._run.display, self.shown)
 
     def _question(self, episode: Episode) -> str:

@@ -50,17 +50,17 @@ def run(config: Config) -> int:
     if torchrun.is_follower():
         torchrun.serve()
         return 0
-    with open_cluster(config.actor.device) as cluster:
+    with open_cluster(config.run.device) as cluster:
         train(config, cluster)
     return 0
 
 
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:
     config, continued = starting_point(config)
-    rl, settings = config.rl, config.actor
+    rl, settings = config.rl, config.run
     with ExitStack() as stack:
         stack.enter_context(own_terminal())
-        stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins, cluster.interrupt))
+        stopping = stack.enter_context(Stopping(settings.exit_duration_in_mins))
         display = stack.enter_context(Display(settings.train_iters))
         for notice in (*runtime_environment(config)[1], *device_notices(config, cluster.device)):
             display.note(notice)
@@ -134,7 +134,7 @@ def _fit(
     job.timer.enter("start")
     monitor = Monitor(config, job.folder.path, job.display.note, restarted)
     with monitor, scratch(job.folder.path) as stacks:
-        cluster.watch(60 * config.actor.hang_timeout_minutes, stacks, job.folder.path / "logs")
+        cluster.watch(60 * config.run.hang_timeout_minutes, stacks, job.folder.path / "logs")
         roles = start_roles(config, from_checkpoint(sources, start), cluster, worker)
         for group in dict.fromkeys(role.group for role in roles.values()):
             if group.size > 1 and cluster.device != "cpu":
@@ -148,11 +148,11 @@ def _fit(
 
 def _finished(job: Job) -> Checkpoint | None:
     last = job.folder.checkpoint
-    return last if last and last.iteration >= job.config.actor.train_iters and not last.unfinished else None
+    return last if last and last.iteration >= job.config.run.train_iters and not last.unfinished else None
 
 
 def _check_iterations_left(config: Config, continued: Checkpoint) -> None:
-    if continued.iteration >= config.actor.train_iters:
+    if continued.iteration >= config.run.train_iters:
         raise UserError(
             f"With finetune: false this run continues {continued.path}, which is at iteration "
             f"{continued.iteration} already. Raise train_iters, or set finetune: true to take only its "
@@ -163,13 +163,14 @@ def _check_iterations_left(config: Config, continued: Checkpoint) -> None:
 def _introduce(
     job: Job, cluster: Cluster, sources: Mapping[str, WeightSource], examples: Splits[Any]
 ) -> None:
-    settings, note = job.config.actor, job.display.note
+    settings, note = job.config.run, job.display.note
     for notice in dict.fromkeys((*examples.notices, *(n for s in sources.values() for n in s.notices))):
         note(notice)
     if settings.no_save_optim:
         note("no_save_optim: checkpoints hold no optimizer state, so resuming will not be exact.")
     note(
-        f"{job.config.algorithm.upper()} on {settings.load}: {settings.num_ranks} {cluster.device} rank(s), "
+        f"{job.config.algorithm.upper()} on {job.config.actor.load}: "
+        f"{job.config.actor.layout.num_ranks} {cluster.device} rank(s), "
         f"{len(examples.train)} training rows, {len(examples.valid)} held out. Writing to {job.folder.path}"
     )
 

@@ -23,7 +23,7 @@ from mindspeed_rl_port.run.run import Run
 class OfflineTrainer:
     def __init__(self, run: Run, examples: Splits[Demonstration] | Splits[Pair]) -> None:
         self.run, self.examples = run, examples
-        self.actor, settings = run.roles["actor"], run.config.actor
+        self.actor, settings = run.roles["actor"], run.config.run
         self.loss: Loss = sft_loss
         if run.config.algorithm == "dpo":
             self.loss = partial(
@@ -45,13 +45,19 @@ class OfflineTrainer:
         self._position = state["position"]
 
     def iterate(self, iteration: int) -> Metrics:
-        settings, train = self.actor.settings, self.examples.train
+        settings, train = self.run.config.run, self.examples.train
         size = settings.global_batch_size
-        rows = batch_indices(len(train), self._position, size, settings.seed, not settings.no_shuffle)
+        rows = batch_indices(
+            len(train), self._position, size, settings.seed, not self.run.config.data.no_shuffle
+        )
         self._position += size
         samples = self._samples([train[row] for row in rows])
         with self.run.timer("update"):
-            return self.actor.update(samples, self.loss, learning_rate(settings, iteration - 1))
+            return self.actor.update(
+                samples,
+                self.loss,
+                learning_rate(self.actor.settings.optimizer, iteration - 1, settings.train_iters),
+            )
 
     def evaluate(self, iteration: int) -> Metrics:
         self._held_out = self._held_out or self._samples(self.examples.valid)  # the reference never changes

@@ -16,7 +16,7 @@ from mindspeed_rl_port.algorithms.kl import kl_estimate, next_kl_coef
 from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
-from mindspeed_rl_port.config.schema.config import POLICY_LOSSES
+from mindspeed_rl_port.config.schema.rl import POLICY_LOSSES
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.engine.role import Role, weighted, with_outputs
@@ -111,7 +111,7 @@ class OnPolicyTrainer:
     def _mini_batches(self, samples: Sequence[Sample], iteration: int) -> Iterator[list[int]]:
         """The indices of each optimizer step's samples. A mini-batch is a number of whole groups."""
         groups = [list(indices) for _, indices in groupby(range(len(samples)), lambda i: samples[i].group)]
-        generator = np.random.default_rng([self.actor.settings.seed, iteration])
+        generator = np.random.default_rng([self.run.config.run.seed, iteration])
         for _ in range(self.rl.epochs):
             if self.rl.shuffle_mini_batch:
                 groups = [groups[number] for number in generator.permutation(len(groups))]
@@ -187,7 +187,9 @@ class OnPolicyTrainer:
                 weighted(mini_batch, self.rl.token_level_loss, fixed_length, left_out), loss
             )
             self._check_sampler(terms.get("rollout/logprob_gap", 0.0))
-            lr = learning_rate(role.settings, iteration - 1 + step / len(schedule))
+            lr = learning_rate(
+                role.settings.optimizer, iteration - 1 + step / len(schedule), self.run.config.run.train_iters
+            )
             steps.append(terms | role.step(lr))
         return over_steps(steps, role.name)
 

@@ -13,13 +13,13 @@ from mindspeed_rl_port.memory.rollout import RolloutMemory
 def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: RolloutMemory | None) -> float:
     """`shapes` has the roles on the device."""
     actor, processes = config.actor, dict[object, set[str]]()
-    if actor.device == "cpu":
+    if config.run.device == "cpu":
         return 0
     for name, shape in shapes.items():
         processes.setdefault(layout_of(config.roles[name]), set()).update(groups_in_use(config, name, shape))
     total = sampler.communicators if sampler and "actor" in shapes else 0
     for layout, groups in processes.items():
-        if not is_ascend(actor):
+        if not is_ascend(config.run):
             mib = NCCL_MIB
         elif "actor" in shapes and layout == layout_of(actor):
             mib = 2 * hccl_buffer_mib(config, shapes["actor"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.estimate import gib
 from mindspeed_rl_port.memory.stage import FP32
@@ -36,12 +37,12 @@ class Disk(NamedTuple):
 
 
 def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
-    settings = config.actor
+    settings = config.run
     has_optimizer = not settings.no_save_optim and settings.train_iters > 0
     checkpoint, export = float(_RUN_CONFIG_BYTES), 0.0
     for name, role in config.trained_roles.items():
         shape, size = shapes[name], 2 if role.bf16 else FP32
-        tables = 1 if shape.tied or name == "critic" else 2
+        tables = 1 if shape.tied or ROLES[name].head == "value" else 2
         weights = count_weights(shape, range(shape.layers), tables).total
         description = _MODEL_CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary
         copies, size_saved = (3, FP32) if has_optimizer else (1, size)  # the master, and Adam's two moments
@@ -73,13 +74,13 @@ def _block_count(shape: Shape) -> int:
 
 def _evaluates(config: Config) -> bool:
     """Before the last iteration, so that the best checkpoint can be an early one."""
-    settings = config.actor
+    settings = config.run
     return settings.eval_iters != 0 and 0 < settings.eval_interval < settings.train_iters
 
 
 def _most_saves(config: Config) -> int:
     """Of a run that is never stopped."""
-    settings = config.actor
+    settings = config.run
     before_last = max(settings.train_iters - 1, 0)
     if settings.save_interval_minutes or settings.exit_duration_in_mins:
         return before_last + 1

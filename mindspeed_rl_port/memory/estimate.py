@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.communicators import communicator_bytes
 from mindspeed_rl_port.memory.hardware import CHOICES, GIB, Hardware, find_hardware
@@ -50,7 +51,7 @@ def gib(size: float) -> str:
 
 
 def device_count(config: Config) -> int:
-    ranks = [role.num_ranks for role in config.roles.values()]
+    ranks = [role.layout.num_ranks for role in config.roles.values()]
     return max(ranks) if config.rl.use_integrated_worker else sum(ranks)
 
 
@@ -74,13 +75,12 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
 def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:
     """One line. `device` is the kind that a run has found."""
     if device:
-        roles = {name: role.model_copy(update={"device": device}) for name, role in config.roles.items()}
-        config = config.model_copy(update=roles)
-    hardware = find_hardware(config.actor.hardware)
+        config = config.model_copy(update={"run": config.run.model_copy(update={"device": device})})
+    hardware = find_hardware(config.run.hardware)
     found = estimate(config, shapes, hardware)
     peak = f"about {gib(found.total(found.peak_phase))} a device at the peak ({found.peak_phase})"
     if hardware is None:
-        unknown = f" hardware={config.actor.hardware} is none of {CHOICES}." if config.actor.hardware else ""
+        unknown = f" hardware={config.run.hardware} is none of {CHOICES}." if config.run.hardware else ""
         return f"Memory: {peak}.{unknown}"
     room = f"{hardware.name} ({gib(hardware.usable)} usable)"
     if problems := found.problems(hardware):
@@ -92,13 +92,22 @@ def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int,
     """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
     roles = config.roles
     for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
-        spans = {name: roles[name].num_ranks // roles[name].pipeline_model_parallel_size for name in names}
-        firsts = {first for name in names for first in range(0, roles[name].num_ranks, spans[name])}
+        spans = {
+            name: roles[name].layout.num_ranks // roles[name].layout.pipeline_model_parallel_size
+            for name in names
+        }
+        firsts = {first for name in names for first in range(0, roles[name].layout.num_ranks, spans[name])}
         for rank in sorted(firsts):
             stages = {
-                name: Stage(roles[name], shapes[name], rank // spans[name], name in ("critic", "reward"))
+                name: Stage(
+                    roles[name],
+                    shapes[name],
+                    rank // spans[name],
+                    ROLES[name].head == "value",
+                    config.run.device,
+                )
                 for name in names
-                if rank < roles[name].num_ranks
+                if rank < roles[name].layout.num_ranks
             }
             yield rank, stages
 
@@ -109,7 +118,7 @@ def role_of(kind: BatchKind) -> str:
 
 def _iteration_prompts(config: Config) -> int:
     filters = config.on_policy and config.rl.filter_groups_enable
-    return config.rl.filter_groups_train_batch_size if filters else config.actor.global_batch_size
+    return config.rl.filter_groups_train_batch_size if filters else config.run.global_batch_size
 
 
 def takes_one_step(config: Config) -> bool:
@@ -121,7 +130,7 @@ def largest_load(config: Config, kind: BatchKind) -> Load:
     rl, longest = config.rl, config.max_sample_tokens
     prompts = rl.mini_batch_size if config.on_policy and "update" in kind else _iteration_prompts(config)
     per_prompt = rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
-    samples = ceil(prompts * per_prompt / config.roles[role_of(kind)].data_parallel_size)
+    samples = ceil(prompts * per_prompt / config.roles[role_of(kind)].layout.data_parallel_size)
     budget, rows = config.batch_limits(kind)
     tokens = min(budget or samples * longest, min(rows or samples, samples) * longest)
     return Load(tokens, ceil(samples * longest / tokens))
@@ -167,7 +176,7 @@ class _Device:
             self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
         )
         # torch rounds pinned memory up to a power of two. Parked state avoids that, and activations do not.
-        return parked + max(swapped, default=0) * (1 if self._config.actor.device == "cpu" else 2)
+        return parked + max(swapped, default=0) * (1 if self._config.run.device == "cpu" else 2)
 
     def _held(self, working: str, *fetched: str) -> Usage:
         """The roles' state that is never offloaded, and the parts that the working role has fetched."""
@@ -180,4 +189,4 @@ class _Device:
         return dict(held)
 
     def _is_swapped(self, name: str, part: str) -> bool:
-        return part == "optimizer" and self._config.roles[name].swap_optimizer
+        return part == "optimizer" and self._config.roles[name].optimizer.swap_optimizer

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.run import RunConfig
 
 GIB = 2**30
 RESERVED = 0.08  # of a device: its runtime, and the allocator's gaps
@@ -38,5 +38,5 @@ def find_hardware(name: str | None) -> Hardware | None:
     return next((device for device in KNOWN if device.name == text), None)
 
 
-def is_ascend(role: RoleConfig) -> bool:
-    return role.device == "npu" or (role.hardware or "").strip().upper() in ("A2", "A3")
+def is_ascend(run: RunConfig) -> bool:
+    return run.device == "npu" or (run.hardware or "").strip().upper() in ("A2", "A3")

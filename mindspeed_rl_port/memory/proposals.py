@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
 from mindspeed_rl_port.config.rules.violation import NamedRole, divisors
-from mindspeed_rl_port.config.schema.config import ROLE_RESOURCES, Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.estimate import Estimate, estimate
@@ -43,7 +44,7 @@ def propose(
     config: Config, shapes: Mapping[str, Shape], hardware: Hardware, count: int = 3
 ) -> list[Proposal]:
     """On the run's own devices if that can be done, or else on the first doubling of them that will do."""
-    ranks = config.actor.num_ranks
+    ranks = config.actor.layout.num_ranks
     while ranks <= MOST_RANKS:
         # A few more than are shown, since a cheap layout may leave room only for a slow rollout.
         if found := list(islice(_fitting(config, shapes, hardware, ranks), 2 * count)):
@@ -60,8 +61,8 @@ def cached_samples(sampler: RolloutMemory, share: float) -> int:
 def wanted_samples(config: Config) -> int:
     """A cache for more would go unused, or add little."""
     settings = config.generate
-    groups = config.actor.num_ranks / settings.infer_tensor_parallel_size
-    share = ceil(config.actor.global_batch_size * config.rl.n_samples_per_prompt / groups)
+    groups = config.actor.layout.num_ranks / settings.infer_tensor_parallel_size
+    share = ceil(config.run.global_batch_size * config.rl.n_samples_per_prompt / groups)
     return min(ENOUGH_SAMPLES, share, settings.max_num_seqs or share)
 
 
@@ -72,7 +73,7 @@ def _fitting(
     shown = set()
     for cost, keys in _layouts(config, shapes["actor"], hardware, ranks) if rollouts else ():
         changed = _changed(config, ranks, keys, {})
-        sizes = tuple(getattr(changed.actor, key) for key in (TP, PP, CP))
+        sizes = tuple(changed.actor.value_of(key) for key in (TP, PP, CP))
         if sizes in shown or not all(_is_valid(NamedRole(n, r), shapes[n]) for n, r in changed.roles.items()):
             continue
         for rollout_cost, rollout in rollouts:
@@ -94,7 +95,7 @@ def _is_valid(role: NamedRole, shape: Shape) -> bool:
 
 def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> list[tuple[float, Keys]]:
     """With their costs, the cheapest first. The run's own leads, since rollout alone may be at fault."""
-    costed: list[tuple[float, Keys]] = [(0, {})] if ranks == config.actor.num_ranks else []
+    costed: list[tuple[float, Keys]] = [(0, {})] if ranks == config.actor.layout.num_ranks else []
     within_node = [size for size in divisors(ranks) if size <= hardware.per_node]
     for tp, pp, cp in product(within_node, divisors(ranks), within_node):
         if ranks % (tp * pp * cp) or pp > shape.layers:
@@ -105,7 +106,7 @@ def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> li
             keys = {TP: tp, PP: pp, CP: cp, EP: ep, "num_layer_list": None, CHUNK: None}
             keys |= {"use_distributed_optimizer": True} | ({"sequence_parallel": True} if tp > 1 else {})
             keys |= {"moe_tp_extend_ep": shape.experts % tp == 0} if shape.experts and tp > 1 else {}
-            role = config.actor.model_copy(update=keys | {"num_ranks": ranks})
+            role = config.actor.with_keys(**keys, num_ranks=ranks)
             cost = log2(tp) + 1.2 * log2(pp) + 1.4 * log2(cp)
             cost += _ACROSS_NODES * len(training_across_nodes(role, shape, hardware.per_node))
             costed += [(cost + extra, keys | saving) for extra, saving in _SAVINGS]
@@ -141,19 +142,23 @@ def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> I
 
 
 def _changed(config: Config, ranks: int, keys: Keys, rollout: Keys) -> Config:
-    roles = {name: role.model_copy(update=keys | {"num_ranks": ranks}) for name, role in config.roles.items()}
-    return config.model_copy(update={**roles, "generate": config.generate.model_copy(update=rollout)})
+    roles = {name: role.with_keys(**keys, num_ranks=ranks) for name, role in config.roles.items()}
+    return config.model_copy(update={"roles": roles, "generate": config.generate.model_copy(update=rollout)})
 
 
 def _overrides(config: Config, ranks: int, keys: Keys, rollout: Keys) -> list[str]:
     """An override of megatron_training reaches every role."""
     roles = config.roles
     settings = {
-        **{f"rl_config.{ROLE_RESOURCES[n]}.num_npus": ranks for n in roles if roles[n].num_ranks != ranks},
+        **{
+            f"rl_config.{ROLES[n].resource}.num_npus": ranks
+            for n in roles
+            if roles[n].layout.num_ranks != ranks
+        },
         **{
             f"megatron_training.{key}": value
             for key, value in keys.items()
-            if any(getattr(role, key) != value for role in roles.values())
+            if any(role.value_of(key) != value for role in roles.values())
         },
         **{
             f"generate_config.{k}": value

@@ -48,12 +48,12 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
         per_token = shape.kv_rank + shape.rotary_dim
     else:
         per_token = 2 * shape.heads * (shape.plain_dim + shape.rotary_dim)
-    cache_size = FP32 if actor.device == "cpu" and not is_vllm else size
+    cache_size = FP32 if config.run.device == "cpu" and not is_vllm else size
     sample_cache = per_token * shape.layers * cache_size * config.max_sample_tokens
 
     rows = settings.max_num_seqs or MOST_ROWS
     if not is_vllm:
-        share = ceil(actor.global_batch_size / actor.num_ranks) * config.rl.n_samples_per_prompt
+        share = ceil(config.run.global_batch_size / actor.layout.num_ranks) * config.rl.n_samples_per_prompt
         rows = min(settings.max_num_seqs or min(max(CACHE_BYTES // sample_cache, 1), MOST_ROWS), share)
     ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))
     work = settings.max_num_batched_tokens * (3 * ffn + 4 * shape.hidden) * size
@@ -69,7 +69,7 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
 def _stream_peak(config: Config, shape: Shape) -> float:
     """A bucket arrives and its tensors are put together, while the receiver still holds the last tensor."""
     actor = config.actor
-    if actor.num_ranks == 1:
+    if actor.layout.num_ranks == 1:
         return 0
     size = 2 if actor.bf16 else FP32
     largest = max(shape.vocabulary, shape.dense_ffn) * shape.hidden * size
@@ -82,7 +82,7 @@ def _stream_peak(config: Config, shape: Shape) -> float:
 
 def _vllm_communicators(config: Config, shape: Shape) -> int:
     settings = config.generate
-    if not is_ascend(config.actor):
+    if not is_ascend(config.run):
         groups = (settings.infer_tensor_parallel_size > 1) + 2 * (settings.infer_expert_parallel_size > 1)
         return groups * NCCL_MIB << 20
     mib = VLLM_GROUP_MIB if settings.infer_tensor_parallel_size > 1 else 0

@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.memory.weights import count_weights
 
@@ -30,26 +30,26 @@ class Layer(NamedTuple):
 
 
 class Stage:
-    def __init__(self, role: RoleConfig, shape: Shape, number: int, value_head: bool) -> None:
-        self._role, self._shape, self._number = role, shape, number
-        stages, self._tp = role.pipeline_model_parallel_size, role.tensor_model_parallel_size
+    def __init__(self, role: RoleConfig, shape: Shape, number: int, value_head: bool, device: str) -> None:
+        self._role, self._shape, self._number, self._device = role, shape, number, device
+        stages, self._tp = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
         sizes = layers_per_chunk(role, shape.layers)
         chunks = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
         self._chunks = chunks[number::stages]
         self._embeds, self._has_head = number == 0, number == stages - 1 and not value_head
         self._size = 2 if role.bf16 else FP32
-        self._own_rows = 1 / self._tp if role.sequence_parallel else 1
+        self._own_rows = 1 / self._tp if role.layout.sequence_parallel else 1
         self._row = shape.hidden * self._size * self._own_rows  # between layers
-        self._on_cpu = role.device == "cpu"
+        self._on_cpu = device == "cpu"
         self._table = shape.vocabulary * shape.hidden / self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
-        expert_ranks = self._tp * role.expert_model_parallel_size
+        expert_ranks = self._tp * role.layout.expert_model_parallel_size
         layers = [layer for chunk in self._chunks for layer in chunk]
         self.weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
         self._updated = self.weights.total
-        if role.use_distributed_optimizer:
-            ranks = role.num_ranks / stages
+        if role.optimizer.use_distributed_optimizer:
+            ranks = role.layout.num_ranks / stages
             self._updated = (self.weights.common * self._tp + self.weights.experts * expert_ranks) / ranks
         self._layers = {dense: self._layer(dense) for dense in set(shape.is_dense)}
 
@@ -64,9 +64,9 @@ class Stage:
     def step(self) -> float:
         """What an optimizer step adds to the state that is on the device."""
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
-        fused = self._role.device in ("cpu", "cuda")
+        fused = self._device in ("cpu", "cuda")
         extra = 0 if fused else 2 * min(largest, self._updated) * FP32
-        if self._role.swap_optimizer:
+        if self._role.optimizer.swap_optimizer:
             moments = 2 * min(max(SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
         return extra
@@ -84,10 +84,12 @@ class Stage:
         layers = self._layers.values()
         # The gradients that are alive within one layer.
         working = max(max(layer.attention, 0.5 * layer.mlp) for layer in layers)
-        if role.recompute_granularity == "full":
-            together = (role.recompute_num_layers or 1) if role.recompute_method == "uniform" else 1
+        if role.layout.recompute_granularity == "full":
+            together = (
+                (role.layout.recompute_num_layers or 1) if role.layout.recompute_method == "uniform" else 1
+            )
             working += min(together, max(map(len, self._chunks))) * max(map(sum, layers))
-        elif role.recompute_activation_function:
+        elif role.layout.recompute_activation_function:
             working += max(layer.mlp for layer in layers)
         head = self._has_head * (self._table * self._size + self._logits(tokens))
         # A tied head's gradient waits for the embedding's, and their sum is a third table.
@@ -98,27 +100,29 @@ class Stage:
         """What swap_attention moves to the host."""
         attention = max(layer.attention for layer in self._layers.values())
         layers = max(map(len, self._chunks)) * self._in_flight(load)
-        return self._role.swap_attention * self._tokens(load) * layers * attention
+        return self._role.layout.swap_attention * self._tokens(load) * layers * attention
 
     def _tokens(self, load: Load) -> int:
-        return ceil(load.tokens / self._role.context_parallel_size)
+        return ceil(load.tokens / self._role.layout.context_parallel_size)
 
     def _in_flight(self, load: Load) -> int:
         """Forward passes through a chunk that wait for their backward pass, under Megatron's schedules."""
-        stages, rounds = self._role.pipeline_model_parallel_size, len(self._chunks)
+        stages, rounds = self._role.layout.pipeline_model_parallel_size, len(self._chunks)
         later = stages - 1 - self._number
         warm_up = later if rounds == 1 else 2 * later + (rounds - 1) * stages
         return min(warm_up + 1, load.micro_batches * rounds)
 
     def _kept(self, chunk: range) -> float:
         role, total = self._role, self._row
-        recomputed = (role.recompute_num_layers or 1) if role.recompute_granularity == "full" else 0
-        if recomputed and role.recompute_method == "uniform":
+        recomputed = (
+            (role.layout.recompute_num_layers or 1) if role.layout.recompute_granularity == "full" else 0
+        )
+        if recomputed and role.layout.recompute_method == "uniform":
             return total + ceil(len(chunk) / recomputed) * self._row
         for number in chunk[recomputed:]:
             layer = self._layers[self._shape.is_dense[number]]
-            total += layer.between + layer.attention * (not role.swap_attention)
-            total += layer.mlp * (not role.recompute_activation_function)
+            total += layer.between + layer.attention * (not role.layout.swap_attention)
+            total += layer.mlp * (not role.layout.recompute_activation_function)
         return total + len(chunk[:recomputed]) * self._row
 
     def _logits(self, tokens: int) -> float:
@@ -131,17 +135,17 @@ class Stage:
 
     def _norm(self, width: float) -> float:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
-        fused = self._role.device in ("cpu", "cuda") or self._role.use_fused_rmsnorm
+        fused = self._device in ("cpu", "cuda") or self._role.kernels.use_fused_rmsnorm
         return width * (self._size if fused else 2 * FP32)
 
     def _layer(self, dense: bool) -> Layer:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
-        per_unit = self._size * (3 if self._on_cpu or role.use_fused_swiglu else 5)
+        per_unit = self._size * (3 if self._on_cpu or role.kernels.use_fused_swiglu else 5)
         if dense:
             return Layer(norms, self._attention(), per_unit * shape.dense_ffn / self._tp)
-        expert_tp = 1 if role.moe_tp_extend_ep else self._tp
+        expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
         experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size

@@ -1,18 +1,23 @@
 """Which exchanges of every layer leave a node. Gradients and pipeline stages send far less."""
 
-from mindspeed_rl_port.config.schema.config import Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.shape import Shape
 
 
 def training_across_nodes(role: RoleConfig, shape: Shape, per_node: int) -> list[str]:
     """Each of these groups lies in a run of neighbouring ranks, which begins with its TP ranks."""
-    tp, cp, ep = role.tensor_model_parallel_size, role.context_parallel_size, role.expert_model_parallel_size
+    tp, cp, ep = (
+        role.layout.tensor_model_parallel_size,
+        role.layout.context_parallel_size,
+        role.layout.expert_model_parallel_size,
+    )
     spans = {
         "TP": tp,
         "CP": tp * cp if cp > 1 else 1,
         "experts": tp * ep if shape.experts and ep > 1 else 1,
     }
-    return _crossing(spans, role.num_ranks, per_node)
+    return _crossing(spans, role.layout.num_ranks, per_node)
 
 
 def rollout_across_nodes(config: Config, per_node: int) -> list[str]:
@@ -21,7 +26,7 @@ def rollout_across_nodes(config: Config, per_node: int) -> list[str]:
         "vLLM's TP": settings.infer_tensor_parallel_size,
         "vLLM's experts": settings.ranks_per_engine if settings.infer_expert_parallel_size > 1 else 1,
     }
-    return _crossing(spans, config.actor.num_ranks, per_node)
+    return _crossing(spans, config.actor.layout.num_ranks, per_node)
 
 
 def _crossing(spans: dict[str, int], ranks: int, per_node: int) -> list[str]:

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
@@ -83,7 +83,7 @@ def build_chunks(
     dispatch.install()
     config = megatron_config(role, hf)
     sizes = layers_per_chunk(role, hf.num_hidden_layers)
-    stages, tensor_size = role.pipeline_model_parallel_size, role.tensor_model_parallel_size
+    stages, tensor_size = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
     chunks = []
     for number in range(parallel_state.get_pipeline_model_parallel_rank(), len(sizes), stages):
         layers = range(sum(sizes[:number]), sum(sizes[: number + 1]))
@@ -164,7 +164,7 @@ def _without_pad_gradient(
 
 def _set_up_recompute(chunk: PackedGPT, role: RoleConfig) -> None:
     fixes.allow_short_recompute_group(chunk.decoder)
-    if role.recompute_activation_function:
+    if role.layout.recompute_activation_function:
         for module in chunk.modules():
             if isinstance(module, MLP) or runs_grouped(module):  # dense, shared and routed experts alike
                 module.forward = partial(

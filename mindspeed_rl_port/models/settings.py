@@ -7,7 +7,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.rotary import head_size, softmax_scale
 
@@ -18,16 +18,16 @@ def training_dtype(role: RoleConfig) -> torch.dtype:
 
 def parallel_sizes(role: RoleConfig, num_layers: int) -> dict[str, Any]:
     """Arguments of Megatron's process-wide parallel state. Roles with equal ones can share a process."""
-    rounds = len(layers_per_chunk(role, num_layers)) // role.pipeline_model_parallel_size
-    tensor, expert = role.tensor_model_parallel_size, role.expert_model_parallel_size
+    rounds = len(layers_per_chunk(role, num_layers)) // role.layout.pipeline_model_parallel_size
+    tensor, expert = role.layout.tensor_model_parallel_size, role.layout.expert_model_parallel_size
     return {
         "tensor_model_parallel_size": tensor,
-        "pipeline_model_parallel_size": role.pipeline_model_parallel_size,
+        "pipeline_model_parallel_size": role.layout.pipeline_model_parallel_size,
         "virtual_pipeline_model_parallel_size": rounds if rounds > 1 else None,
-        "context_parallel_size": role.context_parallel_size,
-        "hierarchical_context_parallel_sizes": [role.ulysses_size, role.ring_size],
-        "expert_model_parallel_size": expert * tensor if role.moe_tp_extend_ep else expert,
-        "expert_tensor_parallel_size": 1 if role.moe_tp_extend_ep else tensor,
+        "context_parallel_size": role.layout.context_parallel_size,
+        "hierarchical_context_parallel_sizes": [role.layout.ulysses_size, role.layout.ring_size],
+        "expert_model_parallel_size": expert * tensor if role.layout.moe_tp_extend_ep else expert,
+        "expert_tensor_parallel_size": 1 if role.layout.moe_tp_extend_ep else tensor,
     }
 
 
@@ -64,12 +64,12 @@ def _architecture(hf: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _pipeline(role: RoleConfig, num_layers: int) -> dict[str, Any]:
-    if role.pipeline_model_parallel_size == 1:
+    if role.layout.pipeline_model_parallel_size == 1:
         return {}
     chunks = [["decoder"] * size for size in layers_per_chunk(role, num_layers)]
     chunks[0].insert(0, "embedding")
     chunks[-1].append("loss")
-    interleaved = len(chunks) > role.pipeline_model_parallel_size
+    interleaved = len(chunks) > role.layout.pipeline_model_parallel_size
     return {
         "pipeline_model_parallel_layout": chunks,
         "variable_seq_lengths": True,
@@ -81,21 +81,25 @@ def _pipeline(role: RoleConfig, num_layers: int) -> dict[str, Any]:
 
 def _training(role: RoleConfig) -> dict[str, Any]:
     # Only a role that is not trained can get here with some of the three missing.
-    full = role.recompute_granularity == "full" and role.recompute_method and role.recompute_num_layers
+    full = (
+        role.layout.recompute_granularity == "full"
+        and role.layout.recompute_method
+        and role.layout.recompute_num_layers
+    )
     return {
         "bf16": role.bf16,
         "params_dtype": training_dtype(role),
         "pipeline_dtype": training_dtype(role),
         "transformer_impl": "local",  # a device's fused operations go in after the model is built
         "perform_initialization": False,
-        "sequence_parallel": role.sequence_parallel,
+        "sequence_parallel": role.layout.sequence_parallel,
         "attention_dropout": 0.0,
         "hidden_dropout": role.hidden_dropout,
-        "recompute_granularity": role.recompute_granularity
-        if full or role.recompute_granularity == "selective"
+        "recompute_granularity": role.layout.recompute_granularity
+        if full or role.layout.recompute_granularity == "selective"
         else None,
-        "recompute_method": role.recompute_method if full else None,
-        "recompute_num_layers": role.recompute_num_layers if full else None,
+        "recompute_method": role.layout.recompute_method if full else None,
+        "recompute_num_layers": role.layout.recompute_num_layers if full else None,
         # With this, Megatron sums gradients and scales nothing. Our losses come already weighted.
         "calculate_per_token_loss": True,
         # The only dispatcher that takes variable lengths. Megatron asks for it in dense models too.

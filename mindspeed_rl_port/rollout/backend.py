@@ -42,7 +42,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
     )
     if takes_vllm:
         check_vllm_settings(device, settings)
-        engines = config.actor.num_ranks // settings.ranks_per_engine
+        engines = config.actor.layout.num_ranks // settings.ranks_per_engine
         line = (
             f"Rollout: vLLM, {engines} engine(s) of TP {settings.infer_tensor_parallel_size} "
             f"x EP {settings.infer_expert_parallel_size}."
@@ -57,7 +57,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
         idle = [
             key for key, field in VllmSettings.model_fields.items() if getattr(settings, key) != field.default
         ]
-        if idle and settings.backend == "auto" and config.actor.device != "cpu":  # else already said
+        if idle and settings.backend == "auto" and config.run.device != "cpu":  # else already said
             line += f" No effect on it: {', '.join(idle)}."
     settled = settings.model_copy(update={"backend": "vllm" if takes_vllm else "builtin"})
     return config.model_copy(update={"generate": settled}), line

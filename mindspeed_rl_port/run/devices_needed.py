@@ -15,12 +15,12 @@ _VENDORS = {"npu": "Ascend", "cuda": "NVIDIA"}
 
 def require_device(config: Config) -> None:
     """A running cluster may have devices that its head lacks, so there the placement has the last word."""
-    kind = config.actor.device
+    kind = config.run.device
     if kind not in _VENDORS:
         return
     from mindspeed_rl_port.devices.select import PLATFORMS, visible_devices
 
-    count, hardware = device_count(config), find_hardware(config.actor.hardware)
+    count, hardware = device_count(config), find_hardware(config.run.hardware)
     reason = PLATFORMS[kind].why_absent()
     if not reason and torchrun_world_size() is None and (here := visible_devices(kind)) < count:
         reason = f"this machine has {here}"

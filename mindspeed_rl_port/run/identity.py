@@ -1,40 +1,26 @@
 """What makes a run the same run: its maths, models, data and user code. Never its layout or length."""
 
-import ast
 import hashlib
-import importlib.util
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mindspeed_rl_port.config.maths_keys import maths_keys
 from mindspeed_rl_port.config.mindspeed.keys import SHARED
 from mindspeed_rl_port.config.references import function_as_written
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.run.pins import Pins
 from mindspeed_rl_port.weights.source import WeightSource
 
 Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
 
-_RUN_KEYS = "global_batch_size seed no_shuffle dpo_loss_type dpo_label_smoothing"
-_TRAINED_ROLE_KEYS = """
-    bf16 hidden_dropout moe_aux_loss_coeff moe_router_load_balancing_type seq_aux lr min_lr lr_decay_style
-    lr_warmup_fraction weight_decay clip_grad adam_beta1 adam_beta2 adam_eps"""
-_OFFLINE_KEYS = "token_level_loss beta"
-_ON_POLICY_KEYS = """
-    token_level_loss n_samples_per_prompt mini_batch_size epochs shuffle_mini_batch adv_estimator policy_loss
-    clip_ratio clip_higher_enable clip_ratio_low clip_ratio_high clip_ratio_dual importance_sampling_cap
-    entropy_coeff init_kl_coef kl_penalty use_kl_in_reward kl_ctrl_type kl_target kl_horizon gamma lam
-    cliprange_value critic_warmup rule_reward verifier_function verifier_weight reward_model_weight
-    overlong_buffer_enable overlong_buffer overlong_buffer_penalty_factor rollout_max_tokens
-    filter_groups_enable filter_groups_metric filter_groups_max_batches filter_groups_train_batch_size"""
-_SAMPLING_KEYS = "max_tokens temperature top_p top_k min_p seed ignore_eos"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
 _CODE = "the code of "
@@ -59,8 +45,8 @@ def identify(
     for spec in (*(rl.verifier_function if rl.rule_reward else ()), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:
             name = function_as_written(spec, config.references)
-            digests[_CODE + name] = _digest([_code(spec.rpartition(":")[0])])
-    settings = {place: _shown(getattr(section, key), config) for place, section, key in _maths_keys(config)}
+            digests[_CODE + name] = _digest([code_of(spec)])
+    settings = {key.place: _shown(key.value, config) for key in maths_keys(config)}
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
@@ -83,12 +69,12 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
     """Whether the same weights might be evaluated differently."""
     starts = [f"{SHARED}.stage", "the held-out data"]
     if config.on_policy:
-        starts += ["the reward", ROLE_SECTIONS["reward"], "the stop tokens", "generate_config.max_model_len"]
+        starts += ["the reward", ROLES["reward"].section, "the stop tokens", "generate_config.max_model_len"]
         starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
         starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos")]
         starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]
     else:
-        starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLE_SECTIONS["ref"]]
+        starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLES["ref"].section]
     return any(line.startswith(tuple(starts)) for line in differences(earlier, now))
 
 
@@ -110,21 +96,6 @@ def _moved_functions(earlier: Mapping[str, str], now: Mapping[str, str]) -> dict
 
     gone, new = only_in(earlier, now), only_in(now, earlier)
     return {gone[function]: new[function] for function in gone.keys() & new.keys()}
-
-
-def _maths_keys(config: Config) -> Iterator[tuple[str, Section, str]]:
-    tables: list[tuple[str, Section, str]] = [
-        (SHARED, config.actor, _RUN_KEYS),
-        *(
-            (ROLE_SECTIONS[name], role, _TRAINED_ROLE_KEYS if name in config.trained_roles else "bf16")
-            for name, role in config.roles.items()
-        ),
-        ("rl_config", config.rl, _ON_POLICY_KEYS if config.on_policy else _OFFLINE_KEYS),
-    ]
-    if config.on_policy:
-        tables.append(("generate_config", config.generate, "max_model_len dtype"))
-        tables.append(("generate_config.sampling_config", config.generate.sampling_config, _SAMPLING_KEYS))
-    return ((f"{name}.{key}", section, key) for name, section, keys in tables for key in keys.split())
 
 
 def _digest(parts: Iterable[bytes]) -> str:
@@ -155,14 +126,3 @@ def _model_parts(fields: Mapping[str, Any], source: WeightSource) -> Iterator[by
     read, names = source.reader(), sorted(source.shapes.keys() - source.drawn.keys())
     for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
         yield read(name, (slice(0, 1),)).float().numpy().tobytes()
-
-
-def _code(module: str) -> bytes:
-    """The module's own text, without its comments and spacing."""
-    if not module.endswith(".py"):
-        spec = importlib.util.find_spec(module)
-        module = spec.origin if spec and spec.origin else ""
-    path = Path(module).expanduser()
-    if path.suffix != ".py" or not path.is_file():  # built in, compiled or zipped
-        return b""
-    return ast.unparse(ast.parse(path.read_bytes())).encode()

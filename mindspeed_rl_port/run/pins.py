@@ -35,7 +35,7 @@ class Pins:
 def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tuple[Config, Pins]:
     """The config with a commit in each hub id: the one that the run began with, or else today's."""
     actor = config.actor
-    own = list_checkpoints(Path(actor.save).expanduser())[0] if actor.resume != "never" else []
+    own = list_checkpoints(Path(config.run.save).expanduser())[0] if config.run.resume != "never" else []
     pins = _stored(own[-1] if own else continued)
 
     def pinned(repository: str, resolve: Callable[[str, Note], str], kind: str) -> str:
@@ -48,7 +48,7 @@ def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tupl
     for model in (*(role.load for role in config.roles.values()), actor.tokenizer_name_or_path):
         if not Path(model).expanduser().is_dir():
             places |= {(key, model): pinned(model, pin_model, "model") for key in _MODEL_KEYS}
-    for data in (actor.data_path, actor.valid_data_path if actor.eval_iters != 0 else None):
+    for data in (config.data.data_path, config.data.valid_data_path if config.run.eval_iters != 0 else None):
         if data and (repository := hub_repository(data)):
             place = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
             places |= {(key, data): place for key in _DATA_KEYS}
@@ -73,4 +73,7 @@ def _with_places(config: Config, places: Places) -> Config:
         return section.model_copy(update={k: new for k, new in changes.items() if new != getattr(section, k)})
 
     references = {(key, places.get((key, old), old)): text for (key, old), text in config.references.items()}
-    return moved(config).model_copy(update={"references": {**config.references, **references}})
+    roles = {name: moved(role) for name, role in config.roles.items()}
+    return moved(config).model_copy(
+        update={"roles": roles, "references": {**config.references, **references}}
+    )

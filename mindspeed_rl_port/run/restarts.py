@@ -32,7 +32,7 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) ->
 
     Its argument says whether this is a restart.
     """
-    restarts, most = 0, job.config.actor.max_restarts
+    restarts, most = 0, job.config.run.max_restarts
     for attempts in count():
         before = job.folder.checkpoint
         try:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from mindspeed_rl_port.config.references import escaped, expand_variables
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.identity import Identity, differences
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
@@ -33,8 +34,8 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
     A `load` that names the run being resumed stands for what that run first loaded. So the reference
     policy stays what it was.
     """
-    settings = config.actor
-    save, load = (Path(path).expanduser().resolve() for path in (settings.save, settings.load))
+    settings = config.run
+    save, load = (Path(path).expanduser().resolve() for path in (settings.save, config.actor.load))
     own = list_checkpoints(save)[0][-1:] if settings.resume != "never" else []
     is_model = (load / "config.json").exists() or is_per_rank(load)
     loaded = None if is_model or load == save else find_checkpoint(load)
@@ -59,7 +60,7 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
                 if places[key] != written:
                     references[key, places[key]] = written
         roles[name] = role.model_copy(update=places)
-    return config.model_copy(update={**roles, "references": references}), None if own else loaded
+    return config.model_copy(update={"roles": roles, "references": references}), None if own else loaded
 
 
 def check_same_run(
@@ -71,8 +72,8 @@ def check_same_run(
 ) -> None:
     changed = differences(checkpoint.state["identity"], identity)
     listed = "".join(f"\n    {line}" for line in changed)
-    if changed and config.actor.resume != "allow_changes":
-        own = checkpoint.path.resolve().parents[1] == Path(config.actor.save).expanduser().resolve()
+    if changed and config.run.resume != "allow_changes":
+        own = checkpoint.path.resolve().parents[1] == Path(config.run.save).expanduser().resolve()
         anew = (
             "save to a new folder, or resume to never (the old run is moved aside)"
             if own
@@ -85,7 +86,7 @@ def check_same_run(
     for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
         if open_checked(checkpoint.path / name).shapes != sources[name].shapes:
             raise UserError(
-                f"{ROLE_SECTIONS[name]}.load has other tensors than {checkpoint.path / name}, so the run "
+                f"{ROLES[name].section}.load has other tensors than {checkpoint.path / name}, so the run "
                 "cannot go on with it. Set megatron_training.save to a new folder."
             )
     if changed:

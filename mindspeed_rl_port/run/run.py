@@ -56,7 +56,7 @@ class Run(Job):
 
     def loop(self, trainer: Trainer, evaluate: Evaluate | None) -> None:
         """Ends with a checkpoint: at the last iteration, on a signal, or ahead of the deadline."""
-        saver, last = Saver(self), self.config.actor.train_iters
+        saver, last = Saver(self), self.config.run.train_iters
         if self.start:
             saver.restore(self.start)
             trainer.restore(self.start.state["trainer"])
@@ -68,7 +68,7 @@ class Run(Job):
                 saver.save()
             for iteration in range(self.start.iteration + 1 if self.start else 0, last + 1):
                 with self._saving_on_error(saver), self.stopping.timing("iteration"):
-                    metrics = {"ranks": self.config.actor.num_ranks}
+                    metrics = {"ranks": self.config.actor.layout.num_ranks}
                     if iteration > 0:
                         metrics |= self._train(iteration, trainer)
                         # From here on it can be saved, whatever becomes of its evaluation and its record.
@@ -110,7 +110,7 @@ class Run(Job):
             group.call_all("begin_iteration", iteration)
         for name, role in self.config.trained_roles.items():
             if role.hidden_dropout:
-                self.roles[name].apply(seed_dropout, iteration)
+                self.roles[name].apply(seed_dropout, self.config.run.seed, iteration)
         with self.timer.watched_by(before_phase), self.timer("all"):
             metrics = trainer.iterate(iteration)
         return metrics | self.timer.pop()
@@ -119,7 +119,7 @@ class Run(Job):
         self, iteration: int, metrics: Metrics, trainer: Trainer, evaluate: Evaluate | None, saver: Saver
     ) -> None:
         """Evaluates and records an iteration. A trained one is recorded even if its evaluation fails."""
-        settings = self.config.actor
+        settings = self.config.run
         on_interval = settings.eval_interval and iteration % settings.eval_interval == 0
         try:
             if evaluate and (on_interval or iteration in (0, settings.train_iters)):

@@ -23,7 +23,7 @@ class Saver:
     """Remembers the last whole iteration, which can be saved until the next optimizer step."""
 
     def __init__(self, run: "Run") -> None:
-        self._run, self._settings = run, run.config.actor
+        self._run, self._settings = run, run.config.run
         self._roles = {name: run.roles[name] for name in run.config.trained_roles}
         self._saved_at = time.monotonic()
         self._best = best_checkpoint(list_checkpoints(run.folder.path)[0])

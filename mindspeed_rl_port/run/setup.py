@@ -6,7 +6,8 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.rules.validate import validate
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, Config, RoleConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.weights.source import (
     SMALL_FILES,
@@ -33,13 +34,15 @@ def describe_roles(config: Config, note: Callable[[str], None]) -> dict[str, dic
 def open_sources(
     config: Config, architectures: Mapping[str, Mapping[str, object]], tokenizer: PreTrainedTokenizerBase
 ) -> dict[str, WeightSource]:
-    sources = {name: open_source(name, role, architectures[name]) for name, role in config.roles.items()}
+    sources = {
+        name: open_source(name, role, architectures[name], config.run) for name, role in config.roles.items()
+    }
     vocabulary = tokenizer.get_vocab()
     largest_id = max(vocabulary.values())
     if config.on_policy:  # the actor can sample ids that the tokenizer does not have
         largest_id = max(largest_id, sources["actor"].config.vocab_size - 1)
     for name, source in sources.items():
-        place = f"{ROLE_SECTIONS[name]}.load ({source.location})"
+        place = f"{ROLES[name].section}.load ({source.location})"
         if source.config.vocab_size <= largest_id:
             raise UserError(
                 f"{place} has {source.config.vocab_size} embeddings, but token ids go up to {largest_id}. "

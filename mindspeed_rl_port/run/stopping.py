@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ CLEANUP_WAIT_S = 10
 
 
 def how_to_resume(config: Config) -> str:
-    if config.actor.resume == "never":
+    if config.run.resume == "never":
         return "To resume the run, run again without resume=never, which would start over."
     return "The same command resumes the run."
 
@@ -29,8 +29,7 @@ class Abandoned(BaseException):
 class Stopping:
     """A signal raises Stopped at once, except inside `deferred`. There only a second Ctrl-C does."""
 
-    def __init__(self, minutes: float | None, interrupt: Callable[[], None] = lambda: None) -> None:
-        self._interrupt = interrupt  # cuts a rollout short
+    def __init__(self, minutes: float | None) -> None:
         self.signal: int | None = None
         self._deferring = False
         self._handlers: dict[int, Any] = {}
@@ -98,7 +97,6 @@ class Stopping:
         self.signal = number
         if not (first and self._deferring):
             raise Stopped(number)
-        self._interrupt()
         _say("\nSaving and stopping. Ctrl-C stops at once, without saving.")
 
 

@@ -22,20 +22,20 @@ Text = tuple[Ints, Sequence[Ints]]  # a prompt and its responses
 
 def random_batch(config: Config, vocab_size: int) -> list[Sample]:
     """Uneven groups, among them the shortest possible prompt and response."""
-    generator = np.random.default_rng(config.actor.seed)
+    generator = np.random.default_rng(config.run.seed)
     half = max(min(config.max_sample_tokens, LONGEST_RANDOM_SAMPLE) // 2, 1)
     groups = [(1, [1, half])]
-    for _ in range(2 * config.actor.data_parallel_size + 1):
+    for _ in range(2 * config.actor.layout.data_parallel_size + 1):
         responses = 2 if config.algorithm == "dpo" else generator.integers(1, 5)
         prompt, *lengths = generator.integers(1, half + 1, 1 + responses).tolist()
         groups.append((prompt, lengths))
-    return ragged_batch(groups, vocab_size, config.actor.seed)
+    return ragged_batch(groups, vocab_size, config.run.seed)
 
 
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
     """The first rows of the training data, under the run's own template."""
     layouts: dict[str, Layout] = {"dpo": "pair", "sft": "demonstration"}
-    builder = Builder(tokenizer, config.actor, layouts.get(config.algorithm, "prompt"))
+    builder = Builder(tokenizer, config.data, layouts.get(config.algorithm, "prompt"))
 
     def pair(row: Row) -> Text:
         example = builder.pair(row)
@@ -53,7 +53,7 @@ def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sampl
             return _with_long_response(ids, ids[:0])
 
     builds: dict[str, Callable[[Row], Text]] = {"dpo": pair, "sft": answered}
-    rows = builder.open(config.actor.data_path).rows()
+    rows = builder.open(config.data.data_path).rows()
     return _samples(config, build_each(rows, builds.get(config.algorithm, answered_or_not)))
 
 
@@ -78,7 +78,7 @@ def _with_long_response(prompt: Ints, response: Ints) -> Text:
 
 def _samples(config: Config, texts: Iterable[Text]) -> list[Sample]:
     half = max(config.max_sample_tokens // 2, 1)
-    rows = list(islice(cycle(texts), max(FEWEST_ROWS, config.actor.data_parallel_size + 1)))
+    rows = list(islice(cycle(texts), max(FEWEST_ROWS, config.actor.layout.data_parallel_size + 1)))
     prompt, (response, *others) = rows[0]
     rows[0] = prompt, [response, *(others or [response[: (len(response) + 1) // 2]])]  # so a prompt is shared
     return [

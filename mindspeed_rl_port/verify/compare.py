@@ -11,7 +11,8 @@ import torch
 from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config, RLConfig
+from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import Role, start_roles, weighted
 from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
@@ -93,7 +94,7 @@ def _with_every_expert(source: WeightSource) -> WeightSource:
 
 def _for_comparison(config: Config) -> Config:
     """Dropout and the balance loss depend on the layout by their nature, so they are off."""
-    actor = config.actor.model_copy(update={**_OPTIMIZER, "hidden_dropout": 0.0, "moe_aux_loss_coeff": 0.0})
+    actor = config.actor.with_keys(**_OPTIMIZER, hidden_dropout=0.0, moe_aux_loss_coeff=0.0)
     sampling = config.generate.sampling_config.model_copy(update={"max_tokens": NEW_TOKENS})
     dtype = "bfloat16" if actor.bf16 else "float32"
     generate = config.generate.model_copy(
@@ -104,7 +105,7 @@ def _for_comparison(config: Config) -> Config:
         config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET
     )
     rl = config.rl.model_copy(update={"max_packing_token_size": budget})
-    return config.model_copy(update={"actor": actor, "generate": generate, "rl": rl})
+    return config.with_roles(actor=actor).model_copy(update={"generate": generate, "rl": rl})
 
 
 def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: int) -> Iterator[Check]:
@@ -150,7 +151,7 @@ def _plain_backward(
 
 def _step(actor: Role, reference: Reference, yardstick: float | None) -> Iterator[Check]:
     before = {name: tensor.clone() for name, tensor in reference.weights().items()}
-    ours, plain = actor.step(actor.settings.lr)["actor/grad_norm"], reference.step()
+    ours, plain = actor.step(actor.settings.optimizer.lr)["actor/grad_norm"], reference.step()
     yield _number_check("gradient norm", abs(ours - plain) / plain, yardstick)
     after = {
         name: torch.from_numpy(array) for name, array in actor.group.call_all("weights", "actor")[0].items()

@@ -17,7 +17,7 @@ class ProbeWorker(Worker):
     def gradients(self, role: str, choose_sender: Callable[[list[int]], int] = min) -> dict[str, Floats]:
         """Between backward and step. `choose_sender` picks which of a shard's holders is asked."""
         engine = self.engines[role]
-        if engine.role.use_distributed_optimizer:  # each rank has the sum of its own slice only
+        if engine.role.optimizer.use_distributed_optimizer:  # each rank has the sum of its own slice only
             for module in engine.modules:
                 for buffer in module.buffers + module.expert_parallel_buffers:
                     group = buffer.data_parallel_group

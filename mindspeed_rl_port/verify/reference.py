@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
-from mindspeed_rl_port.config.schema.config import RLConfig, RoleConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, locate
@@ -53,11 +54,17 @@ class Reference:
             weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
         groups = [
-            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": role.weight_decay},
+            {
+                "params": [p for p in self.model.parameters() if p.ndim > 1],
+                "weight_decay": role.optimizer.weight_decay,
+            },
             {"params": [p for p in self.model.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(
-            groups, role.lr, (role.adam_beta1, role.adam_beta2), role.adam_eps
+            groups,
+            role.optimizer.lr,
+            (role.optimizer.adam_beta1, role.optimizer.adam_beta2),
+            role.optimizer.adam_eps,
         )
 
     def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
@@ -101,7 +108,7 @@ class Reference:
         grads = [p.grad for p in self.model.parameters()]
         norm = float(sum(grad.double().square().sum() for grad in grads)) ** 0.5
         for grad in grads:
-            grad.mul_(min(1.0, self._role.clip_grad / (norm + 1e-6)))
+            grad.mul_(min(1.0, self._role.optimizer.clip_grad / (norm + 1e-6)))
         self._optimizer.step()
         return norm
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
@@ -26,7 +26,7 @@ _DEGREES = tuple(
 
 def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
     """The same family, heads, experts and RoPE, with every width as small as the layout allows."""
-    heads, tensor_size = fields["num_attention_heads"], role.tensor_model_parallel_size
+    heads, tensor_size = fields["num_attention_heads"], role.layout.tensor_model_parallel_size
     sizes = {
         "hidden_size": heads * math.ceil(32 / heads),
         "intermediate_size": 16 * tensor_size,
@@ -65,27 +65,34 @@ def with_layers(
     layout = {
         "num_layer_list": None,
         "noop_layers": tuple(per_chunk * (chunk + 1) - 1 for chunk in short_chunks),
-        "num_layers_per_virtual_pipeline_stage": role.num_layers_per_virtual_pipeline_stage and per_chunk,
+        "num_layers_per_virtual_pipeline_stage": role.layout.num_layers_per_virtual_pipeline_stage
+        and per_chunk,
     }
     kept = {name: value for name, value in fields.items() if name != "layer_types"}
-    return kept | {"num_hidden_layers": layers}, role.model_copy(update=layout)
+    return kept | {"num_hidden_layers": layers}, role.with_keys(**layout)
 
 
 def with_few_ranks(role: RoleConfig) -> RoleConfig:
     """Drops replicas beyond two. If that is not enough, cuts each degree in turn, but switches none off."""
     for key in ("", *_DEGREES):
-        if role.num_ranks <= MOST_TINY_RANKS:
+        if role.layout.num_ranks <= MOST_TINY_RANKS:
             break
-        replicas = min(role.data_parallel_size, 2)
+        replicas = min(role.layout.data_parallel_size, 2)
         if key:
-            size = getattr(role, key)
-            unit = role.ulysses_size if key == "context_parallel_size" and role.ring_size > 1 else 1
+            size = role.value_of(key)
+            unit = (
+                role.layout.ulysses_size
+                if key == "context_parallel_size" and role.layout.ring_size > 1
+                else 1
+            )
             smallest = next((n for n in range(2 * unit, size, unit) if size % n == 0), size)
-            role = role.model_copy(update={key: smallest, "num_layer_list": None})
-        sizes = (role.tensor_model_parallel_size, role.expert_model_parallel_size)
-        experts = math.prod(sizes) * role.pipeline_model_parallel_size
-        ranks = max(math.lcm(role.ranks_per_replica, experts), replicas * role.ranks_per_replica)
-        role = role.model_copy(update={"num_ranks": ranks})
+            role = role.with_keys(**{key: smallest}, num_layer_list=None)
+        sizes = (role.layout.tensor_model_parallel_size, role.layout.expert_model_parallel_size)
+        experts = math.prod(sizes) * role.layout.pipeline_model_parallel_size
+        ranks = max(
+            math.lcm(role.layout.ranks_per_replica, experts), replicas * role.layout.ranks_per_replica
+        )
+        role = role.with_keys(num_ranks=ranks)
     return role
 
 

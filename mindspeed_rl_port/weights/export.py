@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.models.settings import training_dtype
@@ -37,7 +37,7 @@ def write_description(
     architecture = copy.deepcopy(architecture)
     architecture.dtype = training_dtype(role)
     architecture.architectures = [FAMILIES[architecture.model_type].model.__name__]
-    if name == "critic":
+    if ROLES[name].head == "value":
         architecture.architectures = [
             architecture.architectures[0].replace("CausalLM", "SequenceClassification")
         ]

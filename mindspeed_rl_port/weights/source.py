@@ -17,7 +17,8 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import (
     has_block,
     hf_config_from_block,
 )
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
+from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.data import hub
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
@@ -141,25 +142,26 @@ def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
     if fields := hf_config_from_block(role):
         return fields, []
     raise NotAtHandError(
-        f"{ROLE_SECTIONS[name]}.load: {folder} has no config.json. "
+        f"{ROLES[name].section}.load: {folder} has no config.json. "
         "Give a Hugging Face folder, or describe the model in a `model` block."
     )
 
 
-def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> WeightSource:
+def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: RunConfig) -> WeightSource:
     location = pin_model(role.load)
     folder = locate(location, WEIGHT_FILES + SMALL_FILES)
-    place = f"{ROLE_SECTIONS[name]}.load ({folder})"
+    place = f"{ROLES[name].section}.load ({folder})"
     config = read_architecture(fields, place)
-    shapes = tensor_shapes(config, value_head=name in ("critic", "reward"))
+    value_head, trained = ROLES[name].head == "value", ROLES[name].trained
+    shapes = tensor_shapes(config, value_head)
     checkpoint = folder if (folder / METADATA).exists() else None
     with refusing_damage():
         stored = (open_checked(folder) if checkpoint else WeightFiles(folder)).shapes
     drawn, notices = {}, []
     per_rank = None
     if not stored and is_per_rank(folder):
-        iteration = role.refer_model_iter if name == "ref" and role.load == role.ref_model else None
-        per_rank = iteration_folder(folder, iteration), role.moe_tp_extend_ep
+        iteration = run.refer_model_iter if name == "ref" and role.load == run.ref_model else None
+        per_rank = iteration_folder(folder, iteration), role.layout.moe_tp_extend_ep
         files = PerRankFiles(*per_rank, config, shapes)
         stored, notices = files.shapes, files.notices
     if not stored:
@@ -168,16 +170,16 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Weigh
             for pattern in ("config.json", "*.bin", "*.safetensors", "*.pt", "iter_*")
             for path in folder.glob(pattern)
         ]
-        if others or role.load != role.tokenizer_name_or_path or name == "reward":
+        if others or role.load != role.tokenizer_name_or_path or (value_head and not trained):
             raise NotAtHandError(
                 f"{place} has no model.safetensors or model.safetensors.index.json. "
                 "Save the weights in that form."
             )
         drawn = dict.fromkeys(shapes, role.init_method_std)
         notices.append(f"{folder} holds a tokenizer only, so the {name} starts from RANDOM weights.")
-    if name == "critic" and VALUE_HEAD not in stored:
+    if value_head and trained and VALUE_HEAD not in stored:
         drawn[VALUE_HEAD] = 1 / (config.hidden_size + 1)
-    if name == "reward" and VALUE_HEAD not in stored:
+    elif value_head and VALUE_HEAD not in stored:
         raise UserError(
             f"{place} has no {VALUE_HEAD}. "
             "A reward model is a sequence-classification checkpoint with one label."
@@ -190,14 +192,14 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Weigh
     if config.tie_word_embeddings and "lm_head.weight" in stored and not (checkpoint or per_rank):
         _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
-    notices += _notices_on_runs(role, folder)
+    notices += _notices_on_runs(role, run, folder)
     block = (fields.get("quantization_config") or {}).get("weight_block_size")
     return WeightSource(
         location,
         config,
         shapes,
         drawn,
-        role.seed,
+        run.seed,
         block and tuple(block),
         tuple(notices),
         checkpoint,
@@ -205,13 +207,13 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any]) -> Weigh
     )
 
 
-def _notices_on_runs(role: RoleConfig, folder: Path) -> list[str]:
+def _notices_on_runs(role: RoleConfig, run: RunConfig, folder: Path) -> list[str]:
     if (folder.parent / STATE).exists() and (folder / METADATA).exists():
         return [
             f"The weights in {role.load} are those of {folder}. Resuming needs them, and their own run may "
             "prune them if it goes on. `msrl export` makes a lasting copy to load instead."
         ]
-    is_own = folder.resolve() == Path(role.save).expanduser().resolve()
+    is_own = folder.resolve() == Path(run.save).expanduser().resolve()
     if not is_own and (list_checkpoints(folder)[0] or exported_iteration(folder) is not None):
         return [
             f"{folder} holds both a model and a run. Loading it gives that model, WITHOUT the run's "

@@ -70,7 +70,7 @@ class Pool:
 class LocalCluster(Cluster):
     def __init__(self, config, pool=None):
         """Without a pool, its processes serve one group."""
-        super().__init__(config.actor.device)
+        super().__init__(config.run.device)
         self._config, self._pool = config, pool
 
     def _start(self, factory, size, share_with):
@@ -81,7 +81,7 @@ class LocalCluster(Cluster):
             variables = VARIABLES | dict(os.environ.items() - before)
         # HCCL's variables follow the model's size, and any will do for these tiny ones.
         fixed = {name: value for name, value in variables.items() if not name.startswith("HCCL_")}
-        settings = (self.device, shared, self._config.actor.npu_deterministic, fixed)
+        settings = (self.device, shared, self._config.run.npu_deterministic, fixed)
         indices = [0] * size if shared else range(size)
         ranks = [((*settings, index), variables | {"LOCAL_RANK": str(index)}) for index in indices]
         prepare = functools.partial(_share_device, self.device) if shared else None

@@ -57,7 +57,7 @@ def measure(kind, keys, work, folder, pool):
     count = work.rows * MICRO_BATCHES
     run = {"seq_length": work.tokens, "global_batch_size": count, "micro_batch_size": work.rows}
     config = make_config(folder, "sft", run | {"device": kind, "bf16": True}, **keys)
-    source = open_source("actor", config.actor, fields)
+    source = open_source("actor", config.actor, fields, config.run)
     samples = ragged_batch([(1, [work.tokens - 1])] * count, source.config.vocab_size)
     with LocalCluster(config, pool) as cluster:
         actor = start_roles(config, {"actor": source}, cluster, Gauged)["actor"]

@@ -56,7 +56,10 @@ class Learner:
         matrices, vectors = ([w for w in model.parameters() if w.ndim == ndim] for ndim in (2, 1))
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(
-            groups, settings.lr, eps=settings.adam_eps, weight_decay=settings.weight_decay
+            groups,
+            settings.optimizer.lr,
+            eps=settings.optimizer.adam_eps,
+            weight_decay=settings.optimizer.weight_decay,
         )
 
     def step(self, loss):
@@ -64,7 +67,7 @@ class Learner:
         self.optimizer.zero_grad()
         loss.backward()
         print(f"worst gradient error {assert_same_gradients(recorded, self.model):.1e}")
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.optimizer.clip_grad)
         self.optimizer.step()
         for name, weight in self.model.named_parameters():
             torch.testing.assert_close(torch.from_numpy(recorded["after"][name]), weight, rtol=0, atol=1e-5)
@@ -136,10 +139,10 @@ def value_error(critic, rows, rl):
 
 
 def start_critic(config, steps):
-    model = classifier(config.critic.load)
-    if config.critic.load == config.actor.load:  # the head is new, so only the run knows it
+    model = classifier(config.roles["critic"].load)
+    if config.roles["critic"].load == config.actor.load:  # the head is new, so only the run knows it
         model.score.weight.data = torch.from_numpy(steps[0]["before"]["score.weight"]).clone()
-    return Learner(model, config.critic, steps)
+    return Learner(model, config.roles["critic"], steps)
 
 
 @torch.no_grad()
@@ -162,10 +165,10 @@ def replay_on_policy(config, run):
     rl, temperature, kl_coef = config.rl, config.generate.sampling_config.temperature, config.rl.init_kl_coef
     actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
     critic = start_critic(config, run.steps("critic")) if config.algorithm == "ppo" else None
-    reference = language_model(config.actor.ref_model or config.actor.load) if kl_coef else None
+    reference = language_model(config.run.ref_model or config.actor.load) if kl_coef else None
     dr_grpo = rl.adv_estimator == "dr_grpo"
     fixed_length = dr_grpo and config.generate.sampling_config.max_tokens
-    for iteration in range(1, config.actor.train_iters + 1):
+    for iteration in range(1, config.run.train_iters + 1):
         rows, logged = run.rollouts(iteration), run.metrics[iteration]
         groups = [list(group) for _, group in groupby(rows, lambda row: row["group"])]
         for row in rows:
@@ -215,7 +218,7 @@ def replay_offline(config, run, objective):
     """`objective(model)` is the loss of the batch that every iteration takes. Returns the model's history."""
     actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
     history = [copy.deepcopy(actor.model)]
-    for iteration in range(1, config.actor.train_iters + 1):
+    for iteration in range(1, config.run.train_iters + 1):
         actor.step(objective(actor.model))
         actor.assert_logged(run.metrics[iteration]["actor/loss"])
         history.append(copy.deepcopy(actor.model))

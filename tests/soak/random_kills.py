@@ -51,7 +51,7 @@ def ranks():
 
 def break_run(config, log, most, iteration_s, rng):
     """Returns the kills, counted by victim and moment."""
-    save, kills = Path(config.actor.save), Counter()
+    save, kills = Path(config.run.save), Counter()
 
     def drafts():
         return set(save.glob("checkpoints/.*"))

@@ -19,7 +19,6 @@ from safetensors.torch import load_file
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.run.quiet import quiet_libraries
@@ -48,13 +47,13 @@ def shrinking(name, folder, widest_tp=2):
     actor, rl, generate = preset.actor, preset.rl, preset.generate
     most = {"tensor_model": widest_tp, "pipeline_model": 2, "context": 2, "expert_model": 2}
     sizes = {
-        f"{kind}_parallel_size": min(getattr(actor, f"{kind}_parallel_size"), most[kind]) for kind in most
+        f"{kind}_parallel_size": min(actor.value_of(f"{kind}_parallel_size"), most[kind]) for kind in most
     }
     ranks = math.prod(sizes.values())
-    ranks *= 2 if ranks <= widest_tp and actor.data_parallel_size > 1 else 1
+    ranks *= 2 if ranks <= widest_tp and actor.layout.data_parallel_size > 1 else 1
 
     fields = hf_config_from_block(actor) | {"num_hidden_layers": 3, "num_attention_heads": 2 * widest_tp}
-    fields["num_key_value_heads"] = widest_tp * (2 if actor.multi_latent_attention else 1)
+    fields["num_key_value_heads"] = widest_tp * (2 if actor.block.multi_latent_attention else 1)
     few = {"num_experts": 8, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
     fields = tiny_architecture(fields | {key: few[key] for key in few.keys() & fields.keys()}, actor)
     save_random_model(fields | {"eos_token_id": STOPS}, folder / "model")
@@ -62,14 +61,14 @@ def shrinking(name, folder, widest_tp=2):
 
     row = {"chosen": "yes", "rejected": "no!"} if preset.algorithm == "dpo" else {"answer": "1"}
     run = {
-        **dict.fromkeys(("model", *actor.model_fields_set & ModelBlock.model_fields.keys())),
+        **dict.fromkeys(("model", *actor.block.model_fields_set)),
         **sizes,
-        "num_layer_list": actor.num_layer_list and "1,2",
-        "noop_layers": "1" if actor.noop_layers else None,
+        "num_layer_list": actor.layout.num_layer_list and "1,2",
+        "noop_layers": "1" if actor.layout.noop_layers else None,
         "load": folder / "model",
         "save": folder / "run",
         "data_path": write_rows(folder / "rows.jsonl", [{"question": text, **row} for text in QUESTIONS]),
-        "valid_data_path": actor.valid_data_path and folder / "rows.jsonl",
+        "valid_data_path": preset.data.valid_data_path and folder / "rows.jsonl",
         "global_batch_size": 2,
         "train_iters": 1,
     }
@@ -83,7 +82,7 @@ def shrinking(name, folder, widest_tp=2):
             "rl_config.filter_groups_metric": CHECKSUM,
             "rl_config.verifier_parallel": 1,
             "rl_config.n_samples_per_prompt": 4,
-            "rl_config.mini_batch_size": 1 if rl.mini_batch_size < actor.global_batch_size else None,
+            "rl_config.mini_batch_size": 1 if rl.mini_batch_size < preset.run.global_batch_size else None,
             "rl_config.overlong_buffer": rl.overlong_buffer and 2,
             "generate_config.sampling_config.max_tokens": 8,
             "generate_config.infer_tensor_parallel_size": engine_tp,
@@ -106,7 +105,7 @@ class WithVllm(Probe):
 
 def run_forked(name, overrides):
     config = load_config(name, overrides=as_arguments(overrides))
-    kind, before = config.actor.device, list(sys.path)
+    kind, before = config.run.device, list(sys.path)
     sys.path += IMPORT_PATHS["cuda"]  # the controller looks for vLLM too, but must not find torch-npu
     try:
         with ForkedCluster(TIMEOUT_S) if kind == "cpu" else SimulatedCluster(kind, TIMEOUT_S) as cluster:
@@ -121,7 +120,7 @@ def run_command(name, overrides):
     script = Path(__file__).parents[2] / "cli" / f"train_{config.algorithm}.py"
     subprocess.run(
         [sys.executable, script, "--config-name", name, *as_arguments(overrides)],
-        env=os.environ | simulating(config.actor.device, config.actor.num_ranks),
+        env=os.environ | simulating(config.run.device, config.actor.layout.num_ranks),
         check=True,
     )
 

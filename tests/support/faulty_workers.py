@@ -24,7 +24,7 @@ class Faulty(Probe):
 
     def __init__(self, config, *others):
         super().__init__(config, *others)
-        self._orders, self._iteration = Path(config.actor.save).parent, 0
+        self._orders, self._iteration = Path(config.run.save).parent, 0
         self._rollouts = 0  # in this iteration
 
     def begin_iteration(self, iteration):

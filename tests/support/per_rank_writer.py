@@ -46,10 +46,12 @@ class Writer(Probe):
             parallel_state.get_expert_model_parallel_rank(),
         )
         name = f"mp_rank_{tp:02d}"
-        if role.pipeline_model_parallel_size > 1:
+        if role.layout.pipeline_model_parallel_size > 1:
             name += f"_{parallel_state.get_pipeline_model_parallel_rank():03d}"
-        if role.expert_model_parallel_size > 1:
-            name += f"_{ep // role.tensor_model_parallel_size if role.moe_tp_extend_ep else ep:03d}"
+        if role.layout.expert_model_parallel_size > 1:
+            name += (
+                f"_{ep // role.layout.tensor_model_parallel_size if role.layout.moe_tp_extend_ep else ep:03d}"
+            )
         content = {
             "args": argparse.Namespace(model_type=ModelType.encoder_or_decoder, dtype=torch.float32, **args),
             "rng_state": [{"np_rng_state": np.random.get_state(), "torch_rng_state": torch.get_rng_state()}],

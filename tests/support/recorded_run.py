@@ -24,7 +24,7 @@ LAYOUTS = {"tp2-sp-cp2": {"tp": 2, "sp": True, "cp": 2}, "pp2-dp2": {"pp": 2, "d
 class RecordingWorker(ProbeWorker):
     def __init__(self, config, *others, **named):
         super().__init__(config, *others, **named)
-        self._records = Path(config.actor.save).parent
+        self._records = Path(config.run.save).parent
 
     def step(self, role, lr):
         record = {"gradients": self.gradients(role), "before": self.weights(role)}
@@ -102,4 +102,4 @@ def run_config(folder, stage, rows=None, model=None, run=None, rl=None, sampling
 def record(config):
     with ForkedCluster(TIMEOUT_S) as cluster:
         train(config, cluster, RecordingWorker)
-    return Recording(Path(config.actor.save).parent)
+    return Recording(Path(config.run.save).parent)

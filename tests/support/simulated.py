@@ -19,7 +19,7 @@ class Counted(Probe):
     def __init__(self, config, *args):
         warnings.simplefilter("ignore")
         npu.MOST_BLOCKS = 3  # so that tiny batches are split too
-        if config.actor.transformer_impl == "transformer_engine":
+        if config.actor.kernels.transformer_impl == "transformer_engine":
             transformer_engine.install()
         super().__init__(config, *args)
         self._checked = set(LEDGER.communicators.values())
@@ -62,7 +62,7 @@ def simulated_config(kind, family="qwen2", model=None, run=None, generate=None, 
 
 def match_transformers(config, worker=Counted):
     """Returns the vendor operators that the run called. No group may have connected after start-up."""
-    with _Remembering(config.actor.device, TIMEOUT_S) as cluster:
+    with _Remembering(config.run.device, TIMEOUT_S) as cluster:
         checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster, worker)
         assert not [check for check in checks if not check.passed]
         late = {group for checked, used in cluster.group.call_all("groups") for group in used - checked}
@@ -72,7 +72,7 @@ def match_transformers(config, worker=Counted):
 
 def waits_in_an_update(config, worker=Counted):
     """Rank 0's, by source line."""
-    with SimulatedCluster(config.actor.device, TIMEOUT_S) as cluster:
+    with SimulatedCluster(config.run.device, TIMEOUT_S) as cluster:
         actor = start_actor(config, cluster, worker)
         for _ in range(2):
             actor.group.call_all("take_waits")

@@ -135,7 +135,7 @@ def actor_source(config):
     """Raises a UserError where the rules refuse the config."""
     fields, _ = describe("actor", config.actor)
     validate(config, {"actor": fields}, require_inputs=False)
-    return open_source("actor", config.actor, fields)
+    return open_source("actor", config.actor, fields, config.run)
 
 
 class Probe(ProbeWorker):

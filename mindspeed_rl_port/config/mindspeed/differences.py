@@ -50,16 +50,16 @@ def _losses(config: Config) -> Iterator[Difference]:
         yield Difference("The loss is a mean by sequence. There only DAPO reads token_level_loss.")
     if rl.shuffle_mini_batch:
         yield Difference("Shuffling keeps old and reference log-probs with their samples. There it does not.")
-    if config.critic:
+    if "critic" in config.roles:
         yield Difference("Advantages are whitened over the whole batch, not over each dispatch.")
         yield Difference("The value head has no bias.")
-    if config.reward:
+    if "reward" in config.roles:
         yield Difference("A reward model's score is not divided by the sampling temperature.")
-    if any(role.context_parallel_size > 1 for role in config.roles.values()):
+    if any(role.layout.context_parallel_size > 1 for role in config.roles.values()):
         yield Difference("Entropy and values are gathered over context parallelism. There they are not.")
     if rl.rule_reward and (names := _MATHRULER_VERIFIERS.intersection(rl.verifier_function)):
         yield Difference(f"{', '.join(sorted(names))}: math-verify compares the answers, not mathruler.")
-    moving_rate = actor.lr_decay_style != "constant" or actor.lr_warmup_fraction
+    moving_rate = actor.optimizer.lr_decay_style != "constant" or actor.optimizer.lr_warmup_fraction
     if moving_rate and (rl.epochs > 1 or rl.filter_groups_enable):
         yield Difference("The learning rate follows iterations. There epochs and filtering shift it.")
 
@@ -68,8 +68,8 @@ def _ignored_keys(config: Config) -> Iterator[Difference]:
     rl, algorithm = config.rl, config.algorithm
     ignored = {  # by the override that switches each off
         "init_kl_coef=0": algorithm == "dapo" and rl.init_kl_coef,
-        "kl_ctrl_type=fixed": config.ref and rl.kl_ctrl_type == "adaptive",
-        "use_kl_in_reward=false": algorithm == "grpo" and config.ref and rl.use_kl_in_reward,
+        "kl_ctrl_type=fixed": "ref" in config.roles and rl.kl_ctrl_type == "adaptive",
+        "use_kl_in_reward=false": algorithm == "grpo" and "ref" in config.roles and rl.use_kl_in_reward,
         "clip_higher_enable=false": algorithm != "dapo" and rl.clip_higher_enable,
         "filter_groups_enable=false": algorithm != "dapo" and rl.filter_groups_enable,
     }
@@ -80,7 +80,7 @@ def _ignored_keys(config: Config) -> Iterator[Difference]:
                 f"{key} takes effect. There {algorithm.upper()} ignores it.", f"rl_config.{override}"
             )
     if algorithm == "ppo":
-        keep_all = "rl_config.max_prompt_length=1000000" if config.actor.seq_length else None
+        keep_all = "rl_config.max_prompt_length=1000000" if config.data.seq_length else None
         yield Difference("Prompts of max_prompt_length or more are dropped. There PPO keeps them.", keep_all)
     if algorithm == "grpo" and config.stated.get("log_max_throughput", True):
         yield Difference("Tokens/s count the real lengths. There log_max_throughput counts the longest.")
@@ -99,12 +99,12 @@ def _model(config: Config) -> Iterator[Difference]:
         )
     if "attention_dropout" not in config.stated:
         yield Difference("attention_dropout is unset: 0 here, 0.1 there.")
-    if actor.num_experts and "moe_aux_loss_coeff" not in config.stated:
+    if actor.block.num_experts and "moe_aux_loss_coeff" not in config.stated:
         override = "megatron_training.moe_aux_loss_coeff=0.001"
         yield Difference("moe_aux_loss_coeff is unset: 0 here, 0.001 there.", override)
-    if actor.moe_router_enable_expert_bias:
+    if actor.block.moe_router_enable_expert_bias:
         yield Difference("The router's selection bias stays fixed. There it moves with each step.")
-    if has_block(actor) and actor.norm_epsilon is None:
+    if has_block(actor) and actor.block.norm_epsilon is None:
         yield Difference(
             "norm_epsilon is unset: the model's config.json gives it. There training takes 1e-5."
         )
@@ -112,13 +112,13 @@ def _model(config: Config) -> Iterator[Difference]:
 
 def _run(config: Config) -> Iterator[Difference]:
     actor = config.actor
-    if not actor.no_shuffle:
+    if not config.data.no_shuffle:
         yield Difference("Each epoch is shuffled on its own, so the rows come in another order.")
-    if not actor.finetune:
+    if not config.run.finetune:
         yield Difference(
             "finetune=false: a per-rank checkpoint gives its weights, not its optimizer or iteration."
         )
-    if config.ref and actor.load == actor.save:
+    if "ref" in config.roles and actor.load == config.run.save:
         yield Difference(
             "On resuming, the reference keeps the first weights. There it takes the trained ones."
         )

@@ -6,15 +6,18 @@ Nested keys are dotted here (`sampling_config.top_k`). To honour a key, move it 
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from mindspeed_rl_port.config.schema.config import ROLE_SECTIONS, RLConfig, RoleConfig
+from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.config.schema.run import RunConfig
 
 SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
 SECTIONS = (
     SHARED,
-    *ROLE_SECTIONS.values(),
+    *ROLE_SECTIONS,
     "rl_config",
     "generate_config",
     "profiler_config",
@@ -103,8 +106,17 @@ def _dotted_fields(model: type[Section]) -> frozenset[str]:
     return frozenset(keys)
 
 
+class RoleSection(Section):
+    """What megatron_training, a role's section or a model block may hold."""
+
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    role: RoleConfig = RoleConfig()
+
+
+ROLE_PATHS = {path.rpartition(".")[2]: path for path in _dotted_fields(RoleSection)}
 FIELDS = {
-    SHARED: _dotted_fields(RoleConfig) - {"num_ranks"} | _READ_WHILE_RESOLVING,
+    SHARED: frozenset(ROLE_PATHS) - {"num_ranks"} | _READ_WHILE_RESOLVING,
     "rl_config": _dotted_fields(RLConfig),
     "generate_config": _dotted_fields(GenerateConfig),
     "profiler_config": _dotted_fields(ProfilerConfig),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.sections import fail_on, show
 from mindspeed_rl_port.config.shape import shape_of
 
@@ -67,113 +67,118 @@ _FAMILY_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
 
 def has_block(role: RoleConfig) -> bool:
     """Whether the role's keys describe a whole model."""
-    return all(getattr(role, key) is not None for key in _REQUIRED)
+    return all(getattr(role.block, key) is not None for key in _REQUIRED)
 
 
 def hf_config_from_block(role: RoleConfig) -> dict[str, Any] | None:
     """The config.json that the role's model block stands for, or None if it has no block."""
-    if role.hidden_size is None and role.num_attention_heads is None:
+    if role.block.hidden_size is None and role.block.num_attention_heads is None:
         return None
     family = _family(role)
     fail_on([f"Model block: {problem}" for problem in _inexpressible(role, family)])
-    assert role.num_layers and role.hidden_size and role.num_attention_heads
-    grouped = role.group_query_attention is not False and family != "deepseek_v3"
+    assert role.block.num_layers and role.block.hidden_size and role.block.num_attention_heads
+    grouped = role.block.group_query_attention is not False and family != "deepseek_v3"
     hf_config = {
         "model_type": family,
-        "num_hidden_layers": role.num_layers - len(set(role.noop_layers)),
-        "hidden_size": role.hidden_size,
-        "intermediate_size": role.ffn_hidden_size,
-        "num_attention_heads": role.num_attention_heads,
-        "num_key_value_heads": (grouped and role.num_query_groups) or role.num_attention_heads,
-        "vocab_size": role.padded_vocab_size,
+        "num_hidden_layers": role.block.num_layers - len(set(role.layout.noop_layers)),
+        "hidden_size": role.block.hidden_size,
+        "intermediate_size": role.block.ffn_hidden_size,
+        "num_attention_heads": role.block.num_attention_heads,
+        "num_key_value_heads": (grouped and role.block.num_query_groups) or role.block.num_attention_heads,
+        "vocab_size": role.block.padded_vocab_size,
         "hidden_act": "silu",
-        "rms_norm_eps": role.norm_epsilon or 1e-5,
+        "rms_norm_eps": role.block.norm_epsilon or 1e-5,
         "initializer_range": role.init_method_std,
-        "tie_word_embeddings": not role.untie_embeddings_and_output_weights,
+        "tie_word_embeddings": not role.block.untie_embeddings_and_output_weights,
         "rope_parameters": _rope_parameters(role),
     }
-    if role.max_position_embeddings:
-        hf_config["max_position_embeddings"] = role.max_position_embeddings
+    if role.block.max_position_embeddings:
+        hf_config["max_position_embeddings"] = role.block.max_position_embeddings
     if family != "deepseek_v3":
-        hf_config["head_dim"] = role.kv_channels or role.hidden_size // role.num_attention_heads
+        hf_config["head_dim"] = (
+            role.block.kv_channels or role.block.hidden_size // role.block.num_attention_heads
+        )
     if family != "qwen2":
-        hf_config["attention_bias"] = bool(role.attention_bias) or role.disable_bias_linear is False
+        hf_config["attention_bias"] = (
+            bool(role.block.attention_bias) or role.block.disable_bias_linear is False
+        )
     if family == "llama":
-        hf_config["mlp_bias"] = role.disable_bias_linear is False
+        hf_config["mlp_bias"] = role.block.disable_bias_linear is False
     return hf_config | _expert_fields(role, family)
 
 
 def _family(role: RoleConfig) -> str:
-    if role.multi_latent_attention:
+    if role.block.multi_latent_attention:
         return "deepseek_v3"
-    if role.num_experts:
+    if role.block.num_experts:
         return "qwen3_moe"
-    if role.qk_layernorm:
+    if role.block.qk_layernorm:
         return "qwen3"
-    return "qwen2" if role.add_qkv_bias else "llama"
+    return "qwen2" if role.block.add_qkv_bias else "llama"
 
 
 def _inexpressible(role: RoleConfig, family: str) -> Iterator[str]:
-    rope_keys = _ROPE_FIELDS.get(role.rope_scaling_type or "", {})
+    rope_keys = _ROPE_FIELDS.get(role.block.rope_scaling_type or "", {})
     required = [*_REQUIRED, *(key for key in rope_keys if key not in _OPTIONAL_ROPE_KEYS)]
     if family == "deepseek_v3":
         required += [*_LATENT_SIZES, "num_experts"]
-    if missing := [key for key in required if getattr(role, key) is None]:
+    if missing := [key for key in required if getattr(role.block, key) is None]:
         yield f"a {family} model also needs {', '.join(missing)}."
     for key, allowed in (_EVERY_FAMILY | _FAMILY_VALUES[family]).items():
-        value = getattr(role, key)
-        implied = key == "position_embedding_type" and role.use_rotary_position_embeddings
+        value = getattr(role.block, key)
+        implied = key == "position_embedding_type" and role.block.use_rotary_position_embeddings
         if value is not None and value not in allowed and not implied:
             options = " or ".join(map(show, allowed))
             yield f"{key}={show(value)} is not supported in a {family} model. Use {options}."
-    if role.spec and not any(name in role.spec[0].lower() for name in _FAMILY_NAMES):
-        yield f"spec={show(role.spec)} is not supported. The families are Llama, Qwen and DeepSeek-V3."
-    if role.num_layers and role.num_layers <= len(set(role.noop_layers)):
-        yield f"num_layers={role.num_layers} counts noop_layers={show(role.noop_layers)}, so none is left."
-    if family == "llama" and (role.hidden_size or 0) % (role.num_attention_heads or 1):
+    if role.block.spec and not any(name in role.block.spec[0].lower() for name in _FAMILY_NAMES):
+        yield f"spec={show(role.block.spec)} is not supported. The families are Llama, Qwen and DeepSeek-V3."
+    if role.block.num_layers and role.block.num_layers <= len(set(role.layout.noop_layers)):
+        noop = show(role.layout.noop_layers)
+        yield f"num_layers={role.block.num_layers} counts noop_layers={noop}, so none is left."
+    if family == "llama" and (role.block.hidden_size or 0) % (role.block.num_attention_heads or 1):
         yield (
-            f"hidden_size={role.hidden_size} must be a multiple of "
-            f"num_attention_heads={role.num_attention_heads} in a llama model."
+            f"hidden_size={role.block.hidden_size} must be a multiple of "
+            f"num_attention_heads={role.block.num_attention_heads} in a llama model."
         )
 
 
 def _rope_parameters(role: RoleConfig) -> dict[str, Any]:
-    kind = role.rope_scaling_type or "default"
-    fields = {field: getattr(role, key) for key, field in _ROPE_FIELDS.get(kind, {}).items()}
+    kind = role.block.rope_scaling_type or "default"
+    fields = {field: getattr(role.block, key) for key, field in _ROPE_FIELDS.get(kind, {}).items()}
     stated = {field: value for field, value in fields.items() if value is not None}
-    return {"rope_type": kind, "rope_theta": role.rotary_base or 10000.0, **stated}
+    return {"rope_type": kind, "rope_theta": role.block.rotary_base or 10000.0, **stated}
 
 
 def _expert_fields(role: RoleConfig, family: str) -> dict[str, Any]:
-    if not role.num_experts:
+    if not role.block.num_experts:
         return {}
-    dense_layers = max(role.first_k_dense_replace or 0, 0)
+    dense_layers = max(role.block.first_k_dense_replace or 0, 0)
     common = {
-        "moe_intermediate_size": role.moe_ffn_hidden_size or role.ffn_hidden_size,
-        "num_experts_per_tok": role.moe_router_topk or 2,
-        "norm_topk_prob": bool(role.norm_topk_prob),
+        "moe_intermediate_size": role.block.moe_ffn_hidden_size or role.block.ffn_hidden_size,
+        "num_experts_per_tok": role.block.moe_router_topk or 2,
+        "norm_topk_prob": bool(role.block.norm_topk_prob),
     }
     if family == "qwen3_moe":
-        return common | {"num_experts": role.num_experts, "mlp_only_layers": list(range(dense_layers))}
+        return common | {"num_experts": role.block.num_experts, "mlp_only_layers": list(range(dense_layers))}
     return common | {
-        "n_routed_experts": role.num_experts,
-        "n_shared_experts": role.n_shared_experts or 0,
+        "n_routed_experts": role.block.num_experts,
+        "n_shared_experts": role.block.n_shared_experts or 0,
         "first_k_dense_replace": dense_layers,
-        "n_group": role.moe_router_num_groups or 1,
-        "topk_group": role.moe_router_group_topk or role.moe_router_num_groups or 1,
-        "routed_scaling_factor": role.moe_router_topk_scaling_factor or 1.0,
-        "q_lora_rank": role.q_lora_rank,
-        **{field: getattr(role, key) for key, field in _LATENT_SIZES.items()},
+        "n_group": role.block.moe_router_num_groups or 1,
+        "topk_group": role.block.moe_router_group_topk or role.block.moe_router_num_groups or 1,
+        "routed_scaling_factor": role.block.moe_router_topk_scaling_factor or 1.0,
+        "q_lora_rank": role.block.q_lora_rank,
+        **{field: getattr(role.block, key) for key, field in _LATENT_SIZES.items()},
     }
 
 
 def compare_with_block(role: RoleConfig, hf_config: Mapping[str, Any]) -> list[str]:
     """Warnings for the keys that config.json overrules. Raises if they describe tensors of other shapes."""
-    stated = role.model_dump()
-    if role.group_query_attention is False:
-        stated["num_query_groups"] = role.num_attention_heads
-    if role.first_k_dense_replace is not None:
-        stated["first_k_dense_replace"] = max(role.first_k_dense_replace, 0)
+    stated = role.block.model_dump()
+    if role.block.group_query_attention is False:
+        stated["num_query_groups"] = role.block.num_attention_heads
+    if role.block.first_k_dense_replace is not None:
+        stated["first_k_dense_replace"] = max(role.block.first_k_dense_replace, 0)
 
     def differences(actual: dict[str, Any]) -> list[str]:
         return [
@@ -190,7 +195,7 @@ def compare_with_block(role: RoleConfig, hf_config: Mapping[str, Any]) -> list[s
 def _built_shapes(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str, Any]:
     shape = shape_of(hf_config)
     sizes = {
-        "num_layers": shape.layers + len(set(role.noop_layers)),
+        "num_layers": shape.layers + len(set(role.layout.noop_layers)),
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
         "ffn_hidden_size": shape.dense_ffn or None,
@@ -216,7 +221,7 @@ def _other_settings(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str,
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     vocabulary = hf_config.get("vocab_size") or 0
     return {
-        "padded_vocab_size": vocabulary if (role.padded_vocab_size or 0) < vocabulary else None,
+        "padded_vocab_size": vocabulary if (role.block.padded_vocab_size or 0) < vocabulary else None,
         "ffn_hidden_size": hf_config.get("intermediate_size"),
         "untie_embeddings_and_output_weights": not hf_config.get("tie_word_embeddings"),
         "add_qkv_bias": family == "qwen2" or bool(hf_config.get("attention_bias")),
@@ -226,7 +231,7 @@ def _other_settings(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str,
         "normalization": "RMSNorm",
         "swiglu": True,
         "norm_epsilon": hf_config.get("rms_norm_eps"),
-        "position_embedding_type": None if role.use_rotary_position_embeddings else "rope",
+        "position_embedding_type": None if role.block.use_rotary_position_embeddings else "rope",
         "max_position_embeddings": hf_config.get("max_position_embeddings"),
         "rotary_base": rope.get("rope_theta") or hf_config.get("rope_theta"),
         "rope_scaling_type": rope_type,

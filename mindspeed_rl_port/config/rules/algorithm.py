@@ -4,7 +4,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from mindspeed_rl_port.config.rules.violation import Violation, Violations, either
-from mindspeed_rl_port.config.schema.config import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, VERIFIER_NAMES, Config
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.rl import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, VERIFIER_NAMES
 
 MAX_TOKENS = "generate_config.sampling_config.max_tokens"
 
@@ -83,7 +84,7 @@ def room_for_a_response(config: Config) -> Violations:
     if limit is not None and limit <= config.max_prompt_tokens:
         whole = config.max_prompt_tokens + config.generate.sampling_config.max_tokens
         yield Violation(
-            {"generate_config.max_model_len": limit, "megatron_training.seq_length": config.actor.seq_length}
+            {"generate_config.max_model_len": limit, "megatron_training.seq_length": config.data.seq_length}
             | _keys(config, "max_prompt_length"),
             f"A prompt of {config.max_prompt_tokens} tokens would leave no room for a response",
             f"set generate_config.max_model_len={whole}, or lower rl_config.max_prompt_length",
@@ -91,10 +92,10 @@ def room_for_a_response(config: Config) -> Violations:
 
 
 def reward_source(config: Config) -> Violations:
-    if not config.rl.rule_reward and config.reward is None:
+    if not config.rl.rule_reward and "reward" not in config.roles:
         fix = "set rl_config.rule_reward=true, or name a reward model in reward_config.load"
         yield Violation(_keys(config, "rule_reward"), "Nothing would score the samples", fix)
-    if config.reward is not None and not config.reward.load:
+    if "reward" in config.roles and not config.roles["reward"].load:
         fix = "set reward_config.load to a sequence-classification model, or remove reward_config"
         yield Violation({"reward_config.load": None}, "The reward model has no weights", fix)
 
@@ -143,11 +144,11 @@ def overlong_buffer(config: Config) -> Violations:
 
 
 def label_smoothing(config: Config) -> Violations:
-    actor = config.actor
-    if config.algorithm == "dpo" and actor.dpo_label_smoothing and actor.dpo_loss_type != "sigmoid":
+    run = config.run
+    if config.algorithm == "dpo" and run.dpo_label_smoothing and run.dpo_loss_type != "sigmoid":
         yield Violation(
             {
-                f"megatron_training.{key}": getattr(actor, key)
+                f"megatron_training.{key}": getattr(run, key)
                 for key in ("dpo_label_smoothing", "dpo_loss_type")
             },
             "Only the sigmoid loss has label smoothing",
@@ -159,7 +160,7 @@ def inputs_named(config: Config) -> Violations:
     if not config.actor.load:
         fix = "set megatron_training.load to a Hugging Face folder or hub id"
         yield Violation({"megatron_training.load": None}, "There is no model to start from", fix)
-    if not config.actor.data_path:
+    if not config.data.data_path:
         fix = "set megatron_training.data_path to a file, a folder or a hub id"
         yield Violation({"megatron_training.data_path": None}, "There is no data to train on", fix)
 

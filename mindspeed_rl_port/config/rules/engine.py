@@ -4,6 +4,7 @@ from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, PP, TP
 from mindspeed_rl_port.config.rules.violation import NamedRole, Violation, Violations
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.config.schema.role import ROLES
 
 _PACKING_SPELLINGS = (
     ("reset_attention_mask", "reset_position_ids"),
@@ -32,15 +33,10 @@ _PROCESS_LAYOUT = (
 
 def passes(config: Config) -> list[BatchKind]:
     """The kinds of pass over a batch that this run makes."""
-    used: dict[BatchKind, object] = {
-        "update": True,
-        "actor_forward": config.on_policy,
-        "ref_forward": config.ref,
-        "critic_update": config.critic,
-        "critic_forward": config.critic,
-        "reward_forward": config.reward,
-    }
-    return [kind for kind, is_used in used.items() if is_used]
+    kinds = ["update", *(["actor_forward"] if config.on_policy else [])]
+    for name in list(config.roles)[1:]:
+        kinds += [f"{name}_update"] * ROLES[name].trained + [f"{name}_forward"]
+    return kinds
 
 
 def budget_key(config: Config, kind: BatchKind) -> str:
@@ -52,19 +48,21 @@ def budget_key(config: Config, kind: BatchKind) -> str:
 def recompute_settings(role: NamedRole) -> Violations:
     config = role.config
     keys = role.keys("recompute_granularity", "recompute_method", "recompute_num_layers")
-    if config.recompute_granularity == "full" and not (
-        config.recompute_method and config.recompute_num_layers
+    if config.layout.recompute_granularity == "full" and not (
+        config.layout.recompute_method and config.layout.recompute_num_layers
     ):
         fix = f"set {role.section}.recompute_method=uniform and {role.section}.recompute_num_layers=1"
         yield Violation(keys, "Full recompute needs a method and a number of layers", fix)
-    if config.recompute_granularity == "selective" and config.recompute_num_layers:
+    if config.layout.recompute_granularity == "selective" and config.layout.recompute_num_layers:
         fix = f"set {role.section}.recompute_num_layers=null"
         yield Violation(keys, "Selective recompute applies to every layer", fix)
 
 
 def overlapped_gather(role: NamedRole) -> Violations:
     config = role.config
-    if config.overlap_param_gather and not (config.use_distributed_optimizer and config.overlap_grad_reduce):
+    if config.optimizer.overlap_param_gather and not (
+        config.optimizer.use_distributed_optimizer and config.optimizer.overlap_grad_reduce
+    ):
         yield Violation(
             role.keys("overlap_param_gather", "use_distributed_optimizer", "overlap_grad_reduce"),
             "Overlapping the parameter gather needs the other two",
@@ -73,8 +71,8 @@ def overlapped_gather(role: NamedRole) -> Violations:
 
 
 def learning_rate_range(role: NamedRole) -> Violations:
-    if role.config.min_lr > role.config.lr:
-        fix = f"set {role.section}.min_lr to {role.config.lr} or less"
+    if role.config.optimizer.min_lr > role.config.optimizer.lr:
+        fix = f"set {role.section}.min_lr to {role.config.optimizer.lr} or less"
         yield Violation(role.keys("lr", "min_lr"), "The final rate is above the peak rate", fix)
 
 
@@ -95,8 +93,8 @@ def packing_flags(config: Config) -> Violations:
         return
     for name, role in config.roles.items():
         for spellings in _PACKING_SPELLINGS:
-            stated = [key for key in spellings if getattr(role, key) is not None]
-            if stated and not any(getattr(role, key) for key in stated):
+            stated = [key for key in spellings if role.value_of(key) is not None]
+            if stated and not any(role.value_of(key) for key in stated):
                 yield Violation(
                     {"rl_config.use_remove_padding": True} | NamedRole(name, role).keys(*stated),
                     f"Packing implies {spellings[0]}",
@@ -106,7 +104,7 @@ def packing_flags(config: Config) -> Violations:
 
 def shared_prompt_is_exact(config: Config) -> Violations:
     for name, role in config.trained_roles.items():
-        terms = [key for key in ("hidden_dropout", "moe_aux_loss_coeff") if getattr(role, key)]
+        terms = [key for key in ("hidden_dropout", "moe_aux_loss_coeff") if role.value_of(key)]
         if config.rl.share_prompt and terms:
             yield Violation(
                 {"rl_config.share_prompt": True} | NamedRole(name, role).keys(*terms),
@@ -134,12 +132,13 @@ def budget_holds_longest_sample(config: Config) -> Violations:
 def colocated_ranks(config: Config) -> Violations:
     actor = NamedRole("actor", config.actor)
     for name, role in config.roles.items():
-        if config.rl.use_integrated_worker and role.num_ranks > config.actor.num_ranks:
+        if config.rl.use_integrated_worker and role.layout.num_ranks > config.actor.layout.num_ranks:
             other = NamedRole(name, role)
             yield Violation(
                 other.keys("num_ranks") | actor.keys("num_ranks"),
                 "A role that shares the actor's devices cannot have more ranks than the actor",
-                f"set {other.ranks_key}={config.actor.num_ranks}, or rl_config.use_integrated_worker=false",
+                f"set {other.ranks_key}={config.actor.layout.num_ranks}, "
+                f"or rl_config.use_integrated_worker=false",
             )
 
 
@@ -152,16 +151,18 @@ def torchrun_launch(config: Config) -> Violations:
         fix = f"start it with python, and give the ranks in {actor.ranks_key}"
         yield Violation({"stage": config.algorithm}, "Only DPO and SFT run under torchrun", fix)
         return
-    if config.actor.num_ranks != world_size:
+    if config.actor.layout.num_ranks != world_size:
         problem = f"torchrun started {world_size} processes"
         yield Violation(actor.keys("num_ranks"), problem, f"set {actor.ranks_key}={world_size}")
-    if config.ref is None:
+    if "ref" not in config.roles:
         return
-    differing = [key for key in _PROCESS_LAYOUT if getattr(config.ref, key) != getattr(config.actor, key)]
+    differing = [
+        key for key in _PROCESS_LAYOUT if config.roles["ref"].value_of(key) != config.actor.value_of(key)
+    ]
     if differing or not config.rl.use_integrated_worker:
         yield Violation(
             {"rl_config.use_integrated_worker": config.rl.use_integrated_worker}
-            | NamedRole("ref", config.ref).keys(*differing)
+            | NamedRole("ref", config.roles["ref"]).keys(*differing)
             | actor.keys(*differing),
             "Under torchrun the reference lives in the actor's processes, in the actor's layout",
             "keep use_integrated_worker true and remove ref_config and reference_resource "

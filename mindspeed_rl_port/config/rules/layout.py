@@ -14,31 +14,35 @@ CHUNK = "num_layers_per_virtual_pipeline_stage"
 
 def _rank_fix(role: NamedRole) -> str:
     config = role.config
-    tp_pp = config.tensor_model_parallel_size * config.pipeline_model_parallel_size
-    step = tp_pp * lcm(config.context_parallel_size, config.expert_model_parallel_size)
-    below = config.num_ranks // step * step
+    tp_pp = config.layout.tensor_model_parallel_size * config.layout.pipeline_model_parallel_size
+    step = tp_pp * lcm(config.layout.context_parallel_size, config.layout.expert_model_parallel_size)
+    below = config.layout.num_ranks // step * step
     counts = [count for count in (below, below + step) if count]
     return f"set {role.ranks_key} to {either(counts)}, or lower the parallel sizes"
 
 
 def ranks_fit_layout(role: NamedRole) -> Violations:
-    if role.config.num_ranks % role.config.ranks_per_replica:
-        problem = f"The ranks must be a multiple of TP x PP x CP = {role.config.ranks_per_replica}"
+    if role.config.layout.num_ranks % role.config.layout.ranks_per_replica:
+        problem = f"The ranks must be a multiple of TP x PP x CP = {role.config.layout.ranks_per_replica}"
         yield Violation(role.keys("num_ranks", TP, PP, CP), problem, _rank_fix(role))
 
 
 def ranks_fit_experts(role: NamedRole) -> Violations:
     config = role.config
-    ep = config.expert_model_parallel_size
-    needed = config.tensor_model_parallel_size * ep * config.pipeline_model_parallel_size
-    if ep > 1 and config.num_ranks % needed:
+    ep = config.layout.expert_model_parallel_size
+    needed = config.layout.tensor_model_parallel_size * ep * config.layout.pipeline_model_parallel_size
+    if ep > 1 and config.layout.num_ranks % needed:
         problem = f"The ranks must be a multiple of TP x EP x PP = {needed}"
         yield Violation(role.keys("num_ranks", TP, EP, PP), problem, _rank_fix(role))
 
 
 def hybrid_cp_degree(role: NamedRole) -> Violations:
-    cp, degree = role.config.context_parallel_size, role.config.ulysses_degree_in_cp
-    if role.config.context_parallel_algo == "hybrid_cp_algo" and cp > 1 and (not degree or cp % degree):
+    cp, degree = role.config.layout.context_parallel_size, role.config.layout.ulysses_degree_in_cp
+    if (
+        role.config.layout.context_parallel_algo == "hybrid_cp_algo"
+        and cp > 1
+        and (not degree or cp % degree)
+    ):
         yield Violation(
             role.keys("context_parallel_algo", CP, "ulysses_degree_in_cp"),
             "Hybrid context parallelism needs a Ulysses degree that divides CP",
@@ -48,26 +52,26 @@ def hybrid_cp_degree(role: NamedRole) -> Violations:
 
 def virtual_pipeline(role: NamedRole) -> Violations:
     config = role.config
-    if not config.num_layers_per_virtual_pipeline_stage:
+    if not config.layout.num_layers_per_virtual_pipeline_stage:
         return
-    if config.pipeline_model_parallel_size < 2:
+    if config.layout.pipeline_model_parallel_size < 2:
         fix = f"set {role.section}.{PP}=2, or {role.section}.{CHUNK}=null"
         yield Violation(role.keys(CHUNK, PP), "A virtual pipeline needs at least 2 stages", fix)
-    if config.num_layer_list:
+    if config.layout.num_layer_list:
         problem = "Both keys say how to cut the layers"
         fix = f"set {role.section}.num_layer_list=null, and even out the stages with noop_layers"
         yield Violation(role.keys(CHUNK, "num_layer_list"), problem, fix)
 
 
 def layer_list_length(role: NamedRole) -> Violations:
-    sizes, stages = role.config.num_layer_list, role.config.pipeline_model_parallel_size
+    sizes, stages = role.config.layout.num_layer_list, role.config.layout.pipeline_model_parallel_size
     if sizes and len(sizes) != stages:
         fix = f"give {stages} numbers, or set {role.section}.num_layer_list=null for an even split"
         yield Violation(role.keys("num_layer_list", PP), "The list needs one number for each stage", fix)
 
 
 def noop_layers_distinct(role: NamedRole) -> Violations:
-    if len(set(role.config.noop_layers)) < len(role.config.noop_layers):
+    if len(set(role.config.layout.noop_layers)) < len(role.config.layout.noop_layers):
         yield Violation(role.keys("noop_layers"), "A layer is listed twice", "list each layer once")
 
 
@@ -76,10 +80,12 @@ def sizes_divide_by_tp(role: NamedRole, shape: Shape) -> Violations:
         "num_attention_heads": shape.heads,
         "num_query_groups (KV heads)": shape.kv_heads,
         "ffn_hidden_size": shape.dense_ffn,
-        "moe_ffn_hidden_size": 0 if role.config.moe_tp_extend_ep else shape.expert_ffn,
+        "moe_ffn_hidden_size": 0 if role.config.layout.moe_tp_extend_ep else shape.expert_ffn,
         "shared experts' FFN size": shape.shared_experts * shape.expert_ffn,
     }
-    if uneven := {key: size for key, size in sizes.items() if size % role.config.tensor_model_parallel_size}:
+    if uneven := {
+        key: size for key, size in sizes.items() if size % role.config.layout.tensor_model_parallel_size
+    }:
         yield Violation(
             role.keys(TP) | uneven,
             "Tensor parallelism must cut these sizes evenly",
@@ -90,8 +96,8 @@ def sizes_divide_by_tp(role: NamedRole, shape: Shape) -> Violations:
 
 def sequence_parallel_required(role: NamedRole, shape: Shape) -> Violations:
     config = role.config
-    needed = config.tensor_model_parallel_size > 1 and (shape.experts or shape.latent_attention)
-    if needed and not config.sequence_parallel:
+    needed = config.layout.tensor_model_parallel_size > 1 and (shape.experts or shape.latent_attention)
+    if needed and not config.layout.sequence_parallel:
         yield Violation(
             role.keys(TP, "sequence_parallel"),
             "With TP above 1, experts and latent attention are exact only under sequence parallelism",
@@ -101,8 +107,8 @@ def sequence_parallel_required(role: NamedRole, shape: Shape) -> Violations:
 
 def experts_divide_by_ep(role: NamedRole, shape: Shape) -> Violations:
     config = role.config
-    ep = config.expert_model_parallel_size
-    tp = config.tensor_model_parallel_size if config.moe_tp_extend_ep else 1
+    ep = config.layout.expert_model_parallel_size
+    tp = config.layout.tensor_model_parallel_size if config.layout.moe_tp_extend_ep else 1
     if not shape.experts and ep > 1:
         yield Violation(role.keys(EP), "This model has no experts", f"set {role.section}.{EP}=1")
     elif shape.experts % (tp * ep):
@@ -116,14 +122,17 @@ def experts_divide_by_ep(role: NamedRole, shape: Shape) -> Violations:
 
 def layers_fill_pipeline(role: NamedRole, shape: Shape) -> Violations:
     config = role.config
-    stages, chunk = config.pipeline_model_parallel_size, config.num_layers_per_virtual_pipeline_stage
-    slots = shape.layers + len(set(config.noop_layers))
+    stages, chunk = (
+        config.layout.pipeline_model_parallel_size,
+        config.layout.num_layers_per_virtual_pipeline_stage,
+    )
+    slots = shape.layers + len(set(config.layout.noop_layers))
     layers = {"layers, no-op ones included": slots}
-    if any(index >= slots for index in config.noop_layers):
+    if any(index >= slots for index in config.layout.noop_layers):
         fix = f"use indices from 0 to {slots - 1}"
         yield Violation(role.keys("noop_layers") | layers, "A no-op layer lies past the last layer", fix)
-    if config.num_layer_list and sum(config.num_layer_list) != slots:
-        problem = f"The list adds up to {sum(config.num_layer_list)}"
+    if config.layout.num_layer_list and sum(config.layout.num_layer_list) != slots:
+        problem = f"The list adds up to {sum(config.layout.num_layer_list)}"
         fix = f"make it add up to {slots}, or set {role.section}.num_layer_list=null for an even split"
         yield Violation(role.keys("num_layer_list") | layers, problem, fix)
     if chunk and slots % (stages * chunk):

@@ -13,7 +13,7 @@ TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 def expects_vllm(config: Config) -> bool:
     """As far as the config alone can tell. The rules run again once the back end is chosen."""
     backend = config.generate.backend
-    on_accelerator = config.actor.device in ("cuda", "npu")
+    on_accelerator = config.run.device in ("cuda", "npu")
     return config.on_policy and (backend == "vllm" or (backend == "auto" and on_accelerator))
 
 
@@ -22,11 +22,11 @@ def _keys(config: Config, *names: str) -> dict[str, Any]:
 
 
 def ranks_fit_rollout(config: Config) -> Violations:
-    if config.actor.num_ranks % config.generate.ranks_per_engine:
+    if config.actor.layout.num_ranks % config.generate.ranks_per_engine:
         yield Violation(
             NamedRole("actor", config.actor).keys("num_ranks") | _keys(config, TP, EP),
             "The actor's ranks must hold a whole number of vLLM engines",
-            f"make {TP} x {EP} equal {either(divisors(config.actor.num_ranks))}",
+            f"make {TP} x {EP} equal {either(divisors(config.actor.layout.num_ranks))}",
         )
 
 
@@ -137,7 +137,7 @@ def profile_is_not_empty(config: Config) -> Violations:
     if 0 <= end <= start:
         keys = {f"{prefix}profile_step_start": start, f"{prefix}profile_step_end": end}
         yield Violation(keys, "The last step is excluded", f"set {prefix}profile_step_end={start + 1}")
-    ranks = max(role.num_ranks for role in config.roles.values())
+    ranks = max(role.layout.num_ranks for role in config.roles.values())
     if settings.profile_ranks != "all" and max(settings.profile_ranks) >= ranks:
         keys_given = {f"{prefix}profile_ranks": settings.profile_ranks}
         yield Violation(keys_given, f"The ranks go from 0 to {ranks - 1}", "list some of those, or `all`")

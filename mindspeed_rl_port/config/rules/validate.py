@@ -12,9 +12,10 @@ from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES,
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.rollout import PROFILER_RULES, VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.violation import NamedRole, Violations
-from mindspeed_rl_port.config.schema.config import Config, RLConfig
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import VllmSettings
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import UserError
@@ -96,7 +97,7 @@ def _warnings(config: Config) -> Iterator[str]:
             f"generate_config.max_model_len={generate.max_model_len} caps the response to the longest prompt "
             f"at {room} tokens, below max_tokens={generate.sampling_config.max_tokens}."
         )
-    if config.critic is not None and rl.critic_warmup >= config.actor.train_iters > 0:
+    if "critic" in config.roles and rl.critic_warmup >= config.run.train_iters > 0:
         yield f"rl_config.critic_warmup={rl.critic_warmup} covers the whole run, so the actor is not trained."
 
 
@@ -109,34 +110,37 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
         "filter_groups_max_batches": rl.filter_groups_enable,
-        "gamma lam cliprange_value critic_warmup": config.critic,
+        "gamma lam cliprange_value critic_warmup": "critic" in config.roles,
         "clip_ratio": not rl.clip_higher_enable,
         "kl_target kl_horizon": rl.kl_ctrl_type == "adaptive",
         "token_level_loss": config.algorithm != "dpo",
-        "kl_penalty use_kl_in_reward kl_ctrl_type": config.ref,
-        "reward_model_weight": config.reward,
-        "hccl_buffersize": config.actor.device in ("npu", "auto"),
+        "kl_penalty use_kl_in_reward kl_ctrl_type": "ref" in config.roles,
+        "reward_model_weight": "reward" in config.roles,
+        "hccl_buffersize": config.run.device in ("npu", "auto"),
         "beta": config.algorithm == "dpo",
         "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
         **{key: key in budgets for key in RLConfig.model_fields if key.endswith("max_packing_token_size")},
         **{key: budgets for key in RLConfig.model_fields if key.endswith("dynamic_max_batch_size")},
     }
     yield from _changed(rl, rl_keys_by_feature)
-    may_use_vllm = expects_vllm(config) or config.generate.backend == config.actor.device == "auto"
+    may_use_vllm = expects_vllm(config) or config.generate.backend == config.run.device == "auto"
     if config.on_policy:
         vllm_keys = {" ".join(VllmSettings.model_fields): may_use_vllm, "eplb_token_save_path": False}
         yield from _changed(config.generate, vllm_keys)
     for role in config.trained_roles.values():
         role_keys_by_feature = {
             "micro_batch_size": not rl.use_dynamic_bsz,
-            "ulysses_degree_in_cp": role.context_parallel_algo == "hybrid_cp_algo",
-            "recompute_method recompute_num_layers": role.recompute_granularity == "full",
-            "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
+            "ulysses_degree_in_cp": role.layout.context_parallel_algo == "hybrid_cp_algo",
+            "recompute_method recompute_num_layers": role.layout.recompute_granularity == "full",
             "attention_mask_type": False,  # both kinds of mask give causal attention
-            "ref_model": config.ref,
-            "refer_model_iter": config.ref and role.ref_model,
         }
-        yield from _changed(role, role_keys_by_feature)
+        yield from _changed(role.layout, role_keys_by_feature)
+    run_keys_by_feature = {
+        "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
+        "ref_model": "ref" in config.roles,
+        "refer_model_iter": "ref" in config.roles and config.run.ref_model,
+    }
+    yield from _changed(config.run, run_keys_by_feature)
 
 
 def _changed(section: Section, keys_by_feature: Mapping[str, object]) -> Iterator[str]:

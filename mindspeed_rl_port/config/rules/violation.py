@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mindspeed_rl_port.config.schema.config import ROLE_RESOURCES, ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 
 
 class Violation(NamedTuple):
@@ -21,15 +21,15 @@ class NamedRole(NamedTuple):
 
     @property
     def section(self) -> str:
-        return ROLE_SECTIONS[self.name]
+        return ROLES[self.name].section
 
     @property
     def ranks_key(self) -> str:
-        return f"rl_config.{ROLE_RESOURCES[self.name]}.num_npus"
+        return f"rl_config.{ROLES[self.name].resource}.num_npus"
 
     def keys(self, *names: str) -> dict[str, Any]:
         return {
-            self.ranks_key if name == "num_ranks" else f"{self.section}.{name}": getattr(self.config, name)
+            self.ranks_key if name == "num_ranks" else f"{self.section}.{name}": self.config.value_of(name)
             for name in names
         }
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from mindspeed_rl_port.config.schema.fields import ColumnMap, Names, Section, Size, Split
+from mindspeed_rl_port.config.schema.fields import ByContent, ColumnMap, Names, Section, Size, Split
 
 PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
 
@@ -10,13 +10,13 @@ PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
 class RowSettings(Section):
     """How a row becomes token ids, in training and in preprocessing alike."""
 
-    map_keys: ColumnMap = Field(default_factory=dict)
-    dataset_additional_keys: Names = ()
-    keep_duplicates: bool = False
-    prompt_type_path: str | None = None
-    prompt_type: str | None = None  # unset: the tokenizer's chat template
-    enable_thinking: bool | None = None  # unset: as the template has it
-    seq_length: Size | None = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
+    map_keys: ByContent[ColumnMap] = Field(default_factory=dict)
+    dataset_additional_keys: ByContent[Names] = ()
+    keep_duplicates: ByContent[bool] = False
+    prompt_type_path: ByContent[str | None] = None
+    prompt_type: ByContent[str | None] = None  # unset: the tokenizer's chat template
+    enable_thinking: ByContent[bool | None] = None  # unset: as the template has it
+    seq_length: ByContent[Size | None] = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
 
     @field_validator("prompt_type")
     @classmethod
@@ -26,8 +26,8 @@ class RowSettings(Section):
         return name
 
 
-class DataSettings(RowSettings):
-    data_path: str = ""
-    valid_data_path: str | None = None
-    split: Split | None = None  # train, valid and test weights
+class DataConfig(RowSettings):
+    data_path: ByContent[str] = ""
+    valid_data_path: ByContent[str | None] = None
+    split: ByContent[Split | None] = None  # train, valid and test weights
     no_shuffle: bool = False

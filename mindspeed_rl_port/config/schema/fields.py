@@ -1,13 +1,28 @@
-"""The base class of every config section and the value types that they share."""
+"""The base class of every config section, the value types that they share, and the marks on keys.
+
+A key is taken to change a run's maths, so a run does not resume with another value, unless it has a mark.
+"""
 
 import json
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+Neutral = Annotated[T, "neutral"]  # changes no maths. On a section, that holds for all of its keys
+ByContent = Annotated[T, "by content"]  # resuming compares the model or the examples that it leads to
+IfTrained = Annotated[T, "if trained"]  # changes the maths only in a role that is trained
+IfOffline = Annotated[T, "if offline"]  # changes the maths only in DPO or SFT
 
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        unknown = (update or {}).keys() - type(self).model_fields.keys()
+        assert not unknown, f"{type(self).__name__} has no {unknown}, which pydantic would accept in silence"
+        return super().model_copy(update=update, deep=deep)
 
 
 def _not_bool(value: Any) -> Any:

@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mindspeed_rl_port.config.schema.fields import Fraction, Int, NonNegative, Positive, Section, Seed, Size
+from mindspeed_rl_port.config.schema.fields import (
+    Fraction,
+    Int,
+    Neutral,
+    NonNegative,
+    Positive,
+    Section,
+    Seed,
+    Size,
+)
 
 
 class SamplingConfig(Section):
@@ -20,19 +29,19 @@ class SamplingConfig(Section):
 class VllmSettings(Section):
     """The keys that only vLLM reads."""
 
-    infer_tensor_parallel_size: Size = 1
-    infer_pipeline_parallel_size: Size = 1
-    infer_expert_parallel_size: Size = 1  # TP groups that share one set of experts: vLLM's DP size
-    enable_expert_parallel: bool = False
-    gpu_memory_utilization: Annotated[Positive, Field(le=1)] = 0.5
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = True
-    enable_cpu_binding: bool = False
-    expert_map_path: str | None = None
-    expert_counts_path: str | None = None
+    infer_tensor_parallel_size: Neutral[Size] = 1
+    infer_pipeline_parallel_size: Neutral[Size] = 1
+    infer_expert_parallel_size: Neutral[Size] = 1  # TP groups that share one set of experts: vLLM's DP size
+    enable_expert_parallel: Neutral[bool] = False
+    gpu_memory_utilization: Neutral[Annotated[Positive, Field(le=1)]] = 0.5
+    enable_prefix_caching: Neutral[bool] = True
+    enforce_eager: Neutral[bool] = True
+    enable_cpu_binding: Neutral[bool] = False
+    expert_map_path: Neutral[str | None] = None
+    expert_counts_path: Neutral[str | None] = None
     # Run folders store these two, so they load. A rule refuses to train with the first.
-    eplb_token_collects: bool = False
-    eplb_token_save_path: str = "./"
+    eplb_token_collects: Neutral[bool] = False
+    eplb_token_save_path: Neutral[str] = "./"
 
     @property
     def ranks_per_engine(self) -> int:
@@ -44,15 +53,15 @@ class VllmSettings(Section):
 
 
 class GenerateConfig(VllmSettings):
-    backend: Literal["auto", "builtin", "vllm"] = "auto"
+    backend: Neutral[Literal["auto", "builtin", "vllm"]] = "auto"
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"  # unset: the training dtype
     max_model_len: Size | None = None
-    max_num_seqs: Size | None = None
-    max_num_batched_tokens: Size = 2048
-    trust_remote_code: bool = False
-    offload_train_param: bool = False
-    offload_train_grad: bool = False
-    offload_train_optimizer: bool = False
+    max_num_seqs: Neutral[Size | None] = None
+    max_num_batched_tokens: Neutral[Size] = 2048
+    trust_remote_code: Neutral[bool] = False
+    offload_train_param: Neutral[bool] = False
+    offload_train_grad: Neutral[bool] = False
+    offload_train_optimizer: Neutral[bool] = False
     sampling_config: SamplingConfig = SamplingConfig()
 
     @property

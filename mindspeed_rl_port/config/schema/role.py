@@ -1,19 +1,160 @@
-"""The keys that choose a role's kernels."""
+"""The roles that a run may have, and the keys of each: its weights, layout, optimizer and kernels."""
 
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
 
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.block import ModelBlock
+from mindspeed_rl_port.config.schema.fields import (
+    BelowOne,
+    ByContent,
+    Counts,
+    IfTrained,
+    Neutral,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+)
 
 
-class DeviceSettings(Section):
-    """Keys that hold for a whole process."""
+class RoleSpec(NamedTuple):
+    head: Literal["language", "value"]
+    trained: bool
+    section: str
+    resource: str  # the key of rl_config that gives its devices
+    phase: str  # its forward pass, in timing/* metrics
+    profiler_stage: str  # the same, in profiler_config
 
-    npu_deterministic: bool = False  # on every device, despite its name
+
+ROLES = {
+    "actor": RoleSpec(
+        "language", True, "actor_config", "actor_resource", "old_log_p", "actor_compute_log_prob"
+    ),
+    "ref": RoleSpec(
+        "language", False, "ref_config", "reference_resource", "reference_model", "reference_compute_log_prob"
+    ),
+    "critic": RoleSpec(
+        "value", True, "critic_config", "critic_resource", "critic_model", "critic_compute_values"
+    ),
+    "reward": RoleSpec(
+        "value", False, "reward_config", "reward_resource", "reward_model", "reward_compute_score"
+    ),
+}
+ROLE_SECTIONS = tuple(role.section for role in ROLES.values())
 
 
-class KernelSettings(DeviceSettings):
+class LayoutConfig(Section):
+    """How a role's work is split over ranks and micro-batches, and what it keeps for the backward pass."""
+
+    num_ranks: Size = 1  # not a key: it comes from rl_config's *_resource
+    micro_batch_size: Size | None = None
+    tensor_model_parallel_size: Size = 1
+    sequence_parallel: bool = False  # always false at TP 1
+    pipeline_model_parallel_size: Size = 1
+    num_layer_list: Counts | None = None
+    noop_layers: Counts = ()
+    num_layers_per_virtual_pipeline_stage: Size | None = None
+    context_parallel_size: Size = 1
+    context_parallel_algo: Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo"] = (
+        "ulysses_cp_algo"
+    )
+    ulysses_degree_in_cp: Size | None = None
+    attention_mask_type: Literal["causal", "general"] = "causal"
+    expert_model_parallel_size: Size = 1
+    moe_tp_extend_ep: bool = False
+
+    recompute_granularity: Literal["full", "selective"] | None = None
+    recompute_method: Literal["block", "uniform"] | None = None
+    recompute_num_layers: Size | None = None
+    recompute_activation_function: bool = False
+    swap_attention: bool = False
+
+    # Implied by use_remove_padding, each with its older spelling. Only the rules read them.
+    reset_attention_mask: bool | None = None
+    reset_position_ids: bool | None = None
+    no_pad_to_seq_lengths: bool | None = None
+    variable_seq_lengths: bool | None = None
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return (
+            self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+        )
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.num_ranks // self.ranks_per_replica
+
+    @property
+    def ulysses_size(self) -> int:
+        if self.context_parallel_algo == "ulysses_cp_algo" or self.context_parallel_size == 1:
+            return self.context_parallel_size
+        hybrid = self.context_parallel_algo == "hybrid_cp_algo"
+        return self.ulysses_degree_in_cp if hybrid and self.ulysses_degree_in_cp else 1
+
+    @property
+    def ring_size(self) -> int:
+        return self.context_parallel_size // self.ulysses_size
+
+
+class OptimizerConfig(Section):
+    lr: NonNegative = 1e-6
+    min_lr: NonNegative = 0.0
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root"] = "linear"
+    lr_warmup_fraction: BelowOne = 0.0
+    weight_decay: NonNegative = 0.01
+    clip_grad: NonNegative = 1.0
+    adam_beta1: BelowOne = 0.9
+    adam_beta2: BelowOne = 0.999
+    adam_eps: Positive = 1e-8
+
+    use_distributed_optimizer: Neutral[bool] = False
+    overlap_grad_reduce: Neutral[bool] = False
+    overlap_param_gather: Neutral[bool] = False
+    ddp_bucket_size: Neutral[Size | None] = None
+    swap_optimizer: Neutral[bool] = False
+
+
+class KernelConfig(Section):
     transformer_impl: Literal["auto", "local", "transformer_engine"] = "auto"
     use_fused_rmsnorm: bool = False
     use_fused_swiglu: bool = False
     use_fused_rotary_pos_emb: bool = False
     moe_grouped_gemm: bool = False
+
+
+class RoleConfig(Section):
+    """One model of the run. In a file, the keys of its parts stand side by side in one section."""
+
+    load: ByContent[str] = ""  # unset: tokenizer_name_or_path
+    tokenizer_name_or_path: ByContent[str] = ""  # unset: load
+    bf16: bool = True
+    init_method_std: Neutral[Positive] = 0.02  # a checkpoint holds the weights that were drawn
+    hidden_dropout: IfTrained[BelowOne] = 0.0
+    moe_aux_loss_coeff: IfTrained[NonNegative] = 0.0
+    moe_router_load_balancing_type: IfTrained[str] = "aux_loss"
+    seq_aux: IfTrained[bool] = False
+
+    block: ByContent[ModelBlock] = ModelBlock()
+    layout: Neutral[LayoutConfig] = LayoutConfig()
+    optimizer: IfTrained[OptimizerConfig] = OptimizerConfig()
+    kernels: Neutral[KernelConfig] = KernelConfig()
+
+    def value_of(self, key: str) -> Any:
+        """By the key's name in a file."""
+        return getattr(getattr(self, PART_OF[key]) if key in PART_OF else self, key)
+
+    def with_keys(self, **keys: Any) -> Self:
+        """A copy with other values, by the keys' names in a file."""
+        changes = {key: value for key, value in keys.items() if key not in PART_OF}
+        for part in {PART_OF[key] for key in keys.keys() & PART_OF}:
+            own = {key: value for key, value in keys.items() if PART_OF.get(key) == part}
+            changes[part] = getattr(self, part).model_copy(update=own)
+        return self.model_copy(update=changes)
+
+
+PART_OF = {
+    key: part
+    for part, field in RoleConfig.model_fields.items()
+    if isinstance(field.default, Section)
+    for key in type(field.default).model_fields
+}

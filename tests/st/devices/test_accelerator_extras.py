@@ -46,8 +46,8 @@ def test_layouts_with_transformer_engine(setup, pool, record_property, name, bf1
 def test_layouts_on_ray(setup, record_property, name):
     need_library("ray")
     config = setup.layout_config(name, bf16=True)
-    if config.actor.num_ranks > visible_devices(setup.kind):
-        pytest.skip(f"needs {config.actor.num_ranks} devices")
+    if config.actor.layout.num_ranks > visible_devices(setup.kind):
+        pytest.skip(f"needs {config.actor.layout.num_ranks} devices")
     assert_matches_transformers(config, Cluster(setup.kind, in_process=False), record_property)
 
 

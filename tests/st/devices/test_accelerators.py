@@ -153,7 +153,7 @@ def test_release_memory_gives_cached_blocks_back(setup, pool):
 @precisions
 def test_layouts_match_transformers(every_setup, pool, record_property, name, bf16):
     config = every_setup.layout_config(name, bf16)
-    ranks = config.actor.num_ranks
+    ranks = config.actor.layout.num_ranks
     shared = ranks > visible_devices(every_setup.kind)
     record_property(
         "ranks", f"{ranks} on one device, over gloo" if shared else f"{ranks}, each on its own device"

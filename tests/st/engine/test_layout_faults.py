@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
-from mindspeed_rl_port.config.schema.config import RLConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine import engine
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.models.heads import CHUNK_LOGITS

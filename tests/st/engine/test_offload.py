@@ -47,7 +47,7 @@ class Watcher(Probe):
         offload.SWAP_ELEMENTS = 3000  # several slices, even of a tiny model
         super().__init__(config, sources, *others)
         self._role = next(iter(sources))
-        self._log = f"{config.actor.save}/../{self._role}.jsonl"
+        self._log = f"{config.run.save}/../{self._role}.jsonl"
         self._engine = self._engines[self._role]
 
     def _note(self, call, **more):

@@ -24,7 +24,7 @@ ENDLESS = {"train_iters": 10**6, "eval_iters": 0, "lr": 1e-3}
 
 @contextmanager
 def command(config, *launcher):
-    folder = Path(config.actor.save).parent
+    folder = Path(config.run.save).parent
     (folder / "run.yaml").write_text(config.to_yaml())
     arguments = ["-m", "mindspeed_rl_port", "train", "--config-name", str(folder / "run.yaml")]
     # Ray's sockets need a short path. A fresh one also hides any cluster that this machine runs.

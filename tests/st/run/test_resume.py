@@ -285,7 +285,7 @@ def test_stop_tokens_and_the_precision_of_untrained_models_count_as_changes(tmp_
     (model / "generation_config.json").write_text('{"eos_token_id": 50}')
     changes = {
         "generate": config.generate.model_copy(update={"dtype": "bfloat16"}),
-        "ref": config.ref.model_copy(update={"bf16": True}),
+        "roles": config.roles | {"ref": config.roles["ref"].with_keys(bf16=True)},
     }
     listed = r"ref_config.bf16: false -> true\s+generate_config.dtype: .*\s+the stop tokens: .* 15, 50\]"
     with pytest.raises(UserError, match=listed):

@@ -56,7 +56,7 @@ def test_a_run_keeps_its_commits_when_main_moves(tmp_path, monkeypatch):
         assert "main" not in {revision for _, revision, _ in hub.requests}
 
         saved = load_config("config", tmp_path / "broken/run")
-        assert saved.actor.load == saved.ref.load == f"lab/model@{first}"
+        assert saved.actor.load == saved.roles["ref"].load == f"lab/model@{first}"
         run(saved, worker=None)
         with pytest.raises(UserError, match="the actor's model changed"):
             run(config("broken", f"lab/model@{second}"), worker=None)

@@ -103,7 +103,7 @@ def test_refer_model_iter_picks_the_references_iteration(copy):
     config = config_for(copy, policy_folder(), "dpo", ref_model=str(copy), refer_model_iter=7)
     for name, seed in (("actor", 1), ("ref", 0)):
         role = config.roles[name]
-        assert_holds(open_source(name, role, describe(name, role)[0]), policy_folder(seed))
+        assert_holds(open_source(name, role, describe(name, role)[0], config.run), policy_folder(seed))
 
 
 def test_a_value_head_is_merged_and_its_bias_named(copy):
@@ -113,8 +113,9 @@ def test_a_value_head_is_merged_and_its_bias_named(copy):
         content = torch.load(path, weights_only=False)
         content["model"] |= {"rm_head.weight": part, "rm_head.bias": torch.tensor([0.5])}
         torch.save(content, path)
-    role = config_for(copy, policy_folder()).actor
-    source = open_source("reward", role, describe("reward", role)[0])
+    config = config_for(copy, policy_folder())
+    role = config.actor
+    source = open_source("reward", role, describe("reward", role)[0], config.run)
     assert torch.equal(source.reader()("score.weight", ()), head)
     assert "-0.5" in source.notices[1]
 

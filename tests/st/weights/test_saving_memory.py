@@ -20,7 +20,7 @@ from tests.support.tiny import TIMEOUT_S
 class CountsItsSave(Worker):
     def __init__(self, config, *others):
         super().__init__(config, *others)
-        self._report = Path(config.actor.save).with_name("counts.json")
+        self._report = Path(config.run.save).with_name("counts.json")
 
     def apply(self, role, function, *args):
         if function is not save_engine:

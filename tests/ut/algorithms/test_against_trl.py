@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss
-from mindspeed_rl_port.config.schema.config import RLConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.engine import as_tokens
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.verify.compare import ragged_batch

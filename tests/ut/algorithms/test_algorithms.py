@@ -12,7 +12,8 @@ from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Tokens
-from mindspeed_rl_port.config.schema.config import RLConfig, RoleConfig
+from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.schema.role import OptimizerConfig
 
 
 @pytest.mark.parametrize("estimator", ["group_norm", "dr_grpo", "rloo"])
@@ -50,11 +51,11 @@ def test_kl_forms(form, expected):
 
 @pytest.mark.parametrize("style", ["constant", "linear", "cosine", "inverse-square-root"])
 def test_schedules_are_megatrons(style):
-    role = RoleConfig(lr=1.0, min_lr=0.1, train_iters=20, lr_warmup_fraction=0.2, lr_decay_style=style)
+    settings = OptimizerConfig(lr=1.0, min_lr=0.1, lr_warmup_fraction=0.2, lr_decay_style=style)
     optimizer = torch.optim.SGD([torch.zeros(1)])
     megatron = OptimizerParamScheduler(optimizer, 0.0, 1.0, 0.1, 4, 20, style, 0.0, 0.0, 20, "constant")
     for done in range(20):
-        assert learning_rate(role, done) == pytest.approx(optimizer.param_groups[0]["lr"])
+        assert learning_rate(settings, done, 20) == pytest.approx(optimizer.param_groups[0]["lr"])
         megatron.step(1)
 
 

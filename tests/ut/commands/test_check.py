@@ -78,7 +78,7 @@ def test_exit_status(arguments, monkeypatch, error, status):
     def run(config):
         raise error
 
-    monkeypatch.setattr(commands, "train", SimpleNamespace(run=run), raising=False)
+    monkeypatch.setattr("mindspeed_rl_port.loops.launch.run", run)
     assert main(["train", *arguments]) == status
 
 

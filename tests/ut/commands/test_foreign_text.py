@@ -89,8 +89,8 @@ def test_literal_text_survives_the_saved_config(tmp_path, text):
     for _ in range(2):
         (tmp_path / "config.yaml").write_text(config.to_yaml())
         config = load_config("config", tmp_path)
-        actor = config.actor
-        assert (actor.save, actor.map_keys["prompt"], *actor.dataset_additional_keys) == (text,) * 3
+        data = config.data
+        assert (config.run.save, data.map_keys["prompt"], *data.dataset_additional_keys) == (text,) * 3
 
 
 @pytest.mark.parametrize(

@@ -70,13 +70,27 @@ def load(tmp_path):
 def test_a_file_as_mindspeed_rl_users_write_it(load, tmp_path):
     config = load()
     validate(config, require_inputs=True)
-    actor, critic = config.actor, config.critic
+    actor, critic = config.actor, config.roles.get("critic")
     assert (config.algorithm, config.source) == ("ppo", str(tmp_path / "mine.yaml"))
-    assert (actor.lr, actor.min_lr, actor.weight_decay, actor.clip_grad) == (1e-6, 1e-7, 0, 2)
-    assert (actor.num_layer_list, actor.split) == ((16, 17, 16, 15), (100, 0, 0))
-    assert (critic.lr, critic.min_lr, critic.weight_decay, critic.num_layers) == (5e-6, 0, 0.5, 64)
-    assert (critic.num_ranks, critic.data_parallel_size, critic.load) == (16, 2, "./qwen")
-    assert (config.ref, config.reward, config.rl.adv_estimator) == (None, None, "gae")
+    assert (
+        actor.optimizer.lr,
+        actor.optimizer.min_lr,
+        actor.optimizer.weight_decay,
+        actor.optimizer.clip_grad,
+    ) == (1e-6, 1e-7, 0, 2)
+    assert (actor.layout.num_layer_list, config.data.split) == ((16, 17, 16, 15), (100, 0, 0))
+    assert (
+        critic.optimizer.lr,
+        critic.optimizer.min_lr,
+        critic.optimizer.weight_decay,
+        critic.block.num_layers,
+    ) == (5e-6, 0, 0.5, 64)
+    assert (critic.layout.num_ranks, critic.layout.data_parallel_size, critic.load) == (16, 2, "./qwen")
+    assert (config.roles.get("ref"), config.roles.get("reward"), config.rl.adv_estimator) == (
+        None,
+        None,
+        "gae",
+    )
     assert (config.rl.mini_batch_size, config.max_prompt_tokens, config.max_sample_tokens) == (64, 1023, 3071)
     assert notices(config) == [
         "No effect in this run: critic_config.save, sampling_config.logprobs, use_flash_attn."
@@ -85,10 +99,14 @@ def test_a_file_as_mindspeed_rl_users_write_it(load, tmp_path):
 
 def test_an_override_beats_the_files_in_every_section_it_feeds(load):
     config = load(LEGACY, "megatron_training.lr=3e-4", "+megatron_training.min_lr=0")
-    assert (config.actor.lr, config.critic.lr, config.actor.min_lr) == (3e-4, 3e-4, 0)
+    assert (
+        config.actor.optimizer.lr,
+        config.roles["critic"].optimizer.lr,
+        config.actor.optimizer.min_lr,
+    ) == (3e-4, 3e-4, 0)
     config = load(LEGACY, "critic_config.lr=1", "megatron_training.lr=2")
-    assert (config.actor.lr, config.critic.lr) == (2, 1)
-    assert load(LEGACY, "model.qwen25_32b.clip_grad=7").critic.clip_grad == 7
+    assert (config.actor.optimizer.lr, config.roles["critic"].optimizer.lr) == (2, 1)
+    assert load(LEGACY, "model.qwen25_32b.clip_grad=7").roles["critic"].optimizer.clip_grad == 7
 
 
 def test_override_forms(load):
@@ -110,9 +128,9 @@ def test_override_forms(load):
     assert config.rl.verifier_function == ("my/reward.py:score", "acc")
     assert (config.rl.verifier_weight, config.rl.max_prompt_length) == ((1, 1), 99)
     assert (sampling.top_k, sampling.min_p, sampling.max_tokens) == (5, 0.1, 2048)
-    assert (actor.num_ranks, actor.save, actor.hidden_size) == (32, "2024_01", 4096)
-    assert (actor.noop_layers, actor.num_layer_list) == ((5, 95), None)
-    assert actor.map_keys == {"prompt": "q", "response": "a"}
+    assert (actor.layout.num_ranks, config.run.save, actor.block.hidden_size) == (32, "2024_01", 4096)
+    assert (actor.layout.noop_layers, actor.layout.num_layer_list) == ((5, 95), None)
+    assert config.data.map_keys == {"prompt": "q", "response": "a"}
 
 
 def test_a_users_folder_is_searched_before_the_presets(tmp_path, monkeypatch):
@@ -124,12 +142,12 @@ def test_a_users_folder_is_searched_before_the_presets(tmp_path, monkeypatch):
     (shipped / "preset.yaml").write_text("defaults: [{model: [m]}]\nmegatron_training: {model: m, seed: 5}")
     (mine / "child.yaml").write_text("defaults: [preset]\nmegatron_training: {seed: 6}")
     monkeypatch.setattr(files, "PRESETS", shipped)
-    assert load_config("both.yaml", mine).actor.seed == 2
-    assert load_config(str(mine / "both.yaml")).actor.seed == 2
-    assert load_config("preset").actor.num_layers == 1
+    assert load_config("both.yaml", mine).run.seed == 2
+    assert load_config(str(mine / "both.yaml")).run.seed == 2
+    assert load_config("preset").actor.block.num_layers == 1
     preset, child = load_config("preset", mine), load_config("child", mine)
-    assert (preset.actor.num_layers, preset.source) == (2, str(shipped / "preset.yaml"))
-    assert (child.actor.num_layers, child.actor.seed, child.actor.save) == (2, 6, "runs/child")
+    assert (preset.actor.block.num_layers, preset.source) == (2, str(shipped / "preset.yaml"))
+    assert (child.actor.block.num_layers, child.run.seed, child.run.save) == (2, 6, "runs/child")
     with pytest.raises(UserError, match="Did you mean preset"):
         load_config("prest", mine)
 
@@ -215,8 +233,10 @@ def test_the_resolved_file_loads_to_an_equal_config(load, stage, overrides):
 
 def test_the_reference_follows_the_actor_in_an_edited_resolved_file(load):
     resolved = config_from_dict({"actor_config": {"context_parallel_size": 4}}).to_yaml()
-    ref = load(resolved, "actor_config.context_parallel_size=2", "rl_config.actor_resource.num_npus=2").ref
-    assert (ref.context_parallel_size, ref.num_ranks) == (2, 2)
+    ref = load(
+        resolved, "actor_config.context_parallel_size=2", "rl_config.actor_resource.num_npus=2"
+    ).roles.get("ref")
+    assert (ref.layout.context_parallel_size, ref.layout.num_ranks) == (2, 2)
 
 
 def test_the_script_beats_the_stage_and_says_so(load):
@@ -247,14 +267,14 @@ def test_where_each_role_loads_from():
     sections = {"actor_config": {"load": "a", "seed": 3}, "reward_config": {"load": "rm"}}
     sections["rl_config"] = {"use_kl_in_reward": True}
     config = config_from_dict(sections, "ppo")
-    assert [(role.load, role.tokenizer_name_or_path, role.seed) for role in config.roles.values()] == [
+    assert [(role.load, role.tokenizer_name_or_path, config.run.seed) for role in config.roles.values()] == [
         *[("a", "a", 3)] * 3,
         ("rm", "rm", 3),
     ]
     sections["rl_config"]["integrated_mode_config"] = {"ref_model_load_path": "b"}
-    assert config_from_dict(sections).ref.load == "b"
-    assert config_from_dict({"megatron_training": {"ref_model": "c"}}).ref.load == "c"
-    assert config_from_dict({"ref_config": {"load": "d"}}).ref.load == "d"
+    assert config_from_dict(sections).roles["ref"].load == "b"
+    assert config_from_dict({"megatron_training": {"ref_model": "c"}}).roles["ref"].load == "c"
+    assert config_from_dict({"ref_config": {"load": "d"}}).roles["ref"].load == "d"
 
 
 def test_ranks(monkeypatch):
@@ -264,13 +284,17 @@ def test_ranks(monkeypatch):
         "ulysses_degree_in_cp": 2,
     }
     config = config_from_dict({"actor_config": hybrid}, "ppo")
-    assert (config.actor.num_ranks, config.actor.ulysses_size, config.actor.ring_size) == (6, 2, 3)
-    assert config.critic.data_parallel_size == 6
+    assert (
+        config.actor.layout.num_ranks,
+        config.actor.layout.ulysses_size,
+        config.actor.layout.ring_size,
+    ) == (6, 2, 3)
+    assert config.roles["critic"].layout.data_parallel_size == 6
     apart = {"actor_config": hybrid, "rl_config": {"use_integrated_worker": False}}
-    assert config_from_dict(apart, "ppo").critic.num_ranks == 1
+    assert config_from_dict(apart, "ppo").roles["critic"].layout.num_ranks == 1
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "x")
     monkeypatch.setenv("WORLD_SIZE", "12")
-    assert config_from_dict({"actor_config": hybrid}, "dpo").ref.data_parallel_size == 2
+    assert config_from_dict({"actor_config": hybrid}, "dpo").roles["ref"].layout.data_parallel_size == 2
 
 
 def test_defaults_that_follow_other_keys():
@@ -283,11 +307,15 @@ def test_defaults_that_follow_other_keys():
     )
     rl = config.rl
     assert (config.generate.dtype, config.generate.sampling_config.seed) == ("float32", 7)
-    assert (rl.token_level_loss, rl.share_prompt, config.actor.sequence_parallel) == (False, False, False)
+    assert (rl.token_level_loss, rl.share_prompt, config.actor.layout.sequence_parallel) == (
+        False,
+        False,
+        False,
+    )
     assert (rl.filter_groups_metric, rl.filter_groups_train_batch_size, rl.mini_batch_size) == ("acc", 32, 32)
     assert (rl.rollout_max_tokens, rl.clip_range, config.max_sample_tokens) == (128, (0.2, 0.2), 600)
     with pytest.raises(ValidationError):
-        config.actor.lr = 1
+        config.actor.optimizer.lr = 1
 
 
 @pytest.mark.parametrize(

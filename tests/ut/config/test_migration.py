@@ -104,7 +104,7 @@ def test_every_key_is_honoured_listed_or_refused(section):
 
 
 def test_every_preprocessing_key_is_known():
-    known = {*preprocess.Job.model_fields, *preprocess._HINTS.split(), *preprocess._REFUSALS}
+    known = {*preprocess.PreprocessConfig.model_fields, *preprocess._HINTS.split(), *preprocess._REFUSALS}
     assert THEIRS["datasets"].keys() <= known
 
 
@@ -116,7 +116,7 @@ def test_every_environment_variable_is_set_or_named(tmp_path):
 
 
 def test_keys_that_stand_for_others():
-    assert resolved("megatron_training", "skip_train", True).actor.train_iters == 0
+    assert resolved("megatron_training", "skip_train", True).run.train_iters == 0
     assert resolved("megatron_training", "pretrained_checkpoint", "first").actor.load == "first"
 
 

@@ -176,8 +176,9 @@ def test_every_rank_reads_the_commit_that_the_controller_opened(hub, tmp_path, m
         return source.reader()("model.embed_tokens.weight", (slice(0, 1),)).tolist()
 
     commit = hub.push("lab/model", model_folder("qwen3", 0))
-    role = make_config("lab/model").actor
-    source = open_source("actor", role, describe("actor", role)[0])
+    config = make_config("lab/model")
+    role = config.actor
+    source = open_source("actor", role, describe("actor", role)[0], config.run)
     expected = first_row(source)
     hub.push("lab/model", model_folder("qwen3", 1))
     hub.requests.clear()
@@ -185,7 +186,7 @@ def test_every_rank_reads_the_commit_that_the_controller_opened(hub, tmp_path, m
     use_cache(tmp_path / "another node", monkeypatch)
     assert first_row(source) == expected
     assert {revision for _, revision, _ in hub.requests} == {commit}
-    assert first_row(open_source("actor", role, describe("actor", role)[0])) != expected
+    assert first_row(open_source("actor", role, describe("actor", role)[0], config.run)) != expected
 
 
 def test_a_model_and_a_data_set_of_one_name_keep_their_own_commits(tmp_path, monkeypatch):
@@ -194,4 +195,4 @@ def test_a_model_and_a_data_set_of_one_name_keep_their_own_commits(tmp_path, mon
     run = {"load": "lab/limo", "data_path": "lab/limo", "save": str(tmp_path)}
     config, _ = pins.pin_inputs(config_from_dict({"megatron_training": run}, "dpo"), None, print)
     assert config.actor.load == config.actor.tokenizer_name_or_path == f"lab/limo@{'a' * 40}"
-    assert (config.ref.load, config.actor.data_path) == (config.actor.load, f"lab/limo@{'b' * 40}")
+    assert (config.roles["ref"].load, config.data.data_path) == (config.actor.load, f"lab/limo@{'b' * 40}")

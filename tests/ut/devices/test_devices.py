@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mindspeed_rl_port.config.schema.config import RoleConfig
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices import cpu, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Spans
@@ -90,7 +90,7 @@ def test_the_check_names_the_key_of_a_wrong_fused_operation():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_ascend_fusions_pass_the_start_up_check(stand_ins, dtype):
-    role = RoleConfig(**dict.fromkeys(npu.honoured_keys(RoleConfig()), True))
+    role = RoleConfig().with_keys(**dict.fromkeys(npu.honoured_keys(RoleConfig()), True))
     assert check_fused(npu.fused(role), CPU, dtype) == ["RMSNorm", "SwiGLU", "RoPE", "grouped GEMM"]
 
 
@@ -148,7 +148,7 @@ def test_an_absent_device_is_refused_with_the_reason(machine):
     with pytest.raises(UserError, match=r"megatron_training\.device=npu, but there is none"):
         select.choose_device("npu")
     with pytest.raises(UserError, match="cannot use its npu device: there is none"):
-        select.activate("npu", RoleConfig())
+        select.activate("npu")
 
 
 def test_a_rank_takes_the_device_of_its_local_rank(machine, monkeypatch):
@@ -161,14 +161,14 @@ def test_a_rank_takes_the_device_of_its_local_rank(machine, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: calls.append((name, *args)))
     placed = SimpleNamespace(device=torch.device("cuda", 1))
     monkeypatch.setattr(torch, "empty", lambda size, device: placed)
-    device = select.activate("cuda", RoleConfig())
+    device = select.activate("cuda")
     device.release_memory()
     assert (device.place, device.backend) == (torch.device("cuda", 1), "nccl")
     assert type(device.kernel) is tiled.TiledKernel  # too old for flash attention
     assert calls == [("set_device", 1), ("synchronize",), ("empty_cache",)]
     os.environ["LOCAL_RANK"] = "2"
     with pytest.raises(UserError, match=r"Local rank 2 .* 2 cuda"):
-        select.activate("cuda", RoleConfig())
+        select.activate("cuda")
 
 
 def test_deterministic_mode_is_set_before_the_device_is_touched(machine, monkeypatch):
@@ -177,18 +177,20 @@ def test_deterministic_mode_is_set_before_the_device_is_touched(machine, monkeyp
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(torch.utils, "deterministic", SimpleNamespace())
     monkeypatch.setattr(torch, "use_deterministic_algorithms", seen.append)
-    monkeypatch.setattr(npu, "prepare", lambda role: seen.append("prepared"))
+    monkeypatch.setattr(npu, "prepare", lambda: seen.append("prepared"))
     monkeypatch.setattr(select, "_take_device", lambda kind: CPU)
-    select.activate("npu", RoleConfig())
-    select.activate("npu", RoleConfig(npu_deterministic=True))
+    select.activate("npu")
+    select.activate("npu", deterministic=True)
     assert seen == ["prepared", True, "prepared"]
 
 
 def test_transformer_engine_that_is_asked_for_and_missing_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", None)
     with pytest.raises(UserError, match="transformer_impl=local"):
-        cuda.fused(RoleConfig(transformer_impl="transformer_engine"))
-    assert cuda.fused(RoleConfig(transformer_impl="local", moe_grouped_gemm=True)) == FusedKernels(adam=True)
+        cuda.fused(RoleConfig().with_keys(transformer_impl="transformer_engine"))
+    assert cuda.fused(
+        RoleConfig().with_keys(transformer_impl="local", moe_grouped_gemm=True)
+    ) == FusedKernels(adam=True)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_doctor_fails_on_a_wrong_kernel_and_refuses_an_absent_device(machine, mo
             return super().forward(query, key, value, spans, 1.0)
 
     machine()
-    monkeypatch.setattr(cpu, "prepare", lambda role: None)
+    monkeypatch.setattr(cpu, "prepare", lambda: None)
     monkeypatch.setattr(cpu, "kernel", Unscaled)
     assert doctor.main([]) == 1
     assert "FAILED: The cpu attention kernel disagrees" in capsys.readouterr().out

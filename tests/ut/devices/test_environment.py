@@ -16,7 +16,7 @@ def prepared(monkeypatch):
         config = load_config(preset, overrides=overrides)
         monkeypatch.setattr(os, "environ", dict(inherited))
         monkeypatch.setattr(environment, "find_spec", lambda name: name == "vllm")
-        environment.prepare_environment(config, config.actor.device)
+        environment.prepare_environment(config, config.run.device)
         return os.environ
 
     return variables

@@ -35,9 +35,9 @@ def shapes_of(config):
 def test_a_preset_is_valid_complete_and_fits(name, capsys):
     config = load_config(name)
     assert (main(["check", "--config-name", name]), plan(name)) == (0, 0)
-    assert f"Memory: fits {config.actor.hardware}" in capsys.readouterr().out
+    assert f"Memory: fits {config.run.hardware}" in capsys.readouterr().out
     assert notices(config) == []
-    assert config.actor.hardware in name and config.actor.save == f"runs/{name}"
+    assert config.run.hardware in name and config.run.save == f"runs/{name}"
     assert config.rl.share_prompt and config.batch_limits("update").max_tokens
     assert f"`{name}`" in (ROOT / "docs/presets.md").read_text()
 
@@ -105,7 +105,10 @@ def test_if_only_rollout_is_too_large_the_first_proposal_keeps_the_training_layo
 def test_proposals_keep_experts_on_one_node_and_show_what_leaves_it(capsys):
     tight = ["dapo_qwen3_30b_a3b_16xH100", *LONG, "megatron_training.pipeline_model_parallel_size=1"]
     for text, config in proposals_for(capsys, *tight):
-        assert config.actor.tensor_model_parallel_size * config.actor.expert_model_parallel_size <= 8
+        assert (
+            config.actor.layout.tensor_model_parallel_size * config.actor.layout.expert_model_parallel_size
+            <= 8
+        )
         assert "Traffic across nodes in every layer: none" in text
     wide = ["megatron_training.expert_model_parallel_size=4", "megatron_training.context_parallel_size=4"]
     plan(*tight, *wide, "generate_config.infer_expert_parallel_size=8")

@@ -17,7 +17,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.rollout import sampler_memory
-from mindspeed_rl_port.models.shards import Cut, Shard
+from mindspeed_rl_port.models.shards import Shard, ShardSlice
 from mindspeed_rl_port.weights.stream import stream_tensors
 
 QWEN, DEEPSEEK = "dapo_qwen3_30b_a3b_A3", "grpo_deepseek_r1_671b_A3"
@@ -109,7 +109,9 @@ def test_the_planned_sync_is_the_streams_peak_at_full_size(monkeypatch):
     config, shape = preset("grpo_qwen25_32b_A3")
     table = (shape.vocabulary, shape.hidden)
     piece = torch.empty(shape.vocabulary // 4, shape.hidden, dtype=torch.bfloat16, device="meta")
-    cuts = [Cut((name,), (table,), 0, 4, 1) for name in ("model.embed_tokens.weight", "lm_head.weight")]
+    cuts = [
+        ShardSlice((name,), (table,), 0, 4, 1) for name in ("model.embed_tokens.weight", "lm_head.weight")
+    ]
     shards = [Shard(cut, index, piece) for cut in cuts for index in range(4)]
     monkeypatch.setattr(dist, "all_gather_object", lambda held, own: held.__setitem__(1, own))
     monkeypatch.setattr(dist, "broadcast", lambda *_: None)

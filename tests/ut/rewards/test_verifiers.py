@@ -1,6 +1,6 @@
 import pytest
 
-from mindspeed_rl_port.config.schema.config import VERIFIER_NAMES
+from mindspeed_rl_port.config.schema.rl import VERIFIER_NAMES
 from mindspeed_rl_port.rewards import maths
 from mindspeed_rl_port.rewards.verifiers import BUILT_IN
 

@@ -1,0 +1,132 @@
+"""The keys of rl_config."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mindspeed_rl_port.config.schema.fields import (
+    ByContent,
+    Count,
+    Float,
+    Floats,
+    Fraction,
+    IfOffline,
+    Int,
+    Names,
+    Neutral,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+)
+from mindspeed_rl_port.config.schema.trackers import TrackerSettings
+
+POLICY_LOSSES = ("ppo", "gspo", "cispo")
+ADVANTAGE_ESTIMATORS = ("group_norm", "gae", "rloo", "dr_grpo")
+VERIFIER_NAMES = (
+    "final_answer",
+    "base_acc",
+    "math_17k_acc",
+    "acc_for_ppo",
+    "math_verify_reward",
+    "acc_for_dapo",
+    "retool_reward",
+    "acc",
+    "format",
+    "strict_format",
+    "step",
+)
+
+
+class Resource(Section):
+    num_npus: Size | None = None
+
+
+class IntegratedModeConfig(Section):
+    ref_model_load_path: str | None = None
+
+
+class CommonRLSettings(TrackerSettings):
+    """The keys of rl_config that DPO and SFT read too."""
+
+    token_level_loss: bool = True  # unset, with GSPO: false
+    beta: IfOffline[Positive] = 0.1
+
+    use_integrated_worker: Neutral[bool] = True
+    integrated_mode_config: Neutral[IntegratedModeConfig] = IntegratedModeConfig()
+    actor_resource: Neutral[Resource] = Resource()
+    reference_resource: Neutral[Resource] = Resource()
+    runtime_env_path: Neutral[str] = "configs/envs/runtime_env.yaml"  # this one may be missing
+    hccl_buffersize: Neutral[Size | None] = None  # MiB
+
+    use_remove_padding: Neutral[bool] = True
+    share_prompt: Neutral[bool] = True  # unset: true wherever it is exact
+    use_dynamic_bsz: Neutral[bool] = False
+    max_packing_token_size: Neutral[Size | None] = None
+    update_max_packing_token_size: Neutral[Size | None] = None
+    actor_max_packing_token_size: Neutral[Size | None] = None
+    ref_max_packing_token_size: Neutral[Size | None] = None
+    dynamic_max_batch_size: Neutral[Size | None] = None
+    update_dynamic_max_batch_size: Neutral[Size | None] = None
+    actor_dynamic_max_batch_size: Neutral[Size | None] = None
+    ref_dynamic_max_batch_size: Neutral[Size | None] = None
+    actor_forward_micro_batch_size: Neutral[Size | None] = None
+    ref_forward_micro_batch_size: Neutral[Size | None] = None
+
+
+class RLConfig(CommonRLSettings):
+    n_samples_per_prompt: Size = 1
+    max_prompt_length: ByContent[Annotated[Int, Field(ge=2)]] = 512
+    mini_batch_size: Size = 0  # prompts. unset: the whole batch, which also caps it
+    epochs: Size = 1
+    shuffle_mini_batch: bool = False
+
+    adv_estimator: str = "group_norm"  # unset, for PPO: gae
+    policy_loss: str = "ppo"
+    clip_ratio: NonNegative = 0.2
+    clip_higher_enable: bool = False
+    clip_ratio_low: NonNegative = 0.1
+    clip_ratio_high: NonNegative = 0.1
+    clip_ratio_dual: Annotated[Float, Field(gt=1)] | None = None
+    importance_sampling_cap: Positive | None = None
+    entropy_coeff: Float = 0.0
+
+    init_kl_coef: NonNegative = 0.01  # unset, for DAPO: 0. For PPO without use_kl_in_reward: always 0
+    kl_penalty: Literal["kl", "abs", "mse", "low_var_kl"] = "low_var_kl"
+    use_kl_in_reward: bool = False
+    kl_ctrl_type: Literal["fixed", "adaptive"] = "fixed"
+    kl_target: Positive = 100.0
+    kl_horizon: Size = 1000
+
+    gamma: Fraction = 1.0
+    lam: Fraction = 0.95
+    cliprange_value: NonNegative = 0.5
+    critic_warmup: Count = 0
+    critic_resource: Neutral[Resource] = Resource()
+
+    rule_reward: bool = True
+    verifier_function: Annotated[Names, Field(min_length=1)] = ("final_answer",)
+    verifier_weight: Floats = ()  # unset: 1 for each verifier
+    verifier_parallel: Neutral[Size | None] = None
+    verifier_timeout: Neutral[Positive] = 30.0
+    reward_model_weight: Float = 1.0
+    reward_resource: Neutral[Resource] = Resource()
+
+    overlong_buffer_enable: bool = False
+    overlong_buffer: Count = 0
+    overlong_buffer_penalty_factor: NonNegative = 1.0
+    rollout_max_tokens: Size = 0  # unset: sampling_config.max_tokens
+    filter_groups_enable: bool = False
+    filter_groups_metric: str = ""  # unset: the first verifier
+    filter_groups_max_batches: Int = 1  # 0 or less: no limit
+    filter_groups_train_batch_size: Size = 0  # unset: global_batch_size
+    max_empty_iterations: Neutral[Size] = 3
+
+    eval_samples: Neutral[Size] = 1
+    log_rollouts: Neutral[Count | Literal["all"]] = 8
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        if self.clip_higher_enable:
+            return self.clip_ratio_low, self.clip_ratio_high
+        return self.clip_ratio, self.clip_ratio

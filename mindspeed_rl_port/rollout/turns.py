@@ -1,0 +1,25 @@
+"""What the policy is asked and what it answers: token ids, never text."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mindspeed_rl_port.packing.sample import Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    context: Ints
+    seed: int  # the tokens depend on this alone, never on the rank or on other requests
+    greedy: bool = False
+    max_tokens: int | None = None  # may lower sampling_config's
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One call of the policy."""
+
+    context: Ints
+    ids: Ints  # as sampled, with the stop token
+    log_probs: Floats  # at the sampling temperature, before top-k, top-p and min-p
+    versions: Ints  # of the weights that drew each token
+    finish_reason: Literal["stop", "length"]
