@@ -25,7 +25,7 @@ test-slow: dev-env
 	. .venv-dev/bin/activate && python -m pytest -m slow
 
 random-layouts random-kills: random-%: dev-env
-	. .venv-dev/bin/activate && python -m tests.random_$*
+	. .venv-dev/bin/activate && python -m tests.soak.random_$*
 
 # These two use the active environment, since its torch must suit the device, and any installed wheelhouse.
 test-gpu test-npu: test-%:

@@ -5,7 +5,7 @@ from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
-from tests.support.tiny import Probe, make_config, model_folder, running_actor
+from simulator.tiny import Probe, make_config, model_folder, running_actor
 
 TOKENS = 16_384
 MODEL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 512}

@@ -10,7 +10,7 @@ from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
-from tests.support.tiny import VOCAB, Probe, make_config, model_folder, running_actor
+from simulator.tiny import VOCAB, Probe, make_config, model_folder, running_actor
 
 HEAD_SIZE, BF16 = 16, 2
 GROUPS = [(97, [130, 41, 220, 75]), (55, [64, 190, 12, 140])]

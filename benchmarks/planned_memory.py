@@ -14,7 +14,7 @@ from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.source import describe
-from tests.support.tiny import Probe, make_config, model_folder, running_actor
+from simulator.tiny import Probe, make_config, model_folder, running_actor
 
 TOKENS, SAMPLES = 256, 4
 MODEL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "vocab_size": 1024}

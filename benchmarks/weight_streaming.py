@@ -17,7 +17,7 @@ from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.weights.export import export
 from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.stream import BUCKET_BYTES
-from tests.support.tiny import make_config, running_actor
+from simulator.tiny import make_config, running_actor
 
 MODEL = {
     "model_type": "qwen2",

@@ -1,1 +1,1 @@
-"""A simulated accelerator, for development. It is not installed with the package."""
+"""Stand-ins for accelerators, vendors' libraries and real models. They are not installed."""

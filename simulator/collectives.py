@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
 
+from mindspeed_rl_port.memory.hardware import NCCL_MIB
 from simulator.driver import DRIVER
 from simulator.ledger import LEDGER, DeviceError
 from simulator.nested import map_tensors, tensors_in
 from simulator.tensors import CPU, device, on_device, twin
 
 BACKENDS = {"cuda": "nccl", "npu": "hccl"}
-NCCL_MIB = 300  # assumed, since a communicator's real size depends on the links that it finds
 _COMMON = {torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 _BYTES = {torch.uint8, torch.bool}
 _MOVED = {

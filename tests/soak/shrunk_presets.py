@@ -25,6 +25,7 @@ from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture
 from simulator.cluster import SimulatedCluster
 from simulator.launch import IMPORT_PATHS, simulating
+from tests.support.paths import ROOT
 from tests.support.recorded_run import QUESTIONS, STOPS, read_rows, write_rows
 from tests.support.tiny import Probe
 from tests.support.tiny_tokenizer import save_tiny_tokenizer
@@ -117,7 +118,7 @@ def run_forked(name, overrides):
 def run_command(name, overrides):
     """As a user starts it: the preset's script, on a machine with as many simulated devices as it needs."""
     config = load_config(name, overrides=as_arguments(overrides))
-    script = Path(__file__).parents[2] / "cli" / f"train_{config.algorithm}.py"
+    script = ROOT / "cli" / f"train_{config.algorithm}.py"
     subprocess.run(
         [sys.executable, script, "--config-name", name, *as_arguments(overrides)],
         env=os.environ | simulating(config.run.device, config.actor.layout.num_ranks),

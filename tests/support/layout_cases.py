@@ -1,12 +1,12 @@
 """Layouts that hold every pair of settings. `python -m tests.support.layout_cases` writes their table."""
 
 from itertools import combinations, product
-from pathlib import Path
 
+from tests.support.paths import ROOT
 from tests.support.tiny import FAMILIES
 
 MOST_RANKS = 8
-TABLE = Path(__file__).parents[2] / "docs" / "features" / "support.md"
+TABLE = ROOT / "docs" / "features" / "support.md"
 SPARSE = ("qwen3_moe", "deepseek_v3")
 PARALLEL = {
     "dp": ("-", "DP2"),

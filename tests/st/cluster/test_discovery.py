@@ -1,13 +1,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from mindspeed_rl_port.cluster import discover
 from mindspeed_rl_port.devices.select import is_here
-from tests.ut.cluster.test_groups import Worker
+from tests.support.gloo_worker import Worker
+from tests.support.paths import ROOT
 
 
 def head_without_a_device():
@@ -23,5 +23,5 @@ def head_without_a_device():
 @pytest.mark.skipif(is_here("npu") or is_here("cuda"), reason="this machine has a device of its own")
 def test_a_controller_without_a_device_finds_the_clusters_and_keeps_no_rank():
     """In its own interpreter, since Ray keeps state for the life of a process."""
-    program = "from tests.st.cluster.test_discovery import head_without_a_device as run; run()"
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[3], check=True, timeout=600)
+    program = f"from {__name__} import head_without_a_device as run; run()"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=600)

@@ -24,9 +24,9 @@ from mindspeed_rl_port.cluster.ray_session import RankNeeds, ray_session
 from mindspeed_rl_port.errors import RunError, UserError, WorkerDiedError
 from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
 from tests.support.bare_worker import Bare
-from tests.ut.cluster.test_groups import Worker, survivors
-
-ROOT = Path(__file__).parents[3]
+from tests.support.gloo_worker import Worker
+from tests.support.paths import ROOT
+from tests.support.processes import survivors
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def scenario(tmp_path):
             env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
             script = (
                 f"import sys; sys.path.insert(0, {str(ROOT)!r}); "
-                f"from tests.st.cluster.test_ray import {function.__name__} as scenario; scenario()"
+                f"from {__name__} import {function.__name__} as scenario; scenario()"
             )
             done = subprocess.run(
                 [sys.executable, "-c", script],

@@ -4,11 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
+from tests.support.paths import ROOT
 from tests.support.recorded_run import Recording, policy_folder
 
-ROOT = Path(__file__).parents[3]
 SHIPPED = ("mindspeed_rl_port", "configs", "pyproject.toml", "setup.py", "README.md", "LICENSE")
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from simulator.cluster import SimulatedCluster
 from simulator.launch import simulating
 from simulator.ledger import DeviceError
 from tests.support.device_cases import start_actor
+from tests.support.paths import ROOT
 from tests.support.simulated import (
     KINDS,
     Counted,
@@ -111,7 +111,7 @@ def test_the_command_sets_the_variables_before_megatron_starts_the_driver(tmp_pa
         "train_iters": 1,
         "global_batch_size": 1,
     }
-    command = [sys.executable, Path(__file__).parents[3] / "cli" / "train_grpo.py"]
+    command = [sys.executable, ROOT / "cli" / "train_grpo.py"]
     command += ["--config-dir", tmp_path, "--config-name", "run", "rl_config.mini_batch_size=1"]
     command += ["rl_config.verifier_function=[tests.support.user_functions:checksum]"]
     command += [f"megatron_training.{key}={value}" for key, value in keys.items()]

@@ -2,11 +2,9 @@
 
 import functools
 import random
-import shutil
 import string
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -19,8 +17,9 @@ from tests.oracles.plain_algorithms import (
     replay_offline,
     sft_objective,
 )
+from tests.support.paths import ROOT
+from tests.support.processes import isolated
 from tests.support.recorded_run import LAYOUTS, Recording, policy_folder, record, run_config, write_rows
-from tests.ut.cluster.test_torchrun import ISOLATED
 
 each_layout = pytest.mark.parametrize("sizes", LAYOUTS.values(), ids=LAYOUTS)
 END = "<|im_end|>"
@@ -89,8 +88,6 @@ def test_a_budget_below_the_longest_allowed_pair_is_refused(tmp_path):
 
 
 def test_dpo_under_torchrun(tmp_path):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("needs `unshare -rn` and `ip`")
     config = dpo_config(tmp_path, PAIRS, dp=2)
     (tmp_path / "pairs.yaml").write_text(config.to_yaml())
     torchrun = [
@@ -100,8 +97,8 @@ def test_dpo_under_torchrun(tmp_path):
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     ]
-    script = [Path(__file__).parents[3] / "cli" / "train_dpo.py", "--config-dir", tmp_path]
-    command = [*ISOLATED, *torchrun, "--master-port=29500", *script, "--config-name", "pairs"]
+    script = [ROOT / "cli" / "train_dpo.py", "--config-dir", tmp_path]
+    command = [*isolated(), *torchrun, "--master-port=29500", *script, "--config-name", "pairs"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
 

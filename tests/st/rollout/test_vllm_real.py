@@ -10,11 +10,11 @@ import pytest
 
 from mindspeed_rl_port.rollout.interruption import interrupt_on
 from mindspeed_rl_port.rollout.requests import Request
+from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
 from tests.support.tiny import Probe, assert_matches, make_config, model_folder, running_actor
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
-ROOT = Path(__file__).parents[3]
 # The smallest sizes that the build's kernels take.
 SIZES = {"hidden_size": 128, "intermediate_size": 64}
 EXPERTS = {

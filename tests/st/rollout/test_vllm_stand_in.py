@@ -6,7 +6,6 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,10 +25,11 @@ from mindspeed_rl_port.rollout.interruption import interrupt_on
 from mindspeed_rl_port.rollout.requests import Request
 from mindspeed_rl_port.verify.reference import Reference
 from simulator.cluster import SimulatedCluster
+from tests.support.paths import FIXTURES, ROOT
 from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder
 
-STAND_INS = str(Path(__file__).parents[3] / "simulator" / "site")
-EXPERT_MAP = Path(__file__).parents[2] / "fixtures" / "expert_map.json"
+STAND_INS = str(ROOT / "simulator" / "site")
+EXPERT_MAP = FIXTURES / "expert_map.json"
 PROMPT = np.arange(3, 35, dtype=np.int32)
 OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
 TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"

@@ -12,13 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.paths import ROOT
+from tests.support.processes import isolated, survivors
 from tests.support.recorded_run import read_rows, run_config
 from tests.support.resumable import iterations, resumable_config
-from tests.ut.cluster.test_groups import survivors
-from tests.ut.cluster.test_torchrun import ISOLATED
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[3]
 ENDLESS = {"train_iters": 10**6, "eval_iters": 0, "lr": 1e-3}
 
 
@@ -119,8 +118,6 @@ def test_a_crash_in_the_controllers_process_is_shown(tmp_path):
 
 
 def test_under_torchrun_sigterm_saves(tmp_path):
-    if subprocess.run(["env", *ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("needs `unshare -rn` and `ip`")
     torchrun = [
         sys.executable,
         "-m",
@@ -128,7 +125,7 @@ def test_under_torchrun_sigterm_saves(tmp_path):
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     ]
-    with command(resumable_config(tmp_path, run=ENDLESS, dp=2), *ISOLATED, *torchrun) as process:
+    with command(resumable_config(tmp_path, run=ENDLESS, dp=2), *isolated(), *torchrun) as process:
         wait_for(" 3/", process, tmp_path / "log")
         everyone = process.children(recursive=True)
         process.terminate()

@@ -12,10 +12,10 @@ import pytest
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.errors import UserError
 from tests.support.mock_hub import RankWithItsOwnCache, mock_hub, use_cache
+from tests.support.paths import FIXTURES
 from tests.support.recorded_run import policy_folder, read_rows
 from tests.support.resumable import ROWS, differing, resumable_config, run, run_until
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 DATED = "{{ strftime_now('%d %b') }}: {% for message in messages %}{{ message.content }}{% endfor %}"
 REWARD = "def score(response, label, row):\n    return len(response)\n"
 

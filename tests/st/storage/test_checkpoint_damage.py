@@ -3,7 +3,6 @@
 import pickle
 import random
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.weights import torch_dist as torch_dist
+from tests.support.paths import FIXTURES
 from tests.support.recorded_run import read_rows
 from tests.support.resumable import differing, resumable_config, run
 from tests.support.tiny import TIMEOUT_S
@@ -152,7 +152,7 @@ def test_the_weights_can_be_saved_from_a_checkpoint_whose_optimizer_is_damaged(s
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "optimizer.exp_avg.model.embed_tokens.weight"])
 def test_format_1_is_checked_too_and_a_lone_checkpoint_stays_as_it_is(tmp_path, monkeypatch, name):
-    folder = shutil.copytree(Path(__file__).parents[2] / "fixtures/format_1", tmp_path / "copy")
+    folder = shutil.copytree(FIXTURES / "format_1", tmp_path / "copy")
     monkeypatch.chdir(folder)
     damage_tensor(folder / "dpo/checkpoints/iter_0000002/actor", name)
     before = contents(folder)

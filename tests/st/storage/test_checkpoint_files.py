@@ -3,7 +3,6 @@
 import io
 import pickle
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,10 +18,11 @@ from mindspeed_rl_port.devices.cpu import patch_for_cpu
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint
 from mindspeed_rl_port.weights.torch_dist import ShardedFiles
+from tests.support.paths import FIXTURES
 from tests.support.recorded_run import read_rows
 from tests.support.resumable import run, weights
 
-FIXTURE = Path(__file__).parents[2] / "fixtures" / "format_1"
+FIXTURE = FIXTURES / "format_1"
 SECOND = "checkpoints/iter_0000002"
 
 

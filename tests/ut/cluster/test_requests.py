@@ -4,24 +4,7 @@ import pickle
 
 import numpy as np
 
-from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.packing.sample import Sample
-from tests.support.bare_worker import Bare
-
-
-class Share(list):
-    pickled = 0
-
-    def __reduce__(self):
-        self.pickled += 1
-        return list, (self[:],)
-
-
-def test_a_share_is_pickled_once_for_all_of_its_ranks():
-    first, second = Share("a"), Share("bc")
-    with ForkedGroup(Bare, 4) as group:
-        assert group.call("measure", [(first,), (second,), (first,), (second,)]) == [1, 2, 1, 2]
-    assert (first.pickled, second.pickled) == (1, 1)
 
 
 def test_a_constant_target_travels_as_one_number():

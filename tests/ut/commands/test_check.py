@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +8,8 @@ from mindspeed_rl_port import commands
 from mindspeed_rl_port.commands import main as entry
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, UserError
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[3]
 CONFIG = """
 megatron_training: {model: qwen25_7b, load: no/model, data_path: no/data, global_batch_size: 10}
 actor_config: {train_iters: 5, tensor_model_parallel_size: 2, pipeline_model_parallel_size: 3}

@@ -4,7 +4,6 @@ import json
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,9 +13,9 @@ from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.balance import imbalance, place_experts
+from tests.support.paths import FIXTURES, ROOT
 
-ROOT = Path(__file__).parents[3]
-THEIRS = (ROOT / "tests" / "fixtures" / "expert_map.json").read_text()
+THEIRS = (FIXTURES / "expert_map.json").read_text()
 ROWS = [[3, 0, 1, 2, 3, 1], [1, 2, 0, 0, 3, 2]]
 TARGET = {"num_logical_experts": 4, "num_redundant_experts": 2, "physical_to_logical_map": ROWS}
 ASCENDS = {"version": 1, "ep_size": 2, "target": TARGET}

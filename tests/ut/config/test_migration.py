@@ -1,7 +1,6 @@
 """MindSpeed-RL's keys and files, and the differences that `msrl check` lists."""
 
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -14,11 +13,11 @@ from mindspeed_rl_port.config.mindspeed.differences import differences
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.errors import UserError
+from tests.support.paths import FIXTURES, ROOT
 
-ROOT = Path(__file__).parents[3]
 THEIRS = {
     section: {key: kind for kind, names in kinds.items() for key in names.split()}
-    for section, kinds in yaml.safe_load((ROOT / "tests/fixtures/mindspeed_rl_keys.yaml").read_text()).items()
+    for section, kinds in yaml.safe_load((FIXTURES / "mindspeed_rl_keys.yaml").read_text()).items()
 }
 SOURCE = "\n".join(
     path.read_text()

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -11,12 +10,13 @@ from mindspeed_rl_port.config.rules import rollout as rollout_rules
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, PP, TP
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.errors import UserError
+from tests.support.paths import FIXTURES
 
 DENSE = {"model": "qwen25_7b"}  # 28 layers, 28 heads, 4 KV heads
 MOE = {"model": "qwen3_30b_a3b", "sequence_parallel": True}  # 128 experts
 FULL = {"recompute_granularity": "full"}
 HYBRID = {"context_parallel_algo": "hybrid_cp_algo"}
-SMALL_MAP = str(Path(__file__).parents[2] / "fixtures" / "expert_map.json")  # 2 layers of 4 experts
+SMALL_MAP = str(FIXTURES / "expert_map.json")  # 2 layers of 4 experts
 INFER_TP, INFER_EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 
 

@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.hardware.wheelhouse import missing, read_installed
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[3]
 CASES = """
 import os, signal, time
 import pytest

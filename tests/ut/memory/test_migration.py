@@ -1,14 +1,14 @@
 """MindSpeed-RL's tightest files, cut to what sets their memory, and the overrides in docs/migration.md."""
 
 import re
-from pathlib import Path
 
 import pytest
 import yaml
 
 from mindspeed_rl_port.commands.main import main
+from tests.support.paths import ROOT
 
-PAGE = (Path(__file__).parents[3] / "docs/migration.md").read_text()
+PAGE = (ROOT / "docs/migration.md").read_text()
 SWITCHES = ("sequence_parallel", "use_distributed_optimizer", "use_fused_rmsnorm", "use_fused_swiglu")
 ROLLOUT = {"offload_train_param": True, "offload_train_grad": True, "sampling_config": {"max_tokens": 2048}}
 

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -18,8 +17,8 @@ from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.memory.hardware import GIB, find_hardware
 from mindspeed_rl_port.memory.weights import count_weights
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[3]
 NAMES = sorted(path.stem for path in PRESETS.glob("*.yaml") if not path.stem.endswith("_cpu"))
 
 

@@ -3,7 +3,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.rewards.grader import Grader
+from tests.support.paths import ROOT
 
 REWARD = """
 import os, pathlib, re, sys, time
@@ -113,7 +113,7 @@ def test_a_hung_verifier_does_not_outlive_a_killed_trainer(reward, tmp_path):
         "from mindspeed_rl_port.rewards.grader import Grader\n"
         f"Grader([{reward!r}], [1], 1, 600).grade(['hang'], [''], [{{'pid_file': {str(pid_file)!r}}}])"
     )
-    root = str(Path(__file__).parents[3])
+    root = str(ROOT)
     with subprocess.Popen([sys.executable, script], env={**os.environ, "PYTHONPATH": root}) as trainer:
         started = eventually(lambda: pid_file.exists() and pid_file.read_text())
         trainer.kill()

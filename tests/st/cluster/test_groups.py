@@ -1,73 +1,20 @@
 import functools
 import os
-import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
-import torch.distributed as dist
 
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import import_path
 from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.errors import RunError, UserError
-
-
-class Worker:
-    def __init__(self, rank, world_size, init_method, closed_in=None, refuse_on=None):
-        self.rank, self.init_method, self.closed_in = rank, init_method, closed_in
-        dist.init_process_group("gloo", init_method=init_method, rank=rank, world_size=world_size)
-        dist.barrier()
-        if rank == refuse_on:
-            raise UserError("no such model")
-
-    def total(self, value):
-        tensor = torch.tensor(value)
-        dist.all_reduce(tensor)
-        return self.rank, tensor
-
-    def place(self):
-        return {
-            "pid": os.getpid(),
-            "threads": torch.get_num_threads(),
-            "init_method": self.init_method,
-            "cwd": os.getcwd(),
-            "env": dict(os.environ),
-        }
-
-    def fail(self, rank, error):
-        """One rank raises, or dies if there is no error, while the others wait for it."""
-        if self.rank != rank:
-            dist.barrier()
-        elif error is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-        else:
-            raise error
-
-    def sleep(self, seconds):
-        time.sleep(seconds)
-
-    def close(self):
-        dist.destroy_process_group()
-        if self.closed_in:
-            Path(self.closed_in, str(self.rank)).touch()
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
-
-
-def survivors(pids, patience_s=30):
-    deadline = time.monotonic() + patience_s
-    while (pids := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return pids
+from tests.support.bare_worker import Bare
+from tests.support.gloo_worker import Worker
+from tests.support.processes import survivors
 
 
 def test_local_group_runs_here_and_can_be_opened_again(tmp_path):
@@ -121,6 +68,21 @@ def test_the_root_error_is_raised_while_peers_wait_in_a_collective(error, kind, 
     assert not survivors(pids, patience_s=0)
 
 
+class Share(list):
+    pickled = 0
+
+    def __reduce__(self):
+        self.pickled += 1
+        return list, (self[:],)
+
+
+def test_a_share_is_pickled_once_for_all_of_its_ranks():
+    first, second = Share("a"), Share("bc")
+    with ForkedGroup(Bare, 4) as group:
+        assert group.call("measure", [(first,), (second,), (first,), (second,)]) == [1, 2, 1, 2]
+    assert (first.pickled, second.pickled) == (1, 1)
+
+
 def test_a_lost_peer_is_reported_only_when_no_other_cause_turns_up():
     lost = RuntimeError("Connection closed by peer")
     with ForkedGroup(Worker, 2) as group, pytest.raises(UserError, match="the cause"):
@@ -166,8 +128,9 @@ def test_a_forked_cluster_ends_all_its_groups_after_an_exception():
 
 @pytest.mark.slow
 def test_busy_ranks_end_with_a_killed_parent(tmp_path):
-    script = f"""
-from {__name__} import ForkedGroup, Worker
+    script = """
+from mindspeed_rl_port.cluster.forked import ForkedGroup
+from tests.support.gloo_worker import Worker
 group = ForkedGroup(Worker, 2)
 print(*[place["pid"] for place in group.call_all("place")], flush=True)
 group.call_all("sleep", 600)

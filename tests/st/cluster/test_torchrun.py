@@ -1,22 +1,21 @@
-"""torchrun listens on every interface, so it runs here in a network namespace that has only loopback."""
+"""Ranks that torchrun started, in a network namespace that has only loopback."""
 
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.errors import UserError
+from tests.support.paths import ROOT
+from tests.support.processes import isolated
 
-ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 SCRIPT = """
 import functools, sys
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.errors import RunError, UserError
-from tests.ut.cluster.test_groups import Worker
+from tests.support.gloo_worker import Worker
 
 if torchrun.is_follower():
     sys.exit(torchrun.serve())
@@ -30,13 +29,11 @@ except (UserError, RunError) as error:
 
 
 def launch(controller, *options):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("needs `unshare -rn` and `ip`")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-port=29500"]
     torchrun += options
     script = SCRIPT.format(controller=controller)
-    command = [*ISOLATED, *torchrun, "--master-addr=127.0.0.1", "--no-python", sys.executable, "-c", script]
-    return subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, timeout=300)
+    command = [*isolated(), *torchrun, "--master-addr=127.0.0.1", "--no-python", sys.executable, "-c", script]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
 
 
 def test_rank_0_controls_and_works(tmp_path):
