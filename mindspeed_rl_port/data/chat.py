@@ -134,11 +134,8 @@ class ChatFormat:
     @cached_property
     def _dated(self) -> dict[str, Any]:
         """A template that prints today's date gets one date written in. The tokenizer keeps its own."""
-        template, count = _TODAY.subn(
-            lambda call: json.dumps(self._now.strftime(call[2]), ensure_ascii=False),
-            self._tokenizer.get_chat_template(),
-        )
-        return {"chat_template": template} if count else {}
+        template = self._tokenizer.get_chat_template()
+        return {} if (dated := with_date(template, self._now)) == template else {"chat_template": dated}
 
     def _encode(self, text: str, **options: Any) -> Any:
         try:
@@ -152,6 +149,10 @@ class ChatFormat:
         if not isinstance(eos, int):
             raise UserError("the tokenizer has no EOS token to end an answer. Set eos_token in its config.")
         return eos
+
+
+def with_date(template: str, now: datetime) -> str:
+    return _TODAY.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), template)
 
 
 def _shared_length(left: str, right: str) -> int:

@@ -33,6 +33,7 @@ LABEL_COLUMNS = (
     "ground_truth",
     "答案",
 )
+ANY_OF = '{"any_of": '  # begins a label of several right answers. A bare [1, 2] may be an interval
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant"}
 
@@ -47,12 +48,15 @@ def folded(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
 
 
-@lru_cache(maxsize=16)
-def _spellings(names: tuple[str, ...]) -> dict[str, list[str]]:
-    spellings: dict[str, list[str]] = {}
-    for name in names:
-        spellings.setdefault(folded(str(name)), []).append(name)
-    return spellings
+@lru_cache(maxsize=256)
+def _spellings(names: tuple[str, ...], column: str) -> list[str]:
+    return [name for name in names if folded(str(name)) == folded(column)]
+
+
+@lru_cache(maxsize=256)
+def _present(names: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
+    """The columns that a row with these names may have. Rows share their names, so this is seldom run."""
+    return [column for column in columns if "." in column or _spellings(names, column)]
 
 
 class Cells(dict[str, Any]):
@@ -67,7 +71,7 @@ class Columns:
     def __init__(self, values: Mapping[str, Any], map_keys: Mapping[str, str | None]) -> None:
         self.values = values
         self._map_keys = map_keys
-        self._spellings = _spellings(tuple(values))
+        self._names = tuple(values)
 
     def prompt(self) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""
@@ -93,14 +97,13 @@ class Columns:
             value = value["ground_truth"]
         if isinstance(value, str) and isinstance(self.values, Cells):
             value = _spreadsheet_label(value, self.values.may_have_decimal_comma)
-        if isinstance(value, list) and len(value) == 1:
-            value = value[0]
-        if isinstance(value, list | dict) and not required:
-            return json.dumps(value, ensure_ascii=False, default=str)
-        label = "" if required and (value in ([], {}) or not _is_set(value)) else _text(value, column)
-        if required and not label.strip():
+        if not required:
+            return _any_text(value[0] if isinstance(value, list) and len(value) == 1 else value, column)
+        items = value if isinstance(value, list) else [value]
+        texts = [_text(item, column) for item in items if _is_set(item) and item not in ([], {})]
+        if not (answers := [text for text in dict.fromkeys(texts) if text.strip()]):
             raise EmptyError(f"the label '{column}' is empty. Fill it in or remove the row.")
-        return label
+        return answers[0] if len(answers) == 1 else json.dumps({"any_of": answers}, ensure_ascii=False)
 
     def demonstration(self) -> list[Message]:
         """A conversation that holds at least one reply to learn."""
@@ -131,16 +134,13 @@ class Columns:
 
     def text(self, column: str) -> str:
         """Any column as text, for a format that holds nothing else."""
-        value = self._get(column)
-        if isinstance(value, list | dict):
-            return json.dumps(value, ensure_ascii=False, default=str)
-        return _text(value, column) if _is_set(value) else ""
+        return _any_text(value, column) if _is_set(value := self._get(column)) else ""
 
     def _get(self, column: str) -> Any:
         """None if the row lacks it. `a.b` is also the key `b` within the column `a`."""
         if column in self.values:
             return self.values[column]
-        names = self._spellings.get(folded(column), [])
+        names = _spellings(self._names, column)
         if len(names) > 1:
             raise UserError(f"'{names[0]}' and '{names[1]}' could both be the column '{column}'. Rename one.")
         if names or "." not in column:
@@ -174,7 +174,10 @@ class Columns:
         return (column,) if column else ()
 
     def _find(self, key: str, usual: tuple[str, ...] | None = None) -> str | None:
-        return next((name for name in self._candidates(key, usual) if _is_set(self._get(name))), None)
+        for name in _present(self._names, self._candidates(key, usual)):
+            if _is_set(self._get(name)):
+                return name
+        return None
 
     def _require(self, key: str, usual: tuple[str, ...] | None = None) -> str:
         column = self._find(key, usual)
@@ -209,6 +212,11 @@ def _text(value: Any, column: str) -> str:
         digits = format(Decimal(str(value)), "f")
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
     raise UserError(f"the column '{column}' must hold text or a number, not {value!r:.60}.")
+
+
+def _any_text(value: Any, column: str) -> str:
+    is_nested = isinstance(value, list | dict)
+    return json.dumps(value, ensure_ascii=False, default=str) if is_nested else _text(value, column)
 
 
 def _spreadsheet_label(text: str, may_have_decimal_comma: bool) -> str:

@@ -1,15 +1,25 @@
 """From a data path to examples of any length. Training and preprocessing both start here."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Literal, TypeVar
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from mindspeed_rl_port.config.schema.data import RowSettings
-from mindspeed_rl_port.data.chat import ChatFormat
-from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
+from mindspeed_rl_port.data.chat import ChatFormat, with_date
+from mindspeed_rl_port.data.columns import (
+    ANY_OF,
+    LABEL_COLUMNS,
+    USUAL_COLUMNS,
+    Columns,
+    EmptyError,
+    folded,
+    has_text,
+)
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
-from mindspeed_rl_port.data.row_source import Row, RowSource
+from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
@@ -20,7 +30,7 @@ if TYPE_CHECKING:
 
 Built = TypeVar("Built")
 MOST_DEPTH = 64  # of a row that verifiers get
-Layout = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
+RowKind = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
 
 
 @dataclass(frozen=True)
@@ -31,12 +41,12 @@ class Reading:
     every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
 
 
-class Builder:
+class ExampleBuilder:
     def __init__(
         self,
         tokenizer: "PreTrainedTokenizerBase",
         settings: RowSettings,
-        layout: Layout,
+        kind: RowKind,
         reading: Reading | None = None,
     ) -> None:
         reading = reading or Reading()
@@ -46,44 +56,58 @@ class Builder:
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
         self.notices: list[str] = []
         self.fields = FieldFormat(tokenizer)
-        self._settings, self._layout, self._reading = settings, layout, reading
-        self._own, self._rendered = (
-            prompt_format(tokenizer, settings, reading.now),
-            ChatFormat(tokenizer, False),
-        )
+        self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
+        self._own_format = prompt_format(tokenizer, settings, reading.now)
+        self._plain_format = ChatFormat(tokenizer, False)
 
-    def open(self, name: str, held_out: bool = False) -> Selection:
-        """The rows to use. A broken file shows here, before the slow work of tokenising."""
+    def find(self, name: str, held_out: bool = False) -> RowSource:
+        """The files behind a data path. None of them is read yet."""
         settings = self._settings
-        # As an additional key, `labels` stands for the answer, whatever its column is called.
-        named = [
-            ("dataset_additional_keys", key) for key in settings.dataset_additional_keys if key != "labels"
-        ]
-        mapped = [(f"map_keys.{key}", column) for key, column in settings.map_keys.items() if column]
-        usual = [column for columns in (*USUAL_COLUMNS.values(), LABEL_COLUMNS) for column in columns]
-        source = RowSource(
-            name, set(map(folded, usual + [c for _, c in named + mapped])), self._note, held_out
-        )
-        if source.fields:
-            own = PAIR_FIELDS if self._layout == "pair" else SEQUENCE_FIELDS
-            wanted = {*own, *settings.dataset_additional_keys}
-            source.fields = {
-                key: file for key, file in source.fields.items() if key in wanted
-            } or source.fields
-        check = None if self._reading.every_row else self._check_filled
+        columns = chain(*USUAL_COLUMNS.values(), LABEL_COLUMNS, settings.dataset_additional_keys)
+        known = {folded(column) for column in (*columns, *settings.map_keys.values()) if column}
+        source = RowSource(name, known, self._note, held_out)
+        own = PAIR_FIELDS if self._kind == "pair" else SEQUENCE_FIELDS
+        wanted = {*own, *settings.dataset_additional_keys}
+        source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
+        return source
+
+    def select(self, source: RowSource) -> Selection:
+        """The rows to use. A broken file shows here, before the slow work of tokenising."""
+        settings, check = self._settings, None if self.reading.every_row else self._check_filled
         selection = Selection(source, check, settings.keep_duplicates)
-        present = selection.columns
-        for setting, column in [] if source.is_generated else named if source.fields else named + mapped:
-            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, present)):
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        named = {
+            key: "dataset_additional_keys" for key in settings.dataset_additional_keys if key != "labels"
+        }
+        if not source.fields:
+            named |= {column: f"map_keys.{key}" for key, column in settings.map_keys.items() if column}
+        for column in () if source.is_generated else named:
+            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, selection.columns)):
                 raise UserError(
-                    f"{name} has no column '{column}', which {setting} names. "
-                    f"It has {', '.join(sorted(present))}."
+                    f"{source.name} has no column '{column}', which {named[column]} names. "
+                    f"It has {', '.join(sorted(selection.columns))}."
                 )
         selection.report(self._note)
         return selection
 
+    def fingerprint(self) -> list[object] | None:
+        """All that decides the tokens, besides the files and the code. None if that cannot be known."""
+        tokenizer, templates = self.tokenizer, self.tokenizer.chat_template or ""
+        templates = list(templates.values()) if isinstance(templates, dict) else [templates]
+        dated = [with_date(template, self.reading.now) for template in templates]
+        is_stock = type(tokenizer).__module__.startswith("transformers.") and hasattr(
+            tokenizer, "backend_tokenizer"
+        )
+        if not is_stock or any(re.search(r"strftime_now(?!\s+is\b)", template) for template in dated):
+            return None
+        state = [type(tokenizer), vars(tokenizer), tokenizer.backend_tokenizer.to_str()]
+        return [ascii(state), dated, self._settings, self._kind, self.reading.every_row]
+
+    def example(self, row: Row) -> Any:
+        return {"pair": self.pair, "demonstration": self.demonstration}.get(self._kind, self.prompt)(row)
+
     def prompt(self, row: Row) -> Prompt:
-        needs_label = self._layout == "labelled prompt"
+        needs_label = self._kind == "labelled prompt"
         if row.origin == "tokenised":
             return self.fields.prompt(row.values, needs_label)
         columns, chat = self.read(row)
@@ -106,23 +130,24 @@ class Builder:
 
     def read(self, row: Row) -> tuple[Columns, ChatFormat]:
         if row.origin == "generated":
-            return Columns(row.values, {}), self._rendered
-        return Columns(row.values, self._settings.map_keys), self._own
+            return Columns(row.values, {}), self._plain_format
+        return Columns(row.values, self._settings.map_keys), self._own_format
 
     def _check_filled(self, row: Row) -> None:
         """Raises EmptyError, at a small part of the cost of building the row."""
         if row.origin == "tokenised":
-            return self.fields.check_filled(row.values, self._layout == "labelled prompt")
+            return self.fields.check_filled(row.values, self._kind == "labelled prompt")
         columns, _ = self.read(row)
-        if self._layout == "pair":
+        if self._kind == "pair":
             messages, *replies = columns.pair()
-        elif self._layout == "demonstration":
+        elif self._kind == "demonstration":
             conversation = columns.demonstration()
             replies = [m for m in conversation if m["role"] == "assistant"]
             messages = [m for m in conversation if m["role"] != "assistant"]
         else:
             messages, replies = columns.prompt(), []
-            columns.label(self._layout == "labelled prompt")
+            if columns.label(self._kind == "labelled prompt").startswith(ANY_OF):
+                self._note("Some labels are lists. An answer is right if it matches any one of their items.")
         asked = [m for m in messages if m["role"] != "system"] or messages
         if asked and not any(map(has_text, asked)):
             raise EmptyError("the prompt is empty. Fill it in or remove the row.")
@@ -136,7 +161,7 @@ class Builder:
 
 
 def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:
-    for row in rows:
+    for row in with_progress(rows, "Tokenised"):
         try:
             yield build(row)
         except UserError as error:

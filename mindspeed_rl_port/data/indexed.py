@@ -1,29 +1,18 @@
-"""Megatron's .bin/.idx files, one pair for each field of a preprocessed data set.
-
-An .idx holds, little-endian: the header; each row's length (i32); its byte offset in the .bin (i64);
-and the rows at which documents start (i64). It is read here because megatron-core's reader imports torch
-and checks neither sizes nor offsets.
-"""
+"""Megatron's .bin/.idx files, one pair for each field of a preprocessed data set."""
 
 import os
 import re
-import struct
-from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_rl_port.data.text import LONGEST_ROW, too_long
 from mindspeed_rl_port.errors import UserError
-
-_MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, rows, document starts
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_INT32 = 4
 
 Fields = Mapping[str, NDArray[np.integer]]
 
@@ -40,70 +29,56 @@ def find_fields(prefix: str) -> dict[str, Path]:
 
 
 def read_rows(files: Mapping[str, Path]) -> Iterator[dict[str, NDArray[np.integer]]]:
-    fields = {name: _Field(file) for name, file in files.items()}
-    if len({len(field.lengths) for field in fields.values()}) > 1:
-        counts = ", ".join(f"{files[name]} has {len(field.lengths)}" for name, field in fields.items())
+    fields = {name: _open(file) for name, file in files.items()}
+    if len(sizes := set(map(len, fields.values()))) > 1:
+        counts = ", ".join(f"{files[name]} has {len(field)}" for name, field in fields.items())
         raise UserError(f"The fields differ in their number of rows: {counts}. Preprocess the data again.")
-    for row in zip(*fields.values(), strict=True):
-        yield dict(zip(fields, row, strict=True))
+    for row in range(max(sizes, default=0)):
+        yield {name: field[row] for name, field in fields.items()}
 
 
-class _Field:
-    def __init__(self, index: Path) -> None:
-        self._data = index.with_suffix(".bin")
-        try:
-            content = index.read_bytes()
-            magic, version, code, rows, _ = _HEADER.unpack_from(content)
-            if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
-                raise ValueError("it is not a version 1 index of whole numbers")
-            self._type = np.dtype(_TYPES[code])
-            self.lengths = np.frombuffer(content, "<i4", rows, _HEADER.size)
-            self._offsets = np.frombuffer(content, "<i8", rows, _HEADER.size + self.lengths.nbytes)
-            room = self._data.stat().st_size - self.lengths.astype(np.int64) * self._type.itemsize
-            if len(bad := np.flatnonzero((self.lengths < 0) | (self._offsets < 0) | (self._offsets > room))):
-                raise ValueError(f"row {bad[0] + 1} lies outside {self._data.name}")
-        except (OSError, ValueError, OverflowError, struct.error) as error:
-            raise UserError(f"Cannot read {index}: {error}. Copy it again, or preprocess again.") from None
-        if len(long := np.flatnonzero(self.lengths > LONGEST_ROW // self._type.itemsize)):
-            raise too_long(f"{index}, row {long[0] + 1}")
+def _open(file: Path) -> Any:
+    from megatron.core.datasets.indexed_dataset import IndexedDataset  # it imports torch
 
-    def __iter__(self) -> Iterator[NDArray[np.integer]]:
-        try:
-            with self._data.open("rb") as file:
-                for offset, length in zip(self._offsets, self.lengths, strict=True):
-                    file.seek(offset)
-                    yield np.frombuffer(file.read(int(length) * self._type.itemsize), self._type)
-        except OSError as error:
-            raise UserError(f"Cannot read {self._data}: {error}") from None
+    class Field(IndexedDataset):
+        def __del__(self) -> None:
+            """Megatron's prints a traceback after a file has failed to open."""
+
+    try:
+        # A memory map cannot be empty, as the labels may be. Megatron checks no offset.
+        field = Field(str(file.with_suffix("")), mmap=False)
+        sizes = field.sequence_lengths.astype(np.int64) * field.index.dtype_size
+        starts, room = field.index.sequence_pointers, file.with_suffix(".bin").stat().st_size - sizes
+        if not np.issubdtype(field.index.dtype, np.integer):
+            raise ValueError("it does not hold whole numbers")
+        if len(bad := np.flatnonzero((sizes < 0) | (starts < 0) | (starts > room))):
+            raise ValueError(f"row {bad[0] + 1} lies outside its .bin")
+    except Exception as error:  # Megatron asserts, and lets numpy's and struct's errors through
+        cause = str(error) or "it is damaged"
+        raise UserError(f"Cannot read {file}: {cause}. Copy it again, or preprocess again.") from None
+    if len(long := np.flatnonzero(sizes > LONGEST_ROW)):
+        raise too_long(f"{file}, row {long[0] + 1}")
+    return field
 
 
 def write_rows(prefix: Path, names: Sequence[str], rows: Iterable[Fields]) -> None:
     """Writes int32, a document to a row. Earlier files are replaced only once every row is written."""
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    lengths = {name: array("i") for name in names}
     with TemporaryDirectory(prefix=".msrl-", dir=prefix.parent) as folder:
         draft = Path(folder, prefix.name)
-        with ExitStack() as stack:
-            files = {name: stack.enter_context(_file(draft, name, "bin").open("wb")) for name in names}
-            for row in rows:
-                for name, file in files.items():
-                    file.write(np.asarray(row[name], "<i4").tobytes())
-                    lengths[name].append(len(row[name]))
-        for name in names:
-            _file(draft, name, "idx").write_bytes(_index(np.asarray(lengths[name], "<i8")))
+        builders = {name: IndexedDatasetBuilder(str(_file(draft, name, "bin"))) for name in names}
+        for row in rows:
+            for name, builder in builders.items():
+                builder.add_document(row[name], [len(row[name])])
+        for name, builder in builders.items():
+            builder.finalize(str(_file(draft, name, "idx")))
         # A kill from here on leaves an index missing, never old and new fields mixed.
         for name in names:
             _file(prefix, name, "idx").unlink(missing_ok=True)
-        for suffix in ("bin", "idx"):
-            for name in names:
-                _file(draft, name, suffix).replace(_file(prefix, name, suffix))
-
-
-def _index(lengths: NDArray[np.int64]) -> bytes:
-    offsets = (np.cumsum(lengths) - lengths) * 4
-    header = _HEADER.pack(_MAGIC, 1, _INT32, len(lengths), len(lengths) + 1)
-    parts = (lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8"))
-    return header + b"".join(part.tobytes() for part in parts)
+        for suffix, name in product(("bin", "idx"), names):
+            _file(draft, name, suffix).replace(_file(prefix, name, suffix))
 
 
 def _file(prefix: Path, field: str, suffix: str) -> Path:

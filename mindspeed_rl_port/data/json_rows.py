@@ -1,12 +1,17 @@
-"""Rows from JSON, one at a time: objects that follow one another, or an array of them."""
+"""Rows from JSON, one at a time: objects that follow one another, an array of them, or one whole table.
+
+pandas and pyarrow hold an array in memory, and give each column one type, which changes labels.
+"""
 
 import json
+import math
 import re
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO
 
+from mindspeed_rl_port.data.store import StoredItems
 from mindspeed_rl_port.data.text import LONGEST_ROW, Note, open_text, too_long
 from mindspeed_rl_port.errors import UserError
 
@@ -23,22 +28,35 @@ def read_json(path: Path, note: Note) -> Iterator[tuple[str, Any]]:
             if not (start := scanner.peek()):
                 return
             if start == "[":
-                yield from ((f"row {next(rows)}", record) for record in scanner.array())
+                yield from ((f"{path}, row {next(rows)}", record) for record in scanner.array())
                 continue
-            line, record = scanner.line, scanner.value()
-            if position == 0 and (inner := _wrapped_rows(record)) and not scanner.peek():
-                yield from ((f"row {next(rows)}", record) for record in inner)
+            place, record = f"{path}, line {scanner.line}", scanner.value(may_be_table=position == 0)
+            if position == 0 and (table := _table_rows(record)) and not scanner.peek():
+                yield from ((f"{path}, row {next(rows)}", record) for record in table)
+            elif isinstance(record, _LongObject):
+                raise too_long(place)
             else:
-                yield f"line {line}", record
+                yield place, record
 
 
-def _wrapped_rows(record: Any) -> list[Any] | None:
-    """The rows of a file such as {"version": 1, "data": [...]}."""
-    if not isinstance(record, dict):
+def _table_rows(table: Any) -> Iterable[Any] | None:
+    """The rows of {"version": 1, "data": [...]}, or of a data frame as pandas' `to_json` writes it."""
+    if not isinstance(table, dict) or not table:
         return None
-    lists = [record[key] for key in _WRAPPERS if isinstance(record.get(key), list)]
-    is_rows = len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0])
-    return lists[0] if is_rows and not record.keys() & {"prompt", "question", "problem"} else None
+    if all(isinstance(column, dict) for column in table.values()):
+        if all(map(str.isdigit, table)):
+            return table.values()
+        index = dict.fromkeys(chain(*table.values()))
+        if index and all(map(str.isdigit, index)):
+            return ({name: column.get(key) for name, column in table.items()} for key in index)
+    lists = [table[key] for key in _WRAPPERS if isinstance(table.get(key), list | StoredItems)]
+    if len(lists) != 1 or table.keys() & {"prompt", "question", "problem"}:
+        return None
+    return lists[0] if all(isinstance(row, dict) and "role" not in row for row in lists[0]) else None
+
+
+class _LongObject(dict[str, Any]):
+    """Too long for a row. Its arrays are kept on disk."""
 
 
 class _Scanner:
@@ -63,23 +81,35 @@ class _Scanner:
             yield self.value()
         self._advance(self._at + 1)
 
-    def value(self) -> Any:
+    def value(self, may_be_table: bool = False, longest: float = LONGEST_ROW) -> Any:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 ran_out = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if ran_out and len(self._text) - self._at > LONGEST_ROW:
-                    raise too_long(f"{self._path}, line {self.line}") from None
+                if ran_out and len(self._text) - self._at > longest:
+                    break
                 if not (ran_out and self._read_more()):
                     raise self._broken(error) from None
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{self._path}, line {self.line}: cannot read this JSON: {error}") from None
             else:
-                if end - self._at > LONGEST_ROW:
-                    raise too_long(f"{self._path}, line {self.line}")
+                if end - self._at > longest:
+                    break
                 self._advance(end)
                 return value
+        if not may_be_table or self.peek() != "{":
+            raise too_long(f"{self._path}, line {self.line}")
+        return _LongObject(self._members())
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        self._advance(self._at + 1)
+        while self.peek() != "}":
+            key = str(self.value())
+            self.peek()
+            self._advance(self._at + 1)  # the colon
+            yield key, StoredItems(self.array()) if self.peek() == "[" else self.value(longest=math.inf)
+        self._advance(self._at + 1)
 
     def _broken(self, error: json.JSONDecodeError) -> UserError:
         first = self.line

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mindspeed_rl_port.config.preprocess import PreprocessConfig
-from mindspeed_rl_port.data.example_builder import Builder, Layout, build_each
+from mindspeed_rl_port.data.example_builder import ExampleBuilder, RowKind, build_each
 from mindspeed_rl_port.data.indexed import Fields, write_rows
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, demonstration_fields, pair_fields
@@ -24,27 +24,21 @@ def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> l
     if extra and not is_prompts:
         raise UserError(f"{job.handler_name} keeps no other columns. Remove dataset_additional_keys.")
     names = PAIR_FIELDS if is_pairs else (*SEQUENCE_FIELDS, *dict.fromkeys(extra))
-    layout: Layout = "pair" if is_pairs else "demonstration"
+    kind: RowKind = "pair" if is_pairs else "demonstration"
     if is_prompts:
-        layout = "labelled prompt" if "labels" in job.dataset_additional_keys else "prompt"
-    builder = Builder(tokenizer, job, layout)
-    selection = builder.open(job.input)
-    if selection.source.fields:
+        kind = "labelled prompt" if "labels" in job.dataset_additional_keys else "prompt"
+    builder = ExampleBuilder(tokenizer, job, kind)
+    if (source := builder.find(job.input)).fields:
         raise UserError(f"{job.input} is preprocessed already. Set input to the raw data.")
+    selection = builder.select(source)
     size = written = 0
 
     def fields(row: Row) -> Fields:
         if not is_prompts:
-            return (
-                pair_fields(builder.pair(row))
-                if is_pairs
-                else demonstration_fields(builder.demonstration(row))
-            )
-        prompt = builder.prompt(row)
-        columns, _ = builder.read(row)
-        return builder.fields.prompt_fields(
-            prompt, {"labels": prompt.label} | {k: columns.text(k) for k in extra}
-        )
+            return (pair_fields if is_pairs else demonstration_fields)(builder.example(row))
+        prompt, (columns, _) = builder.prompt(row), builder.read(row)
+        texts = {"labels": prompt.label} | {key: columns.text(key) for key in extra}
+        return builder.fields.prompt_fields(prompt, texts)
 
     def short_rows() -> Iterator[Fields]:
         nonlocal size, written

@@ -1,23 +1,21 @@
 """The rows behind a data path, read one at a time."""
 
-import zlib
-from collections.abc import Collection, Iterator
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from mindspeed_rl_port.data import builtin, indexed
-from mindspeed_rl_port.data.csv_rows import read_csv
-from mindspeed_rl_port.data.folders import SUFFIXES, find_files, format_of
+from mindspeed_rl_port.data.folders import find_files
 from mindspeed_rl_port.data.json_rows import read_json
-from mindspeed_rl_port.data.text import Note, open_bytes
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.data.spreadsheet_rows import read_csv, read_excel
+from mindspeed_rl_port.data.text import SUFFIXES, Note, format_of, open_bytes
+from mindspeed_rl_port.errors import RunError, UserError
 
+PROGRESS_SECONDS = 5.0
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
-_IMPOSTORS = {
-    b"PK\x03\x04": "is a zip archive or an Excel workbook. Unpack it, or save it as CSV",
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
-}
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,10 @@ class RowSource:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {name}: {error}") from None
 
+    @property
+    def all_files(self) -> list[Path]:
+        return self.files + [f for index in self.fields.values() for f in (index, index.with_suffix(".bin"))]
+
     def __iter__(self) -> Iterator[Row]:
         if self.is_generated:
             for number, values in enumerate(builtin.builtin_rows(self.name), 1):
@@ -47,34 +49,47 @@ class RowSource:
         for number, values in enumerate(indexed.read_rows(self.fields), 1):
             yield Row(f"{self.name}, row {number}", values, "tokenised")
         for path in self.files:
-            try:
-                for position, record in self._records(path):
-                    if not isinstance(record, dict):
-                        raise UserError(
-                            f"{path}, {position}: expected an object of columns, not {record!r:.60}."
-                        )
-                    if not all(map(_is_blank, record.values())):
-                        yield Row(f"{path}, {position}", record)
-            except (OSError, EOFError, zlib.error) as error:
-                raise UserError(f"Cannot read {path}: {error}") from None
+            for place, record in self._records(path):
+                if not isinstance(record, dict):
+                    raise UserError(f"{place}: expected an object of columns, not {record!r:.60}.")
+                if not all(map(_is_blank, record.values())):
+                    yield Row(place, record)
 
     def _records(self, path: Path) -> Iterator[tuple[str, Any]]:
-        with open_bytes(path) as file:
-            start = file.read(32)
-        for signature, problem in _IMPOSTORS.items():
-            if start.startswith(signature):
-                raise UserError(f"{path} {problem}.")
-        by_content = (kind for signature, kind in _SIGNATURES.items() if start.startswith(signature))
-        kind = next(by_content, format_of(path.name))
-        if kind is None:
-            raise UserError(f"{path} is not in a supported format ({SUFFIXES}). Convert it, or move it away.")
-        if kind == "JSON" or (kind == "CSV" and start.startswith((b'{"', b'[{"'))):
-            return read_json(path, self._note)
-        if kind == "CSV":
-            return read_csv(path, self._note, self._known)
-        from mindspeed_rl_port.data.arrow_rows import read_arrow
+        kind = format_of(path.name)
+        try:
+            with open_bytes(path) as file:
+                start = file.read(32)
+            if start.startswith(b"version https://git-lfs"):
+                raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            if start.startswith(b"PK\x03\x04") and kind != "Excel":
+                raise UserError(f"{path} is a zip archive or an Excel workbook. Unpack it, or name it .xlsx.")
+            kind = next((kind for mark, kind in _SIGNATURES.items() if start.startswith(mark)), kind)
+            if kind is None:
+                raise UserError(f"{path} is not in a supported format ({SUFFIXES}). Convert it, or move it.")
+            if kind == "JSON" or (kind == "CSV" and start.startswith((b'{"', b'[{"'))):
+                yield from read_json(path, self._note)
+            elif kind in ("CSV", "Excel"):
+                yield from (read_csv if kind == "CSV" else read_excel)(path, self._note, self._known)
+            else:
+                from mindspeed_rl_port.data.arrow_rows import read_arrow  # pyarrow is slow to import
 
-        return read_arrow(path, kind)
+                yield from read_arrow(path)
+        except (UserError, RunError):
+            raise
+        except Exception as error:  # each codec and format has errors of its own
+            fix = "" if getattr(error, "errno", None) else f" It is not a whole {kind} file: copy it again."
+            raise UserError(f"Cannot read {path}: {str(error) or type(error).__name__}.{fix}") from None
+
+
+def with_progress(rows: Iterable[Row], done: str) -> Iterator[Row]:
+    """Prints whole lines, which a log file can hold, as it cannot a bar."""
+    last = time.monotonic()
+    for count, row in enumerate(rows, 1):
+        yield row
+        if time.monotonic() - last >= PROGRESS_SECONDS:
+            print(f"{done} {count:,} rows, up to {row.place}.", file=sys.stderr, flush=True)
+            last = time.monotonic()
 
 
 def _is_blank(value: Any) -> bool:

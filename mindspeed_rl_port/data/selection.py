@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from mindspeed_rl_port.data.columns import EmptyError
-from mindspeed_rl_port.data.row_source import Row, RowSource
+from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.data.text import Note
 from mindspeed_rl_port.errors import UserError
 
@@ -20,14 +20,14 @@ class Selection:
     """Numbers the distinct rows that pass `check`, in file order. With no `check`, every row counts."""
 
     def __init__(self, source: RowSource, check: Callable[[Row], None] | None, keep_duplicates: bool) -> None:
-        self.source = source
+        self._source = source
         self.size = 0  # how many numbers there are
         self.columns: set[str] = set()
         self._numbers = array("i")  # for each row. A copy that is kept has the number of its original
         self._copies = self._empty = 0
         self._first_empty = ""
         seen: dict[bytes, int] = {}
-        for row in source:
+        for row in with_progress(source, "Checked"):
             key = _digest(row) if check else b""
             if key in seen:
                 self._copies += not keep_duplicates
@@ -44,11 +44,11 @@ class Selection:
         """Those with these numbers. So a row and its copies are never on two sides of a cut."""
         wanted = range(start, self.size if stop is None else stop)
         end = next((i + 1 for i in reversed(range(len(self._numbers))) if self._numbers[i] in wanted), 0)
-        numbered = zip(islice(self.source, end), self._numbers, strict=False)
+        numbered = zip(islice(self._source, end), self._numbers, strict=False)
         return (row for row, number in numbered if number in wanted)
 
     def report(self, note: Note) -> None:
-        name, distinct = self.source.name, self.size + self._empty
+        name, distinct = self._source.name, self.size + self._empty
         if self._empty > min(distinct / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * distinct)):
             raise UserError(
                 f"{self._first_empty}\n{self._empty} of the {distinct} rows of {name} are empty like this "

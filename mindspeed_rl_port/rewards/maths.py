@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mindspeed_rl_port.rewards.plain import expected_answer, last_box
+from mindspeed_rl_port.rewards.plain import best_of_answers, expected_answer, last_box
 from mindspeed_rl_port.rewards.shape import is_framed
 
 # Words and marks that Minerva's normalisation (Lewkowycz et al. 2022, appendix D) ignores.
@@ -18,6 +18,7 @@ _IGNORED = re.compile(
 )
 
 
+@best_of_answers
 def boxed_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     box = last_box(response)
     return float(box is not None and equivalent(box, expected_answer(label)))
@@ -27,6 +28,7 @@ def framed_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     return boxed_accuracy(response, label, row) if is_framed(response) else 0.0
 
 
+@best_of_answers
 def graded_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     """1 if right, -0.5 if wrong, -1 without an answer, 0 if the comparison fails or takes a second."""
     from math_verify.errors import TimeoutException
@@ -40,11 +42,13 @@ def graded_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
         return 0.0
 
 
+@best_of_answers
 def answer_line_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     lines = re.findall(r"(?i)answer\s*:\s*([^\n]+)", response[-300:])
     return 1.0 if lines and _minerva_form(lines[-1]) == _minerva_form(expected_answer(label)) else -1.0
 
 
+@best_of_answers
 def closing_box_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     # A wrong answer earns 0.1 back per tool call, and rollouts here make none.
     return 1.0 if last_box(response[-100:]) == expected_answer(label) else -1.0

@@ -1,11 +1,15 @@
 """Finds and compares plain final answers: a number or a short text."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
+from functools import wraps
 from typing import Any
+
+Verifier = Callable[[str, str, Mapping[str, Any]], float]
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)])-)?{_DIGITS}(?:/{_DIGITS})?")
@@ -22,6 +26,18 @@ _MARKERS = (
 )
 
 
+def best_of_answers(verifier: Verifier) -> Verifier:
+    """A list of right answers arrives as the label {"any_of": [...]}, and the best match counts."""
+
+    @wraps(verifier)
+    def best(response: str, label: str, row: Mapping[str, Any]) -> float:
+        answers = json.loads(label)["any_of"] if label.startswith('{"any_of": ["') else [label]
+        return max(verifier(response, answer, row) for answer in answers)
+
+    return best
+
+
+@best_of_answers
 def final_answer(response: str, label: str, row: Mapping[str, Any]) -> float:
     """1 if the response's final answer is the label's, as a number if that is one, else as text."""
     response = response.rpartition("</think>")[2]

@@ -1,14 +1,11 @@
 """Maps the names in `verifier_function` to functions."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rewards import maths, plain, shape
-
-Verifier = Callable[[str, str, Mapping[str, Any]], float]
+from mindspeed_rl_port.rewards.plain import Verifier
 
 BUILT_IN: dict[str, Verifier] = {
     "final_answer": plain.final_answer,

@@ -7,7 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.data.example_builder import Builder, Layout, build_each
+from mindspeed_rl_port.data.example_builder import ExampleBuilder, RowKind, build_each
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints, Sample
@@ -34,8 +34,8 @@ def random_batch(config: Config, vocab_size: int) -> list[Sample]:
 
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
     """The first rows of the training data, under the run's own template."""
-    layouts: dict[str, Layout] = {"dpo": "pair", "sft": "demonstration"}
-    builder = Builder(tokenizer, config.data, layouts.get(config.algorithm, "prompt"))
+    kinds: dict[str, RowKind] = {"dpo": "pair", "sft": "demonstration"}
+    builder = ExampleBuilder(tokenizer, config.data, kinds.get(config.algorithm, "prompt"))
 
     def pair(row: Row) -> Text:
         example = builder.pair(row)
@@ -53,7 +53,7 @@ def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sampl
             return _with_long_response(ids, ids[:0])
 
     builds: dict[str, Callable[[Row], Text]] = {"dpo": pair, "sft": answered}
-    rows = builder.open(config.data.data_path).rows()
+    rows = builder.select(builder.find(config.data.data_path)).rows()
     return _samples(config, build_each(rows, builds.get(config.algorithm, answered_or_not)))
 
 

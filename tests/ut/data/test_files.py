@@ -1,9 +1,8 @@
 """Files as people save them give the clean file's rows."""
 
-import csv
 import gzip
-import io
 import json
+from datetime import date
 
 import pyarrow
 import pyarrow.ipc
@@ -12,92 +11,12 @@ import pytest
 
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data import store
-from mindspeed_rl_port.data.columns import Columns
-from mindspeed_rl_port.data.example_builder import build_each
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.row_source import RowSource
 from mindspeed_rl_port.data.text import LONGEST_ROW
 from mindspeed_rl_port.errors import UserError
+from tests.support.data_files import CLEAN, LINES, ROWS, UNTIDY, arrow, read, save, table, workbook
 from tests.support.tiny_tokenizer import save_tiny_tokenizer
-
-CLEAN = [('"Half" of 1, then;\nmore', "0.1"), ("三加四等于多少", "7"), ("Agent", "007")]
-ROWS = [{"question": question, "answer": answer} for question, answer in CLEAN]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def table(delimiter=",", header=("question", "answer"), rows=CLEAN, **dialect):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n", **dialect).writerows([header, *rows])
-    return text.getvalue()
-
-
-def arrow(kind, rows=ROWS):
-    data, sink = pyarrow.Table.from_pylist(rows) if isinstance(rows, list) else rows, io.BytesIO()
-    writers = {"file": pyarrow.ipc.new_file, "stream": pyarrow.ipc.new_stream}
-    with writers.get(kind, pyarrow.parquet.ParquetWriter)(sink, data.schema) as writer:
-        writer.write_table(data)
-    return sink.getvalue()
-
-
-def user(question):
-    return [{"role": "user", "content": question}]
-
-
-def save(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-def read(source, notes=None, held_out=False):
-    def question_and_label(row):
-        columns = Columns(row.values, {})
-        [message] = columns.prompt()
-        return message["content"], columns.label(True)
-
-    note = ([] if notes is None else notes).append
-    return list(
-        build_each(RowSource(str(source), {"question", "answer"}, note, held_out), question_and_label)
-    )
-
-
-VERL = [{"prompt": user(q), "reward_model": {"style": "rule", "ground_truth": a}} for q, a in CLEAN]
-UNTIDY = {
-    "plain.csv": table(),
-    "semicolons.CSV": table(";").replace("\n", "\r\n").encode("utf-8-sig"),
-    "hint.csv": "sep=;\n" + table(";", quoting=csv.QUOTE_ALL),
-    "title.csv": 'Question\n"Sums, and more; week 3",\n,\n\n'
-    + table(header=(" Question ", "ANSWER"))
-    + " ,\n\n",
-    "index.csv": table(header=("", "question", "answer", ""), rows=[(1, *row) for row in CLEAN]),
-    "floats.csv": table().replace(",7", ",7.0"),
-    "exponents.csv": table().replace(",0.1", ",1e-01").replace(",7", ",7.00E+00"),
-    "full-width.csv": table().replace(",7", ",\uff17"),
-    "joined.csv": "\ufeff" + table(rows=CLEAN[:1]) + "\ufeff" + table(rows=CLEAN[1:]),
-    "padded.csv": table(header=("answer", "question"), rows=[r[::-1] for r in CLEAN])
-    .replace("r,", "r, ")
-    .replace("7,", "7, ")
-    .replace("0.1,", "0.1, "),
-    "printed-messages.csv": table(rows=[(str(user(q)), a) for q, a in CLEAN]),
-    "json-messages.csv": table(rows=[(json.dumps(user(q)), a) for q, a in CLEAN]),
-    "chinese-excel.csv": table(header=("问题", "答案")).encode("gbk"),
-    "plain.tsv": table("\t"),
-    "unicode-text.txt": table("\t").encode("utf-16"),
-    "table.tsv.gz": gzip.compress(table("\t").encode(), mtime=0),
-    "lines.jsonl.gz": gzip.compress(LINES.encode("utf-8-sig"), mtime=0),
-    "gbk.jsonl": LINES.encode("gbk"),
-    "capitals.ndjson": LINES.replace("question", "Question ").replace('"7"', "7") + '{"answer": ""}',
-    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "long-array.json": "[" + " " * 65_510 + LINES.replace("\n", ",\n") + "]",
-    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
-    "sharegpt.json": json.dumps(
-        [{"conversations": [{"from": "human", "value": q}], "answer": a} for q, a in CLEAN]
-    ),
-    "file.arrow": arrow("file"),
-    "stream.arrow": arrow("stream"),
-    "verl.parquet": arrow("parquet", VERL),
-    "misnamed.gzip": arrow("parquet"),
-}
 
 
 @pytest.mark.parametrize("name", UNTIDY)
@@ -115,6 +34,51 @@ def test_other_ways_to_write_a_cell(tmp_path):
     assert read(save(tmp_path / "a.parquet", arrow("parquet", rows))) == [("q", "0.1")]
 
 
+@pytest.mark.parametrize(
+    "line", ["question,answer,label", "| input | output | label |", "input;output;label"]
+)
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("header", [("question", "answer"), ("question", "gold"), ("question",)])
+def test_a_line_in_a_quoted_cell_is_never_the_header(tmp_path, line, delimiter, header):
+    rows = [(f"q{n}" if n != 9 else f"Sum this:\n{line}\n1,2,3", str(n))[: len(header)] for n in range(21)]
+    file = save(tmp_path / "a.csv", "My sums\n" + table(delimiter, header, rows))
+    source = RowSource(str(file), {"question", "answer", "label", "input", "output"}, print)
+    assert [tuple(row.values.values()) for row in source] == rows
+
+
+def test_a_row_of_known_names_is_not_the_header(tmp_path):
+    rows = [("q", "1", ""), ("input", "output", "label")]
+    file = save(tmp_path / "a.csv", table(header=("question", "answer", "note"), rows=rows))
+    assert len(list(RowSource(str(file), {"question", "answer", "label", "input", "output"}, print))) == 2
+
+
+def test_a_workbook_gives_its_table_as_excel_shows_it(tmp_path):
+    header, notes = ["question", "answer"], []
+    rows = [header, ["a_x000D_\nb", 0.1 + 0.7], [12, 10**12], ["c", False], ["d", 0]]
+    assert read(save(tmp_path / "a.xlsx", workbook(About=[["Hello"]], Sums=rows, Empty=[])), notes) == [
+        ("a\r\nb", "0.8"),
+        ("12", "1000000000000"),
+        ("c", "false"),
+        ("d", "0"),
+    ]
+    assert notes[0].endswith("reading the sheet Sums, not About.")
+    for label, message in (("#N/A", "found no label"), (date(2030, 1, 2), "must hold text or a number")):
+        with pytest.raises(UserError, match=f"a.xlsx, row 2: .*{message}"):
+            read(save(tmp_path / "a.xlsx", workbook(Sums=[header, ["q", label]])))
+
+
+@pytest.mark.parametrize("form", ["data", "columns"])
+def test_a_table_in_one_object_may_be_longer_than_a_row(tmp_path, form):
+    rows = [{"question": "x" * (LONGEST_ROW // 8), "answer": str(number)} for number in range(9)]
+    columns = {name: {number: row[name] for number, row in enumerate(rows)} for name in rows[0]}
+    text = json.dumps({"tags": ["a"], "data": rows, "version": 1} if form == "data" else columns, indent=1)
+    assert read(save(tmp_path / "a.json", text)) == [tuple(row.values()) for row in rows]
+    with pytest.raises(UserError, match="broken JSON"):
+        read(save(tmp_path / "a.json", text[:-1]))
+    with pytest.raises(UserError, match="line 1: the row is over the limit"):
+        read(save(tmp_path / "a.json", json.dumps({"question": [row["question"] for row in rows]})))
+
+
 BROKEN = {
     "wide.csv": ("question,answer\nq,1\n1, 2 or 3?,2\n", r"line 3: 3 cell\(s\), but the header has 2"),
     "footer.csv": (table() + "Total: 3\n", r"line 6: 1 cell\(s\)"),
@@ -130,6 +94,11 @@ BROKEN = {
     "cut.jsonl.gz": (UNTIDY["lines.jsonl.gz"][:-9], "Cannot read"),
     "cut.arrow": (arrow("stream")[:-40], "not a whole Arrow file"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "cut.xlsx": (UNTIDY["book.xlsx"][:-40], "not a whole Excel file"),
+    **{
+        name: (UNTIDY[name][:-5], "Cannot read")
+        for name in ("lines.jsonl.zst", "lines.jsonl.bz2", "table.csv.xz")
+    },
     "book.csv": (b"PK\x03\x04", "Excel workbook"),
 }
 
@@ -182,6 +151,71 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
     save(saved / "train" / "data-00000-of-00002.arrow", arrow("stream"))
     assert read(saved, notes) == CLEAN
     assert "only 1 of its 2 shards" in notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("trainset.jsonl", "testset.jsonl"),
+        ("TrainData.json", "DevData.json"),
+        ("gsmTrain.json", "gsmTest.json"),
+        ("training_set.json", "testing_set.json"),
+        ("latest.json", "holdout.json"),
+        ("devices.json", "evaluation.json"),
+        ("训练集.json", "测试集.json"),
+        ("trainset/a.json", "valset/a.json"),
+        ("train_data/train.json", "train_data/test.json"),
+        ("evaluation/train.json", "evaluation/test.json"),
+        ("data/train_sft-00000-of-00001.json", "data/test_sft-00000-of-00001.json"),
+    ],
+)
+def test_held_out_files_are_never_trained_on(tmp_path, train, held_out):
+    folder = repository(tmp_path, train, held_out)
+    assert labels(folder) == labels(f"{folder}:train") == [train]
+    assert labels(folder, held_out=True) == [held_out]
+
+
+@pytest.mark.parametrize(
+    ("form", "splits"),
+    [
+        ("{}.jsonl", ("train_sft", "train_gen")),
+        ("data/{}-00000-of-00001.json", ("train_sft", "train_gen", "test_sft")),
+        ("{}/data-00000-of-00001.json", ("train_easy", "train_hard")),
+    ],
+)
+def test_splits_of_one_kind_are_not_merged(tmp_path, form, splits):
+    folder = repository(tmp_path, *map(form.format, splits))
+    with pytest.raises(UserError, match=f"has the splits {', '.join(sorted(splits))}. Name one"):
+        read(folder)
+    assert [labels(f"{folder}:{split}") for split in splits] == [[form.format(split)] for split in splits]
+
+
+def test_the_parts_of_one_split_stay_together(tmp_path):
+    parts = ["train_algebra.json", "train_general.json"]
+    assert labels(repository(tmp_path / "a", *parts)) == parts
+    shards = [f"data/{name}.json" for name in ("train-00000-of-00002", "train-00001-of-00002")]
+    assert labels(repository(tmp_path / "b", *shards, "data/hard-00000-of-00001.json")) == shards
+
+
+def test_a_glob_reads_what_it_matches(tmp_path):
+    names, notes = ["a/train.json", "b/c/train.json", "b/test.json", "x[1].json"], []
+    folder = repository(tmp_path, *names, "b/state.json")
+    assert labels(folder / "**/train.*", notes=notes) == names[:2] and not notes
+    assert labels(folder / "[ab]/*.json", notes=notes) == [names[0], names[2]]
+    assert "matches files of the splits test, train" in notes[0]
+    assert labels(folder / "x[1].json") == names[3:]
+    with pytest.raises(UserError, match=r"There is no .*\*\.csv"):
+        read(folder / "*.csv")
+
+
+def test_what_the_datasets_library_saves_is_read(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    rows = Dataset.from_list(ROWS)
+    rows.save_to_disk(tmp_path / "one", num_shards=2)
+    DatasetDict(train_sft=rows.select([2, 0]), train_gen=rows).save_to_disk(tmp_path / "two")
+    assert read(tmp_path / "one") == read(tmp_path / "one", held_out=True) == CLEAN
+    assert read(f"{tmp_path}/two:train_sft") == [CLEAN[2], CLEAN[0]]
 
 
 def load(tmp_path, content, template=None, limit=512):

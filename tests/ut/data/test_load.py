@@ -13,6 +13,7 @@ from mindspeed_rl_port.data.columns import Columns
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.rewards.verifiers import BUILT_IN
 from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 REPLY = "<|im_start|>assistant\n"
@@ -108,7 +109,7 @@ def test_a_folder_of_parquet_and_json_is_read_in_order_of_name(load, tmp_path):
         ("a.jsonl", '{"question": "x"}', "line 1: found no label"),
         ("a.jsonl", '{"question": "x", "answer": NaN}', "line 1: found no label"),
         ("a.jsonl", '{"question": "x", "answer": " "}', "label 'answer' is empty"),
-        ("a.jsonl", '{"question": "x", "answer": [1, 2]}', "must hold text or a number"),
+        ("a.jsonl", '{"question": "x", "answer": [1, [2, 3]]}', "must hold text or a number"),
         ("a.jsonl", '{"question": "x", "answer": 1, "answer": 2}', "'answer' has two values"),
         ("a.jsonl", '{"text": "x", "answer": 1}', r"found no prompt.*'text'.*map_keys\.prompt"),
         ("a.jsonl", '{"question": " ", "answer": 1}', "'question' is empty"),
@@ -144,6 +145,27 @@ def test_labels_are_optional_for_a_users_own_verifier(load):
     rows = [{"prompt": "x"}, {"prompt": "y", "labels": {"tests": [1]}}]
     splits = load(rows, rl={"verifier_function": ["mine.py:reward"]})
     assert [prompt.label for prompt in splits.train] == ["", '{"tests": [1]}']
+
+
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"format", "strict_format", "step"}))
+def test_any_of_a_list_of_answers_is_right(load, name):
+    def is_right(answer, prompt):
+        response = f"<think>So.</think><answer>\\boxed{{{answer}}}</answer>"
+        return (
+            BUILT_IN[name](f"Answer: {answer}" if name == "acc_for_dapo" else response, prompt.label, {}) == 1
+        )
+
+    splits = load([{"question": "q", "answer": label} for label in ([2, 3, None, ""], "[2, 3]", [3, "3"])])
+    several, interval, repeated = splits.train
+    assert [is_right(answer, several) for answer in (2, 3, 4)] == [True, True, False]
+    assert [is_right(answer, interval) for answer in (2, 3, "[2, 3]")] == [False, False, True]
+    assert repeated.label == "3" and "Some labels are lists" in splits.notices[0]
+
+
+def test_evaluation_needs_no_training_data(load, tmp_path):
+    (tmp_path / "test.jsonl").write_text(LINES)
+    splits = load("", valid_data_path=str(tmp_path / "test.jsonl"), split="9,1")
+    assert (len(splits.train), [(p.text, p.label) for p in splits.valid], splits.notices) == (0, CLEAN, [])
 
 
 def test_a_final_assistant_message_is_a_prefilled_reply(load):
@@ -292,7 +314,7 @@ def test_each_epoch_has_its_own_order_whatever_the_batches():
     assert batch_indices(3, 2, 5, 7, False) == [2, 0, 1, 2, 0]
 
 
-def test_data_and_rewards_do_not_import_torch():
+def test_data_and_rewards_import_no_slow_library():
     code = "import sys, mindspeed_rl_port.data.load, mindspeed_rl_port.rewards.grader\n"
-    code += "print('torch' in sys.modules)"
+    code += "print(not {'torch', 'pandas', 'datasets', 'openpyxl'}.isdisjoint(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
