@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from benchmarks.resident import settled_clock
 from benchmarks.workloads import Workload
-from mindspeed_rl_port.models.rotary import head_size
+from mindspeed_rl_port.families import shape_of
 
 BF16 = 2
 # Clearing and norming the gradient; Adam's four reads and three writes; rounding the master to bf16.
@@ -47,7 +47,8 @@ def least_seconds(workload: Workload, model: PreTrainedConfig, rates: Rates) -> 
     """Each prompt is computed once. A decoding step takes the longer of its FLOPs and its bytes."""
     layers, hidden = model.num_hidden_layers, model.hidden_size
     query, key = (
-        heads * head_size(model) for heads in (model.num_attention_heads, model.num_key_value_heads)
+        heads * shape_of(model.to_dict()).head_dim
+        for heads in (model.num_attention_heads, model.num_key_value_heads)
     )
     linear = layers * hidden * (2 * query + 2 * key + 3 * model.intermediate_size)
     head = model.vocab_size * hidden

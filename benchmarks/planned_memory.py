@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch

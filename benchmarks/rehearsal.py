@@ -16,15 +16,15 @@ from benchmarks.rehearsed_rank import Counts, Process
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.commands.plan import architectures_of
 from mindspeed_rl_port.config.files import PRESETS
-from mindspeed_rl_port.config.groups import layout_of
+from mindspeed_rl_port.config.groups import layouts_may_differ
+from mindspeed_rl_port.config.hardware import GIB, find_hardware
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.memory.estimate import estimate
-from mindspeed_rl_port.memory.hardware import GIB, find_hardware
 from mindspeed_rl_port.run.quiet import quiet_libraries
 
 CLUSTER_PRESETS = sorted(path.stem for path in PRESETS.glob("*.yaml") if not path.stem.endswith("_cpu"))
@@ -84,8 +84,7 @@ def rehearse(preset: str, overrides: Sequence[str] = (), config_dir: str | None 
 def _check_rehearsable(config: Config) -> None:
     if config.run.device not in ("cuda", "npu"):
         raise UserError("A rehearsal needs megatron_training.device=cuda or npu.")
-    layouts = set(map(layout_of, config.roles.values()))
-    if len(layouts) > 1 or not (config.rl.use_integrated_worker or len(config.roles) == 1):
+    if layouts_may_differ(config) or not (config.rl.use_integrated_worker or len(config.roles) == 1):
         raise UserError("A rehearsal follows one process, so every role needs the actor's layout and ranks.")
     if config.on_policy and not config.may_use_vllm:
         raise UserError("The built-in sampler needs values. Rehearse with generate_config.backend=vllm.")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
 
-from mindspeed_rl_port.memory.hardware import NCCL_MIB
+from mindspeed_rl_port.config.hardware import NCCL_MIB
 from simulator.driver import DRIVER
 from simulator.ledger import LEDGER, DeviceError
 from simulator.nested import map_tensors, tensors_in

@@ -12,16 +12,17 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.engine import worker
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.tensors import ENDS
 from mindspeed_rl_port.memory.rollout import sampler_memory
 from mindspeed_rl_port.models import builder
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
-from mindspeed_rl_port.models.families import ENDS, FAMILIES
-from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
+from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.shards import Reader, ShardSlice
 from mindspeed_rl_port.weights import stream
 from mindspeed_rl_port.weights.source import WeightSource
@@ -99,12 +100,12 @@ def _outline(name: str, fields: dict[str, Any]) -> WeightSource:
 
 
 def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:
-    hf = source.config
-    sizes = parallel_sizes(role, hf.num_hidden_layers)
+    model = shape_of(source.config.to_dict())
+    sizes = parallel_sizes(role, model.layers)
     rows = list(ENDS.values())
-    for layer in range(hf.num_hidden_layers):
-        for key, row in FAMILIES[hf.model_type].layer.items():
-            for expert in range(hf.num_local_experts if "{}" in key else 1):
+    for layer in range(model.layers):
+        for key, row in model.tensors().items():
+            for expert in range(model.experts if "{}" in key else 1):
                 parts = tuple(f"model.layers.{layer}.{part.format(expert)}" for part in row.parts)
                 rows.append(row._replace(parts=parts))
     for names, split, per_kv_head in (row for row in rows if row.parts[0] in source.shapes):
@@ -112,10 +113,8 @@ def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:
             "expert_tensor_parallel_size" if ".experts." in names[0] else "tensor_model_parallel_size"
         ]
         count, shapes = 1 if split is None else ranks, tuple(source.shapes[name] for name in names)
-        cut = ShardSlice(
-            names, shapes, split or 0, count, hf.num_key_value_heads // count if per_kv_head else 1
-        )
+        cut = ShardSlice(names, shapes, split or 0, count, model.kv_heads // count if per_kv_head else 1)
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
         shape[cut.dim] = -(-shape[cut.dim] // count)
-        dtype = torch.float32 if names[0].endswith("correction_bias") else training_dtype(role)
+        dtype = torch.float32 if names[0].endswith(model.always_fp32) else training_dtype(role)
         yield from (stream._Piece(cut, number, tuple(shape), dtype) for number in range(count))

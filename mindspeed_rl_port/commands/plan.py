@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mindspeed_rl_port.config.hardware import CHOICES, GIB, KNOWN, Hardware, find_hardware
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
-from mindspeed_rl_port.config.shape import Shape, shape_of
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.memory.estimate import Estimate, device_count, estimate, gib, verdict
-from mindspeed_rl_port.memory.hardware import CHOICES, GIB, KNOWN, Hardware, find_hardware
 from mindspeed_rl_port.memory.proposals import MOST_RANKS, cached_samples, propose, wanted_samples
 from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 

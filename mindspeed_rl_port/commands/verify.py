@@ -22,8 +22,8 @@ from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
-from mindspeed_rl_port.models.families import FAMILIES
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.run.setup import load_tokenizer
@@ -134,8 +134,8 @@ def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[Ro
     for name, shape in source.shapes.items():
         per_layer[max(layer_number(name), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
-    has_experts = FAMILIES[source.config.model_type].has_experts
-    needed = 1 + next((i for i in range(len(per_layer)) if has_experts(source.config, i)), 0)
+    is_dense = shape_of(source.config.to_dict()).is_dense
+    needed = 1 + next((layer for layer, dense in enumerate(is_dense) if not dense), 0)
     if layers < needed:
         raise UserError(
             f"The check needs the first {needed} layer(s) of {role.load}, and only {layers} fit in this "

@@ -47,7 +47,7 @@ def rotate_with(rotate: Callable[[Tensor, Tensor, Tensor], Tensor], config: Tran
 def _apply_rotary(x: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **others: Any) -> Any:
     if not hasattr(config, "fused_rotate"):
         return rope_utils.apply_rotary_pos_emb(x, angles, config=config, mscale=mscale, **others)
-    if config.multi_latent_attention:  # its pairs are neighbours
+    if getattr(config, "rotates_neighbours", False):  # the kernels pair a channel with one in the other half
         x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
     angles = angles.view(len(x), 1, 1, -1)
     rows = x.reshape(len(x), 1, *x.shape[-2:])

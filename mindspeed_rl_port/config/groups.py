@@ -1,26 +1,44 @@
 """The groups of ranks that a role communicates in. Each is checked at start-up, and each takes memory."""
 
-from operator import attrgetter
+from typing import Any
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.shape import Shape
-
-# Roles on one device share a process, and so its groups, if they are alike in these.
-layout_of = attrgetter(
-    "layout.num_ranks",
-    "layout.tensor_model_parallel_size",
-    "layout.pipeline_model_parallel_size",
-    "layout.num_layers_per_virtual_pipeline_stage",
-    "layout.ulysses_size",
-    "layout.ring_size",
-    "layout.expert_model_parallel_size",
-    "layout.moe_tp_extend_ep",
-)
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
+from mindspeed_rl_port.families.shape import Shape
 
 
-def groups_in_use(config: Config, name: str, shape: Shape) -> dict[str, int]:
-    """Their sizes, for those of more than one rank."""
+def parallel_sizes(role: RoleConfig, num_layers: int) -> dict[str, Any]:
+    """Arguments of Megatron's process-wide parallel state."""
+    layout, chunk = role.layout, role.layout.num_layers_per_virtual_pipeline_stage
+    tensor, expert = layout.tensor_model_parallel_size, layout.expert_model_parallel_size
+    slots = num_layers + len(layout.noop_layers)
+    rounds = slots // (chunk * layout.pipeline_model_parallel_size) if chunk else 1
+    return {
+        "tensor_model_parallel_size": tensor,
+        "pipeline_model_parallel_size": layout.pipeline_model_parallel_size,
+        "virtual_pipeline_model_parallel_size": rounds if rounds > 1 else None,
+        "context_parallel_size": layout.context_parallel_size,
+        "hierarchical_context_parallel_sizes": [layout.ulysses_size, layout.ring_size],
+        "expert_model_parallel_size": expert * tensor if layout.moe_tp_extend_ep else expert,
+        "expert_tensor_parallel_size": 1 if layout.moe_tp_extend_ep else tensor,
+    }
+
+
+def layout_of(role: RoleConfig, num_layers: int) -> tuple[int, str]:
+    """Roles on one device share a process, and so its groups, if they are alike in this."""
+    return role.layout.num_ranks, str(parallel_sizes(role, num_layers))
+
+
+def layouts_may_differ(config: Config) -> bool:
+    """While the models' depths are unknown. A virtual pipeline's rounds depend on them."""
+    roles = config.roles.values()
+    chunks = [(role, role.layout.num_layers_per_virtual_pipeline_stage) for role in roles]
+    depths = {n and (n, role.load, role.block.num_layers, role.layout.noop_layers) for role, n in chunks}
+    return len(depths) > 1 or len({layout_of(role, 0) for role in roles}) > 1
+
+
+def groups_in_use(config: Config, name: str, shape: Shape) -> set[str]:
+    """Those of more than one rank."""
     role, trained = config.roles[name], name in config.trained_roles
     tensor, stages = role.layout.tensor_model_parallel_size, role.layout.pipeline_model_parallel_size
     tensor_and_expert = tensor * role.layout.expert_model_parallel_size
@@ -50,4 +68,4 @@ def groups_in_use(config: Config, name: str, shape: Shape) -> dict[str, int]:
             sizes["expert gradient-norm"] = tensor_and_expert * stages
         if role.moe_aux_loss_coeff:
             sizes["balance-loss"] = tensor * role.layout.context_parallel_size
-    return {group: size for group, size in sizes.items() if size > 1}
+    return {group for group, size in sizes.items() if size > 1}

@@ -4,10 +4,11 @@ import os
 from math import ceil
 
 from mindspeed_rl_port.config.expert_map import expert_map_at_hand
+from mindspeed_rl_port.config.hardware import A2, find_hardware
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families.shape import Shape
 
 VARIABLE, DEFAULT_MIB = "HCCL_BUFFSIZE", 200
 VLLM_SEQUENCES = 256  # vLLM's max_num_seqs on a device of 64 GiB
@@ -44,7 +45,7 @@ def dispatch_buffer_mib(config: Config, shape: Shape) -> int:
     sequences = settings.max_num_seqs or VLLM_SEQUENCES
     tokens = min(ceil(sequences / settings.infer_tensor_parallel_size), _MOST_DISPATCHED_TOKENS)
     row = 2 * shape.hidden
-    if (config.run.hardware or "").strip().upper() != "A2":
+    if find_hardware(config.run.hardware) != A2:
         sent, returned = _round_up(_round_up(row, 32) + 64, 512), _round_up(row, 512)
         one_way = tokens * (slots * sent + shape.top_k * returned)
     elif ranks >= 16 and shape.experts // ranks <= 24:

@@ -8,7 +8,7 @@ import re
 from importlib.util import find_spec
 from math import ceil
 
-from mindspeed_rl_port.config.groups import layout_of
+from mindspeed_rl_port.config.groups import layouts_may_differ
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema.config import Config
 
@@ -60,7 +60,7 @@ def _ascend_defaults(config: Config) -> dict[str, str]:
         "HCCL_EXEC_TIMEOUT": str(seconds),
     }
     # Roles in different layouts are several processes on one NPU, and its default ports serve only one.
-    if config.rl.use_integrated_worker and len(set(map(layout_of, config.roles.values()))) > 1:
+    if config.rl.use_integrated_worker and layouts_may_differ(config):
         defaults |= {"HCCL_NPU_SOCKET_PORT_RANGE": "auto", "HCCL_HOST_SOCKET_PORT_RANGE": "auto"}
     return defaults
 

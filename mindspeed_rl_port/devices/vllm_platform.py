@@ -16,8 +16,8 @@ from mindspeed_rl_port.config.expert_map import read_expert_map
 from mindspeed_rl_port.config.hccl import VARIABLE, hccl_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
-from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families.shape import Shape
 
 VLLM_PACKAGES = {"cpu": ("vllm",), "cuda": ("vllm",), "npu": ("vllm", "vllm_ascend")}
 

@@ -62,7 +62,7 @@ class Engine:
     ) -> None:
         self.role, self.device, self._rl = role, device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.model = load_model(role, source, device)
+        self.model = load_model(role, source.config, source.shapes, source.reader(), device)
         self.modules: Sequence[Any] = self.model.chunks
         self.host_copy = HostCopy(device.place)
         if trainable:

@@ -14,10 +14,10 @@ from mindspeed_rl_port.algorithms.weights import token_weights
 from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.ray_session import rank_needs
+from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine.worker import RankInfo, Worker
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.models.settings import parallel_sizes
 from mindspeed_rl_port.packing.planner import Plan, Planner
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.rollout.handle import WeightStream

@@ -12,10 +12,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from mindspeed_rl_port.algorithms.tokens import Loss
-from mindspeed_rl_port.config.groups import groups_in_use
+from mindspeed_rl_port.config.groups import groups_in_use, parallel_sizes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
@@ -25,7 +24,8 @@ from mindspeed_rl_port.engine.links import check_links
 from mindspeed_rl_port.engine.offload import PARTS
 from mindspeed_rl_port.engine.phases import Phases
 from mindspeed_rl_port.engine.profiler import Profiler
-from mindspeed_rl_port.models.settings import parallel_sizes, training_dtype
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Backend, choose_backend
 from mindspeed_rl_port.rollout.builtin.replica import Replica

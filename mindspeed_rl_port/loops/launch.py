@@ -13,7 +13,6 @@ from mindspeed_rl_port.cluster.logs import own_terminal
 from mindspeed_rl_port.config.hccl import hccl_notices
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.load import Splits, load_examples
 from mindspeed_rl_port.devices.select import device_notices
@@ -21,6 +20,7 @@ from mindspeed_rl_port.engine.links import describe_links
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.loops.evaluation import show_again
 from mindspeed_rl_port.loops.offline import OfflineTrainer
 from mindspeed_rl_port.loops.on_policy import OnPolicyTrainer

@@ -3,25 +3,26 @@
 from collections.abc import Mapping
 
 from mindspeed_rl_port.config.groups import groups_in_use, layout_of
+from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.config.hccl import hccl_buffer_mib, requested_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import Shape
-from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.rollout import RolloutMemory
 
 
 def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: RolloutMemory | None) -> float:
     """`shapes` has the roles on the device."""
-    actor, processes = config.actor, dict[object, set[str]]()
+    processes: dict[tuple[int, str], set[str]] = {}
     if config.run.device == "cpu":
         return 0
     for name, shape in shapes.items():
-        processes.setdefault(layout_of(config.roles[name]), set()).update(groups_in_use(config, name, shape))
+        layout = layout_of(config.roles[name], shape.layers)
+        processes[layout] = processes.get(layout, set()) | groups_in_use(config, name, shape)
     total = sampler.communicators if sampler and "actor" in shapes else 0
     for layout, groups in processes.items():
         if not is_ascend(config.run):
             mib = NCCL_MIB
-        elif "actor" in shapes and layout == layout_of(actor):
+        elif "actor" in shapes and layout == layout_of(config.actor, shapes["actor"].layers):
             mib = 2 * hccl_buffer_mib(config, shapes["actor"])
         else:
             mib = 2 * requested_buffer_mib(config)

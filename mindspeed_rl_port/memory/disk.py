@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import gib
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
@@ -17,7 +17,7 @@ _TOKEN_BYTES = 75  # of tokenizer.json, for each token
 _MODEL_CONFIG_BYTES, _RUN_CONFIG_BYTES = 2000, 5000
 
 
-class Disk(NamedTuple):
+class DiskNeeds(NamedTuple):
     """Bytes. The logs are left out."""
 
     checkpoint: float
@@ -36,7 +36,7 @@ class Disk(NamedTuple):
         )
 
 
-def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
+def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> DiskNeeds:
     settings = config.run
     has_optimizer = not settings.no_save_optim and settings.train_iters > 0
     checkpoint, export = float(_RUN_CONFIG_BYTES), 0.0
@@ -49,7 +49,7 @@ def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> Disk:
         checkpoint += copies * (weights * size_saved + _block_count(shape) * _BLOCK_BYTES) + description
         export += (weights * size + description) * (name == "actor")
     saves, kept = _most_saves(config), settings.keep_checkpoints + _evaluates(config)  # and the best
-    return Disk(checkpoint, export, min(kept, saves), min(kept + 1, saves))
+    return DiskNeeds(checkpoint, export, min(kept, saves), min(kept + 1, saves))
 
 
 def disk_warnings(config: Config, shapes: Mapping[str, Shape], folder: Path, saved: float) -> list[str]:
@@ -66,10 +66,9 @@ def disk_warnings(config: Config, shapes: Mapping[str, Shape], folder: Path, sav
 
 
 def _block_count(shape: Shape) -> int:
-    """Near enough, for one rank. Queries, keys and values are stored by KV head."""
-    attention = 4 if shape.latent_attention else 3 * shape.kv_heads
+    """Near enough, for one rank."""
     mlps = shape.dense_layers + (shape.layers - shape.dense_layers) * shape.experts
-    return 3 + shape.layers * (5 + attention) + 3 * mlps
+    return 3 + shape.layers * (5 + shape.saved_blocks) + 3 * mlps
 
 
 def _evaluates(config: Config) -> bool:

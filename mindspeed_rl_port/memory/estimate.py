@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from math import ceil
 from typing import NamedTuple
 
+from mindspeed_rl_port.config.hardware import CHOICES, GIB, Hardware, find_hardware
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.communicators import communicator_bytes
-from mindspeed_rl_port.memory.hardware import CHOICES, GIB, Hardware, find_hardware
 from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
-from mindspeed_rl_port.memory.stage import Load, Stage
+from mindspeed_rl_port.memory.stage import StageMemory, Workload
 
 Usage = dict[str, float]  # bytes of "param", "grad", "optimizer", "activations", "sampler", "communicators"
 PHASES = ("rollout", "sync", "log-probs", "update")
@@ -88,7 +88,7 @@ def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = No
     return f"Memory: fits {room}, with {peak}."
 
 
-def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, Stage]]]:
+def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, StageMemory]]]:
     """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
     roles = config.roles
     for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
@@ -99,7 +99,7 @@ def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int,
         firsts = {first for name in names for first in range(0, roles[name].layout.num_ranks, spans[name])}
         for rank in sorted(firsts):
             stages = {
-                name: Stage(
+                name: StageMemory(
                     roles[name],
                     shapes[name],
                     rank // spans[name],
@@ -125,7 +125,7 @@ def takes_one_step(config: Config) -> bool:
     return config.rl.epochs == 1 and config.rl.mini_batch_size >= _iteration_prompts(config)
 
 
-def largest_load(config: Config, kind: BatchKind) -> Load:
+def largest_load(config: Config, kind: BatchKind) -> Workload:
     """Every sample is as long as it may be, and shares no prompt."""
     rl, longest = config.rl, config.max_sample_tokens
     prompts = rl.mini_batch_size if config.on_policy and "update" in kind else _iteration_prompts(config)
@@ -133,13 +133,13 @@ def largest_load(config: Config, kind: BatchKind) -> Load:
     samples = ceil(prompts * per_prompt / config.roles[role_of(kind)].layout.data_parallel_size)
     budget, rows = config.batch_limits(kind)
     tokens = min(budget or samples * longest, min(rows or samples, samples) * longest)
-    return Load(tokens, ceil(samples * longest / tokens))
+    return Workload(tokens, ceil(samples * longest / tokens))
 
 
 class _Device:
     """Follows engine/phases.py: offloaded parts leave while others work, and return when needed."""
 
-    def __init__(self, config: Config, stages: Mapping[str, Stage]) -> None:
+    def __init__(self, config: Config, stages: Mapping[str, StageMemory]) -> None:
         self._config, self._stages = config, stages
         self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
         self._state = {name: stage.state(name in config.trained_roles) for name, stage in stages.items()}

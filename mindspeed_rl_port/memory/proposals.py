@@ -5,15 +5,15 @@ from itertools import islice, product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
+from mindspeed_rl_port.config.hardware import Hardware
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
 from mindspeed_rl_port.config.rules.violation import NamedRole, divisors
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.config.sections import show
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import Estimate, estimate
-from mindspeed_rl_port.memory.hardware import Hardware
 from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
 from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 

@@ -4,10 +4,10 @@ from math import ceil
 from typing import NamedTuple
 
 from mindspeed_rl_port.config.expert_map import expert_map_at_hand
+from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import Shape
-from mindspeed_rl_port.memory.hardware import NCCL_MIB, is_ascend
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
 
@@ -42,14 +42,8 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     if is_vllm and shape.experts and (expert_map := expert_map_at_hand(settings)):
         experts *= expert_map.slots / shape.experts
     weights = (common + experts) * size
-    if not shape.latent_attention:
-        per_token = 2 * ceil(shape.kv_heads / tp) * shape.head_dim
-    elif is_vllm:
-        per_token = shape.kv_rank + shape.rotary_dim
-    else:
-        per_token = 2 * shape.heads * (shape.plain_dim + shape.rotary_dim)
     cache_size = FP32 if config.run.device == "cpu" and not is_vllm else size
-    sample_cache = per_token * shape.layers * cache_size * config.max_sample_tokens
+    sample_cache = shape.cached_values(tp, is_vllm) * shape.layers * cache_size * config.max_sample_tokens
 
     rows = settings.max_num_seqs or MOST_ROWS
     if not is_vllm:

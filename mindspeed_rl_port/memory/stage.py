@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.weights import count_weights
 
 FP32 = 4
@@ -14,14 +14,14 @@ FP32 = 4
 CHUNK_LOGITS, ACCELERATOR_CHUNK_LOGITS, MIN_CHUNK_COLUMNS, SWAP_ELEMENTS = 1 << 21, 1 << 27, 256, 1 << 26
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """A pass over a batch, on one data-parallel replica."""
 
     tokens: int  # in the largest micro-batch
     micro_batches: int
 
 
-class Layer(NamedTuple):
+class LayerActivations(NamedTuple):
     """What a layer keeps for its backward pass, in bytes for each token of the rank's stream."""
 
     between: float  # the norms, and routing
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     mlp: float
 
 
-class Stage:
+class StageMemory:
     def __init__(self, role: RoleConfig, shape: Shape, number: int, value_head: bool, device: str) -> None:
         self._role, self._shape, self._number, self._device = role, shape, number, device
         stages, self._tp = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
@@ -71,13 +71,13 @@ class Stage:
             extra += (self._updated * self._role.bf16 + moments) * FP32
         return extra
 
-    def forward(self, load: Load) -> float:
+    def forward(self, load: Workload) -> float:
         """A pass with no gradient keeps nothing from one layer to the next."""
         tokens = self._tokens(load)
         widest = max(max(layer.attention, layer.mlp) for layer in self._layers.values())
         return max(tokens * (widest + 3 * self._row), self._logits(tokens))
 
-    def backward(self, load: Load) -> float:
+    def backward(self, load: Workload) -> float:
         tokens, role = self._tokens(load), self._role
         kept = [self._kept(chunk) for chunk in self._chunks]
         held = tokens * self._in_flight(load) * sum(kept) / len(kept)
@@ -96,16 +96,16 @@ class Stage:
         tables = self._embeds * (3 if self._shape.tied and self._has_head else 1)
         return held + max(tokens * working, head, tables * self._table * self._size)
 
-    def swapped_activations(self, load: Load) -> float:
+    def swapped_activations(self, load: Workload) -> float:
         """What swap_attention moves to the host."""
         attention = max(layer.attention for layer in self._layers.values())
         layers = max(map(len, self._chunks)) * self._in_flight(load)
         return self._role.layout.swap_attention * self._tokens(load) * layers * attention
 
-    def _tokens(self, load: Load) -> int:
+    def _tokens(self, load: Workload) -> int:
         return ceil(load.tokens / self._role.layout.context_parallel_size)
 
-    def _in_flight(self, load: Load) -> int:
+    def _in_flight(self, load: Workload) -> int:
         """Forward passes through a chunk that wait for their backward pass, under Megatron's schedules."""
         stages, rounds = self._role.layout.pipeline_model_parallel_size, len(self._chunks)
         later = stages - 1 - self._number
@@ -133,34 +133,23 @@ class Stage:
         inputs = self._norm(hidden) * self._own_rows + hidden * (2 * self._size + FP32)
         return self._has_head * tokens * (columns * FP32 * (2 if columns == width else 3) + inputs)
 
-    def _norm(self, width: float) -> float:
+    def _norm(self, width: int) -> int:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
         fused = self._device in ("cpu", "cuda") or self._role.kernels.use_fused_rmsnorm
         return width * (self._size if fused else 2 * FP32)
 
-    def _layer(self, dense: bool) -> Layer:
+    def _layer(self, dense: bool) -> LayerActivations:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
+        attention = shape.attention_bytes(self._tp, self._own_rows, self._size, self._norm(1))
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
         per_unit = self._size * (3 if self._on_cpu or role.kernels.use_fused_swiglu else 5)
         if dense:
-            return Layer(norms, self._attention(), per_unit * shape.dense_ffn / self._tp)
+            return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
         expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
         experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
         router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
         shared = per_unit * shape.shared_experts * shape.expert_ffn / self._tp
-        return Layer(norms + router + dispatched, self._attention(), experts + shared)
-
-    def _attention(self) -> float:
-        shape = self._shape
-        if shape.latent_attention:
-            # Queries, keys, values and the output at one head size, and the output at its own.
-            heads = shape.heads * (4 * (shape.plain_dim + shape.rotary_dim) + shape.value_dim) / self._tp
-            latent = shape.query_rank + shape.kv_rank
-            return heads * self._size + (self._norm(latent) + latent * self._size) * self._own_rows
-        query, key = (heads * shape.head_dim / self._tp for heads in (shape.heads, shape.kv_heads))
-        # The fused projection, which the values are a view of; rotated queries and keys; the output; angles.
-        kept = 3 * query + 3 * key + 4 * shape.head_dim
-        return kept * self._size + shape.qk_norm * self._norm(query + key)
+        return LayerActivations(norms + router + dispatched, attention, experts + shared)

@@ -2,7 +2,7 @@
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 
 
 def training_across_nodes(role: RoleConfig, shape: Shape, per_node: int) -> list[str]:

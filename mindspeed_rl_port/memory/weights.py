@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 
 
-class Weights(NamedTuple):
-    """Counts. Routed experts stand apart, since they are spread over other ranks than the rest."""
+class WeightCounts(NamedTuple):
+    """Routed experts stand apart, since they are spread over other ranks than the rest."""
 
     common: float
     experts: float
@@ -19,19 +19,9 @@ class Weights(NamedTuple):
 
 def count_weights(
     shape: Shape, layers: Sequence[int], tables: int, tensor_size: int = 1, expert_ranks: int = 1
-) -> Weights:
+) -> WeightCounts:
     """`tables` counts the embedding and the LM head."""
-    hidden, heads = shape.hidden, shape.heads
-    if shape.latent_attention:
-        split = heads * (
-            (shape.query_rank or hidden) * (shape.plain_dim + shape.rotary_dim)
-            + shape.kv_rank * (shape.plain_dim + shape.value_dim)
-            + shape.value_dim * hidden
-        )
-        whole = hidden * (shape.query_rank + shape.kv_rank + shape.rotary_dim)
-    else:
-        # vLLM repeats KV heads when there are fewer of them than ranks.
-        split, whole = 2 * hidden * shape.head_dim * (heads + max(shape.kv_heads, tensor_size)), 0
+    hidden, (split, whole) = shape.hidden, shape.attention_weights(tensor_size)
     dense = sum(shape.is_dense[layer] for layer in layers)
     sparse, expert = len(layers) - dense, 3 * hidden * shape.expert_ffn
     split = (
@@ -39,4 +29,4 @@ def count_weights(
     )
     whole = len(layers) * (whole + 2 * hidden) + sparse * shape.experts * hidden
     split += tables * shape.vocabulary * hidden
-    return Weights(whole + split / tensor_size, sparse * shape.experts * expert / expert_ranks)
+    return WeightCounts(whole + split / tensor_size, sparse * shape.experts * expert / expert_ranks)

@@ -1,1 +1,1 @@
-"""Model families, the Megatron model builder and the weight stream."""
+"""Megatron's model, built for a family and filled with its weights."""

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.families import family_of
 
 VALUE_HEAD = "score.weight"
 _FIXED = {"hidden_act": "silu", "attention_dropout": 0.0, "partial_rotary_factor": 1.0}
@@ -21,15 +22,12 @@ def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig
     """Refuses, by name, a family or field that we would get wrong."""
     fields = copy.deepcopy(dict(fields))
     model_type = fields.pop("model_type", None)
-    if model_type not in FAMILIES:
-        raise UserError(
-            f"{place}: model_type {model_type!r} is not supported. Use one of {', '.join(FAMILIES)}."
-        )
+    fixed = family_of(model_type, place).fixed
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    given = {**fields, **rope}
+    given = {**AutoConfig.for_model(model_type).to_dict(), **fields, **rope}  # a default can be at fault too
     problems = [
         f"{name}={given[name]!r} (only {value!r} works)"
-        for name, value in {**_FIXED, **FAMILIES[model_type].fixed}.items()
+        for name, value in {**_FIXED, **fixed}.items()
         if given.get(name, value) not in (value, None)
     ]
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
@@ -43,8 +41,7 @@ def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig
         raise UserError(f"{place}: unsupported in a {model_type} model: {'; '.join(problems)}.")
     # We run transformers' own classes, never a repository's code.
     fields.pop("auto_map", None)
-    # Other readers have other defaults: without these, vLLM routes DeepSeek-V3 as if it were V2.
-    fields |= FAMILIES[model_type].fixed
+    fields |= fixed  # other readers have other defaults
     try:
         return AutoConfig.for_model(model_type, **fields)
     except Exception as error:  # transformers' validators raise several unrelated types
@@ -71,7 +68,7 @@ def layer_number(name: str) -> int:
 
 def tensor_shapes(config: PreTrainedConfig, value_head: bool) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        model = FAMILIES[config.model_type].model(copy.deepcopy(config))
+        model = getattr(transformers, family_of(config.model_type).model_class)(copy.deepcopy(config))
     shapes = {name: tuple(tensor.shape) for name, tensor in published_tensors(model.state_dict())}
     if value_head or config.tie_word_embeddings:
         del shapes["lm_head.weight"]

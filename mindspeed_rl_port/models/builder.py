@@ -1,6 +1,6 @@
-"""Build this rank's pipeline chunks of Megatron's GPTModel, and fill them from a source."""
+"""Build this rank's pipeline chunks of Megatron's GPTModel, and fill them with weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import MLATransformerConfig, ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
@@ -22,17 +22,17 @@ from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
-from mindspeed_rl_port.models import dispatch
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models import dispatch, layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
-from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.models.architecture import VALUE_HEAD
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
-from mindspeed_rl_port.models.layers import CoreAttention, LatentNorm, ReplicatedLinear, RMSNorm
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
 from mindspeed_rl_port.models.router import Router
 from mindspeed_rl_port.models.settings import megatron_config, training_dtype
-from mindspeed_rl_port.models.shards import Shard, local_shards
-from mindspeed_rl_port.weights.source import WeightSource
+from mindspeed_rl_port.models.shards import Reader, Shard, local_shards
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
@@ -48,22 +48,27 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Model:
+class RankModel:
     chunks: Sequence[PackedGPT]  # more than one under virtual pipelines
     shards: Sequence[Shard]
 
 
-def load_model(role: RoleConfig, source: WeightSource, device: Device) -> Model:
+def load_model(
+    role: RoleConfig,
+    hf: PreTrainedConfig,
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Reader,
+    device: Device,
+) -> RankModel:
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
-    chunks = build_chunks(role, source.config, source.has_value_head, fused)
+    chunks = build_chunks(role, hf, VALUE_HEAD in shapes, fused)
     _move(torch.nn.ModuleList(chunks), device.place)
-    shards = list(local_shards(chunks, source.config, source.shapes))
+    shards = list(local_shards(chunks, shape_of(hf.to_dict()), shapes))
     fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), torch.nn.ModuleList(chunks))
-    read = source.reader()
     for shard in shards:
         shard.cut.fill(shard.tensor.detach(), shard.index, read)
-    return Model(chunks, shards)
+    return RankModel(chunks, shards)
 
 
 def _move(model: torch.nn.Module, place: torch.device) -> None:
@@ -79,18 +84,19 @@ def build_chunks(
     """With no values in their weights yet."""
     fixes.patch_missing_transformer_engine()
     fixes.keep_latent_attention_slots()
-    fixes.allow_as_down_projection(ReplicatedLinear)
+    fixes.allow_as_down_projection(layers.ReplicatedLinear)
     dispatch.install()
-    config = megatron_config(role, hf)
+    shape = shape_of(hf.to_dict())
+    config = megatron_config(role, hf, shape)
     sizes = layers_per_chunk(role, hf.num_hidden_layers)
     stages, tensor_size = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
     chunks = []
     for number in range(parallel_state.get_pipeline_model_parallel_rank(), len(sizes), stages):
-        layers = range(sum(sizes[:number]), sum(sizes[: number + 1]))
-        specs = [_layer_spec(config, role, hf, layer) for layer in layers]
+        numbers = range(sum(sizes[:number]), sum(sizes[: number + 1]))
+        specs = [_layer_spec(role, shape, layer) for layer in numbers]
         chunk = PackedGPT(
             config,
-            TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm),
+            TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm),
             vocab_size=-(-hf.vocab_size // tensor_size) * tensor_size,
             max_sequence_length=hf.max_position_embeddings,
             pre_process=number == 0,
@@ -103,51 +109,41 @@ def build_chunks(
             chunk.output_layer = (
                 ValueHead(config) if value_head else LanguageHead(chunk.output_layer, hf.vocab_size)
             )
-        _replace_modules(chunk, hf)
+        _replace_modules(chunk, hf, shape)
         fuse(chunk.decoder, fused)
         _set_up_recompute(chunk, role)
         chunks.append(chunk)
-    if config.multi_latent_attention:
-        config.rope_type = "yarn"  # only then does MLA take a magnitude from its rotary module, now ours
+    for chunk in chunks:
+        for layer in chunk.decoder.layers:
+            shape.adapt(layer.self_attention, chunk.rotary_pos_emb)
     return chunks
 
 
-def _layer_spec(config: TransformerConfig, role: RoleConfig, hf: PreTrainedConfig, layer: int) -> ModuleSpec:
-    has_experts = FAMILIES[hf.model_type].has_experts(hf, layer)
+def _layer_spec(role: RoleConfig, shape: Shape, layer: int) -> ModuleSpec:
+    experts = shape.experts if shape.has_experts(layer) else None
     spec = get_gpt_layer_local_spec(
-        num_experts=config.num_moe_experts if has_experts else None,
-        multi_latent_attention=config.multi_latent_attention,
-        moe_grouped_gemm=False,
-        normalization="RMSNorm",
+        num_experts=experts, moe_grouped_gemm=False, normalization="RMSNorm", **shape.spec_options
     )
-    slots, attention = spec.submodules, spec.submodules.self_attention.submodules
-    slots.input_layernorm = slots.pre_mlp_layernorm = RMSNorm
-    attention.core_attention = CoreAttention
-    if config.multi_latent_attention:
-        attention.q_layernorm = attention.kv_layernorm = LatentNorm
-        attention.linear_q_down_proj = attention.linear_kv_down_proj = ReplicatedLinear
-    elif config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = RMSNorm
-    if has_experts:
+    slots = spec.submodules
+    slots.input_layernorm = slots.pre_mlp_layernorm = layers.RMSNorm
+    for slot, name in {"core_attention": "CoreAttention", **shape.slots()}.items():
+        setattr(slots.self_attention.submodules, slot, getattr(layers, name))
+    if experts:
         fixes.mlp_slots(slots.mlp).router = partial(
             Router,
-            renormalise=hf.norm_topk_prob,
+            renormalise=shape.renormalises,
             per_sequence=role.seq_aux or role.moe_router_load_balancing_type == "seq_aux_loss",
         )
     return spec
 
 
-def _replace_modules(chunk: PackedGPT, hf: PreTrainedConfig) -> None:
+def _replace_modules(chunk: PackedGPT, hf: PreTrainedConfig, shape: Shape) -> None:
     """Those that Megatron builds by itself, with no slot for ours."""
-    config = chunk.config
-    chunk.rotary_pos_emb = Rotary(hf)
+    chunk.rotary_pos_emb = Rotary(hf, shape)
     if chunk.pre_process and hf.pad_token_id is not None:
         hook = partial(_without_pad_gradient, hf.pad_token_id % hf.vocab_size)
         chunk.embedding.register_forward_hook(hook, with_kwargs=True)
     for layer in chunk.decoder.layers:
-        attention = layer.self_attention
-        if isinstance(config, MLATransformerConfig):
-            attention.rotary_pos_emb = chunk.rotary_pos_emb
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(layer.mlp.router.see_batch, with_kwargs=True)
 

@@ -16,7 +16,7 @@ class RMSNorm(nn.RMSNorm):
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-class LatentNorm(RMSNorm):
+class FixedEpsilonNorm(RMSNorm):
     """transformers fixes the epsilon of MLA's two latent norms, whatever rms_norm_eps says."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:

@@ -3,58 +3,36 @@
 from typing import Any
 
 import torch
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core import transformer
 from transformers import PreTrainedConfig
 
+from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.models.families import FAMILIES
-from mindspeed_rl_port.models.rotary import head_size, softmax_scale
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models.rotary import frequencies_and_magnitude
 
 
 def training_dtype(role: RoleConfig) -> torch.dtype:
     return torch.bfloat16 if role.bf16 else torch.float32
 
 
-def parallel_sizes(role: RoleConfig, num_layers: int) -> dict[str, Any]:
-    """Arguments of Megatron's process-wide parallel state. Roles with equal ones can share a process."""
-    rounds = len(layers_per_chunk(role, num_layers)) // role.layout.pipeline_model_parallel_size
-    tensor, expert = role.layout.tensor_model_parallel_size, role.layout.expert_model_parallel_size
-    return {
-        "tensor_model_parallel_size": tensor,
-        "pipeline_model_parallel_size": role.layout.pipeline_model_parallel_size,
-        "virtual_pipeline_model_parallel_size": rounds if rounds > 1 else None,
-        "context_parallel_size": role.layout.context_parallel_size,
-        "hierarchical_context_parallel_sizes": [role.layout.ulysses_size, role.layout.ring_size],
-        "expert_model_parallel_size": expert * tensor if role.layout.moe_tp_extend_ep else expert,
-        "expert_tensor_parallel_size": 1 if role.layout.moe_tp_extend_ep else tensor,
-    }
-
-
-def megatron_config(role: RoleConfig, hf: PreTrainedConfig) -> TransformerConfig:
-    settings = {
-        **_architecture(hf),
-        **parallel_sizes(role, hf.num_hidden_layers),
-        **_pipeline(role, hf.num_hidden_layers),
-        **_training(role),
-        **FAMILIES[hf.model_type].settings(hf),
-    }
-    if "num_moe_experts" not in settings:
+def megatron_config(role: RoleConfig, hf: PreTrainedConfig, shape: Shape) -> transformer.TransformerConfig:
+    settings = _architecture(hf, shape) | parallel_sizes(role, shape.layers) | _pipeline(role, shape.layers)
+    if not shape.experts:
         settings |= {"expert_model_parallel_size": 1, "expert_tensor_parallel_size": None}
-    if settings.get("multi_latent_attention"):
-        return MLATransformerConfig(**settings, rope_type="rope")
-    return TransformerConfig(**settings)
+    return getattr(transformer, shape.config_class)(**settings | _training(role) | shape.settings())
 
 
-def _architecture(hf: PreTrainedConfig) -> dict[str, Any]:
+def _architecture(hf: PreTrainedConfig, shape: Shape) -> dict[str, Any]:
     return {
         "num_layers": hf.num_hidden_layers,
         "hidden_size": hf.hidden_size,
         "ffn_hidden_size": hf.intermediate_size,
         "num_attention_heads": hf.num_attention_heads,
         "num_query_groups": hf.num_key_value_heads,
-        "kv_channels": head_size(hf),
-        "softmax_scale": softmax_scale(hf),
+        "kv_channels": shape.rotary_dim,
+        "softmax_scale": shape.softmax_scale(frequencies_and_magnitude(hf, shape)[1]),
         "normalization": "RMSNorm",
         "layernorm_epsilon": hf.rms_norm_eps,
         "gated_linear_unit": True,
@@ -80,26 +58,21 @@ def _pipeline(role: RoleConfig, num_layers: int) -> dict[str, Any]:
 
 
 def _training(role: RoleConfig) -> dict[str, Any]:
+    layout, granularity = role.layout, role.layout.recompute_granularity
     # Only a role that is not trained can get here with some of the three missing.
-    full = (
-        role.layout.recompute_granularity == "full"
-        and role.layout.recompute_method
-        and role.layout.recompute_num_layers
-    )
+    full = granularity == "full" and layout.recompute_method and layout.recompute_num_layers
     return {
         "bf16": role.bf16,
         "params_dtype": training_dtype(role),
         "pipeline_dtype": training_dtype(role),
         "transformer_impl": "local",  # a device's fused operations go in after the model is built
         "perform_initialization": False,
-        "sequence_parallel": role.layout.sequence_parallel,
+        "sequence_parallel": layout.sequence_parallel,
         "attention_dropout": 0.0,
         "hidden_dropout": role.hidden_dropout,
-        "recompute_granularity": role.layout.recompute_granularity
-        if full or role.layout.recompute_granularity == "selective"
-        else None,
-        "recompute_method": role.layout.recompute_method if full else None,
-        "recompute_num_layers": role.layout.recompute_num_layers if full else None,
+        "recompute_granularity": granularity if full or granularity == "selective" else None,
+        "recompute_method": layout.recompute_method if full else None,
+        "recompute_num_layers": layout.recompute_num_layers if full else None,
         # With this, Megatron sums gradients and scales nothing. Our losses come already weighted.
         "calculate_per_token_loss": True,
         # The only dispatcher that takes variable lengths. Megatron asks for it in dense models too.

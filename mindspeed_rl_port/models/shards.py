@@ -8,9 +8,9 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
-from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.models.families import ENDS, FAMILIES, WeightMapping
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.families.tensors import ENDS, WeightMapping, WeightTable
 
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -57,37 +57,42 @@ class Shard:
 
 
 def local_shards(
-    chunks: Sequence[GPTModel], config: PreTrainedConfig, shapes: Mapping[str, tuple[int, ...]]
+    chunks: Sequence[GPTModel], shape: Shape, shapes: Mapping[str, tuple[int, ...]]
 ) -> Iterator[Shard]:
+    table = shape.tensors()
     for chunk in chunks:
         for name, tensor in chunk.state_dict(keep_vars=True).items():
             if tensor is None or name.endswith("_extra_state"):
                 continue
-            fusion, is_expert = _look_up(name, chunk, config)
+            mapping, is_expert = _look_up(name, chunk, table, shape.tied)
             group = (
                 parallel_state.get_expert_tensor_parallel_group()
                 if is_expert
                 else parallel_state.get_tensor_model_parallel_group()
             )
-            index, count = (0, 1) if fusion.split is None else (group.rank(), group.size())
-            rounds = config.num_key_value_heads // count if fusion.per_kv_head else 1
+            index, count = (0, 1) if mapping.split is None else (group.rank(), group.size())
+            rounds = shape.kv_heads // count if mapping.per_kv_head else 1
             cut = ShardSlice(
-                fusion.parts, tuple(shapes[part] for part in fusion.parts), fusion.split or 0, count, rounds
+                mapping.parts,
+                tuple(shapes[part] for part in mapping.parts),
+                mapping.split or 0,
+                count,
+                rounds,
             )
             yield Shard(cut, index, tensor)
 
 
-def _look_up(name: str, chunk: GPTModel, config: PreTrainedConfig) -> tuple[WeightMapping, bool]:
+def _look_up(name: str, chunk: GPTModel, table: WeightTable, tied: bool) -> tuple[WeightMapping, bool]:
     """The table's row with global layer and expert numbers filled in, and whether it is an expert's."""
     in_layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
     if not in_layer:
-        tied = name == "output_layer.weight" and config.tie_word_embeddings
-        return ENDS["embedding.word_embeddings.weight" if tied else name], False
+        is_embedding = tied and name == "output_layer.weight"
+        return ENDS["embedding.word_embeddings.weight" if is_embedding else name], False
     layer, key = chunk.decoder.layers[int(in_layer[1])], in_layer[2]
     expert = None
     if local := re.search(r"(?<=local_experts\.)\d+", key):
         expert = layer.mlp.local_expert_indices[int(local[0])]
         key = key[: local.start()] + "{}" + key[local.end() :]
-    fusion = FAMILIES[config.model_type].layer[key]
-    parts = tuple(f"model.layers.{layer.layer_number - 1}.{part.format(expert)}" for part in fusion.parts)
-    return fusion._replace(parts=parts), expert is not None
+    mapping = table[key]
+    parts = tuple(f"model.layers.{layer.layer_number - 1}.{part.format(expert)}" for part in mapping.parts)
+    return mapping._replace(parts=parts), expert is not None

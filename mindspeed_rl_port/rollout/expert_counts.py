@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_rl_port.config.shape import Shape
 from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.families.shape import Shape
 
 
 class ExpertCounts:

@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.devices.vllm_platform import (
     prepare_reload,
     vllm_environment,
@@ -23,7 +22,7 @@ from mindspeed_rl_port.devices.vllm_platform import (
     watch_routers,
 )
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.rollout.expert_counts import ExpertCounts
 from mindspeed_rl_port.rollout.interruption import is_interrupted
 from mindspeed_rl_port.rollout.requests import Completion, Request
@@ -66,7 +65,7 @@ class VllmEngine:
         # A folder with no weights, and no generation_config.json to bring sampling defaults of its own.
         self._folder = tempfile.TemporaryDirectory(prefix="msrl-vllm-")
         hf = copy.deepcopy(hf)
-        hf.architectures = [FAMILIES[hf.model_type].model.__name__]
+        hf.architectures = [shape_of(hf.to_dict()).model_class]
         # The trainer takes any length, but vLLM's rotary table ends here. YaRN may derive its scale from it.
         if hf.rope_parameters["rope_type"] != "yarn":
             hf.max_position_embeddings = max(hf.max_position_embeddings, self._max_length)

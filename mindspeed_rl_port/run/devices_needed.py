@@ -4,11 +4,11 @@ from math import ceil
 from pathlib import Path
 
 from mindspeed_rl_port.cluster.ray_session import running_cluster
+from mindspeed_rl_port.config.hardware import KNOWN, find_hardware
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.estimate import device_count
-from mindspeed_rl_port.memory.hardware import KNOWN, find_hardware
 
 _VENDORS = {"npu": "Ascend", "cuda": "NVIDIA"}
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
@@ -26,27 +27,9 @@ _DEGREES = tuple(
 
 def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
     """The same family, heads, experts and RoPE, with every width as small as the layout allows."""
-    heads, tensor_size = fields["num_attention_heads"], role.layout.tensor_model_parallel_size
-    sizes = {
-        "hidden_size": heads * math.ceil(32 / heads),
-        "intermediate_size": 16 * tensor_size,
-        "head_dim": 8,
-        "vocab_size": 101,
-    }
-    if "moe_intermediate_size" in fields:
-        sizes["moe_intermediate_size"] = 8 * tensor_size
-    if fields["model_type"] == "deepseek_v3":
-        sizes |= {
-            "kv_lora_rank": 12,
-            "qk_nope_head_dim": 8,
-            "qk_rope_head_dim": 4,
-            "v_head_dim": 6,
-            "head_dim": 4,
-            "qk_head_dim": 12,
-        }
-        sizes["first_k_dense_replace"] = min(fields.get("first_k_dense_replace", 1), 1)
-        if fields.get("q_lora_rank", True):
-            sizes["q_lora_rank"] = 12
+    shape = shape_of(fields)
+    sizes = {"hidden_size": shape.heads * math.ceil(32 / shape.heads), "vocab_size": 101}
+    sizes |= shape.tiny(role.layout.tensor_model_parallel_size)
     if fields.get("pad_token_id") is not None:
         sizes["pad_token_id"] = 0
     unused = dict.fromkeys(("bos_token_id", "eos_token_id", "quantization_config"))

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.models.families import FAMILIES
+from mindspeed_rl_port.families import family_of
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.weights.safetensors import write_weights
@@ -21,7 +21,6 @@ from mindspeed_rl_port.weights.source import read_json
 from mindspeed_rl_port.weights.stream import BUCKET_BYTES
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
-_ALWAYS_FP32 = "e_score_correction_bias"
 _SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")
 
 
@@ -36,12 +35,10 @@ def write_description(
     """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
     architecture = copy.deepcopy(architecture)
     architecture.dtype = training_dtype(role)
-    architecture.architectures = [FAMILIES[architecture.model_type].model.__name__]
+    model_class = family_of(architecture.model_type).model_class
     if ROLES[name].head == "value":
-        architecture.architectures = [
-            architecture.architectures[0].replace("CausalLM", "SequenceClassification")
-        ]
-        architecture.num_labels = 1
+        model_class, architecture.num_labels = model_class.replace("CausalLM", "SequenceClassification"), 1
+    architecture.architectures = [model_class]
     if hasattr(architecture, "num_mtp_layers"):
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
@@ -66,19 +63,20 @@ def _add_older_spellings(file: Path) -> None:
 def export(role_folder: Path, target: Path) -> None:
     """In training precision, a file at a time."""
     files = ShardedFiles(role_folder)
-    bf16 = (read_json(role_folder / "config.json") or {}).get("dtype") == "bfloat16"
-    dtypes = {
-        n: torch.bfloat16 if bf16 and not n.endswith(_ALWAYS_FP32) else torch.float32 for n in files.shapes
-    }
+    fields = read_json(role_folder / "config.json") or {}
+    fp32 = family_of(fields.get("model_type"), str(role_folder / "config.json")).always_fp32
+    dtype = torch.bfloat16 if fields.get("dtype") == "bfloat16" else torch.float32
+    tensors = (
+        (n, files.read(n, ()).to(torch.float32 if n.endswith(fp32) else dtype)) for n in sorted(files.shapes)
+    )
     try:
-        write_weights(((n, files.read(n, ()).to(dtypes[n])) for n in sorted(dtypes)), target, BUCKET_BYTES)
+        write_weights(tensors, target, BUCKET_BYTES)
         shutil.copytree(
             role_folder, target, ignore=shutil.ignore_patterns(*_SHARDED_FILES), dirs_exist_ok=True
         )
     except (OSError, SafetensorError) as error:
-        cause = (
-            OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error
-        )  # its first file's
+        # copytree lists every file's failure. The first will do.
+        cause = OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error
         raise RunError(
             f"Cannot write the weights to {target.parent}: {write_failure(cause)}. The checkpoint is whole."
         ) from error

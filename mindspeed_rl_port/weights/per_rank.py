@@ -14,8 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.tensors import COLUMNS, ENDS, ROWS, WeightMapping
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
-from mindspeed_rl_port.models.families import COLUMNS, ENDS, FAMILIES, ROWS, WeightMapping
 from mindspeed_rl_port.weights.torch_file import StoredTensor, read_torch_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -74,7 +75,7 @@ class PerRankFiles:
         config: PreTrainedConfig,
         shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self._folder, self._config, self._wanted = folder, config, shapes
+        self._folder, self._shape, self._wanted = folder, shape_of(config.to_dict()), shapes
         self._tensors: dict[str, tuple[int, Sequence[Piece]]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.notices: list[str] = []
@@ -135,21 +136,14 @@ class PerRankFiles:
         if end != last_chunk or (None, _FINAL_NORM) not in found:
             raise self._error("its last pipeline stage is missing, or it was saved for DualPipe")
         numbers = {slot: number for number, slot in enumerate(sorted({slot for slot, _ in found if slot}))}
-        if len(numbers) != self._config.num_hidden_layers:
-            raise self._error(
-                f"it has {len(numbers)} layers, and the model has {self._config.num_hidden_layers}"
-            )
+        if len(numbers) != self._shape.layers:
+            raise self._error(f"it has {len(numbers)} layers, and the model has {self._shape.layers}")
         return {(numbers.get(slot), name): ranks for (slot, name), ranks in found.items()}
 
     def _add(self, key: tuple[int | None, str], ranks: Ranks) -> None:
         layer, name = key
         prefix = "" if layer is None else f"model.layers.{layer}."
-        table = dict(ENDS if layer is None else FAMILIES[self._config.model_type].layer)
-        if self._config.model_type == "deepseek_v3" and layer is not None:
-            query = "q_a_proj" if self._config.q_lora_rank else "q_proj"
-            down = (f"self_attn.{query}.weight", "self_attn.kv_a_proj_with_mqa.weight")
-            table["self_attention.linear_qkv.weight"] = WeightMapping(down, None)
-            table["self_attention.k_layernorm.weight"] = table["self_attention.kv_layernorm.weight"]
+        table = ENDS if layer is None else self._shape.tensors() | self._shape.foreign_tensors()
         if name == _VALUE_BIAS:
             if (bias := float(ranks[min(ranks)].view().sum())) and VALUE_HEAD in self._wanted:
                 self.notices.append(
@@ -157,47 +151,47 @@ class PerRankFiles:
                 )
         elif (
             expert := re.fullmatch(r"mlp\.experts\.(?:weight|local_experts\.\d+\.linear_fc)([12]).*", name)
-        ) and (fusion := table.get(f"mlp.experts.local_experts.{{}}.linear_fc{expert[1]}.weight")):
-            for number, pieces in self._experts(name, ranks, fusion):
-                self._split([prefix + part.format(number) for part in fusion.parts], fusion, pieces)
+        ) and (mapping := table.get(f"mlp.experts.local_experts.{{}}.linear_fc{expert[1]}.weight")):
+            for number, pieces in self._experts(name, ranks, mapping):
+                self._split([prefix + part.format(number) for part in mapping.parts], mapping, pieces)
         elif name in table:
             pieces = self._across_tp(
                 name, {tp: piece for (tp, _), piece in sorted(ranks.items(), reverse=True)}
             )
             self._split([prefix + part for part in table[name].parts], table[name], pieces)
         else:
-            raise self._error(f"it holds {name}, which a {self._config.model_type} model has no place for")
+            raise self._error(f"it holds {name}, which a {self._shape.model_type} model has no place for")
 
     def _across_tp(self, name: str, pieces: Mapping[int, Piece]) -> list[Piece]:
         if len(pieces) != self._tp or len({piece.shape for piece in pieces.values()}) != 1:
             raise self._error(f"a tensor-parallel rank's part of {name} is missing")
         return [pieces[tp] for tp in range(self._tp)]
 
-    def _experts(self, name: str, ranks: Ranks, fusion: WeightMapping) -> Iterator[tuple[int, list[Piece]]]:
+    def _experts(self, name: str, ranks: Ranks, mapping: WeightMapping) -> Iterator[tuple[int, list[Piece]]]:
         """The experts that this tensor of each rank stands for, by their number in the model."""
-        config, shape = self._config, ranks[min(ranks)].shape
-        units = shape[0] * shape[1] // (config.hidden_size * len(fusion.parts))
-        ffn, local = config.moe_intermediate_size, re.search(r"local_experts\.(\d+)", name)
+        model, shape = self._shape, ranks[min(ranks)].shape
+        units = shape[0] * shape[1] // (model.hidden * len(mapping.parts))
+        ffn, local = model.expert_ffn, re.search(r"local_experts\.(\d+)", name)
         # At an expert TP of 1, tensor-parallel ranks repeat each other's experts, and some write no file.
-        repeats = units * (self._local_experts or 1) * self._ep == config.num_local_experts * ffn
+        repeats = units * (self._local_experts or 1) * self._ep == model.experts * ffn
         # Only in a grouped weight do a few whole experts look like many split ones.
         whole = units == ffn if local else repeats or self._whole_experts
         spread = whole and not repeats
         holders: dict[int, dict[int, Piece]] = defaultdict(dict)
         for (tp, ep), piece in ranks.items():
             holders[ep * self._tp + tp if spread else ep][tp] = piece
-        count = config.num_local_experts // (self._ep * (self._tp if spread else 1))
+        count = model.experts // (self._ep * (self._tp if spread else 1))
         if units * (self._local_experts or 1) * (1 if whole else self._tp) != count * ffn:
-            raise self._error(f"its ranks' {name} do not add up to {config.num_local_experts} experts")
+            raise self._error(f"its ranks' {name} do not add up to {model.experts} experts")
         for holder, by_tp in holders.items():
             pieces = [by_tp[min(by_tp)]] if whole else self._across_tp(name, by_tp)
             if local:
                 yield holder * count + int(local[1]), pieces
                 continue
             for number in range(count):
-                yield holder * count + number, [_grouped(p, fusion, count, number) for p in pieces]
+                yield holder * count + number, [_grouped(p, mapping, count, number) for p in pieces]
 
-    def _split(self, names: Sequence[str], fusion: WeightMapping, pieces: Sequence[Piece]) -> None:
+    def _split(self, names: Sequence[str], mapping: WeightMapping, pieces: Sequence[Piece]) -> None:
         """Undoes the stacking of `names` within each piece."""
         if names[0] not in self._wanted:  # the source decides whether that is harmless
             self.shapes[names[0]] = pieces[0].shape
@@ -215,7 +209,7 @@ class PerRankFiles:
             raise self._error(
                 f"{' + '.join(names)} has shape {whole}, but the model needs {[rows, *wanted[0][1:]]}"
             )
-        rounds = self._config.num_key_value_heads // len(pieces) if fusion.per_kv_head else 1
+        rounds = self._shape.kv_heads // len(pieces) if mapping.per_kv_head else 1
         if not rounds:
             raise self._error("it splits KV heads over ranks")
         sizes = [shape[0] // len(pieces) // rounds for shape in wanted]
@@ -257,8 +251,8 @@ def _stacked(piece: Piece, rounds: int, sizes: list[int], number: int) -> Piece:
     return Piece((rounds * sizes[number], *piece.shape[1:]), view)
 
 
-def _grouped(piece: Piece, fusion: WeightMapping, count: int, number: int) -> Piece:
+def _grouped(piece: Piece, mapping: WeightMapping, count: int, number: int) -> Piece:
     """A grouped weight holds each expert's matrix transposed, one after another, whatever its shape says."""
     rows, columns = piece.shape
-    shape = (columns // count, rows) if fusion.split == ROWS else (columns, rows // count)
+    shape = (columns // count, rows) if mapping.split == ROWS else (columns, rows // count)
     return Piece(shape, lambda: piece.view().reshape(count, *shape[::-1])[number].T)

@@ -105,10 +105,6 @@ class WeightSource:
     checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
     per_rank: tuple[Path, bool] | None = None  # a per-rank checkpoint, and the role's moe_tp_extend_ep
 
-    @property
-    def has_value_head(self) -> bool:
-        return VALUE_HEAD in self.shapes
-
     def reader(self) -> Reader:
         files: ShardedFiles | PerRankFiles | WeightFiles
         if self.checkpoint:

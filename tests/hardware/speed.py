@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.source import open_source

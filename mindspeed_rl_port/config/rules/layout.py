@@ -3,7 +3,7 @@
 from math import gcd, lcm
 
 from mindspeed_rl_port.config.rules.violation import NamedRole, Violation, Violations, divisors, either
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 
 TP = "tensor_model_parallel_size"
 PP = "pipeline_model_parallel_size"
@@ -96,7 +96,7 @@ def sizes_divide_by_tp(role: NamedRole, shape: Shape) -> Violations:
 
 def sequence_parallel_required(role: NamedRole, shape: Shape) -> Violations:
     config = role.config
-    needed = config.layout.tensor_model_parallel_size > 1 and (shape.experts or shape.latent_attention)
+    needed = config.layout.tensor_model_parallel_size > 1 and shape.needs_sequence_parallel
     if needed and not config.layout.sequence_parallel:
         yield Violation(
             role.keys(TP, "sequence_parallel"),
@@ -150,7 +150,7 @@ def attention_heads(role: NamedRole, shape: Shape) -> Violations:
             "Each KV head must serve the same number of query heads",
             f"set num_query_groups to {either(divisors(shape.heads))}",
         )
-    if shape.head_dim % 2:
+    if shape.attention_sizes().get("kv_channels", 0) % 2:
         problem = "RoPE turns pairs of channels"
         yield Violation({"kv_channels": shape.head_dim}, problem, "set kv_channels to an even number")
 

@@ -5,7 +5,7 @@ from typing import Any
 from mindspeed_rl_port.config.expert_map import MAKE_A_MAP, expert_map_at_hand
 from mindspeed_rl_port.config.rules.violation import NamedRole, Violation, Violations, divisors, either
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.shape import Shape
+from mindspeed_rl_port.families.shape import Shape
 
 TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
-from mindspeed_rl_port.models.rotary import head_size
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.rollout.builtin.cache import GroupCache
 from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
@@ -31,8 +31,7 @@ class Sampler:
         self._model = LeanModel(hf, getattr(torch, settings.dtype), device)
         # A CPU's bf16 products copy a slice of the cache before they read it.
         self._cache_dtype = torch.float32 if device.type == "cpu" else self._model.dtype
-        key_size = getattr(hf, "qk_head_dim", head_size(hf))
-        values_per_token = 2 * hf.num_hidden_layers * hf.num_key_value_heads * key_size
+        values_per_token = hf.num_hidden_layers * shape_of(hf.to_dict()).cached_values(1, in_vllm=False)
         self._token_bytes = values_per_token * self._cache_dtype.itemsize
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.commands.main import main
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint
 from mindspeed_rl_port.weights.torch_dist import Block, write_blocks

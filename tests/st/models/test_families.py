@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.cluster.launch import ForkedCluster
+from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import notices
@@ -23,7 +24,6 @@ from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.builder import build_chunks
-from mindspeed_rl_port.models.settings import parallel_sizes
 from mindspeed_rl_port.verify.compare import gradient_errors, ragged_batch
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.recorded_run import policy_folder, record, run_config

@@ -19,7 +19,12 @@ THEIRS = (FIXTURES / "expert_map.json").read_text()
 ROWS = [[3, 0, 1, 2, 3, 1], [1, 2, 0, 0, 3, 2]]
 TARGET = {"num_logical_experts": 4, "num_redundant_experts": 2, "physical_to_logical_map": ROWS}
 ASCENDS = {"version": 1, "ep_size": 2, "target": TARGET}
-MODEL = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_routed_experts": 4}
+MODEL = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+}
 
 
 def written(tmp_path, content, encoding="utf-8"):

@@ -165,6 +165,7 @@ def test_all_violations_come_at_once_with_keys_values_and_fixes():
 
 def test_config_json_is_checked_for_each_role():
     nine_heads = {"num_hidden_layers": 2, "hidden_size": 72, "num_attention_heads": 9, "intermediate_size": 6}
+    nine_heads["model_type"] = "llama"
     config = build(DENSE, ranks=2, ref_config={TP: 2})
     assert broken(config, {"actor": nine_heads}) == []
     with pytest.raises(UserError, match=f"set ref_config.{TP} to 1 or 3"):

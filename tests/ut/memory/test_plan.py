@@ -10,12 +10,12 @@ import pytest
 
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config.files import PRESETS
+from mindspeed_rl_port.config.hardware import GIB, find_hardware
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import notices
-from mindspeed_rl_port.config.shape import shape_of
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
-from mindspeed_rl_port.memory.hardware import GIB, find_hardware
 from mindspeed_rl_port.memory.weights import count_weights
 from tests.support.paths import ROOT
 

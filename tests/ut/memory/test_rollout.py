@@ -14,8 +14,8 @@ from mindspeed_rl_port.config.expert_map import ExpertMap
 from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib, hccl_notices
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.config.shape import shape_of
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.rollout import sampler_memory
 from mindspeed_rl_port.models.shards import Shard, ShardSlice
 from mindspeed_rl_port.weights.stream import stream_tensors

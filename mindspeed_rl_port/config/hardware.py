@@ -14,15 +14,17 @@ class Hardware(NamedTuple):
     name: str
     size: float
     per_node: int = 8
+    is_ascend: bool = False
 
     @property
     def usable(self) -> float:
         return self.size * (1 - RESERVED)
 
 
+A2 = Hardware("A2", 64 * GIB, is_ascend=True)
 KNOWN = (
-    Hardware("A2", 64 * GIB),
-    Hardware("A3", 64 * GIB, per_node=16),  # a device is one die, and a card has two
+    A2,
+    Hardware("A3", 64 * GIB, per_node=16, is_ascend=True),  # a device is one die, and a card has two
     Hardware("A100", 80 * GIB),
     Hardware("H100", 79 * GIB),
     Hardware("H200", 139 * GIB),
@@ -39,4 +41,5 @@ def find_hardware(name: str | None) -> Hardware | None:
 
 
 def is_ascend(run: RunConfig) -> bool:
-    return run.device == "npu" or (run.hardware or "").strip().upper() in ("A2", "A3")
+    hardware = find_hardware(run.hardware)
+    return run.device == "npu" or bool(hardware and hardware.is_ascend)

@@ -1,0 +1,41 @@
+"""The model families: every class in this folder that states a model_type. None of it imports torch."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families.shape import Fields, Shape
+
+# MindSpeed-RL's model blocks name no family. The first of these keys that is set implies one.
+_IMPLIED = {
+    "multi_latent_attention": "deepseek_v3",
+    "num_experts": "qwen3_moe",
+    "qk_layernorm": "qwen3",
+    "add_qkv_bias": "qwen2",
+}
+
+
+@cache
+def all_families() -> Mapping[str, type[Shape]]:
+    modules = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+    classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
+    return {family.model_type: family for family in classes if "model_type" in vars(family)}  # type: ignore[attr-defined]
+
+
+def family_of(model_type: object, place: str = "config.json") -> type[Shape]:
+    if family := all_families().get(str(model_type)):
+        return family
+    choices = ", ".join(all_families())
+    raise UserError(f"{place}: model_type {model_type!r} is not supported. Use one of {choices}.")
+
+
+def family_of_block(block: Fields) -> type[Shape]:
+    """Any other family is chosen by its model_type in `spec`."""
+    named = all_families().keys() & set(block["spec"] or ()) - {*_IMPLIED.values(), "llama"}
+    return family_of([*named, *(name for key, name in _IMPLIED.items() if block[key]), "llama"][0])
+
+
+def shape_of(fields: Fields) -> Shape:
+    return family_of(fields.get("model_type"))(fields)

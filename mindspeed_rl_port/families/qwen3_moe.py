@@ -1,0 +1,32 @@
+"""Qwen3's models with experts."""
+
+from typing import Any
+
+from mindspeed_rl_port.families.experts import Experts
+from mindspeed_rl_port.families.qwen3 import Qwen3
+from mindspeed_rl_port.families.shape import Fields
+
+
+class Qwen3Moe(Experts, Qwen3):
+    model_type, model_class = "qwen3_moe", "Qwen3MoeForCausalLM"
+
+    def has_experts(self, layer: int) -> bool:
+        step, dense = self.size("decoder_sparse_step") or 1, self.fields.get("mlp_only_layers") or ()
+        return super().has_experts(layer) and layer not in dense and (layer + 1) % step == 0
+
+    @classmethod
+    def block_values(cls) -> dict[str, tuple[Any, ...]]:
+        plain = {
+            "n_shared_experts": (0,),
+            "moe_router_num_groups": (1,),
+            "moe_router_topk_scaling_factor": (1,),
+        }
+        return super().block_values() | plain
+
+    @classmethod
+    def fields_of_block(cls, block: Fields) -> dict[str, Any]:
+        dense = list(range(block["first_k_dense_replace"] or 0))
+        return super().fields_of_block(block) | {
+            "num_experts": block["num_experts"],
+            "mlp_only_layers": dense,
+        }

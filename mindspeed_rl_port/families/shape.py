@@ -1,0 +1,111 @@
+"""What follows from a config.json, for a model with grouped-query attention and a dense MLP."""
+
+from collections.abc import Iterable, Mapping
+from math import ceil, sqrt
+from typing import Any, ClassVar
+
+from mindspeed_rl_port.families.tensors import LAYER, QK_NORMS, WeightTable, qkv_tensors
+
+Fields = Mapping[str, Any]  # a config.json, or a model block
+NEEDED = ()  # among `block_values`: any value will do, but the key must be set
+
+
+class Shape:
+    """A family is a subclass that overrides what differs. The size of a part that a model lacks is 0."""
+
+    model_type: str
+    model_class: str  # in transformers
+    fixed: ClassVar[Fields] = {}  # config.json fields that work with one value only
+    qk_norm = qkv_bias = False
+    needs_sequence_parallel = False  # to be exact under TP
+    always_fp32: tuple[str, ...] = ()  # the endings of such tensors' names
+    config_class = "TransformerConfig"  # in Megatron
+    spec_options: ClassVar[Fields] = {}  # for Megatron's layer spec
+    experts = expert_ffn = shared_experts = top_k = router_groups = top_groups = 0
+    score_function, renormalises = "softmax", False  # a sigmoid router also has a selection bias
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields, self.tied = fields, bool(fields.get("tie_word_embeddings"))
+        self.layers, self.vocabulary = self.size("num_hidden_layers"), self.size("vocab_size")
+        self.hidden, self.heads = self.size("hidden_size"), self.size("num_attention_heads")
+        self.kv_heads = self.size("num_key_value_heads") or self.heads
+        self.head_dim = self.rotary_dim = self.size("head_dim") or self.hidden // (self.heads or 1)
+        self.saved_blocks = 3 * self.kv_heads  # a checkpoint stores queries, keys and values by KV head
+        self.is_dense = tuple(not self.has_experts(layer) for layer in range(self.layers))
+        self.dense_layers = sum(self.is_dense)
+        self.dense_ffn = self.size("intermediate_size") if self.dense_layers else 0
+
+    def size(self, *names: str) -> int:
+        return next((int(self.fields[name]) for name in names if self.fields.get(name)), 0)
+
+    def has_experts(self, layer: int) -> bool:
+        return bool(self.experts)
+
+    def tiny(self, tp: int) -> dict[str, Any]:
+        """The fields that `verify --tiny` shrinks."""
+        return {"intermediate_size": 16 * tp, "head_dim": 8}
+
+    def tensors(self) -> WeightTable:
+        biases = qkv_tensors("bias") if self.qkv_bias else {}
+        return LAYER | qkv_tensors("weight") | biases | (QK_NORMS if self.qk_norm else {})
+
+    def foreign_tensors(self) -> WeightTable:
+        """What other trainers' per-rank checkpoints may hold instead."""
+        return {}
+
+    def attention_sizes(self) -> dict[str, Any]:
+        """Under the names that Megatron and a model block share."""
+        return {
+            "multi_latent_attention": False,
+            "num_query_groups": self.kv_heads,
+            "kv_channels": self.head_dim,
+        }
+
+    def settings(self) -> dict[str, Any]:
+        """Arguments of `config_class`."""
+        return self.attention_sizes() | {"qk_layernorm": self.qk_norm, "add_qkv_bias": self.qkv_bias}
+
+    def slots(self) -> dict[str, str]:
+        """The class of models/layers.py that goes into each slot of Megatron's attention."""
+        return {"q_layernorm": "RMSNorm", "k_layernorm": "RMSNorm"} if self.qk_norm else {}
+
+    def adapt(self, attention: Any, rotary: Any) -> None:
+        """Called on each layer's attention module, once the whole model is built."""
+
+    def softmax_scale(self, magnitude: float) -> float:
+        """YaRN lengthens whole queries and keys by `magnitude`, which scales their product twice."""
+        return magnitude**2 / sqrt(self.head_dim)
+
+    def attention_weights(self, tp: int) -> tuple[int, int]:
+        """A layer's that TP splits, and those that it does not. vLLM repeats KV heads to fill its ranks."""
+        return 2 * self.hidden * self.head_dim * (self.heads + max(self.kv_heads, tp)), 0
+
+    def attention_bytes(self, tp: int, own_rows: float, value_bytes: int, norm_bytes: int) -> float:
+        """Kept for a token's backward pass. `own_rows` is a rank's share under sequence parallelism."""
+        query, key = (heads * self.head_dim / tp for heads in (self.heads, self.kv_heads))
+        # The fused projection, which the values are a view of; rotated queries and keys; the output; angles.
+        kept = 3 * query + 3 * key + 4 * self.head_dim
+        return kept * value_bytes + self.qk_norm * (query + key) * norm_bytes
+
+    def cached_values(self, tp: int, in_vllm: bool) -> int:
+        """By a rank of the sampler, for each token in each layer."""
+        return 2 * ceil(self.kv_heads / tp) * self.head_dim
+
+    @classmethod
+    def block_values(cls) -> dict[str, tuple[Any, ...]]:
+        """The values that a model block may give these keys, if it sets them."""
+        lacking = {"multi_latent_attention": (False,), "num_experts": (None,)}
+        return {"add_qkv_bias": (cls.qkv_bias,), "qk_layernorm": (cls.qk_norm,), **lacking}
+
+    @classmethod
+    def block_problems(cls, block: Fields) -> Iterable[str]:
+        return ()
+
+    @classmethod
+    def fields_of_block(cls, block: Fields) -> dict[str, Any]:
+        """Beyond those that every family has."""
+        heads, groups = block["num_attention_heads"], block["num_query_groups"]
+        return {
+            "num_key_value_heads": (block["group_query_attention"] is not False and groups) or heads,
+            "head_dim": block["kv_channels"] or block["hidden_size"] // heads,
+        }

@@ -1,0 +1,52 @@
+"""Megatron's tensors as Hugging Face tensors. Loading, saving, export and the weight sync all go by these."""
+
+from typing import NamedTuple
+
+ROWS, COLUMNS, WHOLE = 0, 1, None
+
+
+class WeightMapping(NamedTuple):
+    """A Megatron tensor as Hugging Face tensors, stacked by rows within each tensor-parallel shard."""
+
+    parts: tuple[str, ...]
+    split: int | None  # the dimension that tensor parallelism cuts
+    per_kv_head: bool = False  # the parts alternate once per KV head
+
+
+# Keys are Megatron's names. In a layer, both sides leave out its prefix, and {} is an expert's number.
+WeightTable = dict[str, WeightMapping]
+
+
+def mlp_tensors(megatron: str, hf: str) -> WeightTable:
+    gate, up, down = (f"{hf}.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return {
+        f"{megatron}.linear_fc1.weight": WeightMapping((gate, up), ROWS),
+        f"{megatron}.linear_fc2.weight": WeightMapping((down,), COLUMNS),
+    }
+
+
+def qkv_tensors(kind: str) -> WeightTable:
+    parts = tuple(f"self_attn.{letter}_proj.{kind}" for letter in "qkv")
+    return {f"self_attention.linear_qkv.{kind}": WeightMapping(parts, ROWS, per_kv_head=True)}
+
+
+def attention_tensors(**renamed: tuple[str, int | None]) -> WeightTable:
+    return {
+        f"self_attention.{name}.weight": WeightMapping((f"self_attn.{hf}.weight",), split)
+        for name, (hf, split) in renamed.items()
+    }
+
+
+ENDS = {
+    "embedding.word_embeddings.weight": WeightMapping(("model.embed_tokens.weight",), ROWS),
+    "decoder.final_layernorm.weight": WeightMapping(("model.norm.weight",), WHOLE),
+    "output_layer.weight": WeightMapping(("lm_head.weight",), ROWS),
+    "output_layer.score": WeightMapping(("score.weight",), WHOLE),
+}
+LAYER = {
+    "input_layernorm.weight": WeightMapping(("input_layernorm.weight",), WHOLE),
+    "pre_mlp_layernorm.weight": WeightMapping(("post_attention_layernorm.weight",), WHOLE),
+    **attention_tensors(linear_proj=("o_proj", COLUMNS)),
+    **mlp_tensors("mlp", "mlp"),
+}
+QK_NORMS = attention_tensors(q_layernorm=("q_norm", WHOLE), k_layernorm=("k_norm", WHOLE))
