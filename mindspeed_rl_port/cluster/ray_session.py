@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from mindspeed_rl_port.cluster.group import environment
 from mindspeed_rl_port.cluster.private_ray import LOOPBACK_SWITCH, private_environment
+from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.environment import prepare_environment
@@ -133,22 +134,17 @@ def _connect(cleanup: ExitStack, **options: Any) -> None:
 
     if os.environ.get(LOOPBACK_SWITCH) == "0":
         # Ray reads the switch at its first import, which may have been another library's.
-        _override(cleanup, ray_constants, "ENABLE_RAY_CLUSTER", False)
+        cleanup.enter_context(replacing(ray_constants, ENABLE_RAY_CLUSTER=False))
     # Ray prints its own account of a dead worker whatever log_to_driver says. We report it once.
-    _override(cleanup, worker, "print_to_stdstream", lambda *args, **kwargs: None)
+    cleanup.enter_context(replacing(worker, print_to_stdstream=lambda *args, **kwargs: None))
     # A SIGTERM that comes while Ray starts is ours too.
-    _override(cleanup, utils, "set_sigterm_handler", lambda handler: None)
+    cleanup.enter_context(replacing(utils, set_sigterm_handler=lambda handler: None))
     handler = signal.getsignal(signal.SIGTERM)
     cleanup.callback(_on_sigterm, handler)
     cleanup.callback(ray.shutdown, wait_for_processes=True)
     ray.init(log_to_driver=False, logging_level=logging.CRITICAL, **options)
     # Ray's handler prints a native stack and replaces the caller's. Ours unwinds, so cleanup runs.
     _on_sigterm(handler if callable(handler) else _exit)
-
-
-def _override(cleanup: ExitStack, module: object, name: str, value: object) -> None:
-    cleanup.callback(setattr, module, name, getattr(module, name))
-    setattr(module, name, value)
 
 
 def _on_sigterm(handler: Any) -> None:

@@ -1,1 +1,1 @@
-"""Fixes to Megatron that hold on every device, each with its reason and versions."""
+"""Changes to other libraries that hold on every device, each with its reason."""

@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.config.expert_map import read_expert_map
 from mindspeed_rl_port.config.hccl import VARIABLE, hccl_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
@@ -37,7 +37,7 @@ def keeping_streams(kind: str) -> AbstractContextManager[Any]:
     """vLLM's CPU worker replaces our stand-ins for CUDA streams with ones that fail Megatron's experts."""
     if kind != "cpu":
         return nullcontext()
-    return patch.multiple(torch.cuda, Stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
+    return replacing(torch.cuda, Stream=torch.cuda.Stream, current_stream=torch.cuda.current_stream)
 
 
 def check_vllm_settings(kind: str, settings: GenerateConfig) -> None:

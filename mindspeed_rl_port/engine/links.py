@@ -61,7 +61,7 @@ def _wait_for_all_ranks() -> None:
     """Through the store, so that a rank that is slow to start does not count against a link."""
     assert dist.group.WORLD is not None
     store = dist.group.WORLD.get_group_store()
-    if store.add("links/arrived", 1) % dist.get_world_size() == 0:
+    if store.add("links/arrived", 1) == dist.get_world_size():
         store.set("links/all", "")
     store.wait(["links/all"])
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.devices.memory import keep_activations_on_host
 from mindspeed_rl_port.engine.engine import Engine
 
@@ -18,7 +18,7 @@ SWAP_ELEMENTS = 2**26  # weights updated at once under swap_optimizer: 512 MiB o
 
 class Offloader:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self._parking = engine, engine.host_copy
+        self.engine, self._host_copy = engine, engine.host_copy
         self.has_gradient = False  # true between backward and step
         if engine.role.layout.swap_attention:
             for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):
@@ -27,7 +27,7 @@ class Offloader:
 
     def fetch(self, *parts: str) -> Engine:
         for part in parts:
-            self._parking.fetch(self._tensors(part))
+            self._host_copy.fetch(self._tensors(part))
         return self.engine
 
     def park(self, *parts: str) -> None:
@@ -38,7 +38,7 @@ class Offloader:
                     if group.param_gather_handle is not None:
                         group.start_param_sync(force_sync=True)  # only waits
         for part in parts:
-            self._parking.park(self._tensors(part), keep_values=part != "grad" or self.has_gradient)
+            self._host_copy.park(self._tensors(part), keep_values=part != "grad" or self.has_gradient)
 
     def swap_out(self) -> None:
         """Under swap_optimizer, the host is where the optimizer's state belongs."""
@@ -50,12 +50,11 @@ class Offloader:
         if not self.engine.role.optimizer.swap_optimizer:
             return self.fetch(*PARTS).step(lr)
         self.fetch("param", "grad")
-        self._parking.fetch(self._masters())
+        self._host_copy.fetch(self._masters())
+        # Megatron's step clips the gradients and then calls Adam's, with no hook in between.
         with ExitStack() as patches:
             for adam in self._adams():
-                patches.enter_context(
-                    patch.object(adam, "step", partial(self._step_in_slices, adam, adam.step))
-                )
+                patches.enter_context(replacing(adam, step=partial(self._step_in_slices, adam, adam.step)))
             norm = self.engine.step(lr)
         self.swap_out()
         return norm
@@ -66,10 +65,10 @@ class Offloader:
             view = group
             for weights in _slices(group["params"]):
                 view = group | {"params": weights}  # a copy, since fused Adams count steps in the group
-                self._parking.fetch(_moments(adam, weights))
-                with patch.object(adam, "param_groups", [view]):
+                self._host_copy.fetch(_moments(adam, weights))
+                with replacing(adam, param_groups=[view]):
                     step()
-                self._parking.park(_moments(adam, weights))
+                self._host_copy.park(_moments(adam, weights))
             group.update(view, params=group["params"])
 
     def _tensors(self, part: str) -> Iterator[Tensor]:
