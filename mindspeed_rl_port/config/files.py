@@ -11,14 +11,17 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.version import VersionBase
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.config import yaml_text
 from mindspeed_rl_port.errors import UserError
 
@@ -53,7 +56,7 @@ def search_path(config_dir: str | Path | None) -> list[Path]:
 def find(name: str, folders: Sequence[Path], what: str) -> Path:
     stem = name.removesuffix(".yaml")
     for folder in folders:
-        if (file := folder / _file_name(folder, name)).is_file():
+        if (file := _yaml_file(folder, name)).is_file():
             return file
     names = sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
     nearest = get_close_matches(stem, names, n=1)
@@ -61,11 +64,10 @@ def find(name: str, folders: Sequence[Path], what: str) -> Path:
     raise UserError(f"No {what} {stem}.yaml in {' or '.join(map(str, folders))}. {advice}")
 
 
-def _file_name(folder: Path, name: str) -> str:
-    if name.lower().endswith((".yaml", ".yml")):
-        return name
-    names = [f"{name}.{suffix}" for suffix in ("yaml", "yml", "YAML", "YML")]
-    return next((file for file in names if (folder / file).is_file()), names[0])
+def _yaml_file(folder: Path, name: str) -> Path:
+    suffixes = [""] if name.lower().endswith((".yaml", ".yml")) else [".yaml", ".yml", ".YAML", ".YML"]
+    files = [folder / f"{name}{suffix}" for suffix in suffixes]
+    return next(filter(Path.is_file, files), files[0])
 
 
 def read_mapping(file: Path) -> dict[str, Any]:
@@ -77,32 +79,50 @@ def read_mapping(file: Path) -> dict[str, Any]:
     return {str(key): value for key, value in (content or {}).items()}
 
 
-class _Folder(FileConfigSource):
-    """Has Hydra read every file, included ones too, with our parser and its limits."""
+class _Folder(ConfigSource):
+    """Has Hydra read every file, included ones too, with `read_mapping`."""
 
     @staticmethod
     def scheme() -> str:
         return "msrl"
 
-    def _normalize_file_name(self, filename: str) -> str:  # type: ignore[override]
-        return _file_name(Path(self.path), filename)
-
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
+        file = _yaml_file(Path(self.path), config_path)
         content = read_mapping(file)
         package = re.search(r"(?m)\A(?:\s*#.*\n)*?\s*#\s*@package +(\S+)", yaml_text.read_text(file)[:512])
         header = {"package": package[1] if package else None}
-        return ConfigResult(self.provider, f"msrl://{self.path}", OmegaConf.create(content), header)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), header)
+
+    def is_config(self, config_path: str) -> bool:
+        return _yaml_file(Path(self.path), config_path).is_file()
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def available(self) -> bool:
+        return True
+
+    def list(self, config_path: str, results_filter: object) -> list[str]:
+        return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
 
 
 def read(file: Path, folders: Sequence[Path]) -> dict[str, Any]:
     """The sections of a file in one of `folders`, with its `defaults` merged in and `${...}` left as is."""
-    SourcesRegistry.instance().register(_Folder)
-    # Only a primary config may extend Hydra's search path, which can import code. So the user's is included.
-    ConfigStore.instance().store(name=_PRIMARY, node={"defaults": [file.name]})
+    Plugins.instance().register(_Folder)
     path = ",".join(json.dumps(f"msrl://{folder}", ensure_ascii=False) for folder in folders)
-    with reading(file), warnings.catch_warnings(), initialize(config_path=None, version_base=None):
-        warnings.simplefilter("ignore")  # Hydra asks for `_self_`; without it the file itself comes last
+    store = ConfigStore.instance()
+    with (
+        reading(file),
+        warnings.catch_warnings(action="ignore"),  # Hydra asks for `_self_`; without it the file comes last
+        # Hydra keeps its state in singletons, which the caller's own Hydra application may be using.
+        replacing(GlobalHydra.instance(), hydra=None),
+        replacing(VersionBase.instance(), version_base=None),
+        replacing(JobRuntime(), conf=OmegaConf.create()),
+        replacing(store, repo=dict(store.repo)),
+    ):
+        initialize(config_path=None, job_name="msrl", version_base=None)
+        # Only a primary config may extend the search path, which can import code. So the user's is included.
+        store.store(name=_PRIMARY, node={"defaults": [file.name]})
         try:
             return _as_dict(compose(_PRIMARY, [f"hydra.searchpath=[{path}]"]))
         except (AssertionError, AttributeError, TypeError, IndexError):  # how Hydra meets odd entries

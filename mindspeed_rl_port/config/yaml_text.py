@@ -1,27 +1,23 @@
-"""YAML as editors save it, read within limits. Tags that would build objects are refused."""
+"""YAML as editors save it, read within limits. Tags that would build objects are refused.
 
-import codecs
+`OmegaConf.load` cannot do this job. It reads `0123` as 83 and a folder called `2024_01` as 202401, refuses
+tabs and every encoding but UTF-8, and writes out aliases without a limit.
+"""
+
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from mindspeed_rl_port.text import encoding_of
+
 MOST_BYTES = 2**18
 MOST_DEPTH = 32
 MOST_VALUES = 10_000  # with every alias written out
-# YAML would read a folder called 2024_01 as 202401, or one called 1.10 as 1.1.
 _TEXT_KEYS = re.compile(r"load|save|ref_model|input|output_prefix|.*_(path|dir|project|exp_name)")
 _TAG = "tag:yaml.org,2002:"
-
-
-def bom_encoding(start: bytes) -> str | None:
-    marks = {
-        "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-        "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-        "utf-8-sig": (codecs.BOM_UTF8,),
-    }
-    return next((encoding for encoding, mark in marks.items() if start.startswith(mark)), None)
 
 
 def holds_text(key: str) -> bool:
@@ -29,12 +25,13 @@ def holds_text(key: str) -> bool:
 
 
 def read_text(file: Path) -> str:
-    """Bytes that are not UTF-8 become U+FFFD, which is harmless in a comment and refused in a value."""
     with file.open("rb") as stream:
         content = stream.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
         raise ValueError(f"it is over the limit of {MOST_BYTES // 1024} KiB.")
-    return content.decode(bom_encoding(content) or "utf-8", errors="replace")
+    # A pasted comment may be in another encoding than the values, so comments have no say.
+    encoding = encoding_of(re.sub(rb"(?m)(^|[ \t])#[^\0\n]*$", b"", content))
+    return content.decode(encoding, "replace").removeprefix("\ufeff")
 
 
 def parse(text: str, name: str) -> Any:
@@ -43,68 +40,52 @@ def parse(text: str, name: str) -> Any:
     # Text pasted from a web page has no-break spaces in its indents and after its keys.
     text = re.sub(r"(?m)^[-\xa0 ]*([\w-]+:\xa0)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
-        documents = _documents(text, name)
+        documents = _Loader(text).documents(name)
     except yaml.scanner.ScannerError as error:
         # Tabs mean what they look like, unless other lines are indented with spaces.
-        if "\t" not in text:
-            raise
-        indents = "".join(re.findall(r"(?m)^[ \t]+(?=[^\s#])", text))
-        if " " in indents and "\t" in indents:
+        if len(set("".join(re.findall(r"(?m)^[ \t]+(?=[^\s#])", text)))) > 1:
             raise ValueError(f"{error}\nIt is indented with both tabs and spaces. Use spaces only.") from None
-        documents = _documents(text.replace("\t", " "), name)
+        documents = _Loader(text.replace("\t", " ")).documents(name)
     if len(documents) > 1:
         raise ValueError("it holds several documents. Remove the `---` between them.")
     return documents[0] if documents else None
-
-
-def _documents(text: str, name: str) -> list[Any]:
-    loader = _Loader(text)
-    loader.name = name
-    documents = []
-    try:
-        while loader.check_data():
-            documents.append(loader.get_data())
-    except LookupError:  # how PyYAML meets `!!bool maybe`
-        raise _refuse("a value does not suit its tag", loader.get_mark()) from None
-    return [document for document in documents if document is not None]
 
 
 def _refuse(problem: str, mark: Any) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+def _written_out(node: yaml.Node, depth: int = 1) -> Iterator[yaml.Node]:
+    """Every node, once for each alias that leads to it."""
+    if depth > MOST_DEPTH:
+        raise RecursionError
+    yield node
+    for item in node.value if isinstance(node, yaml.CollectionNode) else ():
+        for child in item if isinstance(item, tuple) else [item]:
+            yield from _written_out(child, depth + 1)
+
+
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = 0
-        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # values and levels, of each finished node
+    def documents(self, name: str) -> list[Any]:
+        self.name, documents = name, []
+        try:
+            while self.check_data():
+                documents.append(self.get_data())
+        except LookupError:  # how PyYAML meets `!!bool maybe`
+            raise _refuse("a value does not suit its tag", self.get_mark()) from None
+        except RecursionError:
+            raise ValueError(
+                f"{name} refers to itself, or is past the limit of {MOST_DEPTH} levels."
+            ) from None
+        return [document for document in documents if document is not None]
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event, before = self.peek_event(), self._values
-        self._depth += 1
-        self._check_limits(self._depth, event.start_mark)
-        node = super().compose_node(parent, index)
-        assert node is not None
-        self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            is_scalar = isinstance(node, yaml.ScalarNode)
-            children = [] if is_scalar else node.value
-            if isinstance(node, yaml.MappingNode):
-                children = [child for pair in children for child in pair]
-            levels = 1 + max((self._extents[child][1] for child in children), default=0)
-            self._extents[node] = (self._values - before + 1 + is_scalar * len(node.value) // 100, levels)
-        elif node not in self._extents:
-            raise _refuse("an alias refers to itself", event.start_mark)
-        values, levels = self._extents[node]
-        self._values = before + values
-        self._check_limits(self._depth + levels, event.start_mark)
-        return node
-
-    def _check_limits(self, depth: int, mark: Any) -> None:
-        if depth > MOST_DEPTH:
-            raise _refuse(f"it is nested past the limit of {MOST_DEPTH} levels", mark)
-        if self._values > MOST_VALUES:
-            raise _refuse(f"with aliases written out, it is over the limit of {MOST_VALUES} values", mark)
+    def construct_document(self, node: yaml.Node) -> Any:
+        values = 0
+        for inner in _written_out(node):
+            if (values := values + 1 + len(inner.value) // 100) > MOST_VALUES:  # long text counts for more
+                problem = f"with aliases written out, it is over the limit of {MOST_VALUES} values"
+                raise _refuse(problem, inner.start_mark)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -1,5 +1,6 @@
 """YAML as people save it, its limits, and that reading it runs nothing."""
 
+import subprocess
 import sys
 
 import pytest
@@ -46,7 +47,7 @@ REFUSED = {
     "twice": ("actor_config:\n  min_lr: 0\n  min-lr: 1", "(?s)duplicate key min-lr.*line 3"),
     "two documents": (f"{CLEAN}---\n{CLEAN}", "several documents"),
     "mixed indents": (CLEAN.replace("  seed", "\tseed"), "(?s)line 4.*both tabs and spaces"),
-    "gbk value": (CLEAN.encode("gbk"), "(?s)not UTF-8.*line 2"),
+    "no known encoding": (CLEAN.encode().replace(b"load: ", b"load: \x81\xff"), "(?s)not UTF-8.*line 2"),
     "a list": ("- a", "should hold `key: value`"),
 }
 
@@ -77,3 +78,41 @@ def test_a_config_runs_no_code(tmp_path, monkeypatch, content):
         load(tmp_path, content)
     assert "planted" not in sys.modules
     assert not (tmp_path / "ran").exists()
+
+
+APPLICATION = """
+import warnings
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobRuntime
+
+from mindspeed_rl_port.config.load import load_config
+
+
+def state():
+    return (
+        id(GlobalHydra.instance().hydra), hydra.version.getbase(), JobRuntime().get("name"),
+        HydraConfig.get().job.name, ConfigStore.instance().list(""), list(warnings.filters),
+    )
+
+
+@hydra.main(config_path=".", config_name="theirs", version_base="1.2")
+def main(theirs):
+    before = state()
+    print(load_config("ours", ".").run.seed, state() == before, hydra.compose("theirs").width)
+
+
+main()
+"""
+
+
+def test_loading_inside_a_hydra_application_leaves_it_as_it_was(tmp_path):
+    (tmp_path / "application.py").write_text(APPLICATION)
+    (tmp_path / "theirs.yaml").write_text("width: 7")
+    (tmp_path / "ours.yaml").write_text("defaults: [clean]")
+    (tmp_path / "clean.yaml").write_text(CLEAN)
+    done = subprocess.run([sys.executable, "application.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "123 True 7\n", done.stderr
