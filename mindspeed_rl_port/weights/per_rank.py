@@ -17,9 +17,10 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.tensors import COLUMNS, ENDS, ROWS, WeightMapping
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
-from mindspeed_rl_port.weights.torch_file import StoredTensor, read_torch_file
+from mindspeed_rl_port.weights.torch_file import read_torch_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FINAL_NORM = "decoder.final_layernorm.weight"
 _VALUE_BIAS = "rm_head.bias"
 # Other spellings of a tensor: Transformer Engine's, and MindSpeed-LLM's.
@@ -132,7 +133,7 @@ class PerRankFiles:
                 for name, stored in chunk.items():
                     layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
                     key = ((number, int(layer[1])), layer[2]) if layer else (None, name)
-                    found[key].setdefault((tp, ep), Piece(stored.shape, stored.view))
+                    found[key].setdefault((tp, ep), Piece(tuple(stored.shape), stored.detach))
         if end != last_chunk or (None, _FINAL_NORM) not in found:
             raise self._error("its last pipeline stage is missing, or it was saved for DualPipe")
         numbers = {slot: number for number, slot in enumerate(sorted({slot for slot, _ in found if slot}))}
@@ -224,7 +225,7 @@ class PerRankFiles:
         )
 
 
-def _chunks(file: Mapping[Any, Any]) -> list[dict[str, StoredTensor]]:
+def _chunks(file: Mapping[Any, Any]) -> list[dict[str, Tensor]]:
     """A rank's virtual-pipeline chunks, in order, under our names."""
     count = sum(bool(re.fullmatch(r"model\d+", str(key))) for key in file)
     states = [file.get(f"model{number}") for number in range(count)] or [file.get("model")]
@@ -232,7 +233,7 @@ def _chunks(file: Mapping[Any, Any]) -> list[dict[str, StoredTensor]]:
         {
             _renamed(str(name)): value
             for name, value in (state.items() if isinstance(state, dict) else ())
-            if isinstance(value, StoredTensor) and not _NOT_WEIGHTS.search(str(name))
+            if isinstance(value, Tensor) and value.dtype in _DTYPES and not _NOT_WEIGHTS.search(str(name))
         }
         for state in states
     ]

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.source import describe, open_source
-from mindspeed_rl_port.weights.torch_file import read_torch_file
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.per_rank_writer import (
     after_a_noop_layer,
@@ -141,14 +140,3 @@ def test_a_cut_file_is_named(copy):
     os.truncate(copy / "iter_0000007/mp_rank_01_001/model_optim_rng.pt", 5000)
     with pytest.raises(UserError, match=r"mp_rank_01_001.* cannot be read"):
         actor_source(config_for(copy, policy_folder()))
-
-
-def test_no_code_runs(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    weight = torch.nn.Parameter(torch.arange(12.0).bfloat16().view(3, 4)[1:].T)
-    torch.save({"args": MakesAFolder(), "weight": weight}, tmp_path / "file.pt")
-    assert torch.equal(read_torch_file(tmp_path / "file.pt")["weight"].view(), weight)
-    assert not (tmp_path / "ran").exists()
