@@ -1,34 +1,34 @@
 """One live run to a folder. The system drops the lock with its process, however that ends."""
 
-import fcntl
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.storage.full_disk import is_disk_full
 
 LOCK = ".msrl-run.lock"
 
 
-@contextmanager
-def hold_lock(folder: Path, note: Callable[[str], None]) -> Iterator[None]:
-    with (folder / LOCK).open("a+b", buffering=0) as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.seek(0)
-            raise UserError(
-                f"Another run is using {folder} ({file.read().decode(errors='replace')}). "
-                "Stop it, or set `megatron_training.save` to another folder."
-            ) from None
-        except OSError as error:
-            note(f"{folder} cannot be locked ({error}), so nothing keeps a second run out of it.")
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                file.truncate(0)
+def hold_lock(folder: Path, note: Callable[[str], None]) -> AbstractContextManager[object]:
+    try:
+        return FileLock(folder / LOCK, on_acquired=_name_the_holder).acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another run is using {folder} ({(folder / LOCK).read_text(errors='replace')}). "
+            "Stop it, or set `megatron_training.save` to another folder."
+        ) from None
+    except OSError as error:
+        if error.filename or is_disk_full(error):  # the fault is with the file, and not with locking
+            raise
+        note(f"{folder} cannot be locked ({error}), so nothing keeps a second run out of it.")
+        return nullcontext()
+
+
+def _name_the_holder(descriptor: int) -> None:
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -14,6 +14,7 @@ from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.tracking.history import read_metrics
 from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service
+from mindspeed_rl_port.tracking.tensorboard import TensorBoard
 
 SECONDS_BETWEEN_PAGES = 5
 SHARE_OF_TIME = 0.01  # the most that writing them may take, as on a slow shared disk
@@ -29,7 +30,7 @@ class Monitor:
         self._report: Report | None = None
         self._attempt("write report.html", self._write_report)
         self._next_page = 0.0
-        self._services: list[Service] = []
+        self._services: list[Service | TensorBoard] = []
         for name in (name for name in SERVICES if getattr(config.rl, f"use_{name}")):
             try:
                 self._services.append(open_service(name, config, folder))
@@ -40,6 +41,8 @@ class Monitor:
                 note(f"{error}\nTraining goes on without {name}.")
         if self._services:
             self._attempt("send the earlier iterations", self._send_history)
+        if config.rl.use_tensorboard:  # it has the earlier iterations already
+            self._services.append(TensorBoard(folder))
 
     def log(self, iteration: int, metrics: Mapping[str, float]) -> None:
         """Called once the iteration is in the run folder."""

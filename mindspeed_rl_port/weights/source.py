@@ -24,7 +24,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.shards import Reader
 from mindspeed_rl_port.storage.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
-from mindspeed_rl_port.storage.run_folder import exported_iteration
+from mindspeed_rl_port.storage.ownership import exported_iteration
 from mindspeed_rl_port.weights.per_rank import PerRankFiles, is_per_rank, iteration_folder
 from mindspeed_rl_port.weights.safetensors import WeightFiles
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles, open_checked

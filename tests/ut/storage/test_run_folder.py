@@ -1,25 +1,34 @@
+import errno
+import fcntl
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
 
 import numpy
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.storage.lock import LOCK
-from mindspeed_rl_port.storage.run_folder import MARKER, RunFolder
+from mindspeed_rl_port.storage.ownership import MARKER
+from mindspeed_rl_port.storage.run_folder import RunFolder
+
+
+def opened(path, config="", resume="auto", note=print, **options):
+    return RunFolder(path, config, resume, tensorboard=True, note=note, **options)
 
 
 def run(path, name="first", resume="auto", **options):
-    with RunFolder(path, f"name: {name}\n", resume, tensorboard=True, **options) as folder:
+    """Returns its notes."""
+    notes = []
+    with opened(path, f"name: {name}\n", resume, notes.append, **options) as folder:
         folder.log_metrics(1, {"actor/loss": 0.5})
         folder.log_rollouts(1, [{"response": name}])
         with folder.replacing_weights(1) as draft:
             (draft / "model.safetensors").write_text(name)
-    return folder
+    return notes
 
 
 def files(path):
@@ -42,26 +51,22 @@ def read_lines(file):
 
 
 def test_metrics_are_strict_json_and_readable_during_the_run(tmp_path):
-    with RunFolder(tmp_path / "a" / "b", "seed: 1\n", "auto", tensorboard=True) as folder:
+    with opened(tmp_path / "a" / "b", "seed: 1\n", note=pytest.fail) as folder:
         folder.log_metrics(0, {"eval/score": numpy.float32(0.5)})
         folder.log_metrics(1, {"eval/score": 0.75, "actor/loss": math.nan, "kl": -math.inf, "ranks": 2})
         assert read_lines(folder.path / "metrics.jsonl") == [
             {"iteration": 0, "eval/score": 0.5},
             {"iteration": 1, "eval/score": 0.75, "actor/loss": None, "kl": None, "ranks": 2},
         ]
-        curve = EventAccumulator(str(folder.path / "tensorboard")).Reload().Scalars("train/eval/score")
-        assert [(point.step, point.value) for point in curve] == [(0, 0.5), (1, 0.75)]
     assert (folder.path / "config.yaml").read_text() == "seed: 1\n"
-    assert folder.notices == []
 
 
 def test_rollouts_keep_any_text_on_one_line(tmp_path):
     text = "十八\n\u2028\x85\x1b\ud83d"
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         folder.log_rollouts(12, iter([{"response": text, "response_ids": [1, 2], "reward": math.nan}]))
     rows = read_lines(tmp_path / "rollouts" / "iter_0000012.jsonl")
     assert rows == [{"response": text, "response_ids": [1, 2], "reward": None}]
-    assert not (tmp_path / "tensorboard").exists()
 
 
 @pytest.mark.parametrize("resume", ["auto", "never"])
@@ -69,9 +74,10 @@ def test_earlier_runs_move_aside_whole_and_other_files_stay(tmp_path, resume):
     run(tmp_path)
     first = files(tmp_path)
     foreign = ["notes.txt", "rollouts/notes.txt", "tensorboard/events.out.tfevents.1.other"]
+    (tmp_path / "tensorboard").mkdir()
     for name in foreign:
         (tmp_path / name).write_text("mine")
-    (notice,) = run(tmp_path, "second", resume).notices
+    (notice,) = run(tmp_path, "second", resume)
     run(tmp_path, "third", resume)
     assert str(tmp_path / "previous" / "1") in notice
     assert files(tmp_path / "previous" / "1") == first
@@ -100,7 +106,7 @@ def test_a_foreign_file_in_our_place_is_refused_and_nothing_changes(tmp_path, na
 
 
 def test_weights_put_beside_a_run_that_exported_none_are_foreign(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=False):
+    with opened(tmp_path):
         pass
     (tmp_path / "hf").mkdir()
     with pytest.raises(UserError, match="hf was not written by a run"):
@@ -119,7 +125,7 @@ def test_the_weights_being_loaded_are_not_moved(tmp_path, load):
 def test_a_run_may_be_saved_twice_inside_the_model_that_it_loads(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     run(tmp_path, keep=[tmp_path])
-    assert run(tmp_path, keep=[tmp_path]).notices
+    assert run(tmp_path, keep=[tmp_path])
     assert (tmp_path / "config.json").read_text() == "{}"
 
 
@@ -144,7 +150,7 @@ def test_an_unwritable_path_is_a_user_error(tmp_path):
 
 
 def test_resuming_takes_back_what_was_logged_after_the_checkpoint(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+    with opened(tmp_path) as folder:
         for iteration in (1, 2, 3):
             folder.log_metrics(iteration, {"loss": iteration})
             folder.log_rollouts(iteration, [{"response": "old"}])
@@ -152,18 +158,16 @@ def test_resuming_takes_back_what_was_logged_after_the_checkpoint(tmp_path):
                 save(folder, 1)
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"iteration": 1')  # of 1x, cut short
-    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+    with opened(tmp_path) as folder:
         assert folder.checkpoint.iteration == 1
         folder.log_metrics(2, {"loss": 20})
     assert [row["loss"] for row in read_lines(tmp_path / "metrics.jsonl")] == [1, 20]
     assert [file.name for file in (tmp_path / "rollouts").iterdir()] == ["iter_0000001.jsonl"]
-    curve = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
-    assert [point.value for point in curve] == [1, 20]
 
 
 def test_the_last_and_the_best_are_kept_across_runs(tmp_path):
     for iteration, score in enumerate([-2.0, -1.0, None, -1.0, -3.0], 1):
-        with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+        with opened(tmp_path) as folder:
             save(folder, iteration, score)
     assert saved(tmp_path) == ["iter_0000002", "iter_0000004", "iter_0000005"]
     run(tmp_path, resume="never")
@@ -171,13 +175,14 @@ def test_the_last_and_the_best_are_kept_across_runs(tmp_path):
 
 
 def test_a_damaged_checkpoint_is_left_out_and_never_removed(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         save(folder, 1)
         save(folder, 2)
     (tmp_path / "checkpoints/iter_0000002/weights").write_text("cut")
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    notes = []
+    with opened(tmp_path, note=notes.append) as folder:
         assert folder.checkpoint.iteration == 1
-        assert "weights has 3 bytes, not 4" in folder.notices[0]
+        assert "weights has 3 bytes, not 4" in notes[0]
         save(folder, 2, keep=1)
     assert saved(tmp_path) == ["iter_0000002", "iter_0000002.damaged1"]
     (tmp_path / "checkpoints/iter_0000002/trainer.json").unlink()
@@ -189,52 +194,41 @@ def test_a_damaged_checkpoint_is_left_out_and_never_removed(tmp_path):
 
 
 def test_a_checkpoint_saved_before_its_evaluation_is_amended_in_place(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         save(folder, 1, score=0.1)
         for iteration in (1, 2):
             folder.log_metrics(iteration, {"loss": iteration})
         with folder.draft_checkpoint() as draft:
             folder.publish(draft, 2, None, {"trainer": {"unfinished": {}}, "origins": "kept"}, keep=1)
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         assert folder.checkpoint.unfinished and len(read_lines(tmp_path / "metrics.jsonl")) == 1
         amended = folder.amend(0.5, {"position": 8}, keep=1)
     assert (amended.score, amended.state) == (0.5, {"trainer": {"position": 8}, "origins": "kept"})
     assert saved(tmp_path) == ["iter_0000002"]
 
 
-def curve(path):
-    return [(point.step, point.value) for point in EventAccumulator(str(path)).Reload().Scalars("train/loss")]
-
-
-@pytest.mark.parametrize("name", ["tensorboard", "rollouts"])
-def test_a_log_folder_that_is_deleted_or_blocked_never_ends_a_run(tmp_path, capfd, name):
+def test_rollouts_that_are_deleted_or_blocked_never_end_a_run(tmp_path):
     def log(*iterations):
         for iteration in iterations:
-            folder.log_metrics(iteration, {"loss": iteration})
             folder.log_rollouts(iteration, [{"response": "text"}])
 
-    with RunFolder(tmp_path, "", "auto", tensorboard=True) as folder:
+    rollouts, notes = tmp_path / "rollouts", []
+    with opened(tmp_path, note=notes.append) as folder:
         log(1)
-        shutil.rmtree(tmp_path / name)
+        shutil.rmtree(rollouts)
         log(2)
-        assert len(list((tmp_path / name).iterdir())) == 1 and not folder.notices
-        shutil.rmtree(tmp_path / name)
-        (tmp_path / name).touch()
+        assert len(list(rollouts.iterdir())) == 1 and not notes
+        shutil.rmtree(rollouts)
+        rollouts.touch()
         log(3, 4)
-        (tmp_path / name).unlink()
+        rollouts.unlink()
         log(5)
-    (notice,) = folder.notices
-    assert f"Cannot write to {tmp_path / name}" in notice
-    assert (
-        curve(tmp_path / "tensorboard")[-1] == (5, 5.0)
-        and (tmp_path / "rollouts/iter_0000005.jsonl").exists()
-    )
-    assert len(read_lines(tmp_path / "metrics.jsonl")) == 5
-    assert capfd.readouterr().err == ""
+    (note,) = notes
+    assert f"Cannot write to {rollouts}" in note and (rollouts / "iter_0000005.jsonl").exists()
 
 
 def test_a_run_saves_though_its_config_and_metrics_were_deleted(tmp_path):
-    with RunFolder(tmp_path, "seed: 1\n", "auto", tensorboard=False) as folder:
+    with opened(tmp_path, "seed: 1\n") as folder:
         (tmp_path / "config.yaml").unlink()
         (tmp_path / "metrics.jsonl").unlink()
         save(folder, 1)
@@ -243,7 +237,7 @@ def test_a_run_saves_though_its_config_and_metrics_were_deleted(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_is_named(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         (tmp_path / "metrics.jsonl").unlink()
         (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
         with pytest.raises(RunError, match="the disk is full"):
@@ -255,7 +249,7 @@ def test_a_full_disk_is_named(tmp_path):
 
 
 def copy_of_a_run(tmp_path):
-    with RunFolder(tmp_path / "run", "name: first\n", "auto", tensorboard=True) as folder:
+    with opened(tmp_path / "run", "name: first\n") as folder:
         for iteration in (1, 2):
             folder.log_metrics(iteration, {"loss": iteration})
             folder.log_rollouts(iteration, [{"response": "old"}])
@@ -270,10 +264,10 @@ def copy_of_a_run(tmp_path):
 def test_a_copy_without_hidden_files_resumes(tmp_path):
     new = copy_of_a_run(tmp_path)
     for _ in range(2):
-        with RunFolder(new, "name: second\n", "auto", tensorboard=True) as folder:
-            assert (folder.checkpoint.iteration, folder.notices) == (1, [])
+        with opened(new, "name: second\n", note=pytest.fail) as folder:
+            assert folder.checkpoint.iteration == 1
             folder.log_metrics(2, {"loss": 20})
-    assert curve(new / "tensorboard") == [(1, 1), (2, 20)]
+    assert [row["loss"] for row in read_lines(new / "metrics.jsonl")] == [1, 20]
     assert not (new / "previous").exists()
 
 
@@ -305,7 +299,7 @@ def test_other_metrics_beside_a_copied_checkpoint_are_foreign(tmp_path):
 
 
 def test_the_ranks_logs_stay_on_resuming_and_move_with_their_run(tmp_path):
-    with RunFolder(tmp_path, "", "auto", tensorboard=False) as folder:
+    with opened(tmp_path) as folder:
         save(folder, 1)
     (tmp_path / "logs").mkdir()
     for name in ("rank_0.log", "critic_rank_12.log", "slurm-7.out"):
@@ -320,7 +314,7 @@ def test_the_ranks_logs_stay_on_resuming_and_move_with_their_run(tmp_path):
 def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     script = f"""
 from mindspeed_rl_port.storage.run_folder import RunFolder
-with RunFolder({str(tmp_path)!r}, "", "auto", False) as folder, folder.draft_checkpoint():
+with RunFolder({str(tmp_path)!r}, "", "auto", False, note=print) as folder, folder.draft_checkpoint():
     input("open\\n")
 """
     with subprocess.Popen(
@@ -333,3 +327,24 @@ with RunFolder({str(tmp_path)!r}, "", "auto", False) as folder, folder.draft_che
         live.kill()
     run(tmp_path)
     assert saved(tmp_path) == []
+
+
+def test_the_lock_is_a_plain_flock_as_in_earlier_releases(tmp_path):
+    with (tmp_path / LOCK).open("a+b", buffering=0) as theirs:
+        with opened(tmp_path), pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        theirs.truncate(0)
+        theirs.write(b"process 7 on node")
+        with pytest.raises(UserError, match=r"Another run is using .* \(process 7 on node\)"):
+            run(tmp_path)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gets_a_note(tmp_path, monkeypatch, code):
+    def refuse(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    (note,) = run(tmp_path)
+    assert "nothing keeps a second run out of it" in note

@@ -1,0 +1,142 @@
+"""Which files in a run folder a run wrote, and which are the user's. A marker file keeps the record."""
+
+import itertools
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.storage.checkpoints import FOLDER as CHECKPOINTS
+from mindspeed_rl_port.storage.checkpoints import STATE, checkpoint_folders
+from mindspeed_rl_port.storage.writing import write_atomically
+
+FORMAT = 1
+MARKER = ".msrl-run.json"
+# Where a run may write. The marker lists those that it did; a match of any other belongs to the user.
+PATTERNS = {
+    "config": "config.yaml",
+    "metrics": "metrics.jsonl",
+    "rollouts": "rollouts/iter_*.jsonl",
+    "tensorboard": "tensorboard/events.out.tfevents.*.msrl",
+    "report": "report.html",
+    "logs": "logs/*rank_[0-9]*.log",
+    "hf": "hf",
+    "checkpoints": f"{CHECKPOINTS}/iter_*",
+}
+OTHER_FOLDER = "set `megatron_training.save` to another folder."
+
+
+class Marker(NamedTuple):
+    written: Sequence[str] = ()  # keys of PATTERNS
+    exported: int | None = None  # the iteration whose weights are in hf/
+    hf_files: Sequence[str] = ()
+
+
+class Ownership:
+    """Refuses a folder in which a file of the user's stands where a run would write."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, found = folder, find_files(folder)
+        ours = Marker([name for name, files in found.items() if files])
+        self.marker = ours if self.is_unmarked_copy() else _read_marker(folder)
+        for file in (file for name in PATTERNS if name not in self.marker.written for file in found[name]):
+            # `msrl report` writes a page for any run, and a checkpoint is ours wherever it was copied from.
+            is_report = file.name == "report.html" and self.marker.written
+            if not (is_report or (file.is_dir() and (file / STATE).exists())):
+                raise UserError(
+                    f"{file} was not written by a run, and this run would overwrite it. "
+                    f"Move it, or {OTHER_FOLDER}"
+                )
+
+    def is_unmarked_copy(self) -> bool:
+        """`cp -r run/* new/` leaves out the marker. A run is then known by its checkpoints and metrics."""
+        metrics = self._folder / "metrics.jsonl"
+        if (self._folder / MARKER).exists() or not metrics.is_file():
+            return False
+        with metrics.open("rb") as lines:
+            first = lines.readline()
+        has_checkpoint = any((path / STATE).exists() for path in checkpoint_folders(self._folder))
+        return has_checkpoint and (not first or iteration_of(first) < math.inf)
+
+    def claim(self, *names: str) -> None:
+        """Called before the write, so that a killed run's files are still known as ours."""
+        if new := [name for name in names if name not in self.marker.written]:
+            self.record(written=[*self.marker.written, *new])
+
+    def disown_weights(self) -> None:
+        self.record(written=[n for n in self.marker.written if n != "hf"], exported=None, hf_files=())
+
+    def record(self, **changes: Any) -> None:
+        _write_marker(self._folder, marker := self.marker._replace(**changes))
+        self.marker = marker
+
+    def set_aside(self, moved: Sequence[Path], copied: Sequence[Path] = ()) -> Path:
+        """Into a new `previous/<n>/`, which is a run folder in its turn."""
+        numbered = (self._folder / "previous" / str(number) for number in itertools.count(1))
+        aside = next(folder for folder in numbered if not folder.exists())
+        aside.mkdir(parents=True)
+        _write_marker(aside, self.marker)
+        for file in (*copied, *moved):
+            target = aside / file.relative_to(self._folder)
+            target.parent.mkdir(exist_ok=True)
+            if file in copied:
+                shutil.copyfile(file, target)
+            else:
+                file.rename(target)
+        return aside
+
+
+def find_files(folder: Path) -> dict[str, list[Path]]:
+    """What matches each of PATTERNS, whoever wrote it."""
+    found = {name: sorted(folder.glob(pattern)) for name, pattern in PATTERNS.items()}
+    return found | {"checkpoints": checkpoint_folders(folder)}
+
+
+def refuse_to_lose(folder: Path, sources: Iterable[Path]) -> None:
+    """What a run loads from must not be among the weights that it moves aside or replaces."""
+    found = find_files(folder)
+    for source in (path.expanduser().resolve() for path in sources):
+        # The run folder itself stands for its weights, unless it is also a model's folder.
+        is_model = any((source / n).exists() for n in ("config.json", "latest_checkpointed_iteration.txt"))
+        whole_run = source == folder.resolve() and not is_model
+        for weights in (*found["hf"], *found["checkpoints"]):
+            if whole_run or source.is_relative_to(weights.resolve()):
+                raise UserError(
+                    f"This run loads from {weights}, which it would move aside or replace. "
+                    "Set `megatron_training.save` to another folder."
+                )
+
+
+def exported_iteration(folder: Path) -> int | None:
+    return _read_marker(folder).exported if (folder / "hf" / "config.json").exists() else None
+
+
+def iteration_of(line: bytes) -> float:
+    """Of a line of metrics.jsonl. One that was cut short, or that no run wrote, belongs to no iteration."""
+    match = re.match(rb'\{"iteration": (\d+).*\}\r?\n', line)
+    return int(match[1]) if match else math.inf
+
+
+def _read_marker(folder: Path) -> Marker:
+    file = folder / MARKER
+    if not file.exists():
+        return Marker()
+    try:
+        marker = json.loads(file.read_bytes())
+        if marker["format"] > FORMAT:
+            raise UserError(f"{folder} was written by a newer release. Upgrade, or {OTHER_FOLDER}")
+        hf_files = list(marker.get("hf_files", ()))
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in hf_files):
+            raise ValueError("a file outside hf/")
+        return Marker(list(marker["written"]), marker.get("exported"), hf_files)
+    except (ValueError, KeyError, TypeError) as error:
+        message = f"{file} is damaged, so the run's files cannot be told from yours: {OTHER_FOLDER}"
+        raise UserError(message) from error
+
+
+def _write_marker(folder: Path, marker: Marker) -> None:
+    write_atomically(folder / MARKER, json.dumps({"format": FORMAT, **marker._asdict()}).encode() + b"\n")
