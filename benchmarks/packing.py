@@ -10,7 +10,6 @@ from statistics import median
 from benchmarks.resident import settled_clock
 from benchmarks.tables import describe_machine, print_table
 from benchmarks.workloads import MODEL
-from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.load import config_from_dict
@@ -18,7 +17,8 @@ from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.engine.role import start_roles, weighted
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.rollout.requests import Request
+from mindspeed_rl_port.rollout.handle import Rollout, complete
+from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.run.setup import describe_roles, generation_settings, load_tokenizer, open_sources
 
@@ -43,10 +43,11 @@ def configure(args, **rl):
 
 def sample_answers(actor, config, tokenizer):
     rows = load_examples(config, tokenizer).train
-    requests = [Request(rows[i].ids, tuple(range(i * SAMPLES, (i + 1) * SAMPLES))) for i in range(PROMPTS)]
-    answers = generate(actor.group, requests, generation_settings(config.actor, tokenizer)["eos_token_id"])
+    rollout = Rollout(actor.group, generation_settings(config.actor, tokenizer)["eos_token_id"])
+    rollout.load(actor.weights(), version=0)
+    answers = complete(rollout, [Request(rows[i // SAMPLES].ids, seed=i) for i in range(PROMPTS * SAMPLES)])
     samples = [
-        Sample(index // SAMPLES, requests[index // SAMPLES].prompt, answer.ids).with_targets(
+        Sample(index // SAMPLES, answer.context, answer.ids).with_targets(
             sampler_log_prob=answer.log_probs, advantage=(-1) ** index
         )
         for index, answer in enumerate(answers)

@@ -1,18 +1,17 @@
 """Prompts to scored groups of responses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import islice, pairwise
-from typing import TypeVar
+from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.grader import Grader
-from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.rollout.handle import Rollout
+from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 
@@ -28,24 +27,6 @@ class Episode:
 
 
 Group = list[Episode]
-Item = TypeVar("Item")
-
-
-def generate(workers: WorkerGroup, requests: Sequence[Request], stops: Sequence[int]) -> list[Completion]:
-    """Every rank samples. Groups stay whole unless there are fewer of them than ranks."""
-    cuts = -(-workers.size // len(requests))
-    parts = [
-        replace(request, seeds=seeds)
-        for request in requests
-        for seeds in _split(request.seeds, cuts)
-        if seeds
-    ]
-    results = workers.call("generate", [(share, stops) for share in _split(tuple(parts), workers.size)])
-    return [completion for result in results for completion in result]
-
-
-def _split(items: tuple[Item, ...], count: int) -> list[tuple[Item, ...]]:
-    return [items[start:end] for start, end in pairwise(len(items) * i // count for i in range(count + 1))]
 
 
 class Rollouts:
@@ -65,18 +46,19 @@ class Rollouts:
         """Groups are numbered from `first`. A seed comes from `key`, group and sample, never the rank."""
         seed = self._run.config.generate.sampling_config.seed
         requests = [
-            Request(
-                prompt.ids,
-                tuple(
-                    np.random.SeedSequence([seed, *key, number]).generate_state(samples, np.uint64).tolist()
-                ),
-                greedy,
-            )
+            Request(prompt.ids, own, greedy)
             for number, prompt in enumerate(prompts, first)
+            for own in np.random.SeedSequence([seed, *key, number])
+            .generate_state(samples, np.uint64)
+            .tolist()
         ]
+        rollout = Rollout(self._run.roles["actor"].group, self._stops)
+        tickets, turns = list(map(rollout.submit, requests)), {}
         with timer("rollout"):
-            completions = generate(self._run.roles["actor"].group, requests, self._stops)
-        self._run.stopping.abandon_if_signalled()  # a signal cuts the responses short
+            while rollout.unfinished:
+                turns.update(rollout.step())
+                self._run.stopping.abandon_if_signalled()
+        completions = [turns[ticket] for ticket in tickets]
         asked = [prompt for prompt in prompts for _ in range(samples)]
         drawn = [
             Sample(

@@ -43,14 +43,7 @@ class Cluster:
 
         `folder` is an empty one that the ranks can reach too.
         """
-        self._watch = Watch(timeout_s, folder, logs, "", folder / "interruption")
-        self._watch.interruption.touch()
-
-    def interrupt(self) -> None:
-        """Ranks cut their sampling short from now on. A signal handler may call this."""
-        if self._watch:
-            with suppress(OSError):  # then they finish it
-                self._watch.interruption.write_text("stop")
+        self._watch = Watch(timeout_s, folder, logs, "")
 
     def start(
         self, factory: Factory, size: int, share_with: WorkerGroup | None = None, name: str = ""

@@ -15,7 +15,6 @@ from typing import Any
 from mindspeed_rl_port.cluster.group import Factory
 from mindspeed_rl_port.cluster.logs import SharedProcessLog, ending, open_log, send_output_to
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.rollout.interruption import interrupt_on
 from mindspeed_rl_port.storage.full_disk import write_failure
 
 DUMP_WAIT_S = 2.0  # a rank's clock starts a little after the controller's
@@ -25,13 +24,12 @@ _ADVICE = "If the step is only slow, raise megatron_training.hang_timeout_minute
 
 @dataclass(frozen=True)
 class Watch:
-    """The files through which a controller follows one group's ranks, and interrupts them."""
+    """The files through which a controller follows one group's ranks."""
 
     timeout_s: float  # of a call
     stacks: Path  # a folder
     logs: Path  # a folder
     log_prefix: str
-    interruption: Path
 
     def log_file(self, rank: int) -> Path:
         return self.logs / f"{self.log_prefix}rank_{rank}.log"
@@ -40,12 +38,9 @@ class Watch:
         """For a rank that has a process to itself."""
         with _writing(rank):
             send_output_to(open_log(self.log_file(rank)))
-        interrupt_on(self.interruption)
 
     def share_process(self, cleanup: ExitStack) -> SharedProcessLog:
         """For rank 0 in the controller's process."""
-        interrupt_on(self.interruption)
-        cleanup.callback(interrupt_on, None)
         with _writing(0):
             return SharedProcessLog(self.log_file(0), cleanup)
 

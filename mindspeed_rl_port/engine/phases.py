@@ -7,8 +7,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.engine import Engine
 from mindspeed_rl_port.engine.offload import Offloader
-from mindspeed_rl_port.rollout.backend import Backend
-from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.rollout.backend import Assignment, Backend, Progress
 
 
 class Phases:
@@ -24,9 +23,11 @@ class Phases:
         on_actors_device = "actor" in engines or config.rl.use_integrated_worker
         self._offloaded = config.generate.offloaded if config.on_policy and on_actors_device else ()
         # Roles in another layout are other processes on this device. Neither side hears of the other's
-        # turn, so each clears the device whenever its own call ends.
+        # turn, so each clears the device whenever its own call, or round of sampling, ends.
         self._has_neighbours = config.rl.use_integrated_worker and len(engines) < len(config.roles)
         self._sampling = False
+        self._cut_short: dict[int, Progress] = {}  # by the sampler's sleep, and not yet handed back
+        self.needs_sync = False  # the actor has taken a step since the last one
         self.offloaders: dict[str, Offloader] = {}
         for name, build in engines.items():
             self._park_all_but(name)
@@ -54,22 +55,37 @@ class Phases:
         self._sampler.load(actor.fetch("param").weights())
         actor.park(*self._offloaded)
         self._device.release_memory()
-        self._sampling = True
+        self._sampling, self.needs_sync = True, False
 
-    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
+    def generate(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         assert self._sampler is not None
         if not self._sampling:
+            assert not self.needs_sync, "the weights that the sampler had are gone: load new ones"
             self.sync_sampler()
-        completions = self._sampler.generate(requests, stop_ids)
+        self._sampler.add(assignments, stop_ids)
+        return self._hand_back() | self._sampler.step()
+
+    def pause_sampler(self) -> dict[int, Progress]:
+        self.leave_rollout()
+        return self._hand_back()
+
+    def end_round(self) -> None:
         if self._has_neighbours:
             self.leave_rollout()
-        return completions
+        elif self._sampler is not None and self._sampling:
+            self._sampler.abort()
+        self._cut_short = {}
 
     def leave_rollout(self) -> None:
         if self._sampler is not None and self._sampling:
+            self._cut_short |= self._sampler.abort()
             self._sampler.sleep()
             self._device.release_memory()
             self._sampling = False
+
+    def _hand_back(self) -> dict[int, Progress]:
+        cut_short, self._cut_short = self._cut_short, {}
+        return cut_short
 
     def _park_all_but(self, role: str) -> None:
         """What is offloaded leaves at the next rollout anyway, so the roles that wait make room now."""

@@ -27,9 +27,8 @@ from mindspeed_rl_port.engine.profiler import Profiler
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.packing.sample import Floats
-from mindspeed_rl_port.rollout.backend import Backend, choose_backend
-from mindspeed_rl_port.rollout.builtin.replica import Replica
-from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.rollout.backend import Assignment, Backend, Progress, choose_backend
+from mindspeed_rl_port.rollout.builtin.sampler import Sampler
 from mindspeed_rl_port.rollout.vllm import VllmEngine, environment_for_vllm
 from mindspeed_rl_port.weights.source import WeightSource
 
@@ -61,9 +60,8 @@ class Worker:
 
         name, source = next(iter(sources.items()))
         role = config.roles[name]
-        minutes = (
-            math.ceil(config.run.hang_timeout_minutes) + 1
-        )  # the controller's comes first, and shows stacks
+        # The controller's limit comes first, and shows stacks.
+        minutes = math.ceil(config.run.hang_timeout_minutes) + 1
         dist.init_process_group(
             self.device.backend, init_method, timedelta(minutes=minutes), world_size, rank
         )
@@ -84,7 +82,7 @@ class Worker:
             with keeping_streams(device):
                 self.sampler = VllmEngine(sources["actor"].config, config, device)
         elif samples:
-            self.sampler = Replica(sources["actor"], config.generate, self.device.place)
+            self.sampler = Sampler(sources["actor"], config, self.device.place)
         # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
         tensor_parallel.model_parallel_cuda_manual_seed(
@@ -98,16 +96,13 @@ class Worker:
             for name, source in sources.items()
         }
         self._phases = Phases(config, builders, self.sampler, self.device)
-        self._engines = {name: offloader.engine for name, offloader in self._phases.offloaders.items()}
         self._profiler = Profiler(config, device, name, rank)
 
     @property
     def engines(self) -> dict[str, Engine]:
         """Every role, with its whole training state in place."""
         self._phases.leave_rollout()
-        for offloader in self._phases.offloaders.values():
-            offloader.fetch(*PARTS)
-        return self._engines
+        return {name: offloader.fetch(*PARTS) for name, offloader in self._phases.offloaders.items()}
 
     def bandwidths(self) -> dict[str, float]:
         """Bytes a second in each of this rank's groups, as measured at start-up."""
@@ -135,6 +130,7 @@ class Worker:
 
     def step(self, role: str, lr: float) -> float:
         with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
+            self._phases.needs_sync |= role == "actor"
             return offloader.step(lr)
 
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -150,13 +146,21 @@ class Worker:
         with self._profiler.stage("sync_sampler"):
             self._phases.sync_sampler()
 
-    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
+    def generate(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
+        """Takes new requests, and does one step. Returns those that the sampler no longer has, by ticket."""
         with self._profiler.stage("actor_generate"):
-            return self._phases.generate(requests, stop_ids)
+            return self._phases.generate(assignments, stop_ids)
+
+    def pause_sampler(self) -> dict[int, Progress]:
+        """Frees the device, and returns every unfinished request."""
+        return self._phases.pause_sampler()
+
+    def end_round(self) -> None:
+        """Drops any unfinished requests, and leaves the device to the roles in other processes."""
+        self._phases.end_round()
 
     def close(self) -> None:
         self._profiler.stop()
-        self._engines.clear()
         self._phases.offloaders.clear()
         parallel_state.destroy_model_parallel()
         if self.sampler is not None:

@@ -1,16 +1,51 @@
 """What a rollout back end does, and the choice of one."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.generation import VllmSettings
+from mindspeed_rl_port.config.schema.generation import GenerateConfig, VllmSettings
 from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, check_vllm_settings
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.packing.sample import Ints
+from mindspeed_rl_port.rollout.turns import Request
+
+# In one step. Fewer would make the ranks wait for each other more, and more would delay a stop.
+DECODING_STEPS = 16
+
+
+class Assignment(NamedTuple):
+    """A request as a rank gets it."""
+
+    ticket: int
+    request: Request
+    sampled: Ints  # the response so far
+
+    def most_tokens(self, settings: GenerateConfig, max_length: int | None) -> int:
+        """Of the whole response, where `max_length` bounds it and its context together."""
+        most, context = settings.sampling_config.max_tokens, len(self.request.context)
+        if max_length and context >= max_length:
+            raise UserError(
+                f"A context of {context} tokens leaves no room for a response within {max_length} tokens. "
+                "Raise rl_config.max_prompt_length, and generate_config.max_model_len if it is set."
+            )
+        return min(most, self.request.max_tokens or most, max_length - context if max_length else most)
+
+
+class Progress:
+    """The tokens that a rank has added to a response."""
+
+    def __init__(self) -> None:
+        self.ids, self.log_probs, self.finished = array("i"), array("f"), False
+
+    def extend(self, ids: Iterable[int], log_probs: Iterable[float], finished: bool) -> None:
+        self.ids.extend(ids)
+        self.log_probs.extend(log_probs)
+        self.finished = finished
 
 
 class Backend(Protocol):
@@ -19,11 +54,17 @@ class Backend(Protocol):
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take the policy's whole tensors, under their Hugging Face names."""
 
-    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
-        """This rank's requests, which may be none."""
+    def add(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
+        """Queue this rank's new requests, which may be none. Equal contexts come one after the other."""
+
+    def step(self) -> dict[int, Progress]:
+        """Up to DECODING_STEPS tokens for each running request. Returns those that finished, by ticket."""
+
+    def abort(self) -> dict[int, Progress]:
+        """End this round of sampling. Returns every unfinished request's progress, and forgets it."""
 
     def sleep(self) -> None:
-        """Give up the device's memory, weights included."""
+        """After `abort`, give up the device's memory, weights included."""
 
     def close(self) -> None: ...
 

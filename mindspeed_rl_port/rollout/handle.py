@@ -1,13 +1,14 @@
-"""The controller's handle on sampling."""
+"""The controller's handle on sampling. It keeps every unfinished response, so a rank may forget its own."""
 
-from collections.abc import Sequence
-from itertools import count, groupby
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from mindspeed_rl_port.cluster.group import WorkerGroup
-from mindspeed_rl_port.rollout import requests
+from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.turns import Request, Turn
 
 
@@ -18,46 +19,106 @@ class WeightStream(NamedTuple):
     role: str
 
 
+class _Draft:
+    """A response, as far as the ranks have handed it back."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.context_key = request, hash(request.context_key)
+        no_ints, no_floats = np.zeros(0, np.int32), np.zeros(0, np.float32)
+        self.turn = Turn(request.context, no_ints, no_floats, no_ints, "length")
+
+
 class Rollout:
+    """The workers serve one handle's requests at a time."""
+
     def __init__(self, workers: WorkerGroup, stop_ids: Sequence[int]) -> None:
         self._workers, self._stop_ids = workers, stop_ids
-        self._waiting: dict[int, Request] = {}
+        self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
+        self._ranks: dict[int, int] = {}  # of the tickets that a rank is working on
         self._tickets, self._version = count(), 0
 
     @property
     def unfinished(self) -> int:
-        return len(self._waiting)
+        return len(self._drafts)
 
     def load(self, weights: WeightStream, version: int) -> None:
+        """Unfinished responses go on under the new weights, computed again from their ids."""
+        assert weights == (self._workers, "actor"), "the sampler lives in the actor's processes"
+        if self._ranks:
+            self.pause()
         self._workers.call_all("sync_sampler")
         self._version = version
 
     def submit(self, request: Request) -> int:
+        """Returns a ticket. The request starts in a later step."""
+        assert len(request.context) and (request.max_tokens is None or request.max_tokens > 0)
         ticket = next(self._tickets)
-        self._waiting[ticket] = request
+        self._drafts[ticket] = _Draft(request)
         return ticket
 
     def step(self) -> dict[int, Turn]:
-        waiting, self._waiting = self._waiting, {}
-        alike = (list(group) for _, group in groupby(waiting.values(), lambda r: (id(r.context), r.greedy)))
-        groups = [requests.Request(g[0].context, tuple(r.seed for r in g), g[0].greedy) for g in alike]
-        size = self._workers.size
-        shares = [groups[len(groups) * i // size : len(groups) * (i + 1) // size] for i in range(size)]
-        results = self._workers.call("generate", [(share, self._stop_ids) for share in shares])
-        completions = (completion for result in results for completion in result)
-        return {
-            ticket: Turn(
-                request.context,
-                done.ids,
-                done.log_probs,
-                np.full(len(done.ids), self._version),
-                "stop" if done.ids[-1] in self._stop_ids else "length",
-            )
-            for (ticket, request), done in zip(waiting.items(), completions, strict=True)
-        }
+        """A bounded amount of work on every rank. Returns what has finished, by ticket."""
+        if not self._drafts:
+            return {}
+        shares = self._assign() if len(self._ranks) < len(self._drafts) else {}
+        arguments = [(shares.get(rank, ()), self._stop_ids) for rank in range(self._workers.size)]
+        finished = self._take(self._workers.call("generate", arguments))
+        if not self._drafts:
+            self._workers.call_all("end_round")
+        return finished
 
     def pause(self) -> None:
-        """Nothing is half written between steps."""
+        """Gives up the device. Partial responses are kept, and go on at the next step."""
+        self._take(self._workers.call_all("pause_sampler"))
 
     def cancel(self) -> None:
-        self._waiting.clear()
+        """Drops every unfinished request."""
+        if self._drafts and self._workers.usable:
+            self._workers.call_all("end_round")
+        self._drafts, self._ranks = {}, {}
+
+    def _assign(self) -> dict[int, list[Assignment]]:
+        """A new context goes to the least busy rank. It is spread only while there are fewer than ranks."""
+        ranks = range(self._workers.size)
+        homes = {self._drafts[ticket].context_key: rank for ticket, rank in self._ranks.items()}
+        waiting = defaultdict(list)
+        for ticket, draft in self._drafts.items():
+            if ticket not in self._ranks:
+                waiting[draft.context_key].append(ticket)
+        most = len(self._drafts) / (len(ranks) if len(homes.keys() | waiting.keys()) < len(ranks) else 1)
+        loads, shares = Counter(self._ranks.values()), defaultdict(list)
+        for key, tickets in waiting.items():
+            for ticket in tickets:
+                if key not in homes or loads[homes[key]] >= most:
+                    homes[key] = min(ranks, key=loads.__getitem__)
+                rank = self._ranks[ticket] = homes[key]
+                loads[rank] += 1
+                draft = self._drafts[ticket]
+                shares[rank].append(Assignment(ticket, draft.request, draft.turn.ids))
+        return shares
+
+    def _take(self, replies: Iterable[Mapping[int, Progress]]) -> dict[int, Turn]:
+        """What comes back unfinished was cut short by the sampler's sleep, and waits for a rank again."""
+        finished = {}
+        for ticket, progress in sorted(item for reply in replies for item in reply.items()):
+            del self._ranks[ticket]
+            draft = self._drafts[ticket]
+            ids = np.append(draft.turn.ids, progress.ids)
+            draft.turn = Turn(
+                draft.turn.context,
+                ids,
+                np.append(draft.turn.log_probs, progress.log_probs),
+                np.append(draft.turn.versions, np.full(len(progress.ids), self._version, np.int32)),
+                "stop" if progress.finished and ids[-1] in self._stop_ids else "length",
+            )
+            if progress.finished:
+                finished[ticket] = self._drafts.pop(ticket).turn
+        return finished
+
+
+def complete(rollout: Rollout, requests: Iterable[Request]) -> list[Turn]:
+    """Waits for these requests, on a handle that has no others. Turns come in their order."""
+    tickets, turns = list(map(rollout.submit, requests)), {}
+    while rollout.unfinished:
+        turns.update(rollout.step())
+    return [turns[ticket] for ticket in tickets]

@@ -13,6 +13,11 @@ class Request:
     greedy: bool = False
     max_tokens: int | None = None  # may lower sampling_config's
 
+    @property
+    def context_key(self) -> bytes:
+        """Equal for equal contexts, whatever their dtypes."""
+        return self.context.astype("int32").tobytes()
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:

@@ -1,15 +1,13 @@
 """vLLM inside the actor's processes, on their process group but in a layout of its own."""
 
 import copy
-import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -23,14 +21,13 @@ from mindspeed_rl_port.devices.vllm_platform import (
 )
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.expert_counts import ExpertCounts
-from mindspeed_rl_port.rollout.interruption import is_interrupted
-from mindspeed_rl_port.rollout.requests import Completion, Request
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 # vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
 LOAD_FORMAT = "streamed"
-STEPS_BETWEEN_VOTES = 16
+SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and far from every small number
 
 
 def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: int) -> dict[str, str]:
@@ -60,7 +57,8 @@ class VllmEngine:
         settings = config.generate
         self._sampling, self._max_length = settings.sampling_config, config.max_sample_tokens
         self._peers, _ = dist.new_subgroups(settings.infer_tensor_parallel_size, backend="gloo")
-        self._kind, self._has_cache = kind, True
+        self._settings, self._kind, self._has_cache = settings, kind, True
+        self._unfinished: dict[int, Progress] = {}
 
         # A folder with no weights, and no generation_config.json to bring sampling defaults of its own.
         self._folder = tempfile.TemporaryDirectory(prefix="msrl-vllm-")
@@ -114,23 +112,33 @@ class VllmEngine:
                 "Set generate_config.enable_prefix_caching=false."
             )
 
-    def generate(self, requests: Sequence[Request], stop_ids: Sequence[int]) -> list[Completion]:
-        """Tensor-parallel peers must run the same requests, so they pool theirs, and each keeps its own."""
+    def add(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
+        """Tensor-parallel peers must run the same requests in the same order, so they pool theirs."""
         self._wake_cache()
-        shares: list[Sequence[Request]] = [()] * self._peers.size()
-        dist.all_gather_object(shares, requests, group=self._peers)
-        rows = [(request, seed) for share in shares for request in share for seed in request.seeds]
-        ids = self._llm.enqueue(
-            [{"prompt_token_ids": request.prompt.tolist()} for request, _ in rows],
-            [self._parameters(request, seed, stop_ids) for request, seed in rows],
-            use_tqdm=False,
-        )
-        outputs = self._run(ids)
+        shares: list[Sequence[Assignment]] = [()] * self._peers.size()
+        dist.all_gather_object(shares, assignments, group=self._peers)
+        for assignment in chain.from_iterable(shares):
+            ticket, request, sampled = assignment
+            prompt = {"prompt_token_ids": request.context.tolist() + sampled.tolist()}
+            self._llm.llm_engine.add_request(str(ticket), prompt, self._parameters(assignment, stop_ids))
+            self._unfinished[ticket] = Progress()
+
+    def step(self) -> dict[int, Progress]:
+        engine = self._llm.llm_engine
+        for _ in range(DECODING_STEPS):
+            if not engine.has_unfinished_requests():  # a collective: a rank with none steps for its experts
+                break
+            for output in engine.step():
+                (new,) = output.outputs
+                log_probs = [new.logprobs[place][token].logprob for place, token in enumerate(new.token_ids)]
+                self._unfinished[int(output.request_id)].extend(new.token_ids, log_probs, output.finished)
+        return self._hand_over([ticket for ticket, progress in self._unfinished.items() if progress.finished])
+
+    def abort(self) -> dict[int, Progress]:
+        self._llm.llm_engine.abort_request(list(map(str, self._unfinished)))
         if self._counts:
             self._counts.save()
-        counts = [sum(len(request.seeds) for request in share) for share in shares]
-        start = sum(counts[: self._peers.rank()])
-        return [_completion(output.outputs[0]) for output in outputs[start:][: counts[self._peers.rank()]]]
+        return self._hand_over(list(self._unfinished))
 
     def sleep(self) -> None:
         self._wake_cache()  # sleep unmaps everything, and expects it all to be there
@@ -145,22 +153,10 @@ class VllmEngine:
         destroy_distributed_environment()  # torch's process group goes with it
         self._folder.cleanup()
 
-    def _run(self, ids: list[str]) -> list[Any]:
-        """The outputs in the order of their requests. An interruption leaves out the unfinished ones."""
-        engine, outputs = self._llm.llm_engine, []
-        for step in itertools.count(1):
-            if step % STEPS_BETWEEN_VOTES == 0 and self._is_a_peer_interrupted():
-                engine.abort_request(ids, internal=True)
-            if not engine.has_unfinished_requests():  # a collective: a rank with none steps for its experts
-                break
-            outputs += [output for output in engine.step() if output.finished]
-        return sorted(outputs, key=lambda output: int(output.request_id))
-
-    def _is_a_peer_interrupted(self) -> bool:
-        """Tensor-parallel peers must abort at the same step."""
-        votes = torch.tensor(int(is_interrupted()))
-        dist.all_reduce(votes, group=self._peers)
-        return bool(votes)
+    def _hand_over(self, tickets: Iterable[int]) -> dict[int, Progress]:
+        """The first of the peers answers for them all."""
+        leaving = {ticket: self._unfinished.pop(ticket) for ticket in tickets}
+        return leaving if self._peers.rank() == 0 else {}
 
     def _wake_cache(self) -> None:
         if not self._has_cache:
@@ -177,24 +173,22 @@ class VllmEngine:
             if self._tied and name == EMBEDDING:
                 yield HEAD, tensor
 
-    def _parameters(self, request: Request, seed: int, stop_ids: Sequence[int]) -> Any:
+    def _parameters(self, assignment: Assignment, stop_ids: Sequence[int]) -> Any:
         from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
 
-        sampling = self._sampling
+        sampling, request, done = self._sampling, assignment.request, len(assignment.sampled)
         return SamplingParams(
-            seed=seed % 2**63,  # it is kept in an int64
+            # An int64. From the same seed, vLLM's V1 runner would repeat a resumed response's first noise.
+            seed=(request.seed + done * SEED_STRIDE) % 2**63,
             temperature=0.0 if request.greedy else 1.0,
             top_k=max(sampling.top_k, 0),
             top_p=sampling.top_p,
             min_p=sampling.min_p,
-            max_tokens=min(sampling.max_tokens, self._max_length - len(request.prompt)),
+            max_tokens=assignment.most_tokens(self._settings, self._max_length) - done,
             ignore_eos=True,  # our list is the only one
             stop_token_ids=[] if sampling.ignore_eos else list(stop_ids),
             logprobs=0,
             detokenize=False,
+            output_kind=RequestOutputKind.DELTA,  # an abort returns nothing, so tokens are kept as they come
         )
-
-
-def _completion(output: Any) -> Completion:
-    log_probs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-    return Completion(np.array(output.token_ids, np.int32), np.array(log_probs, np.float32))

@@ -8,7 +8,6 @@ from statistics import median
 import numpy as np
 import torch
 
-from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config
@@ -16,7 +15,8 @@ from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import Role, start_roles, weighted
 from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
-from mindspeed_rl_port.rollout.requests import Request
+from mindspeed_rl_port.rollout.handle import Rollout, complete
+from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify.errors import (
     PART_TOLERANCE,
     WHOLE_TOLERANCE,
@@ -182,13 +182,14 @@ def _with_random_targets(samples: Sequence[Sample], log_probs: Sequence[Floats],
 
 def _rollout(actor: Role, reference: Reference, samples: Sequence[Sample], least_yardstick: float) -> Check:
     """One prompt for each rank's sampler at least."""
-    actor.group.call_all("sync_sampler")
+    rollout = Rollout(actor.group, stop_ids=[])
+    rollout.load(actor.weights(), version=actor.steps)
     prompts = list({sample.group: sample.prompt for sample in samples}.values())
     prompts = [prompts[i % len(prompts)] for i in range(max(actor.group.size, len(prompts)))]
-    completions = generate(actor.group, [Request(prompt, (i,)) for i, prompt in enumerate(prompts)], [])
-    drawn = [Sample(0, prompt, c.ids) for prompt, c in zip(prompts, completions, strict=True)]
+    turns = complete(rollout, [Request(prompt, seed) for seed, prompt in enumerate(prompts)])
+    drawn = [Sample(0, turn.context, turn.ids) for turn in turns]
     name, plain = "sampler after the weight sync", _log_probs(reference, drawn)
-    errors = worst_tokens([completion.log_probs for completion in completions], plain)
+    errors = worst_tokens([turn.log_probs for turn in turns], plain)
     if not actor.settings.bf16:
         return fp32_check(name, errors)
     yardstick = max(least_yardstick, *worst_tokens(_log_probs(reference, drawn, bf16=True), plain).values())

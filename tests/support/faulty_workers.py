@@ -25,7 +25,7 @@ class Faulty(Probe):
     def __init__(self, config, *others):
         super().__init__(config, *others)
         self._orders, self._iteration = Path(config.run.save).parent, 0
-        self._rollouts = 0  # in this iteration
+        self._rollouts = 0  # that have ended in this iteration
 
     def begin_iteration(self, iteration):
         super().begin_iteration(iteration)
@@ -53,10 +53,13 @@ class Faulty(Probe):
     def generate(self, *args):
         if self._due("signal", once=True):
             os.kill(int((self._orders / "pid").read_text()), signal.SIGTERM)
-        self._rollouts += 1
-        if self._rollouts == 2 and self._due("signal evaluating", once=True):
+        if self._rollouts == 1 and self._due("signal evaluating", once=True):
             os.kill(int((self._orders / "pid").read_text()), signal.SIGUSR1)
         return super().generate(*args)
+
+    def end_round(self):
+        self._rollouts += 1
+        super().end_round()
 
     def apply(self, role, function, *args):
         if function is save_engine and self._due("fill"):

@@ -59,7 +59,9 @@ class LeanModel:
     """It has no weights until the first `load`."""
 
     def __init__(self, hf: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self._device = multiplying_dtype(dtype, device), device  # of its activations
+        self.dtype, self.device = multiplying_dtype(dtype, device), device  # of its activations
+        # A CPU's bf16 products copy a slice of the cache before they read it.
+        self.cache_dtype = torch.float32 if device.type == "cpu" else self.dtype
         with no_init_weights(), device:
             self._model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(hf),
@@ -99,10 +101,7 @@ class LeanModel:
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         hidden: Tensor = self._model.model(
-            input_ids=ids.to(self._device),
-            position_ids=positions.to(self._device),
-            use_cache=False,
-            attend=attend,
+            input_ids=ids, position_ids=positions, use_cache=False, attend=attend
         ).last_hidden_state
         return hidden
 

@@ -5,6 +5,6 @@ temperature. On the simulated Ascend device, vllm_ascend adds its own traps.
 """
 
 from vllm.llm import LLM, engines
-from vllm.sampling import SamplingParams
+from vllm.sampling_params import SamplingParams
 
 __all__ = ["LLM", "SamplingParams", "engines"]

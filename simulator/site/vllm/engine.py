@@ -1,16 +1,18 @@
-"""The scheduler, which gives every request one token a step."""
+"""The scheduler, which gives every running request one token a step."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from vllm.sampling import SamplingParams, decode
+from vllm.sampling import decode
+from vllm.sampling_params import SamplingParams
 from vllm.weights import gather
 
 Prompt = tuple[int, ...]
@@ -19,41 +21,61 @@ Prompt = tuple[int, ...]
 class LLMEngine:
     """Tensor-parallel peers share out the prompts here. Like vLLM's, they must make the same calls."""
 
-    def __init__(self, model: PreTrainedModel, tp: dist.ProcessGroup, ranks: dist.ProcessGroup) -> None:
-        self._model, self._tp, self._ranks = model, tp, ranks
-        self._numbers = itertools.count()
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        options: dict[str, Any],
+        groups: tuple[dist.ProcessGroup, dist.ProcessGroup],
+        prepare: Callable[[], None],
+    ) -> None:
+        self._model, self._options, (self._tp, self._ranks), self._prepare = model, options, groups, prepare
         self._decoders: list[Iterator[list[SimpleNamespace]]] = []
+        self._waiting: dict[str, tuple[Prompt, SamplingParams]] = {}
+        self._may_step = False
         self.unfinished: set[str] = set()
+        self.prefixes: dict[Prompt, Tensor] = {}
         self.steps = 0
 
-    def add(self, requests: list[tuple[Prompt, SamplingParams]], prefixes: dict[Prompt, Tensor]) -> list[str]:
-        assert all(theirs == requests for theirs in gather(requests, self._tp)), "vLLM would hang"
-        ids = [str(next(self._numbers)) for _ in requests]
-        self.unfinished.update(ids)
-        by_prompt: dict[Prompt, dict[str, SamplingParams]] = defaultdict(dict)
-        for request_id, (prompt, parameters) in zip(ids, requests, strict=True):
-            by_prompt[prompt][request_id] = parameters
-        own = list(by_prompt.items())[self._tp.rank() :: self._tp.size()]
-        self._decoders = [decode(self._model, prompt, samples, prefixes) for prompt, samples in own]
-        return [f"{request_id}-internal" for request_id in ids]
+    def add_request(self, request_id: str, prompt: dict[str, list[int]], params: SamplingParams) -> str:
+        ids = tuple(prompt["prompt_token_ids"])
+        assert isinstance(request_id, str) and request_id not in self.unfinished
+        assert len(ids) + params.max_tokens <= self._options["max_model_len"]
+        self.unfinished.add(request_id)
+        self._waiting[request_id] = ids, params
+        return f"{request_id}-internal"
 
-    def abort_request(self, request_ids: list[str], internal: bool = False) -> None:
-        self.unfinished -= {name.removesuffix("-internal" if internal else "") for name in request_ids}
-        assert not self.unfinished, "the stand-in aborts all requests or none"
-        self._decoders = []
+    def abort_request(self, request_ids: list[str]) -> None:
+        """No output follows, so what the caller has not collected is lost."""
+        assert self.unfinished <= set(request_ids), "the stand-in aborts all requests or none"
+        self._decoders, self._waiting, self.unfinished = [], {}, set()
 
     def has_unfinished_requests(self) -> bool:
         """A collective of the whole engine, whose idle ranks go on stepping for their experts' sake."""
+        assert not self._may_step, "an idle rank of vLLM would run a dummy batch that its peers do not"
         busy = torch.tensor(len(self.unfinished))
         dist.all_reduce(busy, group=self._ranks)
-        return bool(busy)
+        self._may_step = bool(busy)
+        return self._may_step
 
     @torch.no_grad()
     def step(self) -> list[SimpleNamespace]:
-        self.steps += 1
+        assert self._may_step, "vLLM would hang"
+        self._may_step, self.steps = False, self.steps + 1
+        self._prepare()
+        self._schedule()
         own = [output for decoder in self._decoders for output in next(decoder, [])]
-        shares = gather((len(self.unfinished), own), self._tp)
-        assert len({waiting for waiting, _ in shares}) == 1, "vLLM would hang"
-        finished = [output for _, outputs in shares for output in outputs]
-        self.unfinished -= {output.request_id for output in finished}
-        return finished
+        outputs = [output for share in gather(own, self._tp) for output in share]
+        self.unfinished -= {output.request_id for output in outputs if output.finished}
+        return outputs
+
+    def _schedule(self) -> None:
+        state = (self.unfinished, list(self._waiting.items()))
+        assert all(theirs == state for theirs in gather(state, self._tp)), "vLLM would hang"
+        room = (self._options["max_num_seqs"] or 256) - len(self.unfinished) + len(self._waiting)
+        by_prompt: dict[Prompt, dict[str, SamplingParams]] = defaultdict(dict)
+        for request_id in list(islice(self._waiting, room)):
+            prompt, params = self._waiting.pop(request_id)
+            by_prompt[prompt][request_id] = params
+        prefixes = self.prefixes if self._options["enable_prefix_caching"] else {}
+        for prompt, samples in list(by_prompt.items())[self._tp.rank() :: self._tp.size()]:
+            self._decoders.append(decode(self._model, prompt, samples, prefixes))

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm.engine import LLMEngine
-from vllm.sampling import SamplingParams
 from vllm.weights import Weights
 
 engines: list["LLM"] = []
@@ -81,10 +80,9 @@ class LLM:
             self._tp,
             self._engine if options["enable_expert_parallel"] else None,
         )
-        self.llm_engine = LLMEngine(self._model, self._tp, self._engine)
+        self.llm_engine = LLMEngine(self._model, options, (self._tp, self._engine), self._prepare_step)
         self.asleep: set[str] = set()
-        self.prefixes: dict[tuple[int, ...], Tensor] = {}
-        self.resets_succeed = True
+        self.resets_succeed, self._has_new_weights = True, False
         engines.append(self)
 
     def sleep(self, level: int) -> None:
@@ -98,15 +96,16 @@ class LLM:
         self.asleep -= set(tags)
 
     def reset_prefix_cache(self) -> bool:
-        if self.resets_succeed:
-            self.prefixes.clear()
-        return self.resets_succeed
+        if succeeds := self.resets_succeed and not self.llm_engine.unfinished:
+            self.llm_engine.prefixes.clear()
+        return succeeds
 
     def apply_model(self, func: Callable[[nn.Module], Any]) -> list[Any]:
         return [func(self._model)]
 
     def collective_rpc(self, method: str, kwargs: dict[str, Any]) -> None:
         assert method == "reload_weights" and "weights" not in self.asleep
+        self._has_new_weights = True
         if self._reloads_directly:
             self.weights.reload_directly(kwargs["weights_iterator"])
             return
@@ -116,18 +115,12 @@ class LLM:
         )
         self.weights.reload_layerwise(kwargs["weights_iterator"], layers_complete=not stalls)
 
-    @torch.no_grad()
-    def enqueue(
-        self, prompts: list[dict[str, list[int]]], parameters: list[SamplingParams], use_tqdm: bool
-    ) -> list[str]:
-        assert not self.asleep and not use_tqdm
-        requests = [(tuple(p["prompt_token_ids"]), r) for p, r in zip(prompts, parameters, strict=True)]
-        assert all(
-            len(ids) + request.max_tokens <= self.options["max_model_len"] for ids, request in requests
-        )
-        for name, tensor in self.weights.whole().items():
-            self._tensors[name].copy_(tensor)
-        return self.llm_engine.add(requests, self.prefixes if self.options["enable_prefix_caching"] else {})
+    def _prepare_step(self) -> None:
+        assert not self.asleep
+        if self._has_new_weights:
+            for name, tensor in self.weights.whole().items():
+                self._tensors[name].copy_(tensor)
+        self._has_new_weights = False
 
     def _balance(self) -> None:
         """The real engine does this between steps. No result differs until the next reload."""

@@ -1,30 +1,13 @@
-"""Sampling whose noise comes from each request's own seed."""
+"""Sampling whose noise comes from a request's seed and not from the position, as in vLLM's V1 runner."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-
-@dataclass
-class SamplingParams:
-    seed: int
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    max_tokens: int = 16
-    ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()
-    logprobs: int | None = None
-    detokenize: bool = True
-
-    def __post_init__(self) -> None:
-        assert -(2**63) <= self.seed < 2**63 and self.max_tokens > 0 and not self.detokenize
-        assert self.top_k >= 0 and 0 < self.top_p <= 1 and 0 <= self.min_p <= 1
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 
 def decode(
@@ -33,7 +16,7 @@ def decode(
     requests: dict[str, SamplingParams],
     prefixes: dict[tuple[int, ...], Tensor],
 ) -> Iterator[list[SimpleNamespace]]:
-    """The samples of one prompt, which share its KV cache. Each step yields those that it finished."""
+    """The samples of one prompt, which share its KV cache. Each step yields their outputs."""
     samples = {name: SimpleNamespace(token_ids=[], logprobs=[]) for name in requests}
     generators = {name: torch.Generator().manual_seed(request.seed) for name, request in requests.items()}
     cache = DynamicCache(config=model.config)
@@ -43,7 +26,7 @@ def decode(
     cache.batch_repeat_interleave(len(requests))
     running = list(requests)
     while True:
-        kept, finished = [], []
+        kept, outputs = [], []
         for row, (name, log_probs) in enumerate(zip(running, logits.log_softmax(1), strict=True)):
             request, sample = requests[name], samples[name]
             token = _draw(log_probs, request, generators[name])
@@ -51,14 +34,16 @@ def decode(
             if request.logprobs is not None:
                 sample.logprobs.append({token: SimpleNamespace(logprob=float(log_probs[token]))})
             stops = [*request.stop_token_ids, *([] if request.ignore_eos else [model.config.eos_token_id])]
-            if token in stops or len(sample.token_ids) == request.max_tokens:
-                finished.append(SimpleNamespace(request_id=name, finished=True, outputs=[sample]))
-            else:
+            finished = token in stops or len(sample.token_ids) == request.max_tokens
+            first = -1 if request.output_kind == RequestOutputKind.DELTA else 0
+            shown = SimpleNamespace(token_ids=sample.token_ids[first:], logprobs=sample.logprobs[first:])
+            outputs.append(SimpleNamespace(request_id=name, finished=finished, outputs=[shown]))
+            if not finished:
                 kept.append(row)
-        yield finished
+        yield outputs
         if not kept:
             return
-        if finished:
+        if len(kept) < len(running):
             cache.batch_select_indices(torch.tensor(kept))
             running = [running[row] for row in kept]
         last = torch.tensor([samples[name].token_ids[-1:] for name in running])

@@ -76,7 +76,10 @@ def test_an_offloaded_and_swapped_run_resumes_bit_for_bit(tmp_path, kind):
 
 class Listing(Counted):
     def roles_on_the_device(self):
-        weights = {name: next(engine.model.chunks[0].parameters()) for name, engine in self._engines.items()}
+        weights = {
+            name: next(each.engine.model.chunks[0].parameters())
+            for name, each in self._phases.offloaders.items()
+        }
         return {name for name, weight in weights.items() if weight.untyped_storage().nbytes()}
 
 

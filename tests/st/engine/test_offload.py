@@ -13,7 +13,7 @@ from mindspeed_rl_port.engine import offload
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops.launch import train
-from mindspeed_rl_port.rollout.builtin import replica
+from mindspeed_rl_port.rollout.builtin import sampler
 from tests.support.recorded_run import policy_folder, read_rows, run_config
 from tests.support.tiny import TIMEOUT_S, Probe, actor_source, assert_matches, make_config, model_folder
 
@@ -48,7 +48,7 @@ class Watcher(Probe):
         super().__init__(config, sources, *others)
         self._role = next(iter(sources))
         self._log = f"{config.run.save}/../{self._role}.jsonl"
-        self._engine = self._engines[self._role]
+        self._engine = self._phases.offloaders[self._role].engine
 
     def _note(self, call, **more):
         if dist.get_rank() == 0:
@@ -56,9 +56,9 @@ class Watcher(Probe):
                 print(json.dumps({"call": call, **resident(self._engine), **more}), file=log)
 
     def generate(self, *args):
-        completions = super().generate(*args)
+        progress = super().generate(*args)
         self._note("generate")
-        return completions
+        return progress
 
     def backward(self, *args):
         with patch.object(memory, "_from_host", wraps=memory._from_host) as fetch:
@@ -150,7 +150,7 @@ def test_parking_keeps_views_and_values():
 
 class Cramped(Probe):
     def __init__(self, *args):
-        replica.room_bytes = lambda place: 1000
+        sampler.room_bytes = lambda place: 1000
         super().__init__(*args)
 
 

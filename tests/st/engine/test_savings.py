@@ -16,7 +16,7 @@ from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.devices import matmul
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.models import heads
-from mindspeed_rl_port.rollout.builtin.cache import GroupCache
+from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.verify.compare import ragged_batch
 from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support.recorded_run import OPTIMIZER, QUESTIONS, policy_folder, record, run_config
@@ -131,11 +131,12 @@ def test_entropy_gets_a_gradient_only_in_the_loss_and_adam_is_fused():
 
 def test_a_decoding_step_copies_no_cache_and_reads_each_prompt_once():
     prompt, answer, samples, dim = 300, 200, 8, 64
-    cache = GroupCache([prompt], [samples], answer, torch.device("cpu"), torch.float32)
-    cache.prefill(0, *torch.randn(3, 1, 1, prompt, dim), 1.0, range(1))
-    cache.written, step = answer - 1, torch.randn(3, samples, 1, 1, dim)
+    cache, step = GroupCache(torch.float32), torch.randn(3, samples, 1, 1, dim)
+    cache.resize(CacheSize(1, prompt, samples, answer))
+    cache.prefill(0, *torch.randn(3, 1, 1, prompt, dim), 1.0, [Span(0, prompt)])
+    grid = cache.grid([Span(0, prompt, row, answer) for row in range(samples)])
     with Operations() as last:
-        cache.decode(0, *step, 1.0)
+        cache.decode(0, *step, 1.0, grid)
     assert last.largest_new == samples * (prompt + answer) < prompt * dim  # the scores, and no keys
 
 

@@ -1,5 +1,6 @@
 """The built-in sampler against transformers, and what the trainer does with its samples."""
 
+import itertools
 import json
 import shutil
 
@@ -14,14 +15,16 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from mindspeed_rl_port.agents.episodes import generate
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.config.schema.generation import SamplingConfig
 from mindspeed_rl_port.loops.launch import train
+from mindspeed_rl_port.rollout.backend import Progress
 from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
-from mindspeed_rl_port.rollout.requests import Completion, Request
+from mindspeed_rl_port.rollout.handle import complete
+from mindspeed_rl_port.rollout.turns import Request
 from tests.oracles.plain_algorithms import distribution, language_model, replay_on_policy
 from tests.support.recorded_run import STOPS, Recording, RecordingWorker, policy_folder, record, run_config
+from tests.support.sampling import loaded
 from tests.support.tiny import TIMEOUT_S, make_config, model_folder, running_actor
 
 PROMPTS = [np.arange(20, 20 + length) for length in (1, 9, 4)]
@@ -49,14 +52,14 @@ def test_tokens_are_drawn_from_the_truncated_distribution(cuts):
 @pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
 def test_completions_follow_transformers_however_they_are_batched(family):
     folder, model = model_folder(family), language_model(model_folder(family))
-    requests = [Request(prompt, tuple(range(i, i + 5))) for i, prompt in enumerate(PROMPTS)]
+    requests = [Request(prompt, seed) for i, prompt in enumerate(PROMPTS) for seed in range(i, i + 5)]
     runs = []
     for limits in ({}, {"max_num_seqs": 3, "max_num_batched_tokens": 4}):
         sections = {"generate_config": limits | {"sampling_config": {"max_tokens": 12, "temperature": 0.7}}}
         with running_actor(make_config(folder, sections=sections)) as actor:
-            actor.group.call_all("sync_sampler")
-            runs.append(generate(actor.group, requests, STOPS))
-            greedy = generate(actor.group, [Request(prompt, (0,), greedy=True) for prompt in PROMPTS], STOPS)
+            rollout = loaded(actor, STOPS)
+            runs.append(complete(rollout, requests))
+            greedy = complete(rollout, [Request(prompt, 0, greedy=True) for prompt in PROMPTS])
     assert [c.ids.tolist() for c in runs[0]] == [c.ids.tolist() for c in runs[1]]
     assert len({len(completion.ids) for completion in runs[0]}) > 3
     for index, completion in enumerate(runs[0]):
@@ -105,15 +108,13 @@ class FixedResponses(RecordingWorker):
         super().__init__(config, *others)
         self._plain = language_model(config.actor.load).requires_grad_(False)
 
-    def generate(self, requests, stop_ids):
-        responses = ([A, B], [B, UNKNOWN, A, A], [A, B, B])
-        return [
-            Completion(
-                np.array(ids), distribution(self._plain, request.prompt.tolist(), ids, 1.0)[0].float().numpy()
-            )
-            for request in requests
-            for ids in responses
-        ]
+    def generate(self, assignments, stop_ids):
+        responses = itertools.cycle(([A, B], [B, UNKNOWN, A, A], [A, B, B]))
+        finished = {assignment.ticket: Progress() for assignment in assignments}
+        for (ticket, request, _), ids in zip(assignments, responses, strict=False):
+            log_probs = distribution(self._plain, request.context.tolist(), ids, 1.0)[0]
+            finished[ticket].extend(ids, log_probs.tolist(), finished=True)
+        return finished
 
 
 def test_training_takes_the_samplers_ids_not_their_text(tmp_path):

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mindspeed_rl_port.rollout.interruption import interrupt_on
-from mindspeed_rl_port.rollout.requests import Request
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
-from tests.support.tiny import Probe, assert_matches, make_config, model_folder, running_actor
+from tests.support.sampling import assert_partial_responses_are_exact
+from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 # The smallest sizes that the build's kernels take.
@@ -95,21 +94,9 @@ def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, 
     assert_matches(folder, updates=1, sections={"generate_config": generate}, pp=2)
 
 
-class Interruptible(Probe):
-    def interrupt_on(self, file):
-        interrupt_on(file)
-
-
-def test_an_interrupted_engine_sleeps_and_then_samples_as_before(tmp_path):
-    generate = {"backend": "vllm", "sampling_config": {"max_tokens": 40}}
-    config = make_config(model_folder("llama", **SIZES), sections={"generate_config": generate})
-    (tmp_path / "stop").write_text("stop")
-    with running_actor(config, Interruptible) as actor:
-        drawn = []
-        for file in (None, tmp_path / "stop", None):
-            actor.group.call_all("interrupt_on", file)
-            actor.group.call_all("sync_sampler")
-            (completions,) = actor.group.call_all("generate", [Request(np.arange(3, 9), (1, 2))], [])
-            drawn.append([completion.ids.tolist() for completion in completions])
-    assert [len(ids) for ids in drawn[0]] == [40, 40]
-    assert drawn[1:] == [[], drawn[0]]
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_partial_responses_have_the_log_probs_of_their_own_versions(ranks, freed_shared_memory):
+    generate = {"backend": "vllm", "infer_tensor_parallel_size": ranks, "max_num_seqs": 4}
+    sections = {"generate_config": generate | {"sampling_config": {"max_tokens": 40, "temperature": 0.7}}}
+    with running_actor(make_config(model_folder("llama", **SIZES), sections=sections, dp=ranks)) as actor:
+        assert_partial_responses_are_exact(actor)

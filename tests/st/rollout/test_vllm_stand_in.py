@@ -2,56 +2,32 @@
 
 import json
 import shutil
-import sys
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from mindspeed_rl_port.agents.episodes import generate
-from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.commands import eplb
-from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout import vllm as vllm_engine
-from mindspeed_rl_port.rollout.interruption import interrupt_on
-from mindspeed_rl_port.rollout.requests import Request
+from mindspeed_rl_port.rollout.handle import Rollout, complete
+from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify.reference import Reference
 from simulator.cluster import SimulatedCluster
-from tests.support.paths import FIXTURES, ROOT
-from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder
+from tests.support.paths import FIXTURES
+from tests.support.sampling import OnStandIn, large_update, loaded
+from tests.support.tiny import TIMEOUT_S, actor_source, make_config, model_folder
 
-STAND_INS = str(ROOT / "simulator" / "site")
 EXPERT_MAP = FIXTURES / "expert_map.json"
 PROMPT = np.arange(3, 35, dtype=np.int32)
 OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
 TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
-
-
-class OnStandIn(Probe):
-    def __init__(self, *args):
-        sys.path.insert(0, STAND_INS)
-        super().__init__(*args)
-        (self.llm,) = sys.modules["vllm"].engines
-
-    def rollout_weights(self):
-        return {name: tensor.numpy() for name, tensor in self.llm.weights.whole().items()}
-
-    def engine_field(self, name):
-        return attrgetter(name)(self.llm)
-
-    def break_reset(self):
-        self.llm.resets_succeed = False
-
-    def interrupt_first_rank(self, file):
-        interrupt_on(file if dist.get_rank() == 0 else None)
 
 
 class BalancingByLoad(OnStandIn):
@@ -78,15 +54,8 @@ def with_variables(tmp_path, **variables):
     return {"runtime_env_path": str(tmp_path / "env.yaml")}
 
 
-def large_update(actor, config):
-    sample = Sample(0, PROMPT, np.array([5, 6, 7], np.int32)).with_targets(
-        advantage=1.0, sampler_log_prob=np.zeros(3, np.float32)
-    )
-    actor.update(weighted([sample], True), partial(policy_loss, rl=config.rl, kl_coef=0.0), lr=0.05)
-
-
 def assert_samples_from_actor(actor, seeds=(1, 2**64 - 1, 3)):
-    completions = generate(actor.group, [Request(PROMPT, seeds)], [])
+    completions = complete(Rollout(actor.group, []), [Request(PROMPT, seed) for seed in seeds])
     trainers = actor.infer([Sample(0, PROMPT, completion.ids) for completion in completions])
     for completion, expected in zip(completions, trainers, strict=True):
         np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)
@@ -106,7 +75,7 @@ def assert_samples_from_actor(actor, seeds=(1, 2**64 - 1, 3)):
 )
 def test_every_engine_gets_identical_weights(family, training, rollout):
     folder = model_folder(family, tie_word_embeddings=family == "llama")
-    with started(folder, rollout | OFFLOAD, **training) as (actor, config, source):
+    with started(folder, rollout | OFFLOAD, **training) as (actor, _, source):
         actor.group.call_all("sync_sampler")
         (order, *_) = actor.group.call_all("engine_field", "weights.order")
         layers = [int(name.split(".")[2]) for name in order if ".layers." in name]
@@ -116,7 +85,7 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
             for name in source.shapes:
                 assert np.array_equal(weights[name], read(name, (slice(None),))), name
 
-        large_update(actor, config)
+        large_update(actor)
         trained = actor.group.call_all("weights", "actor")[0]
         assert not np.array_equal(trained["model.norm.weight"], weights["model.norm.weight"])
         trained.setdefault("lm_head.weight", trained["model.embed_tokens.weight"])
@@ -130,8 +99,8 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
 def test_log_probs_follow_the_temperature_and_precede_truncation():
     with started(model_folder(), sampling={"temperature": 0.5, "top_k": 4}) as (actor, config, source):
         reference = Reference(source, config.actor, 0.5)
-        requests = [Request(PROMPT, (1, 2)), Request(PROMPT, (3, 4), greedy=True)]
-        completions = generate(actor.group, requests, [])
+        requests = [Request(PROMPT, seed, greedy=seed > 2) for seed in (1, 2, 3, 4)]
+        completions = complete(loaded(actor), requests)
         for completion in completions:
             expected = reference.log_probs(Sample(0, PROMPT, completion.ids))
             torch.testing.assert_close(
@@ -139,7 +108,7 @@ def test_log_probs_follow_the_temperature_and_precede_truncation():
             )
         first, second, greedy, greedy_again = (completion.ids.tolist() for completion in completions)
         assert first != second and greedy == greedy_again
-        (stopped,) = generate(actor.group, [Request(PROMPT, (1,))], [first[1]])
+        (stopped,) = complete(loaded(actor, [first[1]]), [Request(PROMPT, 1)])
         assert stopped.ids.tolist() == first[: first.index(first[1]) + 1]
 
 
@@ -155,10 +124,10 @@ def test_samples_do_not_depend_on_the_engines_and_a_rank_may_have_no_requests():
 
 
 def test_the_prefix_cache_does_not_outlive_a_sync():
-    with started(model_folder()) as (actor, config, _):
+    with started(model_folder()) as (actor, _, _):
         before = assert_samples_from_actor(actor)
-        assert actor.group.call_all("engine_field", "prefixes")[0]
-        large_update(actor, config)
+        assert actor.group.call_all("engine_field", "llm_engine.prefixes")[0]
+        large_update(actor)
         actor.group.call_all("sync_sampler")
         after = assert_samples_from_actor(actor)
         assert abs(before[0].log_probs[0] - after[0].log_probs[0]) > 0.01
@@ -185,17 +154,6 @@ def test_a_deepseek_config_need_not_name_its_routing(tmp_path):
     (folder / "config.json").write_text(json.dumps(kept))
     with started(folder, sampling={"top_p": 0.8, "min_p": 0.05}) as (actor, _, _):
         assert_samples_from_actor(actor)
-
-
-def test_one_ranks_interruption_ends_its_engines_requests_and_the_engine_goes_on(tmp_path):
-    (tmp_path / "stop").write_text("stop")
-    with started(model_folder(), {TP: 2}, {"max_tokens": 40}, dp=2) as (actor, _, _):
-        actor.group.call_all("interrupt_first_rank", tmp_path / "stop")
-        assert actor.group.call_all("generate", [Request(PROMPT, (1,))], []) == [[], []]
-        assert max(actor.group.call_all("engine_field", "llm_engine.steps")) < 20
-        actor.group.call_all("interrupt_first_rank", None)
-        actor.group.call_all("sync_sampler")
-        assert [len(completion.ids) for completion in assert_samples_from_actor(actor)] == [40] * 3
 
 
 EXPERT_BYTES = 3 * 32 * 24 * 4
@@ -230,11 +188,12 @@ def test_experts_that_move_with_their_load_get_the_wrong_weights():
 
 def test_mindspeed_rls_map_places_the_experts_through_an_update():
     rollout = {EP: 2, "expert_map_path": str(EXPERT_MAP)}
-    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2) as (actor, config, _):
+    with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2) as (actor, _, _):
         placement = {0: [3, 0, 1, 2, 3, 1], 1: [1, 2, 0, 0, 3, 2]}
         assert actor.group.call_all("engine_field", "weights.routing") == [placement] * 2
         assert_samples_from_actor(actor)
-        large_update(actor, config)
+        large_update(actor)
+        actor.group.call_all("sync_sampler")
         assert_samples_from_actor(actor)
 
 

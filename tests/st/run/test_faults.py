@@ -1,13 +1,11 @@
-import itertools
 import multiprocessing
 import os
 import signal
 import sys
-import time
 from contextlib import ExitStack
-from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,8 +14,8 @@ from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, Stopped, WorkerDiedError
 from mindspeed_rl_port.loops import launch as train
 from mindspeed_rl_port.loops.offline import OfflineTrainer
-from mindspeed_rl_port.rollout import interruption
-from mindspeed_rl_port.rollout.builtin import sampler
+from mindspeed_rl_port.rollout.backend import DECODING_STEPS
+from mindspeed_rl_port.rollout.builtin import batch
 from mindspeed_rl_port.run.stopping import Stopping
 from mindspeed_rl_port.storage import run_folder
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint, list_checkpoints
@@ -178,32 +176,35 @@ def test_a_signal_does_not_wait_for_hanging_verifiers(tmp_path, monkeypatch):
 
 
 class SignalsMidRollout(Faulty):
-    """Signals the controller at the third token of iteration 2, and notes the longest response."""
+    """Signals the controller at the third token of iteration 2, and notes how many tokens a row has drawn."""
+
+    def begin_iteration(self, iteration):
+        super().begin_iteration(iteration)
+        self._tokens = 0
 
     def generate(self, *args):
-        steps, choose = itertools.count(1), sampler.choose_tokens
+        choose = batch.choose_tokens
 
         def choose_and_signal(*arguments):
-            if self._iteration == 2 and next(steps) == 3:
+            self._tokens += 1
+            if (self._iteration, self._tokens) == (2, 3):
                 os.kill(int((self._orders / "pid").read_text()), signal.SIGTERM)
-                while not next(self._orders.glob("run/.*/interruption")).read_text():
-                    time.sleep(0.05)
-                time.sleep(interruption.SECONDS_BETWEEN_LOOKS)
             return choose(*arguments)
 
-        with patch.object(sampler, "choose_tokens", choose_and_signal):
-            completions = super().generate(*args)
-        (self._orders / f"longest-{self._iteration}").write_text(str(max(len(c.ids) for c in completions)))
-        return completions
+        with patch.object(batch, "choose_tokens", choose_and_signal):
+            progress = super().generate(*args)
+        (self._orders / f"longest-{self._iteration}").write_text(str(self._tokens))
+        return progress
 
 
 @pytest.mark.parametrize("cluster", [ForkedCluster, lambda: Cluster("cpu")], ids=["forked", "in process"])
 def test_a_signal_cuts_a_rollout_short_and_none_of_it_is_used(tmp_path, cluster):
     (tmp_path / "pid").write_text(str(os.getpid()))
-    config = run_config(tmp_path, "ray_grpo", run={"train_iters": 3}, sampling={"ignore_eos": True})
+    sampling = {"ignore_eos": True, "max_tokens": 40}
+    config = run_config(tmp_path, "ray_grpo", run={"train_iters": 3}, sampling=sampling)
     with pytest.raises(Stopped), cluster() as workers:
         train.train(config, workers, SignalsMidRollout)
-    assert [(tmp_path / f"longest-{iteration}").read_text() for iteration in (1, 2)] == ["10", "3"]
+    assert [int((tmp_path / f"longest-{number}").read_text()) for number in (1, 2)] == [40, DECODING_STEPS]
     assert iterations(tmp_path / "run") == [1]
     assert [file.name for file in tmp_path.glob("run/rollouts/*")] == ["iter_0000001.jsonl"]
 
@@ -290,11 +291,13 @@ class WrongSampler(Faulty):
     """Off by 20 nats in one token of iteration 1, and by 1.5 in every token after that."""
 
     def generate(self, *args):
-        completions = super().generate(*args)
+        finished = super().generate(*args)
         if self._iteration > 1:
-            return [replace(each, log_probs=each.log_probs - 1.5) for each in completions]
-        completions[0].log_probs[0] -= 20
-        return completions
+            for progress in finished.values():
+                np.asarray(progress.log_probs)[:] -= 1.5
+        elif 0 in finished:  # the run's first ticket
+            finished[0].log_probs[0] -= 20
+        return finished
 
 
 @pytest.mark.parametrize("epochs", [1, 2])

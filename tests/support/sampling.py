@@ -1,0 +1,101 @@
+"""Helpers for tests of the rollout handle and its back ends."""
+
+import copy
+import sys
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rollout.handle import Rollout
+from mindspeed_rl_port.rollout.turns import Request
+from tests.support.tiny import Probe
+
+STAND_INS = str(Path(__file__).parents[2] / "simulator" / "site")
+
+
+class OnStandIn(Probe):
+    def __init__(self, *args):
+        sys.path.insert(0, STAND_INS)
+        super().__init__(*args)
+        (self.llm,) = sys.modules["vllm"].engines
+
+    def rollout_weights(self):
+        return {name: tensor.numpy() for name, tensor in self.llm.weights.whole().items()}
+
+    def engine_field(self, name):
+        return attrgetter(name)(self.llm)
+
+    def break_reset(self):
+        self.llm.resets_succeed = False
+
+
+def loaded(actor, stop_ids=()):
+    rollout = Rollout(actor.group, stop_ids)
+    rollout.load(actor.weights(), actor.steps)
+    return rollout
+
+
+def large_update(actor):
+    sample = Sample(0, np.arange(3, 35), np.array([5, 6, 7])).with_targets(advantage=1, sampler_log_prob=0)
+    actor.update(weighted([sample], True), partial(policy_loss, rl=RLConfig(), kl_coef=0.0), lr=0.05)
+
+
+def plain_policy(actor, temperature=0.7):
+    """transformers with the actor's present weights. It gives the log-probs that each id was drawn from."""
+    weights = {name: torch.from_numpy(x) for name, x in actor.group.call_all("weights", "actor")[0].items()}
+    kind = AutoModelForCausalLM._model_mapping[type(actor.architecture)]
+    model = kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+
+    @torch.no_grad()
+    def log_probs(context, ids):
+        logits = model(torch.tensor([[*context, *ids[:-1]]])).logits[0, len(context) - 1 :]
+        return (logits / temperature).log_softmax(1)
+
+    return log_probs
+
+
+def ragged_requests(longest=40):
+    """Five samples each of four contexts, in turn, with limits that end them at different steps."""
+    limits = [longest, 3, None, 21, 1, 17, None]
+    contexts = [np.arange(20, 20 + length) for length in (9, 1, 30, 4)]
+    return [Request(contexts[seed % 4].copy(), seed, max_tokens=limits[seed % 7]) for seed in range(20)]
+
+
+def assert_partial_responses_are_exact(actor, stop_ids=(7, 31)):
+    """Responses go on past an update, a pause and a sleep that nobody announced. Needs max_tokens=40."""
+    plain, rollout, requests = [plain_policy(actor)], loaded(actor, stop_ids), ragged_requests()
+    tickets = list(map(rollout.submit, requests))
+    turns = rollout.step()
+    large_update(actor)
+    plain.append(plain_policy(actor))
+    rollout.load(actor.weights(), 1)
+    turns |= rollout.step()
+    rollout.pause()
+    turns |= rollout.step()
+    actor.infer([Sample(0, requests[0].context, requests[0].context)])
+    while rollout.unfinished:
+        turns |= rollout.step()
+    requests.append(Request(requests[0].context, 99))  # alone, so that any other rank has nothing to do
+    tickets.append(rollout.submit(requests[-1]))
+    while rollout.unfinished:
+        turns |= rollout.step()
+
+    assert {tuple(np.unique(turn.versions)) for turn in turns.values()} == {(0,), (0, 1), (1,)}
+    assert {turn.finish_reason for turn in turns.values()} == {"stop", "length"}
+    for ticket, request in zip(tickets, requests, strict=True):
+        turn, ids = turns[ticket], turns[ticket].ids.tolist()
+        assert turn.context is request.context and not set(ids[:-1]) & set(stop_ids)
+        assert turn.finish_reason == ("stop" if ids[-1] in stop_ids else "length")
+        assert len(ids) == (request.max_tokens or 40) or (
+            ids[-1] in stop_ids and len(ids) < (request.max_tokens or 40)
+        )
+        by_version = torch.stack([policy(request.context, ids) for policy in plain]).numpy()
+        np.testing.assert_allclose(turn.log_probs, by_version[turn.versions, range(len(ids)), ids], atol=1e-4)
