@@ -1,4 +1,4 @@
-"""The throughput benchmark's verifier. It has a file to itself, since the grader's processes import it."""
+"""The benchmarks' verifier. It has a file to itself, since the grader's processes import it."""
 
 import zlib
 
