@@ -15,10 +15,24 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.processes import isolated, survivors
 from tests.support.recorded_run import read_rows, run_config
-from tests.support.resumable import iterations, resumable_config
+from tests.support.resumable import differing, iterations, resumable_config, run
 
-pytestmark = pytest.mark.slow
 ENDLESS = {"train_iters": 10**6, "eval_iters": 0, "lr": 1e-3}
+# While the file `hold` exists, a run that has finished iteration 3 waits in its verifier.
+HOLDING_VERIFIER = """
+import time
+from pathlib import Path
+
+from tests.support.user_functions import checksum
+
+HERE = Path(__file__).parent
+
+def reward(response, label, row):
+    while (HERE / "hold").exists() and (HERE / "killed/run/rollouts/iter_0000003.jsonl").exists():
+        (HERE / "state").write_text("waiting")
+        time.sleep(0.1)
+    return checksum(response, label, row)
+"""
 
 
 @contextmanager
@@ -44,9 +58,11 @@ def command(config, *launcher):
                     each.kill()
 
 
-def wait_for(text, process, log):
-    while text not in log.read_text():
-        assert process.poll() is None, log.read_text()
+def wait_for(text, process, log, file=None):
+    """Until the log, or another file, holds the text."""
+    deadline = time.monotonic() + 600
+    while text not in (file or log).read_text():
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
         time.sleep(0.1)
 
 
@@ -55,12 +71,46 @@ def assert_saved_every_iteration_once(save):
     assert logged == list(range(1, iterations(save)[-1] + 1))
 
 
+def kill_a_rank(process):
+    for each in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "RayRank" in " ".join(each.cmdline()):
+                return each.kill()
+    pytest.fail("the command has no rank on Ray")
+
+
+def test_on_ray_a_run_that_loses_a_rank_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    """The rank dies in iteration 4, so iteration 3 is trained again from the checkpoint of iteration 2."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as forked ranks have, so that sums round alike
+    (tmp_path / "verifier.py").write_text(HOLDING_VERIFIER)
+    keys, rl = (
+        {"train_iters": 5, "save_interval": 2},
+        {"verifier_function": [f"{tmp_path}/verifier.py:reward"]},
+    )
+    run(resumable_config(tmp_path / "unbroken", "ray_grpo", keys, rl, dp=2))
+
+    hold, state, log = tmp_path / "hold", tmp_path / "state", tmp_path / "killed/log"
+    hold.touch()
+    state.touch()
+    with command(resumable_config(tmp_path / "killed", "ray_grpo", keys, rl, dp=2)) as process:
+        wait_for("waiting", process, log, state)
+        everyone = process.children(recursive=True)
+        kill_a_rank(process)
+        hold.unlink()
+        assert process.wait(timeout=600) == 0, log.read_text()
+        assert not survivors([each.pid for each in everyone], patience_s=5)
+    shown = log.read_text()
+    assert shown.count(" died: ") == 1 and "Resuming after iteration 2" in shown, shown
+    assert differing(tmp_path / "unbroken/run", tmp_path / "killed/run") == []
+
+
+@pytest.mark.slow
 def test_on_ray_a_killed_rank_restarts_and_ctrl_c_saves(tmp_path):
     log = tmp_path / "log"
     with command(resumable_config(tmp_path, run={**ENDLESS, "save_interval": 20}, dp=2)) as process:
         wait_for("iter_0000020", process, log)
         everyone = process.children(recursive=True)
-        next(each for each in everyone if "RayRank" in " ".join(each.cmdline())).kill()
+        kill_a_rank(process)
         wait_for("Resuming after iteration", process, log)
         wait_for("iter_0000060", process, log)
         everyone += process.children(recursive=True)
@@ -71,6 +121,7 @@ def test_on_ray_a_killed_rank_restarts_and_ctrl_c_saves(tmp_path):
     assert_saved_every_iteration_once(tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "whom"),
     [(signal.SIGTERM, "group"), (signal.SIGTERM, "all"), (signal.SIGUSR1, "all"), (signal.SIGHUP, "group")],
@@ -100,6 +151,7 @@ def test_on_ray_a_schedulers_signal_saves_while_verifiers_hang(tmp_path, number,
     assert_saved_every_iteration_once(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_controllers_process_is_shown(tmp_path):
     (tmp_path / "loss.py").write_text(
         "import os, resource\n\ndef crash(*args, **kwargs):\n    print('in the loss')\n"
@@ -117,6 +169,7 @@ def test_a_crash_in_the_controllers_process_is_shown(tmp_path):
     assert kept.splitlines()[1:4] == ["in the loss", "device-side assert", "Fatal Python error: Aborted"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_sigterm_saves(tmp_path):
     torchrun = [
         sys.executable,
@@ -135,6 +188,7 @@ def test_under_torchrun_sigterm_saves(tmp_path):
     assert sorted(file.name for file in tmp_path.glob("run/logs/*")) == ["rank_0.log", "rank_1.log"]
 
 
+@pytest.mark.slow
 def test_a_hang_in_the_controllers_process_ends_with_its_stack(tmp_path):
     (tmp_path / "loss.py").write_text("import time\n\ndef stuck(*args, **kwargs):\n    time.sleep(600)\n")
     keys, rl = {**ENDLESS, "hang_timeout_minutes": 0.25}, {"policy_loss": f"{tmp_path}/loss.py:stuck"}
