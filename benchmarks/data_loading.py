@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import tempfile
@@ -74,10 +75,13 @@ def main() -> None:
     arguments = parser.parse_args()
     name, write = ("prompts.parquet", write_like_dapo) if arguments.dapo else ("prompts.jsonl", write_prompts)
     for rows in arguments.rows:
-        # A process for each size, because the peak never falls.
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["MSRL_CACHE"] = folder
             write(file := Path(folder, name), rows)
-            print(pool.apply(measure, (file, rows, arguments.tokenizer)), flush=True)
+            for start in ("first start ", "second start"):
+                # A process for each, because the peak never falls.
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    print(start, pool.apply(measure, (file, rows, arguments.tokenizer)), flush=True)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,6 @@ LABEL_COLUMNS = (
     "ground_truth",
     "答案",
 )
-ANY_OF = '{"any_of": '  # begins a label of several right answers. A bare [1, 2] may be an interval
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant"}
 
@@ -103,6 +102,7 @@ class Columns:
         texts = [_text(item, column) for item in items if _is_set(item) and item not in ([], {})]
         if not (answers := [text for text in dict.fromkeys(texts) if text.strip()]):
             raise EmptyError(f"the label '{column}' is empty. Fill it in or remove the row.")
+        # Several right answers are marked as such, since the label [1, 2] may be an interval.
         return answers[0] if len(answers) == 1 else json.dumps({"any_of": answers}, ensure_ascii=False)
 
     def demonstration(self) -> list[Message]:

@@ -9,15 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, with_date
-from mindspeed_rl_port.data.columns import (
-    ANY_OF,
-    LABEL_COLUMNS,
-    USUAL_COLUMNS,
-    Columns,
-    EmptyError,
-    folded,
-    has_text,
-)
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.data.selection import Selection
@@ -50,9 +42,7 @@ class ExampleBuilder:
         reading: Reading | None = None,
     ) -> None:
         reading = reading or Reading()
-        if unknown := sorted(
-            key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS
-        ):
+        if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
         self.notices: list[str] = []
         self.fields = FieldFormat(tokenizer)
@@ -76,9 +66,8 @@ class ExampleBuilder:
         settings, check = self._settings, None if self.reading.every_row else self._check_filled
         selection = Selection(source, check, settings.keep_duplicates)
         # As an additional key, `labels` stands for the answer, whatever its column is called.
-        named = {
-            key: "dataset_additional_keys" for key in settings.dataset_additional_keys if key != "labels"
-        }
+        extra = (key for key in settings.dataset_additional_keys if key != "labels")
+        named = dict.fromkeys(extra, "dataset_additional_keys")
         if not source.fields:
             named |= {column: f"map_keys.{key}" for key, column in settings.map_keys.items() if column}
         for column in () if source.is_generated else named:
@@ -95,9 +84,7 @@ class ExampleBuilder:
         tokenizer, templates = self.tokenizer, self.tokenizer.chat_template or ""
         templates = list(templates.values()) if isinstance(templates, dict) else [templates]
         dated = [with_date(template, self.reading.now) for template in templates]
-        is_stock = type(tokenizer).__module__.startswith("transformers.") and hasattr(
-            tokenizer, "backend_tokenizer"
-        )
+        is_stock = type(tokenizer).__module__.startswith("transformers.") and tokenizer.is_fast
         if not is_stock or any(re.search(r"strftime_now(?!\s+is\b)", template) for template in dated):
             return None
         state = [type(tokenizer), vars(tokenizer), tokenizer.backend_tokenizer.to_str()]
@@ -146,7 +133,7 @@ class ExampleBuilder:
             messages = [m for m in conversation if m["role"] != "assistant"]
         else:
             messages, replies = columns.prompt(), []
-            if columns.label(self._kind == "labelled prompt").startswith(ANY_OF):
+            if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
                 self._note("Some labels are lists. An answer is right if it matches any one of their items.")
         asked = [m for m in messages if m["role"] != "system"] or messages
         if asked and not any(map(has_text, asked)):

@@ -54,10 +54,8 @@ def find_files(source: str, held_out: bool, note: Note) -> list[Path]:
     if not path.is_dir():
         matches = sorted(glob.glob(os.path.expanduser(source), recursive=True))
         if names := [name for name in matches if os.path.isfile(name) and _may_be_data(Path(name).name)]:
-            if (
-                len(kinds := {splits.kind_of(os.path.relpath(n, os.path.commonpath(names))) for n in names})
-                > 1
-            ):
+            shared = os.path.commonpath(names)
+            if len(kinds := {splits.kind_of(name.removeprefix(shared)) for name in names}) > 1:
                 note(f"{source} matches files of the splits {', '.join(sorted(kinds))}, and all are read.")
             return list(map(Path, names))
         raise UserError(

@@ -54,8 +54,7 @@ def load_examples(config: Config, tokenizer: "Tokenizer", reading: Reading | Non
     own = builder.find(data.data_path) if data.data_path else None
     is_evaluated = limits.most_valid != 0
     held_out = builder.find(data.valid_data_path, True) if data.valid_data_path and is_evaluated else None
-    # These notices, such as that the hub is down, are of this start alone.
-    fresh = len(builder.notices)
+    uncached = len(builder.notices)  # those so far, such as that the hub is down, are of this start alone
 
     files = [file for source in (own, held_out) if source for file in source.all_files]
     files += [Path(os.path.expanduser(data.prompt_type_path))] if data.prompt_type_path else []
@@ -69,11 +68,9 @@ def load_examples(config: Config, tokenizer: "Tokenizer", reading: Reading | Non
     train, valid = _tokenise(builder, data, limits, own, held_out)
     try:
         if entry and entry == find_entry():  # a file may have changed while it was read
-            cache.write(entry, train, (valid, builder.notices[fresh:]))
+            cache.write(entry, train, (valid, builder.notices[uncached:]))
     except OSError as error:
-        builder.notices.append(
-            f"Cannot cache the tokenised data ({error}). Set MSRL_CACHE to another folder."
-        )
+        builder.notices.append(f"Cannot cache the examples ({error}). Set MSRL_CACHE to another folder.")
     return Splits(train, valid, builder.notices)
 
 

@@ -26,6 +26,7 @@ _ANY_WORD = re.compile(
     r"|(?P<test>test(ing)?|eval(uation)?|h[eo]ld[-_]?out|测试集))(?:sets?|data(?:set)?|split)?(?-i:(?![a-z]))"
 )
 _SHARD = re.compile(r"(?:^|/)(\w+)(?:/data)?-\d{5}-of-\d{5}")  # as push_to_hub and save_to_disk name a split
+_PURPOSE = re.compile("[_-](sft|gen|prefs)(?![a-z])")
 
 
 def kind_of(name: str) -> str:
@@ -44,13 +45,14 @@ def by_name(names: list[str]) -> Catalogue:
     """A word such as `test` gives the split, and the folders above it the subset."""
     catalogue: Catalogue = {}
     is_pushed = any(name.startswith("data/train-00000-of-") for name in names)
+    purposes = set(_PURPOSE.findall("/".join(names)))
     for name in names:
         split, word = kind_of(name), _word(name)
         own = shard[1] if (shard := _SHARD.search(name)) and not _ANY_WORD.fullmatch(shard[1]) else ""
         # train_sft and train_gen are two splits, but train_algebra.json and train_geometry.json are one.
         if re.match("(train|test|val[a-z]*)_[a-z]", own) or (own and is_pushed and name.startswith("data/")):
             split = own
-        elif word and (purpose := re.match("[_-](sft|gen|prefs)(?![a-z])", name[word.end() :])):
+        elif word and len(purposes) > 1 and (purpose := _PURPOSE.match(name, word.end())):
             split += f"_{purpose[1]}"
         subset = name[: word.start() if word else None].rpartition("/")[0] or "default"
         catalogue.setdefault(subset, {}).setdefault(split, []).append(name)

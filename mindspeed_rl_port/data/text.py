@@ -82,5 +82,5 @@ def _encoding(path: Path, note: Note, is_spreadsheet: bool) -> str:
         encoding = "gb18030" if common >= 0.9 * len(characters) else "utf-8"
     if encoding != "utf-8":
         shown = re.findall(".{0,20}[^\0-\x7f].{0,20}", sample[0].decode(encoding, "replace"))[0]
-        note(f"{path} is not UTF-8, and is read as {encoding}: {shown!r}. If that is wrong, use UTF-8.")
+        note(f"{path} is not UTF-8, and is read as {encoding}: {shown!r}. If wrong, save it as UTF-8.")
     return encoding

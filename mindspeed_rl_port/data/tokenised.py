@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 IGNORED = -100  # the label of a token that carries no loss
 PAIR_FIELDS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
 SEQUENCE_FIELDS = ("input_ids", "attention_mask", "labels")
-_NO_LABEL = "found no label. Preprocess with `dataset_additional_keys: [labels]`."
 
 
 class FieldFormat:
@@ -29,19 +28,16 @@ class FieldFormat:
         if any(name.endswith("input_ids") and not len(ids) for name, ids in row.items()):
             raise EmptyError("the row has no tokens. Remove it, and preprocess again.")
         if needs_label and ("labels" not in row or not self._text(self._ids(row, "labels")).strip()):
-            raise EmptyError(_NO_LABEL)
+            raise EmptyError("found no label. Preprocess with `dataset_additional_keys: [labels]`.")
 
     def prompt(self, row: Fields, needs_label: bool) -> Prompt:
         """Every field but the prompt's own is tokenised text."""
         ids = self._ids(row, "input_ids")
-        if not len(ids):
-            raise UserError("the prompt has no tokens. Remove the row, and preprocess again.")
         if IGNORED in row.get("labels", ()):
             raise UserError("this is SFT data. For RL, preprocess with R1AlpacaStyleInstructionHandler.")
-        names = [name for name in row if name not in ("input_ids", "attention_mask")]
-        texts = {name: self._text(self._ids(row, name)) for name in names}
-        if needs_label and not texts.get("labels", "").strip():
-            raise UserError(_NO_LABEL)
+        self.check_filled(row, needs_label)
+        unused = ("input_ids", "attention_mask")
+        texts = {name: self._text(self._ids(row, name)) for name in row if name not in unused}
         return Prompt(ids, self._text(ids), texts.get("labels", ""), texts)
 
     def demonstration(self, row: Fields, side: str = "") -> Demonstration:

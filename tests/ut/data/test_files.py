@@ -191,7 +191,7 @@ def test_splits_of_one_kind_are_not_merged(tmp_path, form, splits):
 
 
 def test_the_parts_of_one_split_stay_together(tmp_path):
-    parts = ["train_algebra.json", "train_general.json"]
+    parts = ["train_algebra.json", "train_general.json", "train_sft.json"]
     assert labels(repository(tmp_path / "a", *parts)) == parts
     shards = [f"data/{name}.json" for name in ("train-00000-of-00002", "train-00001-of-00002")]
     assert labels(repository(tmp_path / "b", *shards, "data/hard-00000-of-00001.json")) == shards
