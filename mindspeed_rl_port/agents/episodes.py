@@ -1,131 +1,104 @@
-"""Prompts to scored groups of responses."""
+"""The groups that an iteration trains on: sampled, scored, and filtered if the run asks for it."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import replace
+from itertools import count
+from statistics import fmean
 
 import numpy as np
 
+from mindspeed_rl_port.agents.collector import Collector
+from mindspeed_rl_port.agents.episode import Episode, Group
+from mindspeed_rl_port.algorithms.advantages import overlong_penalty
+from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.data.examples import Prompt
-from mindspeed_rl_port.engine.role import Role
-from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.rewards.grader import Grader
-from mindspeed_rl_port.rollout.handle import Rollout
-from mindspeed_rl_port.rollout.turns import Request
-from mindspeed_rl_port.run.run import Run
-from mindspeed_rl_port.tracking.timer import PhaseTimer
+from mindspeed_rl_port.data.order import batch_indices
+from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.storage.loop_state import LoopState
+from mindspeed_rl_port.tracking.metrics import Metrics
 
 
-@dataclass(frozen=True)
-class Episode:
-    prompt: Prompt
-    sample: Sample
-    text: str
-    reward: float  # NaN if a verifier failed
-    scores: dict[str, float]  # by verifier, unweighted
-    cut_off: bool  # by a length limit, not a stop token
+class Episodes:
+    def __init__(self, collector: Collector, prompts: Sequence[Prompt], state: LoopState) -> None:
+        self._collector, self._prompts, self._state = collector, prompts, state
+        self._config, self._rl = collector.job.config, collector.job.config.rl
 
-
-Group = list[Episode]
-
-
-class Rollouts:
-    def __init__(self, run: Run, grader: Grader | None) -> None:
-        self._run, self._grader = run, grader
-        self._stops = run.generation["eos_token_id"]
-
-    def collect(
-        self,
-        prompts: Sequence[Prompt],
-        samples: int,
-        key: tuple[int, ...],
-        timer: PhaseTimer,
-        first: int = 0,
-        greedy: bool = False,
-    ) -> list[Group]:
-        """Groups are numbered from `first`. A seed comes from `key`, group and sample, never the rank."""
-        seed = self._run.config.generate.sampling_config.seed
-        requests = [
-            Request(prompt.ids, own, greedy)
-            for number, prompt in enumerate(prompts, first)
-            for own in np.random.SeedSequence([seed, *key, number])
-            .generate_state(samples, np.uint64)
-            .tolist()
-        ]
-        rollout = Rollout(self._run.roles["actor"].group, self._stops)
-        tickets, turns = list(map(rollout.submit, requests)), {}
-        with timer("rollout"):
-            while rollout.unfinished:
-                turns.update(rollout.step())
-                self._run.stopping.abandon_if_signalled()
-        completions = [turns[ticket] for ticket in tickets]
-        asked = [prompt for prompt in prompts for _ in range(samples)]
-        drawn = [
-            Sample(
-                first + index // samples,
-                prompt.ids,
-                completion.ids,
-                targets={"sampler_log_prob": completion.log_probs},
-            )
-            for index, (prompt, completion) in enumerate(zip(asked, completions, strict=True))
-        ]
-        episodes = iter(self._score(asked, drawn, timer))
-        return [list(islice(episodes, samples)) for _ in prompts]
-
-    def _score(
-        self, prompts: Sequence[Prompt], samples: Sequence[Sample], timer: PhaseTimer
-    ) -> list[Episode]:
-        run = self._run
-        texts = [self._text(sample) for sample in samples]
-        rewards, scores = np.zeros(len(samples)), {}
-        if self._grader:
-            with timer("rule_reward"):
-                labels, rows = [p.label for p in prompts], [p.row for p in prompts]
-                grades = self._grader.grade(texts, labels, rows, run.stopping.abandon_if_signalled)
-            rewards, scores = grades.reward, grades.scores
-            if grades.failures:
-                run.display.note(
-                    f"{len(grades.failures)} of {len(samples)} samples are left out: {grades.failures[0]}"
-                )
-        if "reward" in run.roles:
-            with timer("reward_model"):
-                rewards = rewards + run.config.rl.reward_model_weight * model_rewards(
-                    run.roles["reward"], samples
-                )
-        return [
-            Episode(
-                prompt,
-                sample,
-                text,
-                float(rewards[i]),
-                {name: float(s[i]) for name, s in scores.items()},
-                cut_off=sample.response[-1] not in self._stops,
-            )
-            for i, (prompt, sample, text) in enumerate(zip(prompts, samples, texts, strict=True))
-        ]
-
-    def _text(self, sample: Sample) -> str:
-        ids = sample.response.tolist()
-        if ids[-1] in self._stops:  # not every stop token is a special one
-            ids.pop()
-        return str(self._run.tokenizer.decode(ids, skip_special_tokens=True))
-
-
-def model_rewards(reward: Role, samples: Sequence[Sample]) -> np.ndarray:
-    """As transformers scores a sequence: at its last token that is not padding.
-
-    The engine gives outputs where a token is predicted, so a placeholder follows that last token.
-    """
-    queries = []
-    for sample in samples:
-        kept = np.flatnonzero(sample.response != reward.architecture.pad_token_id)
-        length = kept[-1] + 1 if len(kept) else 0
-        queries.append(
-            Sample(
-                sample.group,
-                sample.prompt,
-                np.append(sample.response[:length], 0),
-                np.arange(length + 1) == length,
-            )
+    def take(self, iteration: int) -> tuple[list[Group], Metrics]:
+        rl, per_round = self._rl, self._config.run.global_batch_size
+        wanted = rl.filter_groups_train_batch_size if rl.filter_groups_enable else per_round
+        # With no limit on rounds, a pass over all the data is as far as trying again can help.
+        most = (
+            rl.filter_groups_max_batches
+            if rl.filter_groups_max_batches > 0
+            else -(-(len(self._prompts) + wanted) // per_round)
         )
-    return np.concatenate(reward.infer(queries), dtype=np.float64)
+        sampled: list[Episode] = []
+        kept: list[Group] = []
+        flat = 0
+        for rounds in count(1):
+            for group in self._sample_round(iteration, first=(rounds - 1) * per_round):
+                sampled += group
+                graded = [self._with_length_penalty(e) for e in group if not math.isnan(e.reward)]
+                flat += len({episode.reward for episode in graded}) <= 1
+                if graded and (not rl.filter_groups_enable or self._is_informative(graded)):
+                    kept.append(graded)
+            if len(kept) >= wanted or rounds >= most or not rl.filter_groups_enable:
+                break
+        if rl.filter_groups_enable:
+            self._report_shortfall(len(kept), wanted, rounds)
+        metrics = {
+            "train/num_gen_batches": rounds,
+            "reward/flat_groups": flat / (rounds * per_round),
+            "response_length/clip_ratio": fmean(episode.is_cut_off for episode in sampled),
+            "reward/failed": sum(math.isnan(episode.reward) for episode in sampled),
+        }
+        for name in sampled[0].scores:
+            written = function_as_written(name, self._config.references)
+            metrics[f"{written}_rewards/mean"] = float(np.nanmean([e.scores[name] for e in sampled]))
+        return kept[:wanted], metrics
+
+    def _sample_round(self, iteration: int, first: int) -> list[Group]:
+        settings = self._config.run
+        rows = batch_indices(
+            len(self._prompts),
+            self._state.position,
+            settings.global_batch_size,
+            settings.seed,
+            not self._config.data.no_shuffle,
+        )
+        self._state.position += len(rows)
+        prompts = [self._prompts[row] for row in rows]
+        return self._collector.collect(prompts, self._rl.n_samples_per_prompt, iteration, first)
+
+    def _with_length_penalty(self, episode: Episode) -> Episode:
+        rl = self._rl
+        if not rl.overlong_buffer_enable:
+            return episode
+        penalty = overlong_penalty(
+            episode.num_sampled,
+            rl.rollout_max_tokens,
+            rl.overlong_buffer,
+            rl.overlong_buffer_penalty_factor,
+        )
+        return replace(episode, reward=episode.reward - penalty)
+
+    def _is_informative(self, group: Group) -> bool:
+        scores = {episode.scores[self._rl.filter_groups_metric] for episode in group}
+        return len(scores) > 1 or self._rl.n_samples_per_prompt == 1
+
+    def _report_shortfall(self, kept: int, wanted: int, rounds: int) -> None:
+        empty = self._state.empty_in_a_row = 0 if kept else self._state.empty_in_a_row + 1
+        metric = self._rl.filter_groups_metric
+        if empty >= self._rl.max_empty_iterations:
+            raise RunError(
+                f"For {empty} iterations in a row, all samples of every prompt had the same "
+                f"{metric} score, so there is nothing to learn from. The prompts are too hard or too easy, "
+                "or the verifier does not match the answers. Check those, or raise "
+                "rl_config.n_samples_per_prompt or filter_groups_max_batches."
+            )
+        if kept < wanted:
+            action = "Training on those." if kept else "Skipping this update."
+            self._collector.job.note(
+                f"After {rounds} round(s), {kept} of the {wanted} groups wanted vary in {metric}. {action}"
+            )

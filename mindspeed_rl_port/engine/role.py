@@ -147,6 +147,10 @@ def start_roles(
     return roles
 
 
+def worker_groups(roles: Mapping[str, Role]) -> list[WorkerGroup]:
+    return list(dict.fromkeys(role.group for role in roles.values()))
+
+
 def weighted(
     samples: Sequence[Sample],
     token_level: bool,

@@ -6,53 +6,46 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.agents.episodes import Episode, Rollouts
+from mindspeed_rl_port.agents.collector import Collector
+from mindspeed_rl_port.agents.episode import Episode
 from mindspeed_rl_port.data.examples import Prompt
-from mindspeed_rl_port.loops.metrics import Metrics
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.display import Display
-from mindspeed_rl_port.tracking.timer import PhaseTimer
+from mindspeed_rl_port.tracking.metrics import Metrics
 
 SHOWN = 6
-# Training's keys start with its iteration, from 1. One key for every evaluation keeps noise out of the curve.
-_SEED_KEY = (0,)
 
 
-class Evaluation:
-    def __init__(self, run: Run, rollouts: Rollouts, prompts: Sequence[Prompt]) -> None:
-        self._run, self._rollouts, self._prompts = run, rollouts, prompts
-        self.shown: dict[str, Any] = {}  # the first and the latest evaluation, as JSON
+def evaluate_policy(collector: Collector, prompts: Sequence[Prompt]) -> tuple[Metrics, list[Episode]]:
+    """With the greedy answers. All evaluations have iteration 0's seeds, to keep noise out of the curve."""
+    rl = collector.job.config.rl
+    answers = [answer for (answer,) in collector.collect(prompts, 1, iteration=0, greedy=True)]
+    metrics = {"eval/score": float(np.nanmean([answer.reward for answer in answers]))}
+    if (k := rl.eval_samples) > 1:
+        groups = collector.collect(prompts, k, iteration=0)
+        metrics[f"eval/avg@{k}"] = float(np.nanmean([[e.reward for e in group] for group in groups]))
+        if rl.rule_reward:
+            solved = [any(e.scores[rl.verifier_function[0]] >= 1 for e in group) for group in groups]
+            metrics[f"eval/pass@{k}"] = float(np.mean(solved))
+    return metrics, answers
 
-    def __call__(self, iteration: int) -> Metrics:
-        rl = self._run.config.rl
-        untimed = PhaseTimer()  # all of it counts as timing/eval
-        answers = [
-            group[0] for group in self._rollouts.collect(self._prompts, 1, _SEED_KEY, untimed, greedy=True)
-        ]
-        metrics = {"eval/score": float(np.nanmean([answer.reward for answer in answers]))}
-        if (k := rl.eval_samples) > 1:
-            groups = self._rollouts.collect(self._prompts, k, _SEED_KEY, untimed)
-            metrics[f"eval/avg@{k}"] = float(
-                np.nanmean([[episode.reward for episode in group] for group in groups])
-            )
-            if rl.rule_reward:
-                solved = [any(e.scores[rl.verifier_function[0]] >= 1 for e in group) for group in groups]
-                metrics[f"eval/pass@{k}"] = float(np.mean(solved))
-        self._show(iteration, answers[:SHOWN], metrics["eval/score"])
-        return metrics
 
-    def _show(self, iteration: int, answers: list[Episode], score: float) -> None:
-        rows = [(self._question(answer), *_verdict(answer)) for answer in answers]
-        self.shown = {**self.shown, "after" if iteration else "before": {"score": score, "rows": rows}}
-        if iteration == 0:
-            self._run.display.answers("Held-out answers before training", rows)
-        elif iteration == self._run.config.run.train_iters:
-            _compare(self._run.display, self.shown)
-
-    def _question(self, episode: Episode) -> str:
-        return " ".join(
-            str(self._run.tokenizer.decode(episode.prompt.ids.tolist(), skip_special_tokens=True)).split()
+def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics:
+    """The first evaluation shows a few answers, and the last shows them beside its own."""
+    job, shown = run.job, run.state.evaluation
+    metrics, answers = evaluate_policy(collector, job.examples.valid)
+    rows = []
+    for answer in answers[:SHOWN]:
+        question = str(job.tokenizer.decode(answer.prompt.ids.tolist(), skip_special_tokens=True))
+        rows.append(
+            (" ".join(question.split()), answer.reply, None if math.isnan(answer.reward) else answer.reward)
         )
+    shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
+    if iteration == 0:
+        job.display.answers("Held-out answers before training", rows)
+    elif iteration == run.config.run.train_iters:
+        _compare(job.display, shown)
+    return metrics
 
 
 def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
@@ -67,7 +60,3 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:
     pairs = zip(shown.get("before", {}).get("rows", ()), shown["after"]["rows"], strict=False)
     display.before_after([(*old, *new[1:]) for old, new in pairs if old[0] == new[0]])
-
-
-def _verdict(episode: Episode) -> tuple[str, float | None]:
-    return episode.text, None if math.isnan(episode.reward) else episode.reward

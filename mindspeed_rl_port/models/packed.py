@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mindspeed_rl_port.attention.blocks import Call, ring_steps
@@ -26,6 +28,7 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     tokens: Tensor  # [row]
     positions: Tensor  # [row]
     segments: Tensor  # [row] the segment's number from 1, or 0 for padding
+    inputs: dict[str, Tensor]  # [row, ...] what the samples carry for each token, or 0 for padding
     scored_rows: Tensor  # [local output]
     labels: Tensor  # [local output]
     output_slots: Tensor  # [local output] its place among the micro-batch's outputs
@@ -58,6 +61,10 @@ def pack(
     def local(values: Ints, padding: int) -> Ints:
         return np.append(values, padding)[sources]  # NONE is -1, so it picks the appended value
 
+    def local_input(rows: NDArray[Any]) -> Tensor:
+        padding = np.zeros((len(stream.tokens) + 1 - len(rows), *rows.shape[1:]), rows.dtype)
+        return to_device(np.concatenate([rows, padding])[sources])
+
     segments = np.repeat(np.arange(1, len(stream.lengths) + 1), stream.lengths)
     segments[stream.num_real :] = 0
     is_scored = stream.labels != NONE
@@ -68,6 +75,7 @@ def pack(
         tokens=to_device(local(stream.tokens, 0)),
         positions=to_device(local(layout.positions, 0)),
         segments=to_device(local(segments, 0)),
+        inputs={name: local_input(rows) for name, rows in stream.inputs.items()},
         scored_rows=to_device(scored_rows),
         labels=to_device(labels[scored_rows]),
         output_slots=to_device(local(np.cumsum(is_scored) - 1, NONE)[scored_rows]),

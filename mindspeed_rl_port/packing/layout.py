@@ -44,6 +44,10 @@ class Layout:
     ulysses_size: int = 1
     tensor_size: int = 1
 
+    def __post_init__(self) -> None:
+        grandparents = self.parents[self.parents[self.parents != NONE]]
+        assert (grandparents == NONE).all(), "positions and blocks know of one level of sharing only"
+
     @cached_property
     def _held(self) -> Ints:
         """[segment, ring rank] token counts. Remainders are dealt in turn, which keeps ranks level."""

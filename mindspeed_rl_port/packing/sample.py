@@ -15,11 +15,13 @@ Floats = NDArray[np.floating[Any]]
 class Sample:
     """A prompt and one response. The engine gives one output for each scored response token."""
 
-    group: int  # samples of one group have the same prompt
+    group: int  # neighbours with one number have one prompt, which may be computed once
     prompt: Ints
     response: Ints
     scored: NDArray[np.bool_] | None = None  # None: every response token
     targets: Mapping[str, Floats] = field(default_factory=dict)  # the loss's inputs, one per output
+    # For the model itself: [length - 1, ...] of any dtype, a row for each token that is an input.
+    inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -40,12 +42,10 @@ class Sample:
         targets = {
             name: float(t[0]) if len(t) and t.strides == (0,) else t for name, t in self.targets.items()
         }
-        return _unpickle, (self.group, self.prompt, self.response, self.scored, targets)
+        return _unpickle, (vars(self) | {"targets": targets},)
 
 
-def _unpickle(
-    group: int, prompt: Ints, response: Ints, scored: NDArray[np.bool_] | None, targets: Mapping[str, Any]
-) -> Sample:
-    sample = Sample(group, prompt, response, scored, targets)
-    constants = {name: target for name, target in targets.items() if isinstance(target, float)}
+def _unpickle(fields: Mapping[str, Any]) -> Sample:
+    sample = Sample(**fields)
+    constants = {name: target for name, target in sample.targets.items() if isinstance(target, float)}
     return sample.with_targets(**constants) if constants else sample

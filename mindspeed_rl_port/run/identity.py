@@ -53,9 +53,18 @@ def identify(
     return {"settings": settings, "digests": digests, "pins": pins.as_json() if pins else {}}
 
 
-def differences(earlier: Identity, now: Identity) -> list[str]:
-    """What only one side has, a role or a function, follows from a setting that is listed."""
-    was, digests = earlier["settings"], earlier["digests"]
+def differences(earlier: Identity, now: Identity, config: Config) -> list[str]:
+    """A key that is newer than the earlier run had its default there.
+
+    What else only one side has, a role or a function, follows from a setting that is listed.
+    """
+    was, digests, stage = earlier["settings"], earlier["digests"], f"{SHARED}.stage"
+    sections = {place.partition(".")[0] for place in was} if was[stage] == config.algorithm else set()
+    was = {
+        key.place: _shown(key.default, config)
+        for key in maths_keys(config)
+        if key.place.partition(".")[0] in sections
+    } | was
     for old, new in _moved_functions(digests, now["digests"]).items():
         whole_name = re.compile(rf"(?<![^\[,]){re.escape(old)}(?![^,\]])")
         was = {key: new.join(whole_name.split(value)) for key, value in was.items()}
@@ -75,7 +84,7 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
         starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]
     else:
         starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLES["ref"].section]
-    return any(line.startswith(tuple(starts)) for line in differences(earlier, now))
+    return any(line.startswith(tuple(starts)) for line in differences(earlier, now, config))
 
 
 def _shown(value: Any, config: Config) -> str:

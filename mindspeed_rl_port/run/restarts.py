@@ -7,9 +7,10 @@ from typing import Any
 
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
-from mindspeed_rl_port.run.run import Job
+from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import DamagedError
+from mindspeed_rl_port.storage.run_folder import RunFolder
 
 _BATCH = "Lower rl_config.max_packing_token_size, or micro_batch_size where it is set"
 _SHARD = "raise tensor_model_parallel_size or pipeline_model_parallel_size"
@@ -27,26 +28,26 @@ _LESS_MEMORY = {
 }
 
 
-def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) -> None:
+def with_restarts(job: Job, folder: RunFolder, cluster: Cluster, attempt: Callable[[bool], Any]) -> None:
     """Runs `attempt` again after a worker's death, as long as that leads to new checkpoints.
 
     Its argument says whether this is a restart.
     """
     restarts, most = 0, job.config.run.max_restarts
     for attempts in count():
-        before = job.folder.checkpoint
+        before = folder.checkpoint
         try:
             attempt(attempts > 0)
             return
         except DamagedError as error:
-            job.folder.fall_back(error)  # raises if there is no checkpoint before it
+            folder.fall_back(error)  # raises if there is no checkpoint before it
             if not cluster.can_restart:
                 raise RunError(f"The workers cannot start again here. {how_to_resume(job.config)}") from error
         except WorkerDiedError as error:
             if job.stopping.signal:  # torchrun signals the other ranks when one dies
-                job.display.note(str(error))
+                job.note(str(error))
                 job.stopping.raise_if_signalled()
-            restarts = 1 if job.folder.checkpoint is not before else restarts + 1
+            restarts = 1 if folder.checkpoint is not before else restarts + 1
             if restarts > most or not cluster.can_restart:
                 tried = (
                     f"{most} restart(s) led to no new checkpoint. " if cluster.can_restart and most else ""
@@ -56,7 +57,7 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) ->
                     f"{error}\nThat was in phase {job.timer.phase}. {tried}"
                     f"{how_to_resume(job.config)}{advice}"
                 ) from error
-            job.display.note(f"{error}\nRestarting the workers ({restarts} of {most}).")
+            job.note(f"{error}\nRestarting the workers ({restarts} of {most}).")
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -68,7 +69,7 @@ def with_restarts(job: Job, cluster: Cluster, attempt: Callable[[bool], Any]) ->
             # If the signal has ended a running cluster too, Ray would look for it for a minute.
             with job.stopping.hurried() if cluster.is_on_ray else nullcontext():
                 cluster.stop_groups()
-        job.folder.rewind()
+        folder.rewind()
         job.timer.pop()
 
 

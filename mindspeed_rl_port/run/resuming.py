@@ -70,7 +70,7 @@ def check_same_run(
     note: Callable[[str], None],
     checkpoint: Checkpoint,
 ) -> None:
-    changed = differences(checkpoint.state["identity"], identity)
+    changed = differences(checkpoint.state["identity"], identity, config)
     listed = "".join(f"\n    {line}" for line in changed)
     if changed and config.run.resume != "allow_changes":
         own = checkpoint.path.resolve().parents[1] == Path(config.run.save).expanduser().resolve()

@@ -1,148 +1,143 @@
-"""What both loops share: counting iterations, evaluating, logging, saving and stopping."""
+"""A run on one start of its workers. It counts the iterations, and evaluates, records, saves and stops."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import asdict
 
-from transformers import PreTrainedTokenizerBase
-
-from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.engine.role import Role
+from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.engine.links import describe_links
+from mindspeed_rl_port.engine.role import Role, start_roles, worker_groups
 from mindspeed_rl_port.engine.training_state import seed_dropout
+from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import Stopped
-from mindspeed_rl_port.loops.metrics import Metrics, throughput
-from mindspeed_rl_port.run.identity import Identity
+from mindspeed_rl_port.run.job import Job
+from mindspeed_rl_port.run.resuming import from_checkpoint
 from mindspeed_rl_port.run.saving import Saver
-from mindspeed_rl_port.run.stopping import Abandoned, Stopping
-from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError
+from mindspeed_rl_port.run.stopping import Abandoned
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, scratch
+from mindspeed_rl_port.storage.loop_state import LoopState
 from mindspeed_rl_port.storage.run_folder import RunFolder
-from mindspeed_rl_port.tracking.display import Display
+from mindspeed_rl_port.tracking.metrics import Metrics, throughput
 from mindspeed_rl_port.tracking.monitor import Monitor
-from mindspeed_rl_port.tracking.timer import PhaseTimer
 
-Evaluate = Callable[[int], Metrics]
-
-
-class Trainer(Protocol):
-    def iterate(self, iteration: int) -> Metrics: ...
-
-    def state(self) -> dict[str, Any]:
-        """All that later iterations depend on, besides the engines, as JSON."""
-
-    def restore(self, state: Mapping[str, Any]) -> None: ...
+Evaluate = Callable[[int], Metrics]  # takes the iteration
 
 
-@dataclass(frozen=True)
-class Job:
-    """What outlives a restart of the workers."""
+class Run:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        roles: Mapping[str, Role],
+        monitor: Monitor,
+        start: Checkpoint | None,
+    ) -> None:
+        self.job, self.config, self.folder, self.roles = job, job.config, folder, roles
+        self.saver = Saver(job, folder, roles)
+        self.state = LoopState.restored(start.state["trainer"] if start else {}, job.config.rl)
+        self.resumed_after = start.iteration if start else 0
+        self._monitor, self._start = monitor, start
+        self._evaluate: Evaluate | None = None
+        self._began = 0.0
+        if start:
+            self.saver.restore(start)
 
-    config: Config
-    tokenizer: PreTrainedTokenizerBase
-    generation: Mapping[str, Any]  # read at start-up, since `load` may be gone by the time of a save
-    identity: Identity
-    folder: RunFolder
-    display: Display
-    timer: PhaseTimer
-    stopping: Stopping
+    def iterations(self, evaluate: Evaluate) -> Iterator[int]:
+        """Those left to train, each of which the caller ends with `record`.
 
-
-@dataclass(frozen=True)
-class Run(Job):
-    roles: Mapping[str, Role]
-    monitor: Monitor
-    start: Checkpoint | None
-
-    def loop(self, trainer: Trainer, evaluate: Evaluate | None) -> None:
-        """Ends with a checkpoint: at the last iteration, on a signal, or ahead of the deadline."""
-        saver, last = Saver(self), self.config.run.train_iters
-        if self.start:
-            saver.restore(self.start)
-            trainer.restore(self.start.state["trainer"])
-        with self.stopping.deferred(), suppress(Abandoned):
-            if self.start and self.start is self.folder.checkpoint and self.start.unfinished:
-                saved = self.start.state["trainer"]["unfinished"]
-                metrics = {name: math.nan if value is None else value for name, value in saved.items()}
-                self._finish(self.start.iteration, metrics, trainer, evaluate, saver)
+        They end with a checkpoint: at the last iteration, on a signal, or ahead of the deadline.
+        """
+        self._evaluate = evaluate if self.job.examples.valid else None
+        start, saver, stopping = self._start, self.saver, self.job.stopping
+        if start and start is self.folder.checkpoint and start.unfinished:
+            saved = start.state["trainer"]["unfinished"]
+            self._finish(start.iteration, {name: math.nan if v is None else v for name, v in saved.items()})
+            saver.save()
+        for iteration in range(start.iteration + 1 if start else 0, self.config.run.train_iters + 1):
+            with stopping.timing("iteration"):
+                if iteration == 0:
+                    self._finish(0, {"ranks": self.config.actor.layout.num_ranks})
+                else:
+                    self._begin(iteration)
+                    yield iteration
+            # Every launch gets at least one iteration done, however near its deadline.
+            stop = stopping.signal or (iteration > 0 and stopping.out_of_time)
+            if saver.is_due or (stop and saver.can_save):
                 saver.save()
-            for iteration in range(self.start.iteration + 1 if self.start else 0, last + 1):
-                with self._saving_on_error(saver), self.stopping.timing("iteration"):
-                    metrics = {"ranks": self.config.actor.layout.num_ranks}
-                    if iteration > 0:
-                        metrics |= self._train(iteration, trainer)
-                        # From here on it can be saved, whatever becomes of its evaluation and its record.
-                        state = trainer.state() | {"unfinished": _as_json(metrics)}
-                        saver.note_iteration(iteration, metrics, state)
-                    self._finish(iteration, metrics, trainer, evaluate, saver)
-                # Every launch gets at least one iteration done, however near its deadline.
-                stop = self.stopping.signal or (iteration > 0 and self.stopping.out_of_time)
-                if saver.is_due or (stop and saver.can_save):
-                    saver.save()
-                if stop:
-                    break
-        self.stopping.raise_if_signalled()
+            if stop:
+                return
 
-    def _steps(self) -> list[int]:
-        return [role.steps for role in self.roles.values()]
+    def record(self, iteration: int, metrics: Metrics) -> None:
+        timings = self.job.timer.pop() | {"timing/all": time.perf_counter() - self._began}
+        metrics = {"ranks": self.config.actor.layout.num_ranks} | metrics | timings
+        # From here on it can be saved, whatever becomes of its evaluation and its log.
+        self.saver.note_iteration(iteration, metrics, asdict(self.state) | {"unfinished": _as_json(metrics)})
+        self._finish(iteration, metrics)
 
-    @contextmanager
-    def _saving_on_error(self, saver: Saver) -> Iterator[None]:
-        try:
-            yield
-        except (Stopped, DamagedError):  # a second Ctrl-C, or state that is not to be trusted
-            raise
-        except BaseException:
-            try:
-                saver.rescue()
-            except Exception as error:  # why the run ends stays the error to show
-                self.display.note(f"Cannot save: {error}")
-            raise
-
-    def _train(self, iteration: int, trainer: Trainer) -> Metrics:
-        steps_at_start = self._steps()
-
-        def before_phase(phase: str) -> None:
-            if self._steps() == steps_at_start:
-                self.stopping.abandon_if_signalled()
-
-        for group in dict.fromkeys(role.group for role in self.roles.values()):
+    def _begin(self, iteration: int) -> None:
+        for group in worker_groups(self.roles):
             group.call_all("begin_iteration", iteration)
         for name, role in self.config.trained_roles.items():
             if role.hidden_dropout:
                 self.roles[name].apply(seed_dropout, self.config.run.seed, iteration)
-        with self.timer.watched_by(before_phase), self.timer("all"):
-            metrics = trainer.iterate(iteration)
-        return metrics | self.timer.pop()
+        self._began = time.perf_counter()
 
-    def _finish(
-        self, iteration: int, metrics: Metrics, trainer: Trainer, evaluate: Evaluate | None, saver: Saver
-    ) -> None:
-        """Evaluates and records an iteration. A trained one is recorded even if its evaluation fails."""
+    def _finish(self, iteration: int, metrics: Metrics) -> None:
+        """Evaluates and logs an iteration. A trained one is logged even if its evaluation fails."""
         settings = self.config.run
         on_interval = settings.eval_interval and iteration % settings.eval_interval == 0
         try:
-            if evaluate and (on_interval or iteration in (0, settings.train_iters)):
-                self.stopping.abandon_if_signalled()
-                with self.timer("eval"):
-                    metrics |= evaluate(iteration)
-                metrics |= self.timer.pop()
+            if self._evaluate and (on_interval or iteration in (0, settings.train_iters)):
+                with self.job.phase("eval"):
+                    scores = self._evaluate(iteration)
+                metrics = metrics | scores | self.job.timer.pop()
         except BaseException:
             if iteration > 0:
-                self._record(iteration, metrics)
+                self._log(iteration, metrics)
             raise
-        if iteration > 0 or evaluate:
-            self._record(iteration, metrics)
-        saver.note_iteration(iteration, metrics, trainer.state())
+        if iteration > 0 or self._evaluate:
+            self._log(iteration, metrics)
+        self.saver.note_iteration(iteration, metrics, asdict(self.state))
 
-    def _record(self, iteration: int, metrics: Metrics) -> None:
-        metrics |= throughput(metrics)
+    def _log(self, iteration: int, metrics: Metrics) -> None:
+        metrics = metrics | throughput(metrics)
         self.folder.log_metrics(iteration, metrics)
-        self.display.iteration(iteration, metrics)
-        self.monitor.log(iteration, metrics)
+        self.job.display.iteration(iteration, metrics)
+        self._monitor.log(iteration, metrics)
         for name in self.config.trained_roles:
             if not math.isfinite(metrics.get(f"{name}/grad_norm", 0.0)):
-                self.display.note(f"The {name}'s gradient was not finite, so that update was skipped.")
+                self.job.note(f"The {name}'s gradient was not finite, so that update was skipped.")
+
+
+@contextmanager
+def start_run(
+    job: Job,
+    folder: RunFolder,
+    start: Checkpoint | None,
+    cluster: Cluster,
+    worker: type[Worker],
+    restarted: bool,
+) -> Iterator[Run]:
+    """Starts the workers from `start`. However the block is left, the last whole iteration is saved first."""
+    job.timer.enter("start")
+    with Monitor(job.config, folder.path, job.note, restarted) as monitor, scratch(folder.path) as stacks:
+        cluster.watch(60 * job.config.run.hang_timeout_minutes, stacks, folder.path / "logs")
+        roles = start_roles(job.config, from_checkpoint(job.sources, start), cluster, worker)
+        for group in worker_groups(roles):
+            if group.size > 1 and cluster.device != "cpu":
+                job.note(describe_links(group.call_all("bandwidths")))
+        run = Run(job, folder, roles, monitor, start)
+        with job.stopping.deferred(lambda: run.saver.weights_unchanged), suppress(Abandoned):
+            try:
+                yield run
+            except (Stopped, DamagedError):  # a second Ctrl-C, or state that is not to be trusted
+                raise
+            except BaseException:
+                run.saver.rescue()
+                raise
+        job.stopping.raise_if_signalled()
 
 
 def _as_json(metrics: Metrics) -> dict[str, float | None]:

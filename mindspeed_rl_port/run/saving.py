@@ -3,60 +3,63 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.engine.training_state import restore_optimizer, save_engine
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
-from mindspeed_rl_port.loops.metrics import Metrics
 from mindspeed_rl_port.run.identity import changes_scores
+from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import origins
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from mindspeed_rl_port.storage.full_disk import write_failure
+from mindspeed_rl_port.storage.run_folder import RunFolder
+from mindspeed_rl_port.tracking.metrics import Metrics
 from mindspeed_rl_port.weights.export import write_description
-
-if TYPE_CHECKING:
-    from mindspeed_rl_port.run.run import Run
 
 
 class Saver:
     """Remembers the last whole iteration, which can be saved until the next optimizer step."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run, self._settings = run, run.config.run
-        self._roles = {name: run.roles[name] for name in run.config.trained_roles}
+    def __init__(self, job: Job, folder: RunFolder, roles: Mapping[str, Role]) -> None:
+        self._job, self._folder, self._settings = job, folder, job.config.run
+        self._roles = {name: roles[name] for name in job.config.trained_roles}
+        self._steps_noted = self._steps()
         self._saved_at = time.monotonic()
-        self._best = best_checkpoint(list_checkpoints(run.folder.path)[0])
+        self._best = best_checkpoint(list_checkpoints(folder.path)[0])
         self._scores_from = 0  # the first iteration that was evaluated as the next will be
-        self._origins = origins(run.config)
+        self._origins = origins(job.config)
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        own = checkpoint is self._run.folder.checkpoint
-        self._run.display.note(f"Resuming after iteration {checkpoint.iteration}, from {checkpoint.path}")
+        own = checkpoint is self._folder.checkpoint
+        self._job.note(f"Resuming after iteration {checkpoint.iteration}, from {checkpoint.path}")
         self._scores_from = checkpoint.state.get("scores_from", 0)
-        if changes_scores(checkpoint.state["identity"], self._run.identity, self._run.config):
+        if changes_scores(checkpoint.state["identity"], self._job.identity, self._job.config):
             if self._best:
-                self._run.display.note(
+                self._job.note(
                     f"Evaluation has changed, so {self._best.path} is no longer kept as the best. "
                     "To keep it, put a file in it."
                 )
             self._best, self._scores_from = None, checkpoint.iteration + 1
         if not checkpoint.state["has_optimizer"]:
-            self._run.display.note("It was saved with no_save_optim, so the optimizer starts afresh.")
+            self._job.note("It was saved with no_save_optim, so the optimizer starts afresh.")
         elif own or not self._settings.no_load_optim:
             for name, role in self._roles.items():
                 role.steps = checkpoint.state["optimizer_steps"].get(name, 0)
                 if role.steps:
                     role.apply(restore_optimizer, checkpoint.path / name, role.steps)
+        self._steps_noted = self._steps()
 
-    def note_iteration(self, iteration: int, metrics: Metrics, trainer: Mapping[str, Any]) -> None:
+    def note_iteration(self, iteration: int, metrics: Metrics, loop_state: Mapping[str, Any]) -> None:
+        self._steps_noted = self._steps()
         score = metrics.get("eval/score", -metrics.get("eval/loss", math.nan))
         state = {
-            "trainer": trainer,
-            "optimizer_steps": self._steps(),
+            "trainer": loop_state,
+            "optimizer_steps": self._steps_noted,
             "has_optimizer": not self._settings.no_save_optim,
-            "identity": self._run.identity,
+            "identity": self._job.identity,
             "origins": self._origins,
             "scores_from": self._scores_from,
         }
@@ -77,52 +80,57 @@ class Saver:
         )
 
     @property
+    def weights_unchanged(self) -> bool:
+        """Since the last whole iteration."""
+        return self._steps() == self._steps_noted
+
+    @property
     def can_save(self) -> bool:
-        unchanged = self._unsaved is not None and self._unsaved[2]["optimizer_steps"] == self._steps()
-        return unchanged and all(role.group.usable for role in self._roles.values())
+        usable = all(role.group.usable for role in self._roles.values())
+        return self._unsaved is not None and self.weights_unchanged and usable
 
     def save(self) -> None:
         assert self._unsaved is not None
-        run, start = self._run, time.monotonic()
+        job, start = self._job, time.monotonic()
         (iteration, score, state), self._unsaved = self._unsaved, None
-        run.timer.enter("save")
+        job.timer.enter("save")
         try:
-            if run.folder.checkpoint and run.folder.checkpoint.iteration == iteration:
+            if self._folder.checkpoint and self._folder.checkpoint.iteration == iteration:
                 # It was saved before its evaluation, and its weights have not changed since.
                 score = score if iteration >= self._scores_from else None
-                checkpoint = run.folder.amend(score, state["trainer"], self._settings.keep_checkpoints)
+                checkpoint = self._folder.amend(score, state["trainer"], self._settings.keep_checkpoints)
             else:
                 checkpoint = self._write(iteration, score, state)
         except Exception as error:  # on a full disk, a tokenizer raises a plain Exception
             if isinstance(error, WorkerDiedError) or is_out_of_memory(error):
                 raise
-            last = run.folder.checkpoint
+            last = self._folder.checkpoint
             raise RunError(
                 f"Cannot save iteration {iteration}: {write_failure(error)}\n"
-                + (f"{last.path} is whole. {how_to_resume(run.config)}" if last else "")
+                + (f"{last.path} is whole. {how_to_resume(job.config)}" if last else "")
             ) from error
         self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])
         self._saved_at = time.monotonic()
         best = ", the best by evaluation" if self._best is checkpoint else ""
-        run.display.note(f"Saved {checkpoint.path} in {self._saved_at - start:.1f}s{best}")
+        job.note(f"Saved {checkpoint.path} in {self._saved_at - start:.1f}s{best}")
 
     def rescue(self) -> None:
         """Saves what can be saved of a run that is ending. Why it ends stays the error to show."""
         if self.can_save:
             try:
                 self.save()
-            except RunError as error:
-                self._run.display.note(str(error))
+            except Exception as error:
+                self._job.note(str(error) if isinstance(error, RunError) else f"Cannot save: {error}")
 
     def _write(self, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
-        run = self._run
-        with run.stopping.timing("save"), run.folder.draft_checkpoint() as draft:
+        job = self._job
+        with job.stopping.timing("save"), self._folder.draft_checkpoint() as draft:
             for name, role in self._roles.items():
                 role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
                 write_description(
-                    name, role.settings, role.architecture, run.tokenizer, run.generation, draft / name
+                    name, role.settings, role.architecture, job.tokenizer, job.generation, draft / name
                 )
-            return run.folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
+            return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
 
     def _steps(self) -> dict[str, int]:
         return {name: role.steps for name, role in self._roles.items()}

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
@@ -32,6 +32,7 @@ class Stopping:
     def __init__(self, minutes: float | None) -> None:
         self.signal: int | None = None
         self._deferring = False
+        self._may_abandon: Callable[[], bool] = lambda: True
         self._handlers: dict[int, Any] = {}
         self._end = None if minutes is None else time.monotonic() + 60 * minutes
         self._longest = {"iteration": 0.0, "save": 0.0}
@@ -49,8 +50,9 @@ class Stopping:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
-        self._deferring = True
+    def deferred(self, may_abandon: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """`may_abandon` says whether the work in hand can still be left undone."""
+        self._deferring, self._may_abandon = True, may_abandon
         try:
             yield
         finally:
@@ -61,7 +63,7 @@ class Stopping:
             raise Stopped(self.signal)
 
     def abandon_if_signalled(self) -> None:
-        if self.signal is not None:
+        if self.signal is not None and self._may_abandon():
             raise Abandoned
 
     @contextmanager

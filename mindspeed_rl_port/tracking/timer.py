@@ -6,37 +6,30 @@ from contextlib import contextmanager
 
 
 class PhaseTimer:
-    """`with timer("rollout"):` adds to that phase's seconds. Phases may nest, as within "all"."""
+    """`with timer("rollout"):` adds to that phase's seconds. A phase inside another is a part of that one."""
 
-    def __init__(self, on_phase: Callable[[str], None] | None = None) -> None:
+    def __init__(self, on_phase: Callable[[str], None]) -> None:
         self._on_phase = on_phase
         self._seconds: dict[str, float] = {}
-        self._watcher: Callable[[str], None] | None = None
+        self._is_timing = False
         self.phase = "start"  # the last one entered
 
     def enter(self, phase: str) -> None:
         """Names a phase without timing it."""
         self.phase = phase
-        for listener in (self._watcher, self._on_phase):
-            if listener is not None:
-                listener(phase)
-
-    @contextmanager
-    def watched_by(self, watcher: Callable[[str], None]) -> Iterator[None]:
-        """`watcher` is called ahead of each phase, and may raise to prevent it."""
-        self._watcher = watcher
-        try:
-            yield
-        finally:
-            self._watcher = None
+        self._on_phase(phase)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
+        if self._is_timing:
+            yield
+            return
         self.enter(phase)
-        start = time.perf_counter()
+        self._is_timing, start = True, time.perf_counter()
         try:
             yield
         finally:
+            self._is_timing = False
             self._seconds[phase] = self._seconds.get(phase, 0.0) + time.perf_counter() - start
 
     def pop(self) -> dict[str, float]:

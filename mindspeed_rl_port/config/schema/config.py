@@ -41,6 +41,7 @@ class Config(Section):
     rl: RLConfig
     generate: GenerateConfig
     profiler: ProfilerConfig = ProfilerConfig()
+    trains: bool = True  # not a key: false for an evaluation on its own
 
     # How the config was written. None of it changes the run, so equality leaves it out.
     source: str = Field(default="", exclude=True)
@@ -68,7 +69,7 @@ class Config(Section):
 
     @property
     def trained_roles(self) -> dict[str, RoleConfig]:
-        return {name: role for name, role in self.roles.items() if ROLES[name].trained}
+        return {name: role for name, role in self.roles.items() if self.trains and ROLES[name].trained}
 
     def with_roles(self, **roles: RoleConfig) -> Self:
         return self.model_copy(update={"roles": self.roles | roles})

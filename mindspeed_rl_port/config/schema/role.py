@@ -21,22 +21,47 @@ class RoleSpec(NamedTuple):
     trained: bool
     section: str
     resource: str  # the key of rl_config that gives its devices
+    target: str | None  # the name under which a loss gets its output for each token
     phase: str  # its forward pass, in timing/* metrics
     profiler_stage: str  # the same, in profiler_config
 
 
 ROLES = {
     "actor": RoleSpec(
-        "language", True, "actor_config", "actor_resource", "old_log_p", "actor_compute_log_prob"
+        head="language",
+        trained=True,
+        section="actor_config",
+        resource="actor_resource",
+        target="old_log_prob",
+        phase="old_log_p",
+        profiler_stage="actor_compute_log_prob",
     ),
     "ref": RoleSpec(
-        "language", False, "ref_config", "reference_resource", "reference_model", "reference_compute_log_prob"
+        head="language",
+        trained=False,
+        section="ref_config",
+        resource="reference_resource",
+        target="ref_log_prob",
+        phase="reference_model",
+        profiler_stage="reference_compute_log_prob",
     ),
     "critic": RoleSpec(
-        "value", True, "critic_config", "critic_resource", "critic_model", "critic_compute_values"
+        head="value",
+        trained=True,
+        section="critic_config",
+        resource="critic_resource",
+        target="old_value",
+        phase="critic_model",
+        profiler_stage="critic_compute_values",
     ),
     "reward": RoleSpec(
-        "value", False, "reward_config", "reward_resource", "reward_model", "reward_compute_score"
+        head="value",
+        trained=False,
+        section="reward_config",
+        resource="reward_resource",
+        target=None,
+        phase="reward_model",
+        profiler_stage="reward_compute_score",
     ),
 }
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())

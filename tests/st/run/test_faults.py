@@ -13,7 +13,7 @@ from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, Stopped, WorkerDiedError
 from mindspeed_rl_port.loops import launch as train
-from mindspeed_rl_port.loops.offline import OfflineTrainer
+from mindspeed_rl_port.loops.offline import Objective
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS
 from mindspeed_rl_port.rollout.builtin import batch
 from mindspeed_rl_port.run.stopping import Stopping
@@ -210,17 +210,18 @@ def test_a_signal_cuts_a_rollout_short_and_none_of_it_is_used(tmp_path, cluster)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "saved"),
-    [(OfflineTrainer, "iterate", 1), (OfflineTrainer, "evaluate", 2), (Display, "iteration", 2)],
+    ("owner", "name", "failing_call", "saved"),
+    # Iteration 0 evaluates, and takes samples for that.
+    [(Objective, "samples", 3, 1), (Objective, "evaluate", 2, 2), (Display, "iteration", 3, 2)],
 )
-def test_any_error_of_the_controller_saves_first(tmp_path, owner, name, saved):
+def test_any_error_of_the_controller_saves_first(tmp_path, owner, name, failing_call, saved):
     keys = {"layout": {"dp": 1}, "save_interval": 0, "eval_iters": 1, "eval_interval": 2}
-    working = getattr(owner, name)
+    working, calls = getattr(owner, name), itertools.count(1)
 
-    def broken(self, iteration, *others):
-        if iteration == 2:
+    def broken(*arguments):
+        if next(calls) == failing_call:
             raise KeyError("odd")
-        return working(self, iteration, *others)
+        return working(*arguments)
 
     with patch.object(owner, name, broken), pytest.raises(KeyError, match="odd"):
         run_with([], tmp_path, **keys)

@@ -1,6 +1,7 @@
 """Seeded properties of the planner, the stream and the layout."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -122,3 +123,18 @@ def test_blocks_show_each_token_its_own_past_exactly_once(ring):
         segment = np.repeat(np.arange(len(stream.lengths)), stream.lengths)
         own_past = np.tril(segment[:, None] == segment)
         assert np.array_equal(seen, own_past | (stream.parents[segment][:, None] == segment))
+
+
+def test_a_sample_never_gets_a_neighbours_prompt_or_inputs():
+    first, other = (Sample(0, np.array(prompt), np.array([7, 8])) for prompt in ([1, 2], [3, 4]))
+    assert build_stream([first, other], False, True).tokens.tolist() == [1, 2, 7, 3, 4, 7]
+    routed = [replace(first, inputs={"routes": np.full(3, expert)}) for expert in (5, 6)]
+    assert build_stream(routed, False, True).inputs["routes"].tolist() == [5, 5, 5, 6, 6, 6]
+    for unlike in ([first, other], routed):
+        with pytest.raises(AssertionError, match="one prompt"):
+            build_stream(unlike, True, True)
+
+
+def test_a_layout_refuses_a_grandchild():
+    with pytest.raises(AssertionError, match="one level"):
+        Layout(np.array([3, 2, 2]), np.array([NONE, 0, 1]))

@@ -57,14 +57,13 @@ def test_the_timer_adds_up_each_phase_until_it_is_popped(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", iter([0, 1, 3, 4, 7, 10]).__next__)
     phases = []
     timer = PhaseTimer(phases.append)
-    with timer("all"):
-        for _ in range(2):
-            with timer("rollout"):
-                pass
+    for phase in ("rollout", "rollout", "eval"):
+        with timer(phase), timer("inner"):
+            pass
     monkeypatch.undo()
-    assert timer.pop() == {"timing/rollout": 5, "timing/all": 10}
+    assert timer.pop() == {"timing/rollout": 2, "timing/eval": 3}
     assert timer.pop() == {}
-    assert phases == ["all", "rollout", "rollout"]
+    assert phases == ["rollout", "rollout", "eval"]
 
 
 def test_a_process_without_stdout_shows_nothing(monkeypatch, capfd):

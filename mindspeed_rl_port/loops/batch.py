@@ -1,0 +1,127 @@
+"""An iteration's episodes as the engine's samples, and the targets that they gain ahead of the update."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
+from mindspeed_rl_port.algorithms.advantages import Array, gae, group_advantages, whiten
+from mindspeed_rl_port.algorithms.kl import kl_estimate
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.engine.role import with_outputs
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.run.run import Run
+from mindspeed_rl_port.tracking.metrics import Metrics
+
+Indices = list[int]  # into a batch's episodes and samples
+
+
+@dataclass(frozen=True)
+class Batch:
+    episodes: list[Episode]
+    samples: list[Sample]  # one for each episode
+    groups: list[Indices]
+    steps: list[Indices]  # the mini-batch of each optimizer step, which is a number of whole groups
+    metrics: Metrics
+    kl: float | None = None  # from the reference, where the rewards pay for it
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], config: Config, iteration: int) -> Self:
+        episodes = list(chain.from_iterable(groups))
+        samples = as_samples(episodes)
+        numbers = iter(range(len(episodes)))
+        indices = [list(islice(numbers, len(group))) for group in groups]
+        scorer = "critic" if config.algorithm == "ppo" else config.algorithm
+        metrics = {
+            **_spread(f"{scorer}/score", [episode.reward for episode in episodes]),
+            **_spread("response_length", [episode.num_sampled for episode in episodes]),
+            **_spread("prompt_length", [len(episode.prompt.ids) for episode in episodes]),
+            "train/samples": len(episodes),
+        }
+        return cls(episodes, samples, indices, list(_mini_batches(indices, config, iteration)), metrics)
+
+    def log_rows(self, limit: int | Literal["all"]) -> Iterator[dict[str, Any]]:
+        """In the order of the first epoch."""
+        order = list(dict.fromkeys(chain.from_iterable(self.steps)))
+        for index in order if limit == "all" else order[:limit]:
+            episode, sample = self.episodes[index], self.samples[index]
+            yield {
+                "group": episode.group,
+                "prompt_ids": sample.prompt.tolist(),
+                "response_ids": sample.response.tolist(),
+                "reward": episode.reward,
+                "prompt": episode.prompt.text,
+                "response": episode.reply,
+            }
+
+
+def with_log_probs(run: Run, batch: Batch) -> Batch:
+    """Each role's output for each token. The actor's can wait for its update, unless a reward needs it."""
+    samples = batch.samples
+    for name, role in run.roles.items():
+        spec = ROLES[name]
+        if spec.target and (name != "actor" or _rewards_pay_for_kl(run)):
+            with run.job.phase(spec.phase):
+                samples = with_outputs(samples, spec.target, role)
+    return replace(batch, samples=samples)
+
+
+def with_advantages(run: Run, batch: Batch) -> Batch:
+    with run.job.phase("adv"):
+        rewards = [np.append(np.zeros(e.num_sampled - 1), e.reward) for e in batch.episodes]
+        if _rewards_pay_for_kl(run):
+            penalties = [_kl_penalty(sample, run.config) for sample in batch.samples]
+            rewards = [r - run.state.kl_coef * kl for r, kl in zip(rewards, penalties, strict=True)]
+            batch = replace(batch, kl=float(np.concatenate(penalties).mean()))
+        estimate = _against_values if "critic" in run.roles else _against_group
+        return estimate(batch, rewards, run.config)
+
+
+def _against_group(batch: Batch, rewards: Sequence[Array], config: Config) -> Batch:
+    totals = (np.array([rewards[index].sum() for index in group]) for group in batch.groups)
+    advantages = np.concatenate([group_advantages(group, config.rl.adv_estimator) for group in totals])
+    return replace(
+        batch, samples=[s.with_targets(advantage=a) for s, a in zip(batch.samples, advantages, strict=True)]
+    )
+
+
+def _against_values(batch: Batch, rewards: Sequence[Array], config: Config) -> Batch:
+    values = [sample.targets["old_value"].astype(np.float64) for sample in batch.samples]
+    raw = gae(rewards, values, config.rl.gamma, config.rl.lam)
+    returns, advantages = [a + v for a, v in zip(raw, values, strict=True)], whiten(raw)
+    metrics = dict(batch.metrics)
+    for name, arrays in {"values": values, "returns": returns, "advantages": advantages}.items():
+        metrics |= _spread(f"critic/{name}", np.concatenate(arrays))
+    targets = zip(batch.samples, advantages, returns, strict=True)
+    return replace(
+        batch, samples=[s.with_targets(advantage=a, returns=g) for s, a, g in targets], metrics=metrics
+    )
+
+
+def _rewards_pay_for_kl(run: Run) -> bool:
+    return "ref" in run.roles and run.config.rl.use_kl_in_reward
+
+
+def _kl_penalty(sample: Sample, config: Config) -> Array:
+    old, ref = (torch.tensor(sample.targets[name]) for name in ("old_log_prob", "ref_log_prob"))
+    return kl_estimate(old, ref, config.rl.kl_penalty).double().numpy()
+
+
+def _mini_batches(groups: list[Indices], config: Config, iteration: int) -> Iterator[Indices]:
+    rl, generator = config.rl, np.random.default_rng([config.run.seed, iteration])
+    for _ in range(rl.epochs):
+        if rl.shuffle_mini_batch:
+            groups = [groups[number] for number in generator.permutation(len(groups))]
+        for start in range(0, len(groups), rl.mini_batch_size):
+            yield list(chain.from_iterable(groups[start : start + rl.mini_batch_size]))
+
+
+def _spread(name: str, values: ArrayLike) -> Metrics:
+    array = np.asarray(values, np.float64)
+    return {f"{name}/{kind}": float(getattr(array, kind)()) for kind in ("mean", "max", "min")}

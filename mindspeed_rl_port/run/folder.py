@@ -1,0 +1,68 @@
+"""The start and the end of a run in its folder: what it resumes, and what it exports."""
+
+from functools import partial
+from pathlib import Path
+
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.memory.disk import disk_warnings
+from mindspeed_rl_port.run.job import Job
+from mindspeed_rl_port.run.resuming import check_same_run
+from mindspeed_rl_port.run.stopping import how_to_resume
+from mindspeed_rl_port.storage.checkpoints import Checkpoint
+from mindspeed_rl_port.storage.run_folder import RunFolder
+from mindspeed_rl_port.weights.export import export
+
+
+def open_folder(job: Job, continued: Checkpoint | None) -> RunFolder:
+    """Refuses a checkpoint of a different run, before anything in the folder has changed."""
+    config, settings = job.config, job.config.run
+    check = partial(check_same_run, config, job.identity, job.sources, job.note)
+    if continued:
+        if continued.iteration >= settings.train_iters:
+            raise UserError(
+                f"With finetune: false this run continues {continued.path}, which is at iteration "
+                f"{continued.iteration} already. Raise train_iters, or set finetune: true to take only its "
+                "weights."
+            )
+        check(continued)
+    kept = [Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)]
+    return RunFolder(
+        settings.save,
+        config.to_yaml(),
+        settings.resume,
+        config.rl.use_tensorboard,
+        kept,
+        check,
+        note=job.note,
+    )
+
+
+def final_checkpoint(job: Job, folder: RunFolder) -> Checkpoint | None:
+    last = folder.checkpoint
+    return last if last and last.iteration >= job.config.run.train_iters and not last.unfinished else None
+
+
+def introduce(job: Job, folder: RunFolder, device: str) -> None:
+    config, examples, ranks = job.config, job.examples, job.config.actor.layout.num_ranks
+    shapes = {name: shape_of(fields) for name, fields in job.architectures.items()}
+    for warning in disk_warnings(config, shapes, folder.path, folder.saved_bytes):
+        job.note(warning)
+    job.note_inputs()
+    if config.run.no_save_optim:
+        job.note("no_save_optim: checkpoints hold no optimizer state, so resuming will not be exact.")
+    job.note(
+        f"{config.algorithm.upper()} on {config.actor.load}: {ranks} {device} rank(s), "
+        f"{len(examples.train)} training rows, {len(examples.valid)} held out. Writing to {folder.path}"
+    )
+
+
+def conclude(job: Job, folder: RunFolder) -> None:
+    if not (last := final_checkpoint(job, folder)):
+        job.note(f"Stopped ahead of exit_duration_in_mins. {how_to_resume(job.config)}")
+        return
+    if folder.exported != last.iteration:
+        job.display.phase("export")
+        with folder.replacing_weights(last.iteration) as draft:
+            export(last.path / "actor", draft)
+    job.note(f"Saved the model to {folder.path / 'hf'}")

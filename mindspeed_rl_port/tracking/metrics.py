@@ -1,0 +1,16 @@
+"""Summaries of an iteration's figures, under MindSpeed-RL's metric names."""
+
+Metrics = dict[str, float]
+_RATE_PHASES = {"e2e_tps": "timing/all", "update_tps": "timing/update", "vllm_tps": "timing/rollout"}
+
+
+def throughput(metrics: Metrics) -> Metrics:
+    """Prompt and response tokens of the trained samples, per second and rank."""
+    if "train/samples" not in metrics:
+        return {}
+    tokens = (metrics["prompt_length/mean"] + metrics["response_length/mean"]) * metrics["train/samples"]
+    return {
+        name: tokens / metrics["ranks"] / metrics[phase]
+        for name, phase in _RATE_PHASES.items()
+        if phase in metrics
+    }

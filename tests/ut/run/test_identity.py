@@ -1,0 +1,57 @@
+"""Which keys resuming compares."""
+
+import json
+
+import pytest
+
+from mindspeed_rl_port.config.load import config_from_dict, load_config
+from mindspeed_rl_port.config.maths_keys import maths_keys
+from mindspeed_rl_port.config.schema.fields import Neutral
+from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.run.identity import differences
+from tests.support.paths import FIXTURES
+
+
+class WithNewKeys(RLConfig):
+    bonus: float = 0.0
+    verbose: Neutral[bool] = False
+
+
+def identity_of(config):
+    settings = {key.place: show(key.value) for key in maths_keys(config)}
+    return {"settings": {"megatron_training.stage": config.algorithm, **settings}, "digests": {}}
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "ppo"])
+def test_every_key_that_the_first_release_compared_is_still_compared(algorithm):
+    stored = json.loads(
+        (FIXTURES / f"format_1/{algorithm}/checkpoints/iter_0000002/trainer.json").read_text()
+    )
+    keys = {place for place in stored["state"]["identity"]["settings"] if "." in place}
+    assert keys <= identity_of(load_config(algorithm, FIXTURES / "format_1"))["settings"].keys()
+
+
+def test_a_new_key_is_guarded_unless_it_is_marked_even_against_a_run_from_before_it(monkeypatch):
+    old = config_from_dict({})
+    earlier = identity_of(old)
+    monkeypatch.setattr("mindspeed_rl_port.config.maths_keys.RLConfig", WithNewKeys)
+
+    def changes(**keys):
+        config = old.model_copy(update={"rl": WithNewKeys.model_construct(**dict(old.rl), **keys)})
+        return differences(earlier, identity_of(config), config)
+
+    assert changes() == changes(verbose=True) == []
+    assert changes(bonus=0.5) == ["rl_config.bonus: 0.0 -> 0.5"]
+
+
+def test_a_layout_a_frozen_roles_optimizer_and_another_algorithms_keys_may_change():
+    earlier = identity_of(config_from_dict({}))
+    config = config_from_dict(
+        {
+            "actor_config": {"tensor_model_parallel_size": 2, "use_distributed_optimizer": True, "lr": 0.5},
+            "ref_config": {"lr": 0.25, "hidden_dropout": 0.5},
+            "rl_config": {"beta": 3},
+        }
+    )
+    assert differences(earlier, identity_of(config), config) == ["actor_config.lr: 1e-06 -> 0.5"]
