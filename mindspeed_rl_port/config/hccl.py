@@ -23,8 +23,6 @@ def hccl_buffer_mib(config: Config, shape: Shape) -> int:
 
 
 def requested_buffer_mib(config: Config) -> int:
-    if config.rl.hccl_buffersize:
-        return config.rl.hccl_buffersize
     text = runtime_environment(config)[0].get(VARIABLE) or os.environ.get(VARIABLE) or str(DEFAULT_MIB)
     if not text.strip().isdecimal() or int(text) < 1:
         raise UserError(f"{VARIABLE}={text} should be a whole number of MiB, such as {DEFAULT_MIB}.")

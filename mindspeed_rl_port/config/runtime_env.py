@@ -1,4 +1,4 @@
-"""The environment variables that `rl_config.runtime_env_path` gives every rank."""
+"""The environment variables that `rl_config.runtime_env_path` and `hccl_buffersize` give every rank."""
 
 import re
 from pathlib import Path
@@ -20,10 +20,11 @@ _DERIVED = re.compile(
 def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
     """The variables to set, and a notice about those that are left out."""
     named = config.rl.runtime_env_path
+    from_keys = {"HCCL_BUFFSIZE": str(config.rl.hccl_buffersize)} if config.rl.hccl_buffersize else {}
     file, place = Path(named).expanduser(), f"rl_config.runtime_env_path={named}"
     if not file.is_file():
         if named == RLConfig.model_fields["runtime_env_path"].default:
-            return {}, []
+            return from_keys, []
         raise UserError(f"{place} is not a file. Give a YAML file with `env_vars`, or remove the key.")
     fields = read_mapping(file)
     given = fields.get("env_vars") or {}
@@ -35,4 +36,4 @@ def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
     stated = {name: expand_variables(show(value), file) for name, value in given.items() if value is not None}
     derived = sorted(filter(_DERIVED.fullmatch, stated))
     notices = [f"Left out of {named}, since the run derives them: {', '.join(derived)}."] if derived else []
-    return {name: value for name, value in stated.items() if name not in derived}, notices
+    return {name: value for name, value in stated.items() if name not in derived} | from_keys, notices

@@ -34,8 +34,6 @@ def prepare_environment(config: Config, kind: str) -> None:
         os.environ.setdefault(name, value)
     if config.run.npu_deterministic:
         os.environ.update(_DETERMINISTIC[kind])
-    if kind == "npu" and config.rl.hccl_buffersize:
-        os.environ["HCCL_BUFFSIZE"] = str(config.rl.hccl_buffersize)
     if kind == "npu" and config.may_use_vllm and find_spec("vllm"):
         _keep_segments_fixed()
 

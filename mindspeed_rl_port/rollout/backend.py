@@ -78,9 +78,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
             f"generate_config.backend=vllm, but {missing[0]} is not installed. "
             "Install it as docs/rollout.md says, or set generate_config.backend=builtin."
         )
-    takes_vllm = settings.backend == "vllm" or (
-        settings.backend == "auto" and device != "cpu" and not missing
-    )
+    takes_vllm = settings.prefers_vllm(device) and not missing
     if takes_vllm:
         check_vllm_settings(device, settings)
         engines = config.actor.layout.num_ranks // settings.ranks_per_engine
@@ -90,15 +88,11 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
         )
     else:
         line = "Rollout: the built-in sampler, one replica a rank"
-        line += (
-            f", since {missing[0]} is not installed."
-            if settings.backend == "auto" and device != "cpu"
-            else "."
-        )
+        line += f", since {missing[0]} is not installed." if settings.prefers_vllm(device) else "."
         idle = [
             key for key, field in VllmSettings.model_fields.items() if getattr(settings, key) != field.default
         ]
-        if idle and settings.backend == "auto" and config.run.device != "cpu":  # else already said
+        if idle and settings.prefers_vllm(config.run.device):  # else already said
             line += f" No effect on it: {', '.join(idle)}."
     settled = settings.model_copy(update={"backend": "vllm" if takes_vllm else "builtin"})
     return config.model_copy(update={"generate": settled}), line

@@ -12,9 +12,8 @@ TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 
 def expects_vllm(config: Config) -> bool:
     """As far as the config alone can tell. The rules run again once the back end is chosen."""
-    backend = config.generate.backend
-    on_accelerator = config.run.device in ("cuda", "npu")
-    return config.on_policy and (backend == "vllm" or (backend == "auto" and on_accelerator))
+    device = "cpu" if config.run.device == "auto" else config.run.device
+    return config.on_policy and config.generate.prefers_vllm(device)
 
 
 def _keys(config: Config, *names: str) -> dict[str, Any]:

@@ -123,9 +123,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
         **{key: budgets for key in RLConfig.model_fields if key.endswith("dynamic_max_batch_size")},
     }
     yield from _changed(rl, rl_keys_by_feature)
-    may_use_vllm = expects_vllm(config) or config.generate.backend == config.run.device == "auto"
     if config.on_policy:
-        vllm_keys = {" ".join(VllmSettings.model_fields): may_use_vllm, "eplb_token_save_path": False}
+        vllm_keys = {" ".join(VllmSettings.model_fields): config.may_use_vllm, "eplb_token_save_path": False}
         yield from _changed(config.generate, vllm_keys)
     for role in config.trained_roles.values():
         role_keys_by_feature = {

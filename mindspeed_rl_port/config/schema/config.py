@@ -59,9 +59,7 @@ class Config(Section):
 
     @property
     def may_use_vllm(self) -> bool:
-        """`backend: auto` is settled only at launch, by what is installed."""
-        backend = self.generate.backend
-        return self.on_policy and (backend == "vllm" or (backend == "auto" and self.run.device != "cpu"))
+        return self.on_policy and self.generate.prefers_vllm(self.run.device)
 
     @property
     def actor(self) -> RoleConfig:

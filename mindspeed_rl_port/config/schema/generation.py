@@ -64,6 +64,10 @@ class GenerateConfig(VllmSettings):
     offload_train_optimizer: Neutral[bool] = False
     sampling_config: SamplingConfig = SamplingConfig()
 
+    def prefers_vllm(self, device: str) -> bool:
+        """Under `auto` the launch takes it only if it is installed."""
+        return self.backend == "vllm" or (self.backend == "auto" and device != "cpu")
+
     @property
     def offloaded(self) -> tuple[str, ...]:
         """The parts of the training state that leave the device during rollout."""
