@@ -62,8 +62,8 @@ SETTLED = {
     SHARED: """
         accumulate_allreduce_grads_in_fp32 dataloader_type do_sample full_shuffle_instruction_dataset
         is_instruction_dataset is_pairwise_dataset load_checkpoint_loosely log_interval log_throughput
-        no_check_for_nan_in_loss_and_grad no_load_rng no_save_rng num_workers tokenizer_padding_side
-        use_tp_pp_dp_mapping""",
+        make_vocab_size_divisible_by no_check_for_nan_in_loss_and_grad no_load_rng no_save_rng num_workers
+        tokenizer_padding_side use_tp_pp_dp_mapping""",
     "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
 }
 _READ_WHILE_RESOLVING = {"model", "stage", "pretrained_checkpoint", "skip_train"}

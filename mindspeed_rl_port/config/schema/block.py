@@ -17,7 +17,6 @@ class ModelBlock(Section):
     num_query_groups: Size | None = None
     kv_channels: Size | None = None
     padded_vocab_size: Size | None = None
-    make_vocab_size_divisible_by: Size | None = None
     untie_embeddings_and_output_weights: bool | None = None
     disable_bias_linear: bool | None = None
     add_qkv_bias: bool | None = None

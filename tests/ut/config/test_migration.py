@@ -7,66 +7,29 @@ import yaml
 
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config import preprocess
+from mindspeed_rl_port.config.files import PRESETS, read_block
 from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.mindspeed import keys
 from mindspeed_rl_port.config.mindspeed.differences import differences
+from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.config.runtime_env import runtime_environment
+from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.errors import UserError
+from tests.support.config_keys import resolved, values_to_try
 from tests.support.paths import FIXTURES, ROOT
 
 THEIRS = {
     section: {key: kind for kind, names in kinds.items() for key in names.split()}
     for section, kinds in yaml.safe_load((FIXTURES / "mindspeed_rl_keys.yaml").read_text()).items()
 }
-SOURCE = "\n".join(
-    path.read_text()
-    for path in (ROOT / "mindspeed_rl_port").rglob("*.py")
-    if path.name not in ("keys.py", "differences.py", "identity.py")
-)
-WORDS = re.findall(r"\w+", SOURCE)
-COMPOSED = ("offload_train_", "use_wandb", "use_swanlab")
-VALUES = (True, False, 3, 0.25, "other")
-CHOICES = {
-    "attention_mask_type": "general",
-    "context_parallel_algo": "megatron_cp_algo",
-    "dpo_loss_type": "ipo",
-    "dtype": "float16",
-    "integrated.profile_export_type": "db",
-    "integrated.profile_level": "level1",
-    "integrated.stage": "actor_update",
-    "kl_ctrl_type": "adaptive",
-    "kl_penalty": "abs",
-    "lr_decay_style": "cosine",
-    "model": "qwen3_8b",
-    "moe_router_score_function": "sigmoid",
-    "prompt_type": "qwen",
-    "recompute_granularity": "full",
-    "recompute_method": "block",
-    "stage": "dpo",
-    "swanlab_mode": "local",
-    "transformer_impl": "local",
-}
 FEATURES = ("LoRA", "tool use", "partial rollout", "multimodal training", "msprobe")
 OTHER_REFUSALS = ("ai_framework", "attention_dropout", "optimizer", "tokenizer_type", "vocab_extra_ids")
 
 
-def resolved(section, key=None, value=None):
-    sections = {
-        "megatron_training": {"stage": "ray_ppo", "tensor_model_parallel_size": 2},
-        "rl_config": {"use_kl_in_reward": True},
-        "profiler_config": {"integrated.profile": True},
-    }
-    stated = {key: value} if key else {}
-    if section == "model":
-        sections["megatron_training"]["model"], stated = "mine", {"mine": stated}
-    sections[section] = sections.get(section, {}) | stated
-    return config_from_dict(sections)
-
-
 def treatment(section, key):
     base = resolved(section)
-    for value in [CHOICES[key]] if key in CHOICES else VALUES:
+    for value in values_to_try(key):
         try:
             config = resolved(section, key, value)
         except UserError as error:
@@ -85,10 +48,9 @@ def treatment(section, key):
 def test_every_key_is_honoured_listed_or_refused(section):
     space, page = keys.key_space(section), (ROOT / "docs/migration.md").read_text()
     for key, kind in THEIRS[section].items():
-        found, name = treatment(section, key), key.rpartition(".")[2]
-        if found == "honoured":
-            # Once is its declaration. A few names are put together where they are read.
-            assert WORDS.count(name) > 1 or name.startswith(COMPOSED), f"nothing reads {key}"
+        found = treatment(section, key)
+        if found == "honoured":  # tests/st/config/test_keys.py shows that each of these has an effect
+            assert key in keys.FIELDS[space]
         elif found.startswith("refused"):
             assert found.removeprefix("refused: ") in FEATURES or (key in OTHER_REFUSALS and key in page), key
         elif key in keys.SETTLED.get(space, "").split():
@@ -100,6 +62,32 @@ def test_every_key_is_honoured_listed_or_refused(section):
                 "critic_config.no_load_optim",
             )
             assert (found, kind) == ("listed", "H") or idle or key == "reward_resource.num_npus", (key, found)
+
+
+def architecture(block):
+    try:
+        config = config_from_dict({"megatron_training": {"model": "mine"}, "model": {"mine": block}})
+        return hf_config_from_block(config.actor)
+    except UserError as error:
+        return "not valid" if str(error).startswith("model.mine.") else "refused"
+
+
+def test_every_key_of_a_model_block_changes_the_architecture_or_refuses_a_value():
+    qwen, deepseek = (read_block(name, [PRESETS]) for name in ("qwen25_7b", "deepseekv3_671b"))
+    llama = qwen | {"add_qkv_bias": None, "rope_scaling_type": "llama3", "rope_scaling_factor": 8}
+    llama |= {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    learned_positions = qwen | {"position_embedding_type": "learned_absolute"}
+    blocks = [(block, architecture(block)) for block in (deepseek, qwen, llama, learned_positions)]
+    idle = [
+        key
+        for key in ModelBlock.model_fields
+        if all(
+            architecture(block | {key: value}) in (base, "not valid")
+            for block, base in blocks
+            for value in values_to_try(key)
+        )
+    ]
+    assert not idle
 
 
 def test_every_preprocessing_key_is_known():
