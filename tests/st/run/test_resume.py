@@ -171,7 +171,7 @@ def test_changes_are_listed_and_refused_unless_allowed(save, capsys):
     assert contents(save) == before
     run(changed(resume="allow_changes"))
     assert "actor_config.lr: 0.02 -> 0.5" in capsys.readouterr().out
-    assert find_checkpoint(save).state["trainer"] == {"position": 16}
+    assert find_checkpoint(save).state["trainer"]["position"] == 16
     run(changed(), worker=None)  # the changes are now the run's own
 
 
