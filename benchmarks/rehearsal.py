@@ -14,7 +14,6 @@ from typing import Any
 
 from benchmarks.rehearsed_rank import Counts, Process
 from mindspeed_rl_port.cluster.forked import ForkedGroup
-from mindspeed_rl_port.commands.plan import architectures_of
 from mindspeed_rl_port.config.files import PRESETS
 from mindspeed_rl_port.config.groups import layouts_may_differ
 from mindspeed_rl_port.config.hardware import GIB, find_hardware
@@ -25,6 +24,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.memory.estimate import estimate
+from mindspeed_rl_port.run.architectures import architectures_of
 from mindspeed_rl_port.run.quiet import quiet_libraries
 
 CLUSTER_PRESETS = sorted(path.stem for path in PRESETS.glob("*.yaml") if not path.stem.endswith("_cpu"))

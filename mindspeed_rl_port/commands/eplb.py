@@ -1,19 +1,13 @@
 """`msrl eplb`: make an expert map from token counts."""
 
 import argparse
-import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
-from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
-
-from mindspeed_rl_port.config.expert_map import ExpertMap
-from mindspeed_rl_port.config.schema.fields import Count
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.rollout.balance import imbalance, place_experts
+from mindspeed_rl_port.rollout.balance import imbalance
+from mindspeed_rl_port.rollout.eplb import write_expert_map
 
 SUMMARY = "Make a map for generate_config.expert_map_path from the tokens that each expert got."
 _SIZES = {
@@ -22,8 +16,6 @@ _SIZES = {
     "num_nodes": "nodes of one vLLM engine",
     "num_gpus": "devices of one vLLM engine: infer_tensor_parallel_size x infer_expert_parallel_size",
 }
-_Id = Annotated[int, Field(ge=0, lt=4096)]
-_COUNTS = TypeAdapter(dict[_Id, dict[_Id, Count]])
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,20 +32,11 @@ def main(argv: Sequence[str]) -> int:
             raise UserError(f"--{name} should be 1 or more, not {getattr(args, name)}.")
 
     output = args.output_path.expanduser()
-    loads = _read_counts(args.json_folder.expanduser(), output)
     slots, groups, nodes, devices = (getattr(args, name) for name in _SIZES)
-    if groups % nodes:
-        print(f"Note: {nodes} nodes cannot share {groups} groups evenly, so experts may go to any node.")
-        groups = nodes = 1
+    loads, made = write_expert_map(
+        args.json_folder.expanduser(), output, slots, groups, nodes, devices, print
+    )
     experts = len(loads[0])
-    _check_sizes(experts, slots, groups, nodes, devices)
-    made = ExpertMap([place_experts(layer, slots, groups, nodes, devices) for layer in loads])
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(json.dumps(made.for_mindspeed_rl(), indent=1) + "\n")
-    except OSError as error:
-        raise UserError(f"Cannot write --output_path {output}: {error.strerror}.") from error
-
     print(f"Wrote {output}: {len(loads)} layers of {experts} experts, in {slots} slots on {devices} devices.")
     line = f"The busiest device gets {mean(map(imbalance, loads, made.layers)):.2f} times the mean load"
     if experts % devices == 0:
@@ -62,58 +45,3 @@ def main(argv: Sequence[str]) -> int:
         line += f", against {mean(imbalance(layer, in_order) for layer in loads):.2f} without a map"
     print(f"{line}.")
     return 0
-
-
-def _read_counts(folder: Path, output: Path) -> list[list[int]]:
-    """By layer, then by expert."""
-    if not folder.is_dir():
-        raise UserError(f"--json_folder {folder} is not a folder.")
-    total: Counter[tuple[int, int]] = Counter()
-    for path in sorted(folder.glob("[!.]*.[jJ][sS][oO][nN]")):
-        counts = _read_file(path)
-        if counts and path.resolve() == output.resolve():
-            raise UserError(f"--output_path {output} holds token counts. Give the map another name.")
-        total.update({(layer, e): n for layer, experts in counts.items() for e, n in experts.items()})
-    if not any(total.values()):
-        raise UserError(
-            f"--json_folder {folder} has no .json file that counts any token. "
-            "A run with generate_config.expert_counts_path writes one."
-        )
-    layers, experts = (range(1 + max(ids)) for ids in zip(*total, strict=True))
-    loads = [[total[layer, expert] for expert in experts] for layer in layers]
-    if idle := [str(layer) for layer in layers if not any(loads[layer])]:
-        print(f"Note: no token was counted in layer {', '.join(idle)}. Layers with experts count from 0.")
-    return loads
-
-
-def _read_file(path: Path) -> dict[int, dict[int, int]]:
-    try:
-        fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.keys() & {"layer_list", "target"}:
-            print(f"Note: {path} is a map, so it is left out of the counts.")
-            return {}
-        return _COUNTS.validate_python(fields)
-    except OSError as error:
-        problem = str(error.strerror)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"at {'.'.join(map(str, first['loc'])) or 'the top'}: {first['msg']}"
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    raise UserError(
-        f'Cannot read {path}: {problem}. It should hold {{"LAYER": {{"EXPERT": TOKENS}}}}. '
-        "Move other .json files out of the folder."
-    )
-
-
-def _check_sizes(experts: int, slots: int, groups: int, nodes: int, devices: int) -> None:
-    if experts % groups:
-        raise UserError(f"--num_groups {groups} should divide the {experts} experts that were counted.")
-    if devices % nodes:
-        raise UserError(f"--num_nodes {nodes} should divide --num_gpus {devices}.")
-    least, most = -(-experts // devices) * devices, experts // nodes * devices
-    if slots % devices or not least <= slots <= most:
-        raise UserError(
-            f"--num_replicas {slots} should be a multiple of --num_gpus {devices} from {least} to {most}: "
-            f"each of the {experts} experts needs a slot, and no device holds one twice."
-        )

@@ -4,16 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.storage.checkpoints import (
-    STATE,
-    best_checkpoint,
-    find_checkpoint,
-    list_checkpoints,
-    refusing_damage,
-    scratch,
-)
-from mindspeed_rl_port.storage.full_disk import write_failure
+from mindspeed_rl_port.run.exporting import export_checkpoint, role_folder
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,45 +18,8 @@ def main(argv: Sequence[str]) -> int:
         "--skip-optimizer", action="store_true", help="check only the weights, which reads a third as much"
     )
     args = parser.parse_args(argv)
-    source = _role_folder(Path(args.checkpoint).expanduser().absolute(), args.best)
+    source = role_folder(Path(args.checkpoint).expanduser().absolute(), args.best)
     target = Path(args.output).expanduser().resolve()
-
-    # Only now, since they import torch, which takes seconds.
-    from mindspeed_rl_port.run.quiet import quiet_libraries
-    from mindspeed_rl_port.weights.export import export
-    from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, ShardedFiles
-
-    quiet_libraries()
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise UserError(f"{target} is not an empty folder. Name a new one.")
-        with refusing_damage(), scratch(target) as draft:
-            if not args.skip_optimizer:
-                ShardedFiles(source).check(OPTIMIZER_PREFIX)  # the weights are checked as they are read
-            export(source, draft)
-            # Without its config, a folder that was cut short does not load.
-            for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
-                file.rename(target / file.name)
-    except OSError as error:
-        raise UserError(f"Cannot write to {target}: {write_failure(error)}. Name another folder.") from error
+    export_checkpoint(source, target, check_optimizer=not args.skip_optimizer)
     print(f"Exported {source} to {target}")
     return 0
-
-
-def _role_folder(path: Path, best: bool) -> Path:
-    role = "actor"
-    if (path.parent / STATE).exists() and path.is_dir():
-        path, role = path.parent, path.name
-    if best:
-        whole, problems = list_checkpoints(path)
-        if problems:
-            raise UserError(f"{problems[-1]} It may be the best. Copy it again, or name a checkpoint.")
-        if not (found := best_checkpoint(whole)):
-            raise UserError(f"{path} is not a run folder with an evaluated checkpoint. Leave out --best.")
-        path = found.path
-    checkpoint = find_checkpoint(path)
-    if checkpoint is None:
-        raise UserError(
-            f"{path} holds no checkpoint. Name a run folder, or one of its checkpoints/iter_* folders."
-        )
-    return checkpoint.path / role

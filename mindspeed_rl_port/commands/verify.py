@@ -1,165 +1,21 @@
 """`msrl verify`: the actor's layout against plain transformers."""
 
-import math
-import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mindspeed_rl_port.cluster.discover import cluster_accelerators
-from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
-from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.devices.memory import host_bytes
-from mindspeed_rl_port.devices.select import choose_device
-from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import shape_of
-from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
-from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.run.quiet import quiet_libraries
-from mindspeed_rl_port.run.setup import load_tokenizer
-from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_batch
-from mindspeed_rl_port.verify.compare import compare
-from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
+from mindspeed_rl_port.verify.errors import Check
+from mindspeed_rl_port.verify.layout import compare_layout
 from mindspeed_rl_port.verify.probe import ProbeWorker
-from mindspeed_rl_port.verify.shrink import (
-    save_random_model,
-    tiny_architecture,
-    with_few_ranks,
-    with_layers,
-)
-from mindspeed_rl_port.weights.source import NotAtHandError, WeightSource, describe, open_source, pin_model
-
-# Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
-REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
 
 
 def run(config: Config, tiny: bool, worker: type[ProbeWorker] = ProbeWorker) -> int:
-    quiet_libraries()
-    # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
-    config = config.model_copy(update={"generate": config.generate.model_copy(update={"backend": "builtin"})})
-    actor, fields = _architecture(config.actor, tiny)
-    config = config.with_roles(actor=actor)
-    validate(config, {"actor": fields}, require_inputs=False)
-    with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:
-        if tiny:
-            device = "cpu" if config.run.device == "cpu" else choose_device("auto", cluster_accelerators)
-            role, source = _tiny_model(config, fields, Path(folder))
-        else:
-            device = choose_device(config.run.device, cluster_accelerators)
-            role, source = _real_model(config, fields, device)
-        print(
-            f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
-            f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
-            f"on {role.layout.num_ranks} {device} rank(s) with transformers in fp32: "
-            f"DP {role.layout.data_parallel_size}, "
-            f"TP {role.layout.tensor_model_parallel_size}, PP {role.layout.pipeline_model_parallel_size}, "
-            f"CP {role.layout.context_parallel_size}, EP {role.layout.expert_model_parallel_size}.",
-            flush=True,
-        )
-        passed = True
-        # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
-        for bf16 in (False, True)[: 1 + role.bf16]:
-            trial = config.with_roles(actor=role.with_keys(bf16=bf16))
-            if bf16 and not tiny:
-                samples, text = _real_text(trial, source.config.vocab_size)
-            else:
-                samples, text = random_batch(trial, source.config.vocab_size), "random tokens"
-            with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
-                checks = compare(trial, source, samples, cluster, worker)
-            if bf16:
-                experts = ", with every expert chosen" * hasattr(source.config, "num_experts_per_tok")
-                weights = "random" if tiny else "the real"
-                print(f"\nbf16: on {weights} weights and {text}{experts}.")
-                print("The yardstick is the error of transformers in bf16. Both are measured from its fp32.")
-            else:
-                print(f"\nfp32: tolerance {FP32_TOLERANCE:g}")
-            passed &= _report(checks, bf16)
-    return 0 if passed else 1
-
-
-def _architecture(role: RoleConfig, tiny: bool) -> tuple[RoleConfig, dict[str, Any]]:
-    """The role with its hub model pinned to one commit, and the model's config.json."""
-    try:
-        if not role.load:
-            raise NotAtHandError("The config names no model in megatron_training.load.")
-        pinned = pin_model(role.load, print)
-        keys = [key for key in ("load", "tokenizer_name_or_path") if getattr(role, key) == role.load]
-        role = role.model_copy(update=dict.fromkeys(keys, pinned))
-        return role, describe("actor", role)[0]
-    except NotAtHandError as error:
-        if not tiny:
-            raise _no_weights(error) from error
-        if fields := hf_config_from_block(role):
-            return role, fields
-        raise UserError(f"{error} --tiny needs the model's config.json or a `model` block.") from error
-
-
-def _no_weights(cause: object) -> UserError:
-    return UserError(
-        f"No weights are at hand. {cause} Add --tiny to check the layout on a small random model."
-    )
-
-
-def _tiny_model(config: Config, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
-    role = with_few_ranks(config.actor)
-    chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
-    fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
-    save_random_model(fields, folder)
-    role = role.model_copy(update={"load": str(folder)})
-    return role, open_source("actor", role, fields, config.run)
-
-
-def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[RoleConfig, WeightSource]:
-    """With as many layers as fit in two thirds of this machine's memory."""
-    role = config.actor
-    try:
-        source = open_source("actor", role, fields, config.run)
-    except NotAtHandError as error:
-        raise _no_weights(error) from error
-    if source.drawn:
-        raise _no_weights(f"{role.load} holds a tokenizer only.")
-    memory = host_bytes() * 2 // 3
-    room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
-    per_layer = np.zeros(source.config.num_hidden_layers)
-    for name, shape in source.shapes.items():
-        per_layer[max(layer_number(name), 0)] += math.prod(shape)
-    layers = int((per_layer.cumsum() <= room).sum())
-    is_dense = shape_of(source.config.to_dict()).is_dense
-    needed = 1 + next((layer for layer, dense in enumerate(is_dense) if not dense), 0)
-    if layers < needed:
-        raise UserError(
-            f"The check needs the first {needed} layer(s) of {role.load}, and only {layers} fit in this "
-            "machine's memory beside the reference. Add --tiny."
-        )
-    fields, role = with_layers(fields, role, layers)
-    smaller = read_architecture(fields, role.load)
-    return role, replace(source, config=smaller, shapes=tensor_shapes(smaller, value_head=False))
-
-
-def _real_text(config: Config, vocab_size: int) -> tuple[list[Sample], str]:
-    """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
-    batches = {"the built-in passages": passages_batch}
-    if path := config.data.data_path:
-        batches = {f"the first rows of {path}": rows_batch, **batches}
-    for name, batch in batches.items():
-        try:
-            samples = batch(config, load_tokenizer(config))
-            if max(max(sample.prompt.max(), sample.response.max()) for sample in samples) >= vocab_size:
-                raise UserError(f"The tokenizer gives ids beyond the model's {vocab_size} embeddings.")
-            return samples, name
-        except UserError as error:
-            print(f"\nNote: bf16 cannot be checked on {name}. {error}", flush=True)
-    return random_batch(config, vocab_size), "random tokens"
+    trials = compare_layout(config, tiny, lambda text: print(text, flush=True), worker)
+    passed = [_report(checks, bf16) for bf16, checks in trials]
+    return 0 if all(passed) else 1
 
 
 def _report(checks: Sequence[Check], bf16: bool) -> bool:

@@ -14,6 +14,7 @@ from mindspeed_rl_port.engine import engine
 from mindspeed_rl_port.models import heads
 from mindspeed_rl_port.packing.layout import NONE
 from mindspeed_rl_port.run.setup import load_tokenizer
+from mindspeed_rl_port.verify import layout as compared_layout
 from mindspeed_rl_port.verify.batches import rows_batch
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.verify.passages import PASSAGES
@@ -247,8 +248,8 @@ def test_tiny_cuts_a_layout_of_256_ranks(capsys):
 
 
 def test_layers_are_cut_until_the_reference_fits(monkeypatch, capsys):
-    monkeypatch.setattr(verify, "CPU_RANK_BYTES", 0)
-    memory = verify.host_bytes() * 2 // 3
-    monkeypatch.setattr(verify, "REFERENCE_BYTES", memory // 33_000)  # the ends and three layers
+    monkeypatch.setattr(compared_layout, "CPU_RANK_BYTES", 0)
+    memory = compared_layout.host_bytes() * 2 // 3
+    monkeypatch.setattr(compared_layout, "REFERENCE_BYTES", memory // 33_000)  # the ends and three layers
     assert verify.run(make_config(model_folder(num_hidden_layers=6), pp=2), tiny=False) == 0
     assert "(3 of 6 layers)" in capsys.readouterr().out

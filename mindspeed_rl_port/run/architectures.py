@@ -1,0 +1,42 @@
+"""Each role's sizes, from its model block or its config.json alone. Imports no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
+
+
+def architectures_of(config: Config) -> dict[str, dict[str, Any]]:
+    return {name: _architecture(name, role, config) for name, role in config.roles.items()}
+
+
+def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]:
+    if has_block(role) and (fields := hf_config_from_block(role)):
+        return fields
+    if name != "actor" and role.load == config.actor.load:
+        return _architecture("actor", config.actor, config)
+    fix = f"Select a model block in {ROLES[name].section}.model, or give a Hugging Face model in load."
+    folders = [
+        Path(place).expanduser() for place in (role.load, f"{role.load}/hf", role.tokenizer_name_or_path)
+    ]
+    file = next((f / "config.json" for f in folders if role.load and (f / "config.json").is_file()), None)
+    try:
+        if file is None:
+            from mindspeed_rl_port.data import hub  # its client is slow to import
+
+            file = hub.download(role.load, "model", ["config.json"]) / "config.json"
+        fields = dict(json.loads(file.read_bytes()))
+        shape = shape_of(fields)
+    except Exception as error:  # the hub's, the system's, and whatever a file of another shape raises
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot read the sizes of the {name}, {role.load or 'unset'} ({cause}). {fix}"
+        ) from error
+    if not (shape.layers and shape.hidden and shape.heads and shape.vocabulary):
+        raise UserError(f"{file} does not describe a language model. {fix}")
+    return fields
