@@ -17,7 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks import varied_reward
-from mindspeed_rl_port.loops import launch as train
+from mindspeed_rl_port import controller
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.tracking.monitor import Monitor
 from simulator.tiny import make_config, model_folder
@@ -75,7 +75,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, patch.object(Monitor, "log", measure):
         config = long_run(Path(folder), count)
         with contextlib.redirect_stdout(io.StringIO()):
-            train.run(config)
+            controller.run("train", config)
     step = count // 6
     sixths = [median(mebibytes[start + 1 : start + 1 + step]) for start in range(0, 6 * step, step)]
     for number, size in enumerate(sixths):

@@ -7,9 +7,9 @@ from unittest.mock import patch
 from benchmarks import varied_reward
 from benchmarks.resident import peak_gib
 from benchmarks.workloads import LEARNING_RATE, Iteration, Report, Trial
+from mindspeed_rl_port import controller
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules.validate import validate
-from mindspeed_rl_port.loops import launch as train
 from mindspeed_rl_port.tracking.monitor import Monitor
 
 
@@ -69,4 +69,4 @@ def run(trial: Trial, report: Report) -> None:
             raise _Measured
 
     with patch.object(Monitor, "log", autospec=True, side_effect=record), suppress(_Measured):
-        train.run(config)
+        controller.run("train", config)

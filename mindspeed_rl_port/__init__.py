@@ -1,8 +1,6 @@
 """RL post-training for language models on megatron-core and Ray."""
 
-import warnings
+from mindspeed_rl_port.api import Result, evaluate, train
+from mindspeed_rl_port.errors import RunError, UserError
 
-# Megatron warns on import about each optional package it lacks. We supply those parts ourselves.
-warnings.filterwarnings("ignore", module=r"megatron\.")
-# It also calls two collectives by names that torch is retiring.
-warnings.filterwarnings("ignore", message=r"`torch\.distributed\.\w+_tensor` is deprecated")
+__all__ = ["Result", "RunError", "UserError", "evaluate", "train"]

@@ -10,14 +10,13 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from typing import TextIO, cast
 
+from mindspeed_rl_port import controller
 from mindspeed_rl_port.commands import check, plan
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
-from mindspeed_rl_port.config.rules.validate import notices, validate
+from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
-from mindspeed_rl_port.run.devices_needed import require_device
-from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.full_disk import is_disk_full, write_failure
 from mindspeed_rl_port.tracking.display import BestEffortStream, PlainStream, printable
 
@@ -62,6 +61,9 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
             RunError(f"Cannot write: {write_failure(error)}. Free some space, and run the command again.")
         )
         return 1
+    except Stopped as stop:
+        _tell(f"{stop}\n")
+        return stop.exit_status
     except KeyboardInterrupt:
         if _is_rank_0():
             _tell("Interrupted.\n")
@@ -98,28 +100,20 @@ def _parse_command(arguments: list[str]) -> str:
 
 def _run(args: argparse.Namespace, algorithm: str | None) -> int:
     config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
-    if _is_rank_0() and sys.stdout:
-        lines = [f"Config: {config.source}", *(f"Note: {line}" for line in notices(config))]
-        BestEffortStream(sys.stdout).write(printable("\n".join(lines)) + "\n")
-    validate(config, require_inputs=args.command not in ("verify", "plan"))
+    if _is_rank_0():
+        controller.introduce(config)
+    if args.command == "train":
+        controller.run("train", config)
+        return 0
+    validate(config, require_inputs=args.command == "check")
     if args.command == "check":
         return check.run(config)
     if args.command == "plan":
         return plan.run(config)
-    prepare_environment(config, config.run.device)  # this process may become a rank
-    # These two import torch, which takes seconds that a refused config should not cost.
-    if args.command == "verify":
-        from mindspeed_rl_port.commands import verify
+    prepare_environment(config, config.run.device)
+    from mindspeed_rl_port.commands import verify  # it imports torch, which a refused config should not cost
 
-        return verify.run(config, args.tiny)
-    require_device(config)
-    from mindspeed_rl_port.loops import launch as train
-
-    try:
-        return train.run(config)
-    except Stopped as stop:
-        _tell(f"{stop} {how_to_resume(config)}\n")
-        return stop.exit_status
+    return verify.run(config, args.tiny)
 
 
 def _is_rank_0() -> bool:

@@ -4,17 +4,48 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import pickle
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mindspeed_rl_port.errors import UserError
 
+GIVEN = "<python>:"  # starts the name of a function, or of rows, that was passed to the Python API
+GONE = "was passed to msrl.train or msrl.evaluate, and a config file holds only its name"
+
+
+class GivenFunction(NamedTuple):
+    pickled: bytes
+    digest: bytes  # of its code and the values that it captured
+
+
+# By name. A process serves one run, and a config holds only the names, since it goes to ranks with each call.
+given_functions: dict[str, GivenFunction] = {}
+
+
+class Portable(str):
+    """A function's name. If that function was given in Python, it goes wherever the name is sent."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (str(self), given_functions.get(self))
+
+
+def _receive(name: str, function: GivenFunction | None) -> Portable:
+    if function:
+        given_functions[name] = function
+    return Portable(name)
+
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """Return the function named by `path/to/file.py:name` or `module:name`."""
+    """Return the function named by `path/to/file.py:name` or `module:name`, or given in Python."""
+    if spec.startswith(GIVEN):
+        if spec not in given_functions:
+            raise UserError(f"Cannot load '{spec}': it {GONE}.")
+        return _unpickle(spec, given_functions[spec].pickled)
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise UserError(f"'{spec}' does not name a function. Write path/to/file.py:name or module:name.")
@@ -39,6 +70,8 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 def code_of(spec: str) -> bytes:
     """What resuming compares of a function: its module's text, without comments and spacing."""
+    if spec.startswith(GIVEN):
+        return given_functions[spec].digest
     module = spec.rpartition(":")[0]
     if not module.endswith(".py"):
         found = importlib.util.find_spec(module)
@@ -47,6 +80,14 @@ def code_of(spec: str) -> bytes:
     if path.suffix != ".py" or not path.is_file():  # built in, compiled or zipped
         return b""
     return ast.unparse(ast.parse(path.read_bytes())).encode()
+
+
+@cache
+def _unpickle(spec: str, pickled: bytes) -> Callable[..., Any]:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:  # it imports what the function uses
+        raise UserError(f"Cannot load '{spec}' in this process: {type(error).__name__}: {error}") from error
 
 
 def _import_module(name: str) -> ModuleType:

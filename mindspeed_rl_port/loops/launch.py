@@ -1,8 +1,6 @@
 """Training and evaluating, from a config to its result, in this process."""
 
 from mindspeed_rl_port.agents.collector import Collector
-from mindspeed_rl_port.cluster import torchrun
-from mindspeed_rl_port.cluster.discover import open_cluster
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import OptimizerConfig
@@ -14,21 +12,10 @@ from mindspeed_rl_port.loops.evaluation import evaluate_policy, show_again
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.run.folder import conclude, final_checkpoint, introduce, open_folder
 from mindspeed_rl_port.run.job import open_job
-from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.run.restarts import with_restarts
 from mindspeed_rl_port.run.resuming import starting_point
 from mindspeed_rl_port.run.run import start_run
 from mindspeed_rl_port.tracking.metrics import Metrics
-
-
-def run(config: Config) -> int:
-    quiet_libraries()
-    if torchrun.is_follower():
-        torchrun.serve()
-        return 0
-    with open_cluster(config.run.device) as cluster:
-        train(config, cluster)
-    return 0
 
 
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:

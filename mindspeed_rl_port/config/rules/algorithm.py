@@ -6,6 +6,7 @@ from typing import Any
 from mindspeed_rl_port.config.rules.violation import Violation, Violations, either
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import ADVANTAGE_ESTIMATORS, POLICY_LOSSES, VERIFIER_NAMES
+from mindspeed_rl_port.config.user_code import GIVEN, GONE, given_functions
 
 MAX_TOKENS = "generate_config.sampling_config.max_tokens"
 
@@ -26,6 +27,16 @@ def function_names(config: Config) -> Violations:
             options = get_close_matches(name, built_in, n=1) or built_in
             fix = f"use {either(options)}, or name your own as path/to/file.py:name or module:name"
             yield Violation(_keys(config, key), f"{name} is not built in", fix)
+        elif name.startswith(GIVEN) and name not in given_functions:
+            fix = "run that script again, or put the function in a file and name it as path/to/file.py:name"
+            yield Violation(_keys(config, key), f"{name} {GONE}", fix)
+
+
+def rows_at_hand(config: Config) -> Violations:
+    for key in ("data_path", "valid_data_path"):
+        if str(path := getattr(config.data, key)).startswith(GIVEN):
+            fix = f"run that script again, or set megatron_training.{key} to a file of those rows"
+            yield Violation({f"megatron_training.{key}": path}, f"This list or data set {GONE}", fix)
 
 
 def gae_goes_with_ppo(config: Config) -> Violations:
@@ -38,7 +49,8 @@ def gae_goes_with_ppo(config: Config) -> Violations:
 
 def group_size(config: Config) -> Violations:
     rl = config.rl
-    if rl.adv_estimator in ADVANTAGE_ESTIMATORS and rl.adv_estimator != "gae" and rl.n_samples_per_prompt < 2:
+    by_group = rl.adv_estimator in ADVANTAGE_ESTIMATORS and rl.adv_estimator != "gae"
+    if config.trains and by_group and rl.n_samples_per_prompt < 2:
         yield Violation(
             _keys(config, "n_samples_per_prompt", "adv_estimator"),
             "A sample is scored against the others of its prompt, so one alone teaches nothing",
@@ -160,13 +172,14 @@ def inputs_named(config: Config) -> Violations:
     if not config.actor.load:
         fix = "set megatron_training.load to a Hugging Face folder or hub id"
         yield Violation({"megatron_training.load": None}, "There is no model to start from", fix)
-    if not config.data.data_path:
+    if config.trains and not config.data.data_path:
         fix = "set megatron_training.data_path to a file, a folder or a hub id"
         yield Violation({"megatron_training.data_path": None}, "There is no data to train on", fix)
 
 
 ON_POLICY_RULES = (
     function_names,
+    rows_at_hand,
     gae_goes_with_ppo,
     group_size,
     dr_grpo_denominator,
@@ -179,4 +192,4 @@ ON_POLICY_RULES = (
     filter_metric,
     overlong_buffer,
 )
-OFFLINE_RULES = (label_smoothing,)
+OFFLINE_RULES = (label_smoothing, rows_at_hand)

@@ -74,10 +74,10 @@ def test_a_script_refuses_a_mistake_from_any_folder(arguments, tmp_path, algorit
     ("error", "status"), [(UserError("a"), 2), (RunError("b"), 1), (KeyboardInterrupt(), 130)]
 )
 def test_exit_status(arguments, monkeypatch, error, status):
-    def run(config):
+    def run(action, config):
         raise error
 
-    monkeypatch.setattr("mindspeed_rl_port.loops.launch.run", run)
+    monkeypatch.setattr("mindspeed_rl_port.controller.run", run)
     assert main(["train", *arguments]) == status
 
 

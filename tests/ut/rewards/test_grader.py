@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from mindspeed_rl_port.config.user_code import load_function
@@ -13,12 +14,12 @@ from mindspeed_rl_port.rewards.grader import Grader
 from tests.support.paths import ROOT
 
 REWARD = """
-import os, pathlib, re, sys, time
+import os, pathlib, re, subprocess, sys, time
 
 def reward(response, label, row):
     print("noise on standard output")
     if "pid_file" in row:
-        pathlib.Path(row["pid_file"]).write_text(str(os.getpid()))
+        pathlib.Path(row["pid_file"]).write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
     if response == "hang":
         re.match("(a+)+$", "a" * 99 + "b")  # Endless, and it holds the GIL.
     if response == "raise":
@@ -55,12 +56,8 @@ def eventually(condition):
     return condition()
 
 
-def is_alive(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
+def are_gone(pids):
+    return not any(psutil.pid_exists(int(pid)) for pid in pids.split())
 
 
 def test_reward_is_the_weighted_sum(reward):
@@ -118,7 +115,37 @@ def test_a_hung_verifier_does_not_outlive_a_killed_trainer(reward, tmp_path):
         started = eventually(lambda: pid_file.exists() and pid_file.read_text())
         trainer.kill()
     assert started
-    assert eventually(lambda: not is_alive(int(started)))
+    assert eventually(lambda: are_gone(started))
+
+
+def test_a_hung_verifiers_own_children_end_with_it(reward, tmp_path):
+    rows = [{"pid_file": tmp_path / "pid"}, {}]
+    with Grader([reward], [1.0], 1, 2) as grader:
+        assert "within 2 s" in grader.grade(["hang", "18"], ["18"] * 2, rows).failures[0]
+        assert eventually(lambda: are_gone((tmp_path / "pid").read_text()))
+
+
+def test_a_batch_that_is_given_up_leaves_nothing_for_the_next(reward, tmp_path):
+    pid_file = tmp_path / "pid"
+
+    def give_up():
+        if pid_file.exists() and pid_file.read_text():
+            raise KeyboardInterrupt
+
+    with Grader([reward], [1.0], 1, 600) as grader:
+        with pytest.raises(KeyboardInterrupt):
+            grader.grade(["hang"] * 9, [""] * 9, [{"pid_file": pid_file}] * 9, give_up)
+        assert eventually(lambda: are_gone(pid_file.read_text()))
+        assert grade(grader, ["17", "18"]).reward.tolist() == [0, 1]
+
+
+def test_a_process_that_died_while_idle_fails_no_sample(reward, tmp_path):
+    with Grader([reward], [1.0], 1, 30) as grader:
+        grade(grader, ["18"], {"pid_file": tmp_path / "pid"})
+        process = psutil.Process(int((tmp_path / "pid").read_text().split()[0]))
+        process.kill()
+        assert eventually(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
+        assert grade(grader, ["18"]).reward.tolist() == [1]
 
 
 @pytest.mark.parametrize(
