@@ -1,7 +1,9 @@
 """The environment variables that `rl_config.runtime_env_path` and `hccl_buffersize` give every rank."""
 
+import functools
 import re
 from pathlib import Path
+from typing import Any
 
 from mindspeed_rl_port.config.files import read_mapping
 from mindspeed_rl_port.config.references import expand_variables
@@ -26,7 +28,7 @@ def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
         if named == RLConfig.model_fields["runtime_env_path"].default:
             return from_keys, []
         raise UserError(f"{place} is not a file. Give a YAML file with `env_vars`, or remove the key.")
-    fields = read_mapping(file)
+    fields = _read(file.absolute(), file.stat().st_mtime_ns)
     given = fields.get("env_vars") or {}
     if fields.keys() - {"env_vars"} or not isinstance(given, dict):
         raise UserError(f"{place} should hold only `env_vars:`, with `NAME: value` lines below it.")
@@ -37,3 +39,8 @@ def runtime_environment(config: Config) -> tuple[dict[str, str], list[str]]:
     derived = sorted(filter(_DERIVED.fullmatch, stated))
     notices = [f"Left out of {named}, since the run derives them: {', '.join(derived)}."] if derived else []
     return {name: value for name, value in stated.items() if name not in derived} | from_keys, notices
+
+
+@functools.lru_cache(maxsize=1)  # the planner asks for every estimate
+def _read(file: Path, modified: int) -> dict[str, Any]:
+    return read_mapping(file)

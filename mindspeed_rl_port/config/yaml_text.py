@@ -4,14 +4,13 @@
 tabs and every encoding but UTF-8, and writes out aliases without a limit.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-
-from mindspeed_rl_port.text import encoding_of
 
 MOST_BYTES = 2**18
 MOST_DEPTH = 32
@@ -25,13 +24,15 @@ def holds_text(key: str) -> bool:
 
 
 def read_text(file: Path) -> str:
+    """Bytes that are not Unicode become U+FFFD, which is harmless in a comment and refused in a value.
+
+    No code page is guessed: from a config's few words, charset_normalizer often takes GBK for cp1252.
+    """
     with file.open("rb") as stream:
         content = stream.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:
         raise ValueError(f"it is over the limit of {MOST_BYTES // 1024} KiB.")
-    # A pasted comment may be in another encoding than the values, so comments have no say.
-    encoding = encoding_of(re.sub(rb"(?m)(^|[ \t])#[^\0\n]*$", b"", content))
-    return content.decode(encoding, "replace").removeprefix("\ufeff")
+    return content.decode(json.detect_encoding(content), "replace")  # YAML has JSON's rule for this
 
 
 def parse(text: str, name: str) -> Any:

@@ -14,7 +14,6 @@ rl_config:
 UNTIDY = {
     "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "gbk": CLEAN.encode("gbk"),
     "gbk comment": "# 学习率\n".encode("gbk") + CLEAN.encode(),
     "tabs": CLEAN.replace("  ", "\t").replace(": ", ":\t").encode(),
     "trailing tabs": CLEAN.replace("\n", " \t\n\t\n").encode(),

@@ -47,7 +47,7 @@ REFUSED = {
     "twice": ("actor_config:\n  min_lr: 0\n  min-lr: 1", "(?s)duplicate key min-lr.*line 3"),
     "two documents": (f"{CLEAN}---\n{CLEAN}", "several documents"),
     "mixed indents": (CLEAN.replace("  seed", "\tseed"), "(?s)line 4.*both tabs and spaces"),
-    "no known encoding": (CLEAN.encode().replace(b"load: ", b"load: \x81\xff"), "(?s)not UTF-8.*line 2"),
+    "gbk value": (CLEAN.encode("gbk"), "(?s)not UTF-8.*line 2"),
     "a list": ("- a", "should hold `key: value`"),
 }
 
