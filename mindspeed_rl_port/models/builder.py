@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.compat import fixes
+from mindspeed_rl_port.compat import dispatch, fixes
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
@@ -24,7 +24,7 @@ from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.shape import Shape
-from mindspeed_rl_port.models import dispatch, layers
+from mindspeed_rl_port.models import layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead

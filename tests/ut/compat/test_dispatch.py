@@ -2,7 +2,7 @@ import torch
 from megatron.core.transformer.moe import token_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mindspeed_rl_port.models import dispatch
+from mindspeed_rl_port.compat import dispatch
 
 
 class Atomics(TorchDispatchMode):
