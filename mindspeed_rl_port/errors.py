@@ -2,6 +2,8 @@
 
 import re
 import signal
+from collections.abc import Sequence
+from typing import Any
 
 # The allocators of the CPU, CUDA, Ascend and C++ raise different types.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
@@ -31,6 +33,18 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
         self.exit_status = 128 + signal_number
+
+
+def show(value: Any) -> str:
+    """A value as a user writes it."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(show(item) for item in value)}]"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def fail_on(problems: Sequence[str]) -> None:
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 
 from mindspeed_rl_port.config import files
 from mindspeed_rl_port.config.schema.data import RowSettings
-from mindspeed_rl_port.config.sections import fail_on, show
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import UserError, fail_on, show
 
 _HINTS = """
     cache_dir dataset_impl json_keys keep_newlines log_interval make_vocab_size_divisible_by n_subs

@@ -23,8 +23,8 @@ from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import CommonRLSettings, Resource, RLConfig
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
-from mindspeed_rl_port.config.sections import Table, Tables, block_name, fail_on, show
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.config.sections import Table, Tables, block_name
+from mindspeed_rl_port.errors import UserError, fail_on, show
 
 S = TypeVar("S", bound=Section)
 _UNSET: tuple[Any, ...] = (None, "", [])

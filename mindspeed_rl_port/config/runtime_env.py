@@ -9,8 +9,7 @@ from mindspeed_rl_port.config.files import read_mapping
 from mindspeed_rl_port.config.references import expand_variables
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.config.sections import show
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import UserError, show
 
 # These follow from the config, the placement or the installed packages. A stale value breaks the run.
 _DERIVED = re.compile(

@@ -1,27 +1,15 @@
 """Config sections as flat tables of dotted keys, and the command-line overrides that edit them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import UserError, fail_on, show
 
 Table = dict[str, Any]
 Tables = dict[str, Table]  # by section; the block NAME is the section "model.NAME"
-
-
-def show(value: Any) -> str:
-    """A value as a user writes it."""
-    if isinstance(value, list | tuple):
-        return f"[{','.join(show(item) for item in value)}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def fail_on(problems: Sequence[str]) -> None:
-    if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
 
 
 def _mapping(place: str, value: Any) -> Mapping[Any, Any]:

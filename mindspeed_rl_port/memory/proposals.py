@@ -11,7 +11,7 @@ from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
 from mindspeed_rl_port.config.rules.violation import NamedRole, divisors
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.errors import show
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import Estimate, estimate
 from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory

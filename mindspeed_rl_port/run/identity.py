@@ -13,9 +13,9 @@ from mindspeed_rl_port.config.mindspeed.keys import SHARED
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.config.sections import show
 from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.load import Splits
+from mindspeed_rl_port.errors import show
 from mindspeed_rl_port.run.pins import Pins
 from mindspeed_rl_port.weights.source import WeightSource
 

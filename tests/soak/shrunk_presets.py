@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.config.sections import show
+from mindspeed_rl_port.errors import show
 from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.config.sections import fail_on, show
+from mindspeed_rl_port.errors import fail_on, show
 from mindspeed_rl_port.families import all_families, family_of_block, shape_of
 from mindspeed_rl_port.families.shape import NEEDED, Fields, Shape
 

@@ -16,8 +16,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.config.sections import show
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import UserError, show
 from mindspeed_rl_port.families import shape_of
 
 
