@@ -12,11 +12,11 @@ from benchmarks.resident import peak_mib, resident_mib, return_freed_memory
 from mindspeed_rl_port.engine import engine
 from mindspeed_rl_port.engine.training_state import save_engine
 from mindspeed_rl_port.engine.worker import Worker
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.weights.export import export
 from mindspeed_rl_port.weights.safetensors import write_weights
-from mindspeed_rl_port.weights.stream import BUCKET_BYTES
 from simulator.tiny import make_config, running_actor
 
 MODEL = {

@@ -33,6 +33,8 @@ BASE = {
     "eos_token_id": 2,
     "tie_word_embeddings": False,
 }
+# One entry for each family: what its tiny config.json has beyond BASE. `variants` lists other values of
+# some fields, which `make random-layouts` draws from.
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -43,6 +45,7 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 24,
         "norm_topk_prob": True,
+        "variants": {"norm_topk_prob": [False, True], "mlp_only_layers": [[], [], [0], [1, 2]]},
     },
     "deepseek_v3": {
         "num_key_value_heads": 4,
@@ -66,6 +69,12 @@ FAMILIES = {
             "mscale": 0.8,
             "mscale_all_dim": 1.1,
         },
+        "variants": {
+            "norm_topk_prob": [False, True, True],
+            "q_lora_rank": [None, 7, 12],
+            "first_k_dense_replace": [0, 1, 2],
+            "n_shared_experts": [1, 2],
+        },
     },
 }
 CP_ALGORITHMS = {"ring": "megatron_cp_algo", "ulysses": "ulysses_cp_algo", "hybrid": "hybrid_cp_algo"}
@@ -78,9 +87,14 @@ def _root():
     return folder
 
 
+def tiny_fields(family, **changes):
+    own = {name: value for name, value in FAMILIES[family].items() if name != "variants"}
+    return {"model_type": family, **BASE, **own, **changes}
+
+
 def model_folder(family="qwen2", seed=0, kind=AutoModelForCausalLM, **changes):
     """A shared folder with a tiny model and its tokenizer. Copy it before you change it."""
-    return _saved(json.dumps({"model_type": family, **BASE, **FAMILIES[family], **changes}), seed, kind)
+    return _saved(json.dumps(tiny_fields(family, **changes)), seed, kind)
 
 
 @functools.cache

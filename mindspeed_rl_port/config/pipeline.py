@@ -1,6 +1,6 @@
 """How a model's layers are cut into pipeline chunks."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 
@@ -21,7 +21,8 @@ def layers_per_chunk(role: RoleConfig, num_layers: int) -> list[int]:
         # The last stage also runs the LM head, so it is the last to take a spare layer.
         sizes = [slots // stages + (stage < slots % stages) for stage in range(stages)]
     assert sum(sizes) == slots and len(sizes) % stages == 0, "the rules refuse this layout"
-    return [
-        sum(slot not in noop for slot in range(end - size, end))
-        for size, end in zip(sizes, accumulate(sizes), strict=True)
-    ]
+    return [sum(slot not in noop for slot in range(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+
+
+def layers_of_chunks(role: RoleConfig, num_layers: int) -> list[range]:
+    return [range(*ends) for ends in pairwise([0, *accumulate(layers_per_chunk(role, num_layers))])]

@@ -11,9 +11,9 @@ from torch import Tensor
 from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.devices.memory import keep_activations_on_host
 from mindspeed_rl_port.engine.engine import Engine
+from mindspeed_rl_port.memory.working_sizes import SWAP_ELEMENTS
 
 PARTS = ("param", "grad", "optimizer")
-SWAP_ELEMENTS = 2**26  # weights updated at once under swap_optimizer: 512 MiB of Adam's moments
 
 
 class Offloader:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.hardware import CHOICES, GIB, Hardware, find_hardware
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
-from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.communicators import communicator_bytes
 from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
@@ -90,26 +89,12 @@ def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = No
 
 def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, StageMemory]]]:
     """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
-    roles = config.roles
-    for names in [list(roles)] if config.rl.use_integrated_worker else [[name] for name in roles]:
-        spans = {
-            name: roles[name].layout.num_ranks // roles[name].layout.pipeline_model_parallel_size
-            for name in names
-        }
-        firsts = {first for name in names for first in range(0, roles[name].layout.num_ranks, spans[name])}
-        for rank in sorted(firsts):
-            stages = {
-                name: StageMemory(
-                    roles[name],
-                    shapes[name],
-                    rank // spans[name],
-                    ROLES[name].head == "value",
-                    config.run.device,
-                )
-                for name in names
-                if rank < roles[name].layout.num_ranks
-            }
-            yield rank, stages
+    layouts = {name: role.layout for name, role in config.roles.items()}
+    spans = {name: own.num_ranks // own.pipeline_model_parallel_size for name, own in layouts.items()}
+    for names in [list(layouts)] if config.rl.use_integrated_worker else [[name] for name in layouts]:
+        for rank in sorted({first for n in names for first in range(0, layouts[n].num_ranks, spans[n])}):
+            present = [name for name in names if rank < layouts[name].num_ranks]
+            yield rank, {n: StageMemory(config, n, shapes[n], rank // spans[n]) for n in present}
 
 
 def role_of(kind: BatchKind) -> str:

@@ -149,21 +149,10 @@ def _changed(config: Config, ranks: int, keys: Keys, rollout: Keys) -> Config:
 def _overrides(config: Config, ranks: int, keys: Keys, rollout: Keys) -> list[str]:
     """An override of megatron_training reaches every role."""
     roles = config.roles
-    settings = {
-        **{
-            f"rl_config.{ROLES[n].resource}.num_npus": ranks
-            for n in roles
-            if roles[n].layout.num_ranks != ranks
-        },
-        **{
-            f"megatron_training.{key}": value
-            for key, value in keys.items()
-            if any(role.value_of(key) != value for role in roles.values())
-        },
-        **{
-            f"generate_config.{k}": value
-            for k, value in rollout.items()
-            if getattr(config.generate, k) != value
-        },
-    }
-    return [f"{key}={show(value)}" for key, value in settings.items()]
+    resized = [name for name, role in roles.items() if role.layout.num_ranks != ranks]
+    changed = [key for key in keys if any(role.value_of(key) != keys[key] for role in roles.values())]
+    return [
+        *(f"rl_config.{ROLES[name].resource}.num_npus={ranks}" for name in resized),
+        *(f"megatron_training.{key}={show(keys[key])}" for key in changed),
+        *(f"generate_config.{k}={show(v)}" for k, v in rollout.items() if getattr(config.generate, k) != v),
+    ]

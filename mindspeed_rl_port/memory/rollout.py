@@ -10,9 +10,8 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.stage import FP32
 from mindspeed_rl_port.memory.weights import count_weights
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, CACHE_BYTES, MOST_ROWS
 
-# The sizes that the weight stream and the built-in sampler work in. A test keeps them equal to theirs.
-BUCKET_BYTES, CACHE_BYTES, MOST_ROWS = 512 << 20, 2 << 30, 256
 # vllm-ascend gives its communicators these buffers, whatever HCCL_BUFFSIZE says.
 VLLM_GROUP_MIB, VLLM_DP_GROUP_MIB = 200, 50
 

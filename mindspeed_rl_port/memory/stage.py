@@ -1,17 +1,16 @@
 """The bytes that one rank of a pipeline stage holds for one role."""
 
-from itertools import accumulate
 from math import ceil
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.pipeline import layers_of_chunks
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.memory import working_sizes
 from mindspeed_rl_port.memory.weights import count_weights
 
 FP32 = 4
-# The sizes that the LM head and swap_optimizer work in. A test keeps them equal to the engine's.
-CHUNK_LOGITS, ACCELERATOR_CHUNK_LOGITS, MIN_CHUNK_COLUMNS, SWAP_ELEMENTS = 1 << 21, 1 << 27, 256, 1 << 26
 
 
 class Workload(NamedTuple):
@@ -30,13 +29,12 @@ class LayerActivations(NamedTuple):
 
 
 class StageMemory:
-    def __init__(self, role: RoleConfig, shape: Shape, number: int, value_head: bool, device: str) -> None:
+    def __init__(self, config: Config, name: str, shape: Shape, number: int) -> None:
+        role, device = config.roles[name], config.run.device
         self._role, self._shape, self._number, self._device = role, shape, number, device
         stages, self._tp = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
-        sizes = layers_per_chunk(role, shape.layers)
-        chunks = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-        self._chunks = chunks[number::stages]
-        self._embeds, self._has_head = number == 0, number == stages - 1 and not value_head
+        self._chunks = layers_of_chunks(role, shape.layers)[number::stages]
+        self._embeds, self._has_head = number == 0, number == stages - 1 and ROLES[name].head == "language"
         self._size = 2 if role.bf16 else FP32
         self._own_rows = 1 / self._tp if role.layout.sequence_parallel else 1
         self._row = shape.hidden * self._size * self._own_rows  # between layers
@@ -67,7 +65,7 @@ class StageMemory:
         fused = self._device in ("cpu", "cuda")
         extra = 0 if fused else 2 * min(largest, self._updated) * FP32
         if self._role.optimizer.swap_optimizer:
-            moments = 2 * min(max(SWAP_ELEMENTS, largest), self._updated)
+            moments = 2 * min(max(working_sizes.SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
         return extra
 
@@ -78,18 +76,16 @@ class StageMemory:
         return max(tokens * (widest + 3 * self._row), self._logits(tokens))
 
     def backward(self, load: Workload) -> float:
-        tokens, role = self._tokens(load), self._role
+        tokens, layout = self._tokens(load), self._role.layout
         kept = [self._kept(chunk) for chunk in self._chunks]
         held = tokens * self._in_flight(load) * sum(kept) / len(kept)
         layers = self._layers.values()
         # The gradients that are alive within one layer.
         working = max(max(layer.attention, 0.5 * layer.mlp) for layer in layers)
-        if role.layout.recompute_granularity == "full":
-            together = (
-                (role.layout.recompute_num_layers or 1) if role.layout.recompute_method == "uniform" else 1
-            )
+        if layout.recompute_granularity == "full":
+            together = (layout.recompute_num_layers or 1) if layout.recompute_method == "uniform" else 1
             working += min(together, max(map(len, self._chunks))) * max(map(sum, layers))
-        elif role.layout.recompute_activation_function:
+        elif layout.recompute_activation_function:
             working += max(layer.mlp for layer in layers)
         head = self._has_head * (self._table * self._size + self._logits(tokens))
         # A tied head's gradient waits for the embedding's, and their sum is a third table.
@@ -113,23 +109,21 @@ class StageMemory:
         return min(warm_up + 1, load.micro_batches * rounds)
 
     def _kept(self, chunk: range) -> float:
-        role, total = self._role, self._row
-        recomputed = (
-            (role.layout.recompute_num_layers or 1) if role.layout.recompute_granularity == "full" else 0
-        )
-        if recomputed and role.layout.recompute_method == "uniform":
+        layout, total = self._role.layout, self._row
+        recomputed = (layout.recompute_num_layers or 1) if layout.recompute_granularity == "full" else 0
+        if recomputed and layout.recompute_method == "uniform":
             return total + ceil(len(chunk) / recomputed) * self._row
         for number in chunk[recomputed:]:
             layer = self._layers[self._shape.is_dense[number]]
-            total += layer.between + layer.attention * (not role.layout.swap_attention)
-            total += layer.mlp * (not role.layout.recompute_activation_function)
+            total += layer.between + layer.attention * (not layout.swap_attention)
+            total += layer.mlp * (not layout.recompute_activation_function)
         return total + len(chunk[:recomputed]) * self._row
 
     def _logits(self, tokens: int) -> float:
         """A chunk's logits and probabilities, the last chunk's, and the head's input with its gradient."""
         hidden, width = self._shape.hidden, self._shape.vocabulary / self._tp
-        most = CHUNK_LOGITS if self._on_cpu else ACCELERATOR_CHUNK_LOGITS
-        columns = min(max(most / max(tokens, hidden), MIN_CHUNK_COLUMNS), width)
+        most = working_sizes.CHUNK_LOGITS if self._on_cpu else working_sizes.ACCELERATOR_CHUNK_LOGITS
+        columns = min(max(most / max(tokens, hidden), working_sizes.MIN_CHUNK_COLUMNS), width)
         inputs = self._norm(hidden) * self._own_rows + hidden * (2 * self._size + FP32)
         return self._has_head * tokens * (columns * FP32 * (2 if columns == width else 3) + inputs)
 

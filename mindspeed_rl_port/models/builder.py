@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.compat import dispatch, fixes
-from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.pipeline import layers_of_chunks
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel_check import check_fused
@@ -88,22 +88,21 @@ def build_chunks(
     dispatch.install()
     shape = shape_of(hf.to_dict())
     config = megatron_config(role, hf, shape)
-    sizes = layers_per_chunk(role, hf.num_hidden_layers)
+    layers_of = layers_of_chunks(role, hf.num_hidden_layers)
     stages, tensor_size = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
     chunks = []
-    for number in range(parallel_state.get_pipeline_model_parallel_rank(), len(sizes), stages):
-        numbers = range(sum(sizes[:number]), sum(sizes[: number + 1]))
-        specs = [_layer_spec(role, shape, layer) for layer in numbers]
+    for number in range(parallel_state.get_pipeline_model_parallel_rank(), len(layers_of), stages):
+        specs = [_layer_spec(role, shape, layer) for layer in layers_of[number]]
         chunk = PackedGPT(
             config,
             TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm),
             vocab_size=-(-hf.vocab_size // tensor_size) * tensor_size,
             max_sequence_length=hf.max_position_embeddings,
             pre_process=number == 0,
-            post_process=number == len(sizes) - 1,
+            post_process=number == len(layers_of) - 1,
             share_embeddings_and_output_weights=hf.tie_word_embeddings and not value_head,
             position_embedding_type="rope",
-            vp_stage=number // stages if len(sizes) > stages else None,
+            vp_stage=number // stages if len(layers_of) > stages else None,
         )
         if chunk.post_process:
             chunk.output_layer = (

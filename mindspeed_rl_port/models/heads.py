@@ -10,11 +10,9 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.matmul import operand
+from mindspeed_rl_port.memory.working_sizes import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, MIN_CHUNK_COLUMNS
 from mindspeed_rl_port.models.packed import Packed
 
-CHUNK_LOGITS = 1 << 21  # elements alive at once: 8 MiB in fp32, which stays in a CPU's cache
-ACCELERATOR_CHUNK_LOGITS = 1 << 27
-MIN_CHUNK_COLUMNS = 256  # below this the matrix product is bound by reading the hidden states
 Outputs = tuple[Tensor, Tensor]
 
 

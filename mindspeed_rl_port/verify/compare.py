@@ -13,6 +13,7 @@ from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import Role, start_roles, weighted
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
@@ -86,9 +87,9 @@ def compare(
 def _with_every_expert(source: WeightSource) -> WeightSource:
     """Rounding flips near-tied routes, other ones on each side, and one flip outweighs all other errors."""
     fields = source.config.to_dict()
-    if "num_experts_per_tok" not in fields:
+    if not (shape := shape_of(fields)).experts:
         return source
-    fields |= {"num_experts_per_tok": source.config.num_local_experts, "topk_group": fields.get("n_group")}
+    fields |= {"num_experts_per_tok": shape.experts, "topk_group": fields.get("n_group")}
     return replace(source, config=read_architecture(fields, source.location))
 
 

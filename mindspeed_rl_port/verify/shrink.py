@@ -9,20 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, PP, TP
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
-_DEGREES = tuple(
-    f"{kind}_size"
-    for kind in (
-        "pipeline_model_parallel",
-        "expert_model_parallel",
-        "tensor_model_parallel",
-        "context_parallel",
-    )
-)
 
 
 def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
@@ -48,8 +40,7 @@ def with_layers(
     layout = {
         "num_layer_list": None,
         "noop_layers": tuple(per_chunk * (chunk + 1) - 1 for chunk in short_chunks),
-        "num_layers_per_virtual_pipeline_stage": role.layout.num_layers_per_virtual_pipeline_stage
-        and per_chunk,
+        CHUNK: role.value_of(CHUNK) and per_chunk,
     }
     kept = {name: value for name, value in fields.items() if name != "layer_types"}
     return kept | {"num_hidden_layers": layers}, role.with_keys(**layout)
@@ -57,25 +48,17 @@ def with_layers(
 
 def with_few_ranks(role: RoleConfig) -> RoleConfig:
     """Drops replicas beyond two. If that is not enough, cuts each degree in turn, but switches none off."""
-    for key in ("", *_DEGREES):
+    for key in ("", PP, EP, TP, CP):
         if role.layout.num_ranks <= MOST_TINY_RANKS:
             break
         replicas = min(role.layout.data_parallel_size, 2)
         if key:
             size = role.value_of(key)
-            unit = (
-                role.layout.ulysses_size
-                if key == "context_parallel_size" and role.layout.ring_size > 1
-                else 1
-            )
+            unit = role.layout.ulysses_size if key == CP and role.layout.ring_size > 1 else 1
             smallest = next((n for n in range(2 * unit, size, unit) if size % n == 0), size)
             role = role.with_keys(**{key: smallest}, num_layer_list=None)
-        sizes = (role.layout.tensor_model_parallel_size, role.layout.expert_model_parallel_size)
-        experts = math.prod(sizes) * role.layout.pipeline_model_parallel_size
-        ranks = max(
-            math.lcm(role.layout.ranks_per_replica, experts), replicas * role.layout.ranks_per_replica
-        )
-        role = role.with_keys(num_ranks=ranks)
+        replica, experts = role.layout.ranks_per_replica, math.prod(map(role.value_of, (TP, EP, PP)))
+        role = role.with_keys(num_ranks=max(math.lcm(replica, experts), replicas * replica))
     return role
 
 

@@ -14,11 +14,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import family_of
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.source import read_json
-from mindspeed_rl_port.weights.stream import BUCKET_BYTES
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
 _SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")

@@ -24,10 +24,8 @@ class WeightFiles:
         path = folder / _INDEX
         try:
             if path.exists() and not (folder / _SINGLE).exists():
-                paths = [
-                    folder / name
-                    for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-                ]
+                names = set(json.loads(path.read_bytes())["weight_map"].values())
+                paths = [folder / name for name in sorted(names)]
             else:
                 paths = list(folder.glob(_SINGLE))
             for path in paths:

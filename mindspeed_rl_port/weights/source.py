@@ -161,11 +161,8 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: Run
         files = PerRankFiles(*per_rank, config, shapes)
         stored, notices = files.shapes, files.notices
     if not stored:
-        others = [
-            path
-            for pattern in ("config.json", "*.bin", "*.safetensors", "*.pt", "iter_*")
-            for path in folder.glob(pattern)
-        ]
+        patterns = ("config.json", "*.bin", "*.safetensors", "*.pt", "iter_*")
+        others = [path for pattern in patterns for path in folder.glob(pattern)]
         if others or role.load != role.tokenizer_name_or_path or (value_head and not trained):
             raise NotAtHandError(
                 f"{place} has no model.safetensors or model.safetensors.index.json. "
@@ -189,18 +186,8 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: Run
         _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     notices += _notices_on_runs(role, run, folder)
-    block = (fields.get("quantization_config") or {}).get("weight_block_size")
-    return WeightSource(
-        location,
-        config,
-        shapes,
-        drawn,
-        run.seed,
-        block and tuple(block),
-        tuple(notices),
-        checkpoint,
-        per_rank,
-    )
+    block = tuple((fields.get("quantization_config") or {}).get("weight_block_size") or ()) or None
+    return WeightSource(location, config, shapes, drawn, run.seed, block, (*notices,), checkpoint, per_rank)
 
 
 def _notices_on_runs(role: RoleConfig, run: RunConfig, folder: Path) -> list[str]:

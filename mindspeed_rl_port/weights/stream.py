@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import layer_number
 from mindspeed_rl_port.models.shards import Shard, ShardSlice
-
-BUCKET_BYTES = 512 << 20
 
 
 class _Piece(NamedTuple):

@@ -12,8 +12,9 @@ from itertools import pairwise
 import torch
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.run.quiet import quiet_libraries
-from tests.support.tiny import FAMILIES, actor_source, make_config, model_folder, run_comparison
+from tests.support.tiny import FAMILIES, actor_source, make_config, model_folder, run_comparison, tiny_fields
 
 MOST_RANKS = 8
 LONGEST_PROMPT, LONGEST_RESPONSE = 23, 16
@@ -24,23 +25,17 @@ def draw_model(rng, family, tp):
     heads, kv_heads = rng.choice([s for s in shapes if s[1] % tp == 0 or rng.random() < 0.05])
     model = {
         "num_attention_heads": heads,
-        "num_key_value_heads": heads if family == "deepseek_v3" else kv_heads,
+        "num_key_value_heads": kv_heads,
         "hidden_size": heads * rng.choice([4, 8]),
         "num_hidden_layers": rng.choice([1, 2, 3, 4, 4]),
         "vocab_size": rng.choice([5, 61, 101, 128]),
         "tie_word_embeddings": rng.random() < 0.4,
     }
     model["pad_token_id"] = rng.choice([None, 0, 3])
-    if family == "qwen3_moe":
-        model |= {"norm_topk_prob": rng.random() < 0.5, "mlp_only_layers": rng.choice([[], [], [0], [1, 2]])}
-    if family == "deepseek_v3":
-        model |= {
-            "norm_topk_prob": rng.random() < 0.7,
-            "q_lora_rank": rng.choice([None, 7, 12]),
-            "first_k_dense_replace": rng.choice([0, 1, 2]),
-            "n_shared_experts": rng.choice([1, 2]),
-        }
-    elif rng.random() < 0.3:
+    # A family may have no choice of KV heads.
+    model["num_key_value_heads"] = shape_of(tiny_fields(family, **model)).kv_heads
+    model |= {name: rng.choice(values) for name, values in FAMILIES[family].get("variants", {}).items()}
+    if "rope_parameters" not in FAMILIES[family] and rng.random() < 0.3:
         kind = rng.choice(["llama3", "yarn", "linear"])
         extra = {"llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}.get(kind, {})
         extra |= {} if kind == "linear" else {"original_max_position_embeddings": 16}
@@ -93,7 +88,7 @@ def draw_training(rng):
 def draw(seed):
     rng = random.Random(seed)
     family = rng.choice(list(FAMILIES))
-    sparse = family in ("qwen3_moe", "deepseek_v3")
+    sparse = shape_of(tiny_fields(family)).experts > 0
     dp = tp = pp = cp = MOST_RANKS
     while dp * tp * pp * cp > MOST_RANKS:
         dp, tp, pp, cp = (rng.choice([1, 1, 2, 2, 2, 3, 4]) for _ in range(4))

@@ -2,12 +2,13 @@
 
 from itertools import combinations, product
 
+from mindspeed_rl_port.families import shape_of
 from tests.support.paths import ROOT
-from tests.support.tiny import FAMILIES
+from tests.support.tiny import FAMILIES, tiny_fields
 
 MOST_RANKS = 8
 TABLE = ROOT / "docs" / "features" / "support.md"
-SPARSE = ("qwen3_moe", "deepseek_v3")
+SHAPES = {family: shape_of(tiny_fields(family)) for family in FAMILIES}
 PARALLEL = {
     "dp": ("-", "DP2"),
     "tp": ("-", "TP2"),
@@ -54,7 +55,6 @@ DP2 TP2 -  -   -   -   -       -   qwen2       padded shared -       block     d
 DP2 TP2 SP -   -   CP2 ring    EP2 qwen3_moe   packed shared -       selective distributed
 DP2 TP2 SP PP2 VPP -   -       EP2 qwen3_moe   padded -      dynamic uniform   overlapped
 """
-CASES = [dict(zip(FACTORS, line.split(), strict=True)) for line in _CASES.strip().splitlines()]
 
 
 def size(level):
@@ -63,20 +63,37 @@ def size(level):
 
 def is_possible(case):
     dp, tp, pp, cp, ep = (size(case[factor]) for factor in ("dp", "tp", "pp", "cp", "ep"))
-    sparse = case["family"] in SPARSE
+    shape = SHAPES[case["family"]]
     return (
         dp * tp * pp * cp <= MOST_RANKS
         and (case["sp"] == "-" or tp > 1)
         and (case["vpp"] == "-" or pp > 1)
         and (case["algo"] == "-") == (cp == 1)
         and (case["algo"] != "hybrid" or cp == 4)
-        and (ep == 1 or (sparse and dp * cp % ep == 0))
-        and (not sparse or tp == 1 or case["sp"] == "SP")
+        and (ep == 1 or (shape.experts and dp * cp % ep == 0))
+        and (not shape.needs_sequence_parallel or tp == 1 or case["sp"] == "SP")
     )
 
 
 def pairs(case):
     return set(combinations(case.items(), 2))
+
+
+def with_other_families(cases):
+    """A family that no case names borrows the others' layouts, until it has met every setting."""
+    others = FAMILIES.keys() - {case["family"] for case in cases}
+    borrowed = [case | {"family": family} for family in sorted(others) for case in cases]
+    left = list(filter(is_possible, borrowed))
+    while left:
+        held = set().union(*map(pairs, cases))
+        left = sorted((case for case in left if pairs(case) - held), key=lambda c: len(pairs(c) - held))
+        cases = cases + left[-1:]
+    return cases
+
+
+CASES = with_other_families(
+    [dict(zip(FACTORS, row.split(), strict=True)) for row in _CASES.strip().splitlines()]
+)
 
 
 def possible_pairs():

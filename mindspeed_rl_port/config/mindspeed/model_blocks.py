@@ -71,6 +71,7 @@ def hf_config_from_block(role: RoleConfig) -> dict[str, Any] | None:
         "rope_parameters": {"rope_type": kind, "rope_theta": block["rotary_base"] or 10000.0, **rope},
         **{key: block[key] for key in ["max_position_embeddings"] if block[key]},
         **{field: value for field, value in biases.items() if field in family.fixed},
+        **{field: None for field, value in family.fixed.items() if value is None},  # or a default applies
         **family.fields_of_block(block),
     }
 

@@ -11,14 +11,11 @@ from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.devices.memory import room_bytes
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.memory.working_sizes import CACHE_BYTES, MOST_ROWS
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.batch import Batch
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
 from mindspeed_rl_port.weights.source import WeightSource
-
-# What `max_num_seqs` is chosen from when it is unset.
-CACHE_BYTES = 2 << 30
-MOST_ROWS = 256
 
 
 class Sampler:

@@ -23,6 +23,7 @@ from mindspeed_rl_port.devices.cpu import patch_for_cpu
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.builder import build_chunks
 from mindspeed_rl_port.verify.compare import gradient_errors, ragged_batch
 from tests.oracles.plain_algorithms import distribution, language_model
@@ -35,6 +36,7 @@ from tests.support.tiny import (
     make_config,
     model_folder,
     running_actor,
+    tiny_fields,
 )
 from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
@@ -119,7 +121,7 @@ def test_what_we_would_get_wrong_is_refused_by_name(tmp_path, fields, named):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_grpo_end_to_end(tmp_path, family):
     """The sampler agrees with the trainer after updates, which it can only if it got their weights."""
-    sizes = {"dp": 2, "ep": 2} if family in ("qwen3_moe", "deepseek_v3") else {}
+    sizes = {"dp": 2, "ep": 2} if shape_of(tiny_fields(family)).experts else {}
     folder = policy_folder(family=family)
     run = record(run_config(tmp_path, "ray_grpo", model=folder, run={"train_iters": 3}, **sizes))
     assert all(1 <= run.metrics[i]["rollout/logprob_error"] + 1e-6 < 1.001 for i in (1, 2, 3))
