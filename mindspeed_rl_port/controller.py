@@ -68,7 +68,7 @@ def _result(action: str, config: Config) -> Any:
     introduce(config)
     result = run(action, config)
     if action != "train":
-        return result
+        return {name: float(value) for name, value in result.items()}
     folder = Path(config.run.save).expanduser().absolute()
     exported = exported_iteration(folder)
     model = folder / "hf" if exported is not None and exported >= config.run.train_iters else None
@@ -81,7 +81,8 @@ def _serve() -> None:
     try:
         outcome = _answer(*connection.recv())
     except (UserError, RunError) as error:
-        outcome = type(error)(printable(str(error)))
+        # A subclass would have the caller import its module, and with that torch.
+        outcome = (UserError if isinstance(error, UserError) else RunError)(printable(str(error)))
     except Stopped as stop:
         BestEffortStream(sys.stderr).write(f"{stop}\n")
         outcome = KeyboardInterrupt() if stop.exit_status == 128 + signal.SIGINT else RunError(str(stop))

@@ -149,7 +149,10 @@ class _Digester(_Pickler):
         if reduced is NotImplemented or not isinstance(item, FunctionType | type):
             return reduced
         # The first two parts hold a function's file and a class's random id. The third is its state.
-        return tuple, (item.__code__ if isinstance(item, FunctionType) else item.__bases__,), *reduced[2:3]
+        if isinstance(item, type):
+            return tuple, (item.__bases__,), *reduced[2:3]
+        reduced[2][1].pop("_cloudpickle_submodules", None)  # they depend on what has been imported so far
+        return tuple, (item.__code__,), reduced[2]
 
     def persistent_id(self, item: Any) -> Any:
         """Each result is a new object, since pickle would also record which equal values are one object."""

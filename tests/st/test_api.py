@@ -244,6 +244,14 @@ def test_a_preset_a_path_and_a_mapping_take_overrides(tmp_path, capsys):
     assert f"Config: {tmp_path / 'mine.yaml'}" in capsys.readouterr().out
 
 
+@slow
+def test_an_error_imports_nothing_in_the_caller(tmp_path):
+    call = f"try: msrl.train({sections(tmp_path, load='no such/model/here')!r})"
+    report = "except msrl.UserError as error: print(error, 'torch' in sys.modules)"
+    output = run_script(tmp_path, "import sys, mindspeed_rl_port as msrl", call, report)
+    assert output.endswith("Give a Hugging Face folder or a hub id. False\n")
+
+
 def test_torchrun_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
     with pytest.raises(msrl.UserError, match="cannot run under torchrun"):

@@ -1,5 +1,6 @@
 """Functions and rows in a mapping: their names, their digests, and their way to another process."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -104,6 +105,16 @@ def test_a_captured_tensor_counts_by_its_values(tmp_path):
 
     sections = {"rl_config": {"verifier_function": [scaling([1.0]), scaling([1.0]), scaling([2.0])]}}
     assert len(WrittenConfig(sections, tmp_path).functions) == 2
+
+
+def test_a_later_import_does_not_change_a_digest(tmp_path, monkeypatch):
+    def reward(response, label, row):
+        return json.tool
+
+    monkeypatch.delitem(sys.modules, "json.tool", raising=False)
+    before = WrittenConfig({"policy_loss": reward}, tmp_path).functions["<python>:reward"].digest
+    importlib.import_module("json.tool")  # as a package that loads its parts on first use would
+    assert WrittenConfig({"policy_loss": reward}, tmp_path).functions["<python>:reward"].digest == before
 
 
 def test_the_filter_names_the_verifier_that_it_equals(tmp_path):
