@@ -51,6 +51,9 @@ class _Sampler:
         for _name, _tensor in tensors:  # like any loader, it holds one tensor while it asks for the next
             pass
 
+    def abort(self) -> dict[int, Any]:
+        return {}
+
     def sleep(self) -> None:
         del self._weights
 
