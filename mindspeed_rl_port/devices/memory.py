@@ -21,22 +21,22 @@ class HostCopy:
 
     def __init__(self, place: torch.device) -> None:
         self._place = place
-        self._parked: dict[UntypedStorage, tuple[int, list[Tensor]]] = {}  # its size, and its host copy
+        self._offloaded: dict[UntypedStorage, tuple[int, list[Tensor]]] = {}  # its size, and its host copy
 
-    def park(self, tensors: Iterable[Tensor], keep_values: bool = True) -> None:
+    def move_to_host(self, tensors: Iterable[Tensor], keep_values: bool = True) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.device.type != self._place.type or not storage.nbytes() or not storage.resizable():
                 continue
             pieces = _pieces(storage) if keep_values else ()
             copies = [self._host_bytes(len(piece)).copy_(piece, non_blocking=True) for piece in pieces]
-            self._parked[storage] = storage.nbytes(), copies
+            self._offloaded[storage] = storage.nbytes(), copies
             storage.resize_(0)
 
-    def fetch(self, tensors: Iterable[Tensor]) -> None:
-        """Those that were parked without their values come back as zeros."""
-        for tensor in tensors if self._parked else ():
-            if (storage := tensor.untyped_storage()) in self._parked:
-                size, copies = self._parked.pop(storage)
+    def move_to_device(self, tensors: Iterable[Tensor]) -> None:
+        """Those that were offloaded without their values come back as zeros."""
+        for tensor in tensors if self._offloaded else ():
+            if (storage := tensor.untyped_storage()) in self._offloaded:
+                size, copies = self._offloaded.pop(storage)
                 storage.resize_(size)
                 if not copies:
                     tensor.zero_()
@@ -44,12 +44,12 @@ class HostCopy:
                 for piece, copy in zip(_pieces(storage), copies, strict=True):
                     piece.copy_(copy, non_blocking=True)
 
-    def wherever(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def runs_of_values(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Runs of a contiguous tensor's values and where each starts, to read or write in place.
 
-        They are its host copy if it is parked.
+        They are its host copy if it is offloaded.
         """
-        _, copies = self._parked.get(tensor.untyped_storage(), (0, []))
+        _, copies = self._offloaded.get(tensor.untyped_storage(), (0, []))
         if not copies:
             yield 0, tensor.view(-1)
             return

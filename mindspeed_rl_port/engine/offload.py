@@ -25,12 +25,12 @@ class Offloader:
                 keep_activations_on_host(layer.self_attention)
         self.swap_out()
 
-    def fetch(self, *parts: str) -> Engine:
+    def move_to_device(self, *parts: str) -> Engine:
         for part in parts:
-            self._host_copy.fetch(self._tensors(part))
+            self._host_copy.move_to_device(self._tensors(part))
         return self.engine
 
-    def park(self, *parts: str) -> None:
+    def move_to_host(self, *parts: str) -> None:
         if "param" in parts and self.engine.role.optimizer.overlap_param_gather:
             # A forward pass starts each next bucket's gather early, so one may still be writing.
             for module in self._replicas():
@@ -38,19 +38,19 @@ class Offloader:
                     if group.param_gather_handle is not None:
                         group.start_param_sync(force_sync=True)  # only waits
         for part in parts:
-            self._host_copy.park(self._tensors(part), keep_values=part != "grad" or self.has_gradient)
+            self._host_copy.move_to_host(self._tensors(part), keep_values=part != "grad" or self.has_gradient)
 
     def swap_out(self) -> None:
         """Under swap_optimizer, the host is where the optimizer's state belongs."""
         if self.engine.role.optimizer.swap_optimizer:
-            self.park("optimizer")
+            self.move_to_host("optimizer")
 
     def step(self, lr: float) -> float:
         self.has_gradient = False
         if not self.engine.role.optimizer.swap_optimizer:
-            return self.fetch(*PARTS).step(lr)
-        self.fetch("param", "grad")
-        self._host_copy.fetch(self._masters())
+            return self.move_to_device(*PARTS).step(lr)
+        self.move_to_device("param", "grad")
+        self._host_copy.move_to_device(self._masters())
         # Megatron's step clips the gradients and then calls Adam's, with no hook in between.
         with ExitStack() as patches:
             for adam in self._adams():
@@ -65,10 +65,10 @@ class Offloader:
             view = group
             for weights in _slices(group["params"]):
                 view = group | {"params": weights}  # a copy, since fused Adams count steps in the group
-                self._host_copy.fetch(_moments(adam, weights))
+                self._host_copy.move_to_device(_moments(adam, weights))
                 with replacing(adam, param_groups=[view]):
                     step()
-                self._host_copy.park(_moments(adam, weights))
+                self._host_copy.move_to_host(_moments(adam, weights))
             group.update(view, params=group["params"])
 
     def _tensors(self, part: str) -> Iterator[Tensor]:

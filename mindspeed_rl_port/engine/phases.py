@@ -30,15 +30,15 @@ class Phases:
         self.needs_sync = False  # the actor has taken a step since the last one
         self.offloaders: dict[str, Offloader] = {}
         for name, build in engines.items():
-            self._park_all_but(name)
+            self._offload_all_but(name)
             self.offloaders[name] = Offloader(build())
         self._make_way()
 
     @contextmanager
     def training(self, role: str) -> Iterator[Offloader]:
-        """The caller fetches the parts that it needs."""
+        """The caller moves the parts that it needs to the device."""
         self.leave_rollout()
-        self._park_all_but(role)
+        self._offload_all_but(role)
         yield self.offloaders[role]
         self.offloaders[role].swap_out()
         if not self.offloaders[role].has_gradient:
@@ -49,11 +49,11 @@ class Phases:
         assert self._sampler is not None
         self.leave_rollout()
         actor = self.offloaders["actor"]
-        self._park_all_but("actor")
-        actor.park(*(part for part in self._offloaded if part != "param"))
+        self._offload_all_but("actor")
+        actor.move_to_host(*(part for part in self._offloaded if part != "param"))
         self._device.release_memory()
-        self._sampler.load(actor.fetch("param").weights())
-        actor.park(*self._offloaded)
+        self._sampler.load(actor.move_to_device("param").weights())
+        actor.move_to_host(*self._offloaded)
         self._device.release_memory()
         self._sampling, self.needs_sync = True, False
 
@@ -87,14 +87,14 @@ class Phases:
         cut_short, self._cut_short = self._cut_short, {}
         return cut_short
 
-    def _park_all_but(self, role: str) -> None:
+    def _offload_all_but(self, role: str) -> None:
         """What is offloaded leaves at the next rollout anyway, so the roles that wait make room now."""
         for name, offloader in self.offloaders.items():
             if name != role:
-                offloader.park(*self._offloaded)
+                offloader.move_to_host(*self._offloaded)
 
     def _make_way(self) -> None:
         if self._has_neighbours:
             for offloader in self.offloaders.values() if self._sampler is None else ():
-                offloader.park(*self._offloaded)
+                offloader.move_to_host(*self._offloaded)
             self._device.release_memory()

@@ -62,7 +62,7 @@ def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
             for block in _state_blocks(engine, shard, target, master, prefix):
                 block.values.copy_(files.read(block.name, block.slices))
         if engine.role.optimizer.swap_optimizer:
-            engine.host_copy.park(state[moment] for moment in _MOMENTS)
+            engine.host_copy.move_to_host(state[moment] for moment in _MOMENTS)
         # torch counts steps in a tensor for each weight, which they must not share.
         if isinstance(master.adam, torch.optim.Adam | torch.optim.AdamW):
             on_device = master.adam.defaults["fused"] or master.adam.defaults["capturable"]
@@ -107,7 +107,7 @@ def _state_blocks(
     engine: Engine, shard: Shard, state: Tensor, master: _Master, prefix: str = ""
 ) -> Iterator[Block]:
     """`state` has a value for each of the master's, on the device or swapped out."""
-    for start, values in engine.host_copy.wherever(state.detach()):
+    for start, values in engine.host_copy.runs_of_values(state.detach()):
         yield from _blocks(shard, values, master.start + start, prefix)
 
 

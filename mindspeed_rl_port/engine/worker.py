@@ -102,7 +102,7 @@ class Worker:
     def engines(self) -> dict[str, Engine]:
         """Every role, with its whole training state in place."""
         self._phases.leave_rollout()
-        return {name: offloader.fetch(*PARTS) for name, offloader in self._phases.offloaders.items()}
+        return {name: offloader.move_to_device(*PARTS) for name, offloader in self._phases.offloaders.items()}
 
     def bandwidths(self) -> dict[str, float]:
         """Bytes a second in each of this rank's groups, as measured at start-up."""
@@ -118,7 +118,7 @@ class Worker:
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
         with self._profiler.stage(ROLES[role].profiler_stage), self._phases.training(role) as offloader:
-            outputs = offloader.fetch("param").infer(micro_batches)
+            outputs = offloader.move_to_device("param").infer(micro_batches)
         return outputs if self.rank_info().reports else []
 
     def backward(
@@ -126,7 +126,7 @@ class Worker:
     ) -> dict[str, float]:
         with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
             offloader.has_gradient = True
-            return offloader.fetch("param", "grad").backward(micro_batches, loss, total_tokens)
+            return offloader.move_to_device("param", "grad").backward(micro_batches, loss, total_tokens)
 
     def step(self, role: str, lr: float) -> float:
         with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
@@ -137,7 +137,7 @@ class Worker:
         """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
         with self._profiler.stage("apply"), self._phases.training(role) as offloader:
             parts = ("param", "grad") if offloader.engine.role.optimizer.swap_optimizer else PARTS
-            return function(offloader.fetch(*parts), *args)
+            return function(offloader.move_to_device(*parts), *args)
 
     def begin_iteration(self, iteration: int) -> None:
         self._profiler.begin_iteration(iteration)

@@ -150,7 +150,7 @@ class _Device:
 
     def host(self) -> float:
         """An offloaded gradient is dropped, not copied."""
-        parked = sum(
+        offloaded = sum(
             size
             for name, state in self._state.items()
             for part, size in state.items()
@@ -160,8 +160,8 @@ class _Device:
         swapped = (
             self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
         )
-        # torch rounds pinned memory up to a power of two. Parked state avoids that, and activations do not.
-        return parked + max(swapped, default=0) * (1 if self._config.run.device == "cpu" else 2)
+        # torch rounds pinned memory up to a power of two. Offloaded state avoids that; activations do not.
+        return offloaded + max(swapped, default=0) * (1 if self._config.run.device == "cpu" else 2)
 
     def _held(self, working: str, *fetched: str) -> Usage:
         """The roles' state that is never offloaded, and the parts that the working role has fetched."""

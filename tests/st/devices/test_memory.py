@@ -19,28 +19,28 @@ from tests.support.tiny import TIMEOUT_S, actor_source
 OFFLOAD = {f"offload_train_{part}": True for part in PARTS}
 
 
-def pinned_over_parked(engine):
+def pinned_over_offloaded(engine):
     tensor = torch.arange(2**20 + 2**18 + 12345.0).to(engine.device.place)  # just over a power of two
     host_copy, before = memory.HostCopy(engine.device.place), LEDGER.pinned.now
     for _ in range(2):
-        host_copy.park([tensor])
-        host_copy.fetch([tensor])
+        host_copy.move_to_host([tensor])
+        host_copy.move_to_device([tensor])
     assert torch.equal(tensor.cpu(), torch.arange(float(len(tensor))))
     return (LEDGER.pinned.now - before) / tensor.nbytes
 
 
 def test_a_host_copy_pins_little_more_than_its_size():
     with SimulatedCluster("cuda", TIMEOUT_S) as cluster:
-        (ratio,) = start_actor(simulated_config("cuda"), cluster).apply(pinned_over_parked)
+        (ratio,) = start_actor(simulated_config("cuda"), cluster).apply(pinned_over_offloaded)
     assert 1 <= ratio < 1.02
 
 
-def test_a_parked_view_is_read_and_written_across_pieces(monkeypatch):
+def test_a_offloaded_view_is_read_and_written_across_pieces(monkeypatch):
     monkeypatch.setattr(memory, "SMALLEST_PIECE", 8)
     base = torch.arange(55.0)
     view, host_copy = base[30:50], memory.HostCopy(base.device)
-    host_copy.park([base])
-    runs = list(host_copy.wherever(view))
+    host_copy.move_to_host([base])
+    runs = list(host_copy.runs_of_values(view))
     assert [(start, values.tolist()[0], len(values)) for start, values in runs] == [
         (0, 30, 2),
         (2, 32, 16),
@@ -48,7 +48,7 @@ def test_a_parked_view_is_read_and_written_across_pieces(monkeypatch):
     ]
     for _, values in runs:
         values.neg_()
-    host_copy.fetch([base])
+    host_copy.move_to_device([base])
     assert base.tolist() == [-n if 30 <= n < 50 else n for n in range(55)]
 
 

@@ -125,10 +125,10 @@ def test_the_command_sets_the_variables_before_megatron_starts_the_driver(tmp_pa
 
 def refusals(engine):
     place = engine.device.place
-    parked = torch.ones(4, device=place)
-    HostCopy(place).park([parked])
+    offloaded = torch.ones(4, device=place)
+    HostCopy(place).move_to_host([offloaded])
     attempts = {
-        "an offloaded tensor": lambda: parked + 1,
+        "an offloaded tensor": lambda: offloaded + 1,
         "fp64 sum": lambda: dist.all_reduce(torch.ones(2, dtype=torch.float64, device=place)),
         "int16 copy": lambda: dist.broadcast(torch.ones(2, dtype=torch.int16, device=place), 0),
         "strided sum": lambda: dist.all_reduce(torch.ones(4, device=place)[::2]),

@@ -138,12 +138,12 @@ def test_gradients_match_transformers_with_everything_off_the_device():
     assert_matches(model_folder(), tp=2, sp=True, cp=2, sections=sections, **SWAP)
 
 
-def test_parking_keeps_views_and_values():
+def test_offloading_keeps_views_and_values():
     base = torch.arange(12.0)
     view, host_copy = base[4:].view(2, 4).T, memory.HostCopy(base.device)
-    host_copy.park([view, base])
+    host_copy.move_to_host([view, base])
     assert base.untyped_storage().nbytes() == 0
-    host_copy.fetch([base, view])
+    host_copy.move_to_device([base, view])
     base += 1
     assert view[:, 0].tolist() == [5, 6, 7, 8]
 
