@@ -24,10 +24,11 @@ BACKENDS = ["builtin", "vllm"]
 CONTEXT, STOPS = np.arange(20, 29), [7, 31, 60]
 
 
-def started(backend, family="qwen2", keys=(), sampling=(), worker=Probe, **layout):
+def started(backend, family="qwen2", keys=(), sampling=(), worker=Probe, kl_coef=0, **layout):
     sampling = {"max_tokens": 40, "temperature": 0.7, **dict(sampling)}
     settings = {"backend": backend, "sampling_config": sampling, **dict(keys)}
-    config = make_config(model_folder(family), sections={"generate_config": settings}, **layout)
+    sections, rl = {"generate_config": settings}, {"init_kl_coef": kl_coef}
+    config = make_config(model_folder(family), rl=rl, sections=sections, **layout)
     return running_actor(config, OnStandIn if backend == "vllm" else worker)
 
 
@@ -154,3 +155,15 @@ def test_the_cache_stays_within_the_plan_where_long_prompts_meet_long_answers():
         assert [len(turn.ids) for turn in turns] == [40, 6, 40, 2, 40, 40, 6, 40]
         token_bytes = 2 * 2 * 2 * 8 * 4  # keys and values, layers, KV heads, their size, fp32
         assert actor.group.call_all("cache_peak")[0] <= 4 * 66 * token_bytes
+
+
+@pytest.mark.parametrize("has_neighbours", [False, True])
+def test_the_device_is_free_after_a_pause_and_for_neighbours_once_nothing_is_unfinished(has_neighbours):
+    """With a KL term the run has a reference model, which these workers do not hold."""
+    with started("vllm", kl_coef=0.1 * has_neighbours) as actor:
+        rollout, asleep = loaded(actor), []
+        rollout.submit(Request(CONTEXT, 1))
+        for call in (rollout.step, rollout.pause, rollout.step, rollout.step):
+            call()
+            asleep.append(bool(actor.group.call_all("engine_field", "asleep")[0]))
+    assert (asleep, rollout.unfinished) == ([False, True, False, has_neighbours], 0)
