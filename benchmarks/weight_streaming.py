@@ -1,6 +1,7 @@
 """A rank's peak extra memory while loading and exporting: python -m benchmarks.weight_streaming"""
 
 import math
+import shutil
 import tempfile
 from collections import deque
 from functools import partial
@@ -74,5 +75,6 @@ if __name__ == "__main__":
                 with running_actor(config, Measured) as actor:
                     ranks = actor.group.call_all("extra_mib", Path(saved))
                 extra = {phase: max(rank[phase] for rank in ranks) for phase in ranks[0]}
+                shutil.copy(Path(folder, "config.json"), saved)  # it names the family
                 extra["export"] = growth_mib(partial(export, Path(saved), Path(exported)))
             print(sizes or "one rank", *(f"{phase} {mib:.0f} MiB" for phase, mib in extra.items()), sep="  ")
