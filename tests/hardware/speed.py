@@ -18,10 +18,10 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.source import open_source
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.hardware.cluster import LocalCluster
 from tests.hardware.workers import Gauged, peak_since
 from tests.support.tiny import make_config
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 LEARNING_RATE, MICRO_BATCHES = 1e-6, 2
 

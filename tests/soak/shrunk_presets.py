@@ -25,10 +25,10 @@ from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture
 from simulator.cluster import SimulatedCluster
 from simulator.launch import IMPORT_PATHS, simulating
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.support.paths import ROOT
 from tests.support.recorded_run import QUESTIONS, STOPS, read_rows, write_rows
 from tests.support.tiny import Probe
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 CHECKSUM = "tests.support.user_functions:checksum"
 TIMEOUT_S = 600

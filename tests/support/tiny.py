@@ -1,9 +1,19 @@
-"""Tiny models, and their comparison with transformers."""
+"""The simulator's tiny models, which tests import from here, and their comparison with transformers."""
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
-from simulator.tiny import *  # noqa: F403
-from simulator.tiny import TIMEOUT_S, Probe, actor_source, make_config
+from simulator.tiny import (  # noqa: F401
+    FAMILIES,
+    TIMEOUT_S,
+    VOCAB,
+    Probe,
+    actor_source,
+    layout,
+    make_config,
+    model_folder,
+    running_actor,
+    tiny_fields,
+)
 
 GROUPS = ((7, (5, 1, 9)), (1, (3, 4)), (12, (2,)), (3, (11, 6, 1, 2)), (2, (1, 1)))
 

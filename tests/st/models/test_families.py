@@ -26,6 +26,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.builder import build_chunks
 from mindspeed_rl_port.verify.compare import gradient_errors, ragged_batch
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.recorded_run import policy_folder, record, run_config
 from tests.support.tiny import (
@@ -38,7 +39,6 @@ from tests.support.tiny import (
     running_actor,
     tiny_fields,
 )
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 LLAMA3 = {
     "rope_type": "llama3",

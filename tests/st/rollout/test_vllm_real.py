@@ -33,10 +33,9 @@ EXPERTS = {
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
-    monkeypatch.setattr(
-        "tests.support.tiny.TIMEOUT_S", 900
-    )  # vLLM inspects a new model class in a fresh interpreter
-    monkeypatch.setattr("tests.support.recorded_run.TIMEOUT_S", 900)
+    # vLLM inspects a new model class in a fresh interpreter.
+    for module in ("simulator.tiny", "tests.support.tiny", "tests.support.recorded_run"):
+        monkeypatch.setattr(f"{module}.TIMEOUT_S", 900)
 
 
 def test_grpo_on_smollm2_samples_from_the_updated_policy(tmp_path):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.source import describe, open_source
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.per_rank_writer import (
     after_a_noop_layer,
@@ -20,7 +21,6 @@ from tests.support.per_rank_writer import (
 )
 from tests.support.recorded_run import policy_folder, record, run_config
 from tests.support.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder, running_actor
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 EXTEND = {"tp": 2, "sp": True, "moe_tp_extend_ep": True}
 LAYOUTS = {

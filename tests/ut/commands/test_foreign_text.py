@@ -14,7 +14,7 @@ from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.errors import RunError
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 
 HOSTILE, SHOWN = "a\x1b]0;title\x07\x9b2J\r\u202eb", r"a\x1b]0;title\x07\x9b2J\r\u202eb"
 RUN = {"stage": "sft", "load": "model", "data_path": "rows.jsonl"}

@@ -15,8 +15,8 @@ from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.row_source import RowSource
 from mindspeed_rl_port.data.text import LONGEST_ROW
 from mindspeed_rl_port.errors import UserError
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.support.data_files import CLEAN, LINES, ROWS, UNTIDY, arrow, read, save, table, workbook
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 
 
 @pytest.mark.parametrize("name", UNTIDY)

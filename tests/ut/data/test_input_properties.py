@@ -19,8 +19,8 @@ from mindspeed_rl_port.data import indexed
 from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.errors import UserError
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.support.data_files import UNTIDY, arrow, read, save, table
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
 from tests.support.yaml_files import CLEAN
 from tests.support.yaml_files import UNTIDY as UNTIDY_YAML
 

@@ -14,7 +14,7 @@ from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rewards.verifiers import BUILT_IN
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 
 REPLY = "<|im_start|>assistant\n"
 ROWS = [{"question": "1+1?", "answer": "2"}, {"question": "6*7?", "answer": "42"}]

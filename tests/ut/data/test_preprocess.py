@@ -15,7 +15,7 @@ from mindspeed_rl_port.config.preprocess import load_job
 from mindspeed_rl_port.data import indexed
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.errors import UserError
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 
 REPLY, NO_THOUGHT = "<|im_start|>assistant\n", "<think>\n\n</think>\n\n"
 QUESTION = "<|im_start|>user\nq<|im_end|>\n" + REPLY

@@ -11,7 +11,7 @@ from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.errors import UserError
-from tests.support.tiny_tokenizer import save_tiny_tokenizer
+from simulator.tiny_tokenizer import save_tiny_tokenizer
 
 HANDLERS = {
     "grpo": "R1AlpacaStyleInstructionHandler",

@@ -1,1 +1,0 @@
-from simulator.tiny_tokenizer import *  # noqa: F403
