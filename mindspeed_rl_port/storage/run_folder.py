@@ -7,23 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from mindspeed_rl_port.errors import RunError, UserError
-from mindspeed_rl_port.storage.checkpoints import FOLDER as CHECKPOINTS
-from mindspeed_rl_port.storage.checkpoints import (
-    Checkpoint,
-    DamagedError,
-    amend,
-    check_files,
-    checkpoint_folders,
-    clear_scratch,
-    flush,
-    list_checkpoints,
-    open_checkpoint,
-    prune,
-    publish,
-    refusing_damage,
-    scratch,
-    set_damaged_aside,
-)
+from mindspeed_rl_port.storage import checkpoints
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, flush, scratch
 from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.storage.lock import hold_lock
 from mindspeed_rl_port.storage.ownership import (
@@ -74,7 +59,7 @@ class RunFolder:
                     self._resume(damaged=[])
                 else:
                     self._set_earlier_run_aside(resume)
-                clear_scratch(self.path)
+                checkpoints.clear_scratch(self.path)
                 optional = ["tensorboard"] if tensorboard else []
                 self._ownership.claim("config", "metrics", "report", "logs", *optional)
                 write_atomically(self.path / "config.yaml", self._config)
@@ -93,12 +78,12 @@ class RunFolder:
 
     @property
     def saved_bytes(self) -> int:
-        return sum(checkpoint.size for checkpoint in list_checkpoints(self.path)[0])
+        return sum(checkpoint.size for checkpoint in checkpoints.list_checkpoints(self.path)[0])
 
     def fall_back(self, error: DamagedError) -> None:
         """Goes back to the checkpoint before the one that a reader found damaged, or refuses to go on."""
         if not (self.checkpoint and error.checkpoint == self.checkpoint.path):
-            with refusing_damage():  # it is what `load` names
+            with checkpoints.refusing_damage():  # it is what `load` names
                 raise error
         with self._writing():
             self._resume(damaged=[error])
@@ -119,7 +104,7 @@ class RunFolder:
     @contextmanager
     def draft_checkpoint(self) -> Iterator[Path]:
         self._ownership.claim("checkpoints")
-        with scratch(self.path / CHECKPOINTS) as draft:
+        with scratch(self.path / checkpoints.FOLDER) as draft:
             yield draft
 
     def publish(
@@ -127,15 +112,15 @@ class RunFolder:
     ) -> Checkpoint:
         (draft / "config.yaml").write_bytes(self._config)
         self._flush_metrics()
-        self.checkpoint = publish(draft, iteration, score, state)
-        prune(self.path, keep)
+        self.checkpoint = checkpoints.publish(draft, iteration, score, state)
+        checkpoints.prune(self.path, keep)
         return self.checkpoint
 
     def amend(self, score: float | None, trainer: Mapping[str, Any], keep: int) -> Checkpoint:
         assert self.checkpoint
         self._flush_metrics()
-        self.checkpoint = amend(self.checkpoint, score, trainer)
-        prune(self.path, keep)
+        self.checkpoint = checkpoints.amend(self.checkpoint, score, trainer)
+        checkpoints.prune(self.path, keep)
         return self.checkpoint
 
     @contextmanager
@@ -210,7 +195,7 @@ class RunFolder:
         self._set_later_weights_aside(checkpoint.iteration)
         for error in damaged:
             assert error.checkpoint
-            aside = set_damaged_aside(error.checkpoint)
+            aside = checkpoints.set_damaged_aside(error.checkpoint)
             self._note(f"{error} It is left out, and kept as {aside.name}. Using {checkpoint.path.name}.")
             # What `rewind` takes back would be wanted if the checkpoint were repaired.
             for file in (*find_files(self.path)["metrics"], *self._rollouts_after(checkpoint.iteration)):
@@ -222,7 +207,7 @@ class RunFolder:
         known = [error.checkpoint for error in damaged]
         for path in (path for path in reversed(checkpoint_folders(self.path)) if path not in known):
             try:
-                check_files(checkpoint := open_checkpoint(path))
+                checkpoints.check_files(checkpoint := checkpoints.open_checkpoint(path))
                 self._accept(checkpoint)
             except DamagedError as error:
                 damaged.append(DamagedError(str(error), path))
