@@ -18,7 +18,7 @@ from mindspeed_rl_port.loops.offline import Objective
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS
 from mindspeed_rl_port.rollout.builtin import batch
 from mindspeed_rl_port.run.stopping import Stopping
-from mindspeed_rl_port.storage import run_folder
+from mindspeed_rl_port.storage import checkpoints
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint, list_checkpoints
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.monitor import Monitor
@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, unbroken):
     ):
         run_with(["fill-2"], tmp_path)
     assert iterations(tmp_path / "run") == [1]
-    full = patch.object(run_folder, "publish", side_effect=OSError(28, "No space left on device"))
+    full = patch.object(checkpoints, "publish", side_effect=OSError(28, "No space left on device"))
     with full, pytest.raises(RunError, match="No space left"):
         run_with([], tmp_path)
     run_with([], tmp_path)
