@@ -79,7 +79,8 @@ def _is_instance(value: Any, module: str, kind: str) -> bool:
 
 def _write_rows(rows: Any, folder: Path, place: str) -> Path:
     if _is_instance(rows, "datasets", "Dataset"):
-        if rows.format["type"] != "custom":  # a transform is applied only as rows are read
+        # A transform is applied, and a column of mixed types decoded, only as rows are read.
+        if rows.format["type"] != "custom" and "arrow.json" not in str(rows.data.schema.types):
             rows.select_columns(rows.format["columns"]).to_parquet(path := folder / f"{place}.parquet")
             return path
     elif not isinstance(rows, Sequence):

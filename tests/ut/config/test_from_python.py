@@ -129,6 +129,7 @@ def test_the_filter_names_the_verifier_that_it_equals(tmp_path):
 
 ROWS = [{"question": "${a} é\n\u2028", "answer": 0.1}, {"question": "b", "answer": 2.5}]
 MIXED = [{"question": "a", "answer": "007"}, {"question": "b", "answer": 2, "more": {"c": [1]}}]
+NESTED = [{"question": "a", "more": {"b": {"c": 1}}}, {"question": "b", "more": {"b": "text"}}]
 
 
 def loud(columns):
@@ -143,8 +144,9 @@ def loud(columns):
         (lambda table: table.select([1, 0]), ROWS[::-1]),
         (lambda table: table.cast_column("answer", datasets.Value("float32")).with_format("numpy"), ROWS),
         (lambda table: table.select([1]).with_transform(loud), [{"question": "B"}]),
+        (lambda table: datasets.Dataset.from_list(NESTED, on_mixed_types="use_json"), NESTED),
     ],
-    ids=["mixed", "numpy", "selected", "float32", "transformed"],
+    ids=["mixed", "numpy", "selected", "float32", "transformed", "json"],
 )
 def test_rows_are_read_as_they_were_given(tmp_path, make, expected):
     rows = make(datasets.Dataset.from_list(ROWS))
