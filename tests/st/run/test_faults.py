@@ -284,7 +284,7 @@ def test_with_resume_never_no_message_advises_the_same_command(tmp_path, capsys)
             run_with([fault], tmp_path, layout={"dp": 1}, resume="never", max_restarts=0)
     run_with([], tmp_path, layout={"dp": 1}, resume="never", exit_duration_in_mins=1e-6)
     assert "run again without resume=never" in capsys.readouterr().out
-    with patch.object(train, "run", side_effect=Stopped(signal.SIGTERM)):
+    with patch.object(train, "train", side_effect=Stopped(signal.SIGTERM)):
         assert main(["train", "--config-dir", str(tmp_path / "run"), "--config-name", "config"]) == 143
     assert "run again without resume=never" in capsys.readouterr().err
 
