@@ -135,7 +135,10 @@ def errors_against_cpu(name, folder, run=run_forked, widest_tp=2, changes=()):
     on_cpu = {"device": "cpu", "save": plain, "train_iters": 3}
     run_forked(name, overrides | {f"megatron_training.{key}": value for key, value in on_cpu.items()})
 
-    metrics = [read_rows(path / "metrics.jsonl") for path in (ours, plain)]
+    # Iteration 0 is the evaluation before training, in a preset that has one.
+    metrics = [
+        [row for row in read_rows(path / "metrics.jsonl") if row["iteration"]] for path in (ours, plain)
+    ]
     norms = torch.tensor([[row["actor/grad_norm"] for row in rows] for rows in metrics], dtype=torch.float64)
     assert norms.shape == (2, 3) and norms.min() > 0
     first, found, expected = (
