@@ -6,7 +6,7 @@ from math import ceil
 from mindspeed_rl_port.config.mindspeed.differences import differences
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
-from mindspeed_rl_port.config.rules.engine import budget_key, passes
+from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 
@@ -139,7 +139,7 @@ def _group_sharing(config: Config, n: int) -> Iterator[str]:
     else:
         times = ceil(n / together)
         yield f"{lengths} micro-batch holds {together} of {n} samples: a prompt is computed {times} times."
-    budget = f"rl_config.{budget_key(config, 'update')}={prompt + n * response}"
+    budget = f"rl_config.{config.budget_key('update')}={prompt + n * response}"
     if tokens is None:
         yield f"A token budget shares more. Any group fits rl_config.use_dynamic_bsz=true {budget}"
     elif by_tokens < n:

@@ -90,9 +90,8 @@ def _write_rows(rows: Any, folder: Path, place: str) -> Path:
             try:
                 file.write(json.dumps({**row}, default=_json_value) + "\n")
             except (TypeError, ValueError) as error:
-                raise UserError(
-                    f"{place}, row {number} should be a dict that JSON can hold: {error}."
-                ) from None
+                message = f"{place}, row {number} should be a dict that JSON can hold: {error}."
+                raise UserError(message) from None
     return path
 
 

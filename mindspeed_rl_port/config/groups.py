@@ -40,16 +40,17 @@ def layouts_may_differ(config: Config) -> bool:
 def groups_in_use(config: Config, name: str, shape: Shape) -> set[str]:
     """Those of more than one rank."""
     role, trained = config.roles[name], name in config.trained_roles
-    tensor, stages = role.layout.tensor_model_parallel_size, role.layout.pipeline_model_parallel_size
-    tensor_and_expert = tensor * role.layout.expert_model_parallel_size
-    expert_tensor = 1 if role.layout.moe_tp_extend_ep else tensor
+    layout, ranks = role.layout, role.layout.num_ranks
+    tensor, stages = layout.tensor_model_parallel_size, layout.pipeline_model_parallel_size
+    tensor_and_expert = tensor * layout.expert_model_parallel_size
+    expert_tensor = 1 if layout.moe_tp_extend_ep else tensor
     sizes = {
-        "world": role.layout.num_ranks,
+        "world": ranks,
         "tensor-parallel": tensor,
         "pipeline": stages,
-        "context-parallel": role.layout.context_parallel_size,
-        "Ulysses": role.layout.ulysses_size,
-        "ring": role.layout.ring_size,
+        "context-parallel": layout.context_parallel_size,
+        "Ulysses": layout.ulysses_size,
+        "ring": layout.ring_size,
         "tied-embedding": min(stages, 2) if shape.tied and ROLES[name].head == "language" else 1,
     }
     if shape.experts:
@@ -57,15 +58,15 @@ def groups_in_use(config: Config, name: str, shape: Shape) -> set[str]:
         sizes["expert tensor-parallel"] = expert_tensor
         sizes["token-count"] = tensor_and_expert
     if trained:
-        sizes["gradient"] = role.layout.num_ranks // (tensor * stages)
+        sizes["gradient"] = ranks // (tensor * stages)
         if role.optimizer.use_distributed_optimizer:
-            sizes["sharded gradient-norm"] = role.layout.num_ranks
+            sizes["sharded gradient-norm"] = ranks
         else:
             sizes["gradient-norm"] = tensor * stages
     if trained and shape.experts:
-        sizes["expert gradient"] = role.layout.num_ranks // (tensor_and_expert * stages)
+        sizes["expert gradient"] = ranks // (tensor_and_expert * stages)
         if not role.optimizer.use_distributed_optimizer:
             sizes["expert gradient-norm"] = tensor_and_expert * stages
         if role.moe_aux_loss_coeff:
-            sizes["balance-loss"] = tensor * role.layout.context_parallel_size
+            sizes["balance-loss"] = tensor * layout.context_parallel_size
     return {group for group, size in sizes.items() if size > 1}

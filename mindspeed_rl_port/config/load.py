@@ -10,7 +10,7 @@ from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
-from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
+from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, nest, to_tables
 from mindspeed_rl_port.errors import UserError
 
 
@@ -31,8 +31,11 @@ def load_config(
     _add_blocks(tables, edits, folders)
     apply_overrides(tables, edits)
     check_keys(tables)
+    paths: dict[tuple[str, ...], Any] = {}
+    for section, table in tables.items():  # a block's name may hold dots
+        paths |= {(*section.split(".", 1), *key.split(".")): value for key, value in table.items()}
+    written = nest(paths)
     with files.reading(file):
-        written = _nest(tables)
         resolved = files.interpolate(written)
     tables = to_tables(resolved)
     _add_blocks(tables, {}, folders)  # a block's name may itself be an interpolation
@@ -59,13 +62,11 @@ def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
             raise UserError(f"Override {override}: write section.key=value, such as {example}.")
         section, *keys = path.split(".")
         with files.reading(f"override {override}"):
-            nested = files.parse_value(path.rpartition(".")[2], text)
+            value = files.parse_value(path.rpartition(".")[2], text)
         if len(keys) == 2 and canonical(keys[0]) == "map_keys":  # one entry joins those already there
             earlier = {**tables.get(section, {}), **edits.get(section, {})}.get("map_keys")
-            nested = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): nested}
-        for key in reversed(keys):
-            nested = {key: nested}
-        for name, table in to_tables({section: nested}).items():
+            value = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): value}
+        for name, table in to_tables(nest({(section, *keys): value})).items():
             edits.setdefault(name, {}).update(table)
     return edits
 
@@ -78,15 +79,3 @@ def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
     for name in sorted(name for name in selected | edited if name):
         if f"model.{name}" not in tables and "${" not in name:
             tables |= to_tables({"model": {name: files.read_block(name, folders)}})
-
-
-def _nest(tables: Tables) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for section, table in tables.items():
-        for key, value in table.items():
-            *parents, leaf = *section.split(".", 1), *key.split(".")
-            node = nested
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[leaf] = value
-    return nested

@@ -21,9 +21,8 @@ def maths_keys(config: Config) -> Iterator[MathsKey]:
     yield from _keys(SHARED, config.run, exempt)
     yield from _keys(SHARED, config.data, exempt)
     for name, role in config.roles.items():
-        yield from _keys(
-            ROLES[name].section, role, exempt if ROLES[name].trained else {*exempt, "if trained"}
-        )
+        marks = exempt if ROLES[name].trained else {*exempt, "if trained"}
+        yield from _keys(ROLES[name].section, role, marks)
     yield from _keys("rl_config", config.rl, exempt, RLConfig if config.on_policy else CommonRLSettings)
     if config.on_policy:
         yield from _keys("generate_config", config.generate, exempt)

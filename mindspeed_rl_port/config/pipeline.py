@@ -10,12 +10,12 @@ def layers_per_chunk(role: RoleConfig, num_layers: int) -> list[int]:
 
     `num_layers` is the real count. The layout keys count no-op layers too, so they cut a list of slots.
     """
-    stages = role.layout.pipeline_model_parallel_size
-    noop = set(role.layout.noop_layers)
+    layout = role.layout
+    stages, noop = layout.pipeline_model_parallel_size, set(layout.noop_layers)
     slots = num_layers + len(noop)
-    if role.layout.num_layer_list:
-        sizes = list(role.layout.num_layer_list)
-    elif chunk := role.layout.num_layers_per_virtual_pipeline_stage:
+    if layout.num_layer_list:
+        sizes = list(layout.num_layer_list)
+    elif chunk := layout.num_layers_per_virtual_pipeline_stage:
         sizes = [chunk] * (slots // chunk)
     else:
         # The last stage also runs the LM head, so it is the last to take a spare layer.

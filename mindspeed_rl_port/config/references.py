@@ -16,14 +16,10 @@ from mindspeed_rl_port.config.files import reading
 
 References = Mapping[tuple[str, str], str]  # a key's name and its text -> that text with `${oc.env:NAME}`
 
-# The keys whose default is another key's value.
-_FOLLOWERS = {
-    **dict.fromkeys(
-        ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path", "pretrained_checkpoint"),
-        ("load", "tokenizer_name_or_path"),
-    ),
-    "verifier_function": ("filter_groups_metric",),
-}
+_MODEL_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path", "pretrained_checkpoint")
+# By key, the keys that default to its value.
+_FOLLOWERS: dict[str, tuple[str, ...]] = dict.fromkeys(_MODEL_KEYS, ("load", "tokenizer_name_or_path"))
+_FOLLOWERS["verifier_function"] = ("filter_groups_metric",)
 _VARIABLE = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*)oc\.env(?=\s*:)")
 _MARK = "msrlvariable{}z"  # stands for a variable, whose name is in hex so that oc.decode lets it pass
 

@@ -1,29 +1,19 @@
 """Merge checked sections into a Config, and fill in the defaults that depend on other keys."""
 
 import os
-from collections.abc import Mapping
-from functools import reduce
 from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from mindspeed_rl_port.config.mindspeed.keys import (
-    FIELDS,
-    HINTS,
-    REFUSALS,
-    ROLE_PATHS,
-    SHARED,
-    RoleSection,
-    key_space,
-)
+from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, SHARED, RoleSection, key_space
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import CommonRLSettings, Resource, RLConfig
-from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
+from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
-from mindspeed_rl_port.config.sections import Table, Tables, block_name
+from mindspeed_rl_port.config.sections import Table, Tables, block_name, nest
 from mindspeed_rl_port.errors import UserError, fail_on, show
 
 S = TypeVar("S", bound=Section)
@@ -51,11 +41,6 @@ def _with_defaults(section: S, **defaults: Any) -> S:
     return _with(section, **{key: defaults[key] for key in defaults.keys() - section.model_fields_set})
 
 
-def _refusal(place: str, value: Any, feature: str, allowed: tuple[Any, ...]) -> str:
-    other = f", or set it to {' or '.join(show(item) for item in allowed)}" if allowed else ""
-    return f"{place}={show(value)}: {feature} is not supported. Remove the key{other}."
-
-
 class Resolver:
     """Reads only the sections that the run uses, so a role that it lacks raises nothing."""
 
@@ -80,10 +65,8 @@ class Resolver:
 
         roles = self._place(self._roles(actor, rl), rl)
         trained = [role for name, role in roles.items() if ROLES[name].trained]
-        exact = not any(role.hidden_dropout or role.moe_aux_loss_coeff for role in trained)
-        resources = {
-            ROLES[name].resource: Resource(num_npus=role.layout.num_ranks) for name, role in roles.items()
-        }
+        exact = not any(role.value_of(key) for role in trained for key in LAYOUT_DEPENDENT_TERMS)
+        resources = {ROLES[name].resource: Resource(num_npus=roles[name].layout.num_ranks) for name in roles}
         if offline:
             self._note_on_policy_keys()
         return Config(
@@ -127,31 +110,22 @@ class Resolver:
         if "pretrained_checkpoint" in stated:
             self.hints += ["pretrained_checkpoint"] if "load" in stated else []
             stated.setdefault("load", stated.pop("pretrained_checkpoint"))
-        fail_on(
-            [
-                _refusal(*stated[key], *refusal)
-                for key, refusal in REFUSALS[space].items()
-                if key in stated and stated[key][1] not in refusal.allowed
-            ]
-        )
+        refusals = REFUSALS.get(space, {})
+        refused = [key for key in refusals if key in stated and stated[key][1] not in refusals[key].allowed]
+        fail_on([refusals[key].message(*stated[key]) for key in refused])
         if space != "msprobe_config":  # settings of a tool that is switched off
             self.hints += stated.keys() & HINTS[space]
-        return {key: entry for key, entry in stated.items() if key in FIELDS[space] - {"model", "stage"}}
+        return {key: entry for key, entry in stated.items() if FIELDS[space].get(key)}
 
-    def _build(self, model: type[S], *sections: str, paths: Mapping[str, str] = {}) -> S:
-        """`paths` says where a key goes in the model, if not under its own name."""
-        stated = {paths.get(key, key): entry for key, entry in self._honoured(*sections).items()}
-        nested: Table = {}
-        for path, (_, value) in stated.items():
-            *outer, inner = path.split(".")
-            reduce(lambda table, name: table.setdefault(name, {}), outer, nested)[inner] = value
+    def _build(self, model: type[S], *sections: str) -> S:
+        paths = FIELDS[key_space(sections[-1])]
+        stated = {paths[key]: entry for key, entry in self._honoured(*sections).items()}
         try:
-            return model.model_validate(nested)
+            return model.model_validate(nest({path: value for path, (_, value) in stated.items()}))
         except ValidationError as error:
             reasons: dict[str, list[str]] = {}
             for problem in error.errors():
-                path = ".".join(map(str, problem["loc"]))
-                place, value = next(stated[key] for key in stated if f"{path}.".startswith(f"{key}."))
+                place, value = next(stated[path] for path in stated if problem["loc"][: len(path)] == path)
                 reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
                 reasons.setdefault(f"{place}={show(value)}", []).append(reason)
             lines = [f"{place}: {', or '.join(dict.fromkeys(found))}." for place, found in reasons.items()]
@@ -159,8 +133,7 @@ class Resolver:
 
     def _role_section(self, name: str) -> RoleSection:
         section = ROLES[name].section
-        block = f"model.{block_name(self.tables, section)}"
-        built = self._build(RoleSection, block, SHARED, section, paths=ROLE_PATHS)
+        built = self._build(RoleSection, f"model.{block_name(self.tables, section)}", SHARED, section)
         if built.role.layout.tensor_model_parallel_size == 1:
             return _with(built, role=built.role.with_keys(sequence_parallel=False))
         return built
@@ -180,9 +153,8 @@ class Resolver:
         if on_policy and self.tables.get("reward_config"):
             load = self.tables["reward_config"].get("tokenizer_name_or_path") or ""
             roles["reward"] = self._other_role("reward", actor, str(load))
-        self.hints += [
-            r.section for name, r in ROLES.items() if name not in roles and self.tables.get(r.section)
-        ]
+        unused = [ROLES[name].section for name in ROLES.keys() - roles]
+        self.hints += filter(self.tables.get, unused)
         return roles
 
     def _reference_weights(self, actor: RoleConfig, rl: RLConfig) -> str:
@@ -203,29 +175,26 @@ class Resolver:
         built = self._role_section(name)
         role, own, run = built.role, dict(built.run) | dict(built.data), dict(self.run) | dict(self.data)
         differing = [key for key in run if self._states(section, key) and own[key] != run[key]]
-        self.hints += [f"{section}.{key}" for key in differing if key in SavingSettings.model_fields]
-        fail_on(
-            [
-                f"{section}.{key}={show(own[key])}: the whole run has one {key}, "
-                f"now {show(run[key])}. Set it in {SHARED} only."
-                for key in differing
-                if key not in SavingSettings.model_fields
-            ]
-        )
+        problems = []
+        for key in differing:
+            if key in SavingSettings.model_fields:
+                self.hints.append(f"{section}.{key}")
+            else:
+                problem = f"the whole run has one {key}, now {show(run[key])}. Set it in {SHARED} only."
+                problems.append(f"{section}.{key}={show(own[key])}: {problem}")
+        fail_on(problems)
         load = role.load if self._states(section, "load") else default_load
         tokenizer = actor.tokenizer_name_or_path if load == actor.load else load
         return _with(_with_defaults(role, tokenizer_name_or_path=tokenizer), load=load)
 
     def _place(self, roles: dict[str, RoleConfig], rl: RLConfig) -> dict[str, RoleConfig]:
-        actor_ranks = (
-            rl.actor_resource.num_npus or torchrun_world_size() or roles["actor"].layout.ranks_per_replica
-        )
+        given = {name: getattr(rl, ROLES[name].resource).num_npus for name in roles}
+        actor_ranks = given["actor"] or torchrun_world_size() or roles["actor"].layout.ranks_per_replica
         placed = {}
         for name, role in roles.items():
-            default = (
-                actor_ranks if name == "actor" or rl.use_integrated_worker else role.layout.ranks_per_replica
-            )
-            placed[name] = role.with_keys(num_ranks=getattr(rl, ROLES[name].resource).num_npus or default)
+            on_actors_ranks = name == "actor" or rl.use_integrated_worker
+            default = actor_ranks if on_actors_ranks else role.layout.ranks_per_replica
+            placed[name] = role.with_keys(num_ranks=given[name] or default)
         return placed
 
     def _generate(self, actor: RoleConfig) -> GenerateConfig:

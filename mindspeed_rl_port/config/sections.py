@@ -46,8 +46,19 @@ def to_tables(sections: Mapping[str, Any]) -> Tables:
     return tables
 
 
+def nest(values: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    """Mappings within mappings, from each value's path."""
+    nested: dict[str, Any] = {}
+    for (*parents, leaf), value in values.items():
+        node = nested
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return nested
+
+
 def _unknown_section(name: str) -> UserError:
-    is_key = name in KNOWN[SHARED] or any(key.split(".")[0] == name for k in KNOWN.values() for key in k)
+    is_key = any(key.split(".")[0] == name for keys in KNOWN.values() for key in keys)
     nearest = get_close_matches(name, SECTIONS, n=1)
     if is_key or not nearest:
         return UserError(f"{name} is not a section ({', '.join(SECTIONS)}). {suggestion(SHARED, name)}")
@@ -55,14 +66,9 @@ def _unknown_section(name: str) -> UserError:
 
 
 def check_keys(tables: Tables) -> None:
-    fail_on(
-        [
-            f"Unknown key {section}.{key}. {suggestion(section, key)}"
-            for section, table in tables.items()
-            for key in table
-            if key not in KNOWN[key_space(section)]
-        ]
-    )
+    places = [(section, key) for section, table in tables.items() for key in table]
+    unknown = [(section, key) for section, key in places if key not in KNOWN[key_space(section)]]
+    fail_on([f"Unknown key {section}.{key}. {suggestion(section, key)}" for section, key in unknown])
 
 
 def block_name(tables: Tables, section: str) -> str | None:

@@ -42,10 +42,10 @@ def _receive(name: str, function: GivenFunction | None) -> Portable:
 
 def load_function(spec: str) -> Callable[..., Any]:
     """Return the function named by `path/to/file.py:name` or `module:name`, or given in Python."""
-    if spec.startswith(GIVEN):
-        if spec not in given_functions:
-            raise UserError(f"Cannot load '{spec}': it {GONE}.")
+    if spec in given_functions:
         return _unpickle(spec, given_functions[spec].pickled)
+    if spec.startswith(GIVEN):
+        raise UserError(f"Cannot load '{spec}': it {GONE}.")
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise UserError(f"'{spec}' does not name a function. Write path/to/file.py:name or module:name.")
@@ -58,13 +58,10 @@ def load_function(spec: str) -> Callable[..., Any]:
         raise UserError(f"Cannot load '{spec}': importing {source} raised {cause}") from error
     function = getattr(module, name, None)
     if not callable(function):
-        defined = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise UserError(
-            f"Cannot load '{spec}': {source} has no function '{name}'. "
-            f"It defines: {', '.join(defined) or 'nothing'}."
-        )
+        members = vars(module).items()
+        defined = [key for key, item in members if getattr(item, "__module__", "") == module.__name__]
+        problem = f"{source} has no function '{name}'. It defines: {', '.join(defined) or 'nothing'}."
+        raise UserError(f"Cannot load '{spec}': {problem}")
     return function
 
 
@@ -96,9 +93,7 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # The module exists; something that it imports does not.
-        raise UserError(
-            f"there is no module '{name}'. Install it, or name its file as path/to/file.py:name."
-        ) from None
+    raise UserError(f"there is no module '{name}'. Install it, or name its file as path/to/file.py:name.")
 
 
 def _import_file(source: str) -> ModuleType:

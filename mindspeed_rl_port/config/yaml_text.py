@@ -75,9 +75,8 @@ class _Loader(yaml.SafeLoader):
         except LookupError:  # how PyYAML meets `!!bool maybe`
             raise _refuse("a value does not suit its tag", self.get_mark()) from None
         except RecursionError:
-            raise ValueError(
-                f"{name} refers to itself, or is past the limit of {MOST_DEPTH} levels."
-            ) from None
+            message = f"{name} refers to itself, or is past the limit of {MOST_DEPTH} levels."
+            raise ValueError(message) from None
         return [document for document in documents if document is not None]
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -112,9 +111,8 @@ class _Loader(yaml.SafeLoader):
         return int(text) if re.fullmatch(r"[-+]?\d+", text) else text if ":" in text else int(text, 0)
 
 
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")  # YAML 1.1 reads 1e-6 as text
+_Loader.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+.0123456789"))
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_decimal)
 for _kind in ("str", "timestamp", "value"):
     _Loader.add_constructor(f"{_TAG}{_kind}", _Loader.construct_text)

@@ -54,10 +54,8 @@ class LatentAttention(Shape):
     def foreign_tensors(self) -> WeightTable:
         query = "q_a_proj" if self.query_rank else "q_proj"
         down = WeightMapping((f"self_attn.{query}.weight", "self_attn.kv_a_proj_with_mqa.weight"), WHOLE)
-        return {
-            "self_attention.linear_qkv.weight": down,
-            **attention_tensors(k_layernorm=("kv_a_layernorm", WHOLE)),
-        }
+        norm = attention_tensors(k_layernorm=("kv_a_layernorm", WHOLE))
+        return {"self_attention.linear_qkv.weight": down} | norm
 
     def attention_sizes(self) -> dict[str, Any]:
         sizes = {key: self.fields.get(field) for key, field in _SIZES.items()}
@@ -115,9 +113,8 @@ class GroupedExperts(Experts):
         return super().has_experts(layer) and layer >= self.size("first_k_dense_replace")
 
     def tiny(self, tp: int) -> dict[str, Any]:
-        return super().tiny(tp) | {
-            "first_k_dense_replace": min(self.fields.get("first_k_dense_replace", 1), 1)
-        }
+        dense_layers = min(self.fields.get("first_k_dense_replace", 1), 1)
+        return super().tiny(tp) | {"first_k_dense_replace": dense_layers}
 
     def tensors(self) -> WeightTable:
         bias = {"mlp.router.selection_bias": WeightMapping(("mlp.gate.e_score_correction_bias",), WHOLE)}

@@ -16,17 +16,11 @@ class Qwen3Moe(Experts, Qwen3):
 
     @classmethod
     def block_values(cls) -> dict[str, tuple[Any, ...]]:
-        plain = {
-            "n_shared_experts": (0,),
-            "moe_router_num_groups": (1,),
-            "moe_router_topk_scaling_factor": (1,),
-        }
-        return super().block_values() | plain
+        plain_router = {"moe_router_num_groups": (1,), "moe_router_topk_scaling_factor": (1,)}
+        return super().block_values() | {"n_shared_experts": (0,)} | plain_router
 
     @classmethod
     def fields_of_block(cls, block: Fields) -> dict[str, Any]:
         dense = list(range(block["first_k_dense_replace"] or 0))
-        return super().fields_of_block(block) | {
-            "num_experts": block["num_experts"],
-            "mlp_only_layers": dense,
-        }
+        own = {"num_experts": block["num_experts"], "mlp_only_layers": dense}
+        return super().fields_of_block(block) | own

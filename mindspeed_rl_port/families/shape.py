@@ -55,11 +55,8 @@ class Shape:
 
     def attention_sizes(self) -> dict[str, Any]:
         """Under the names that Megatron and a model block share."""
-        return {
-            "multi_latent_attention": False,
-            "num_query_groups": self.kv_heads,
-            "kv_channels": self.head_dim,
-        }
+        sizes = {"num_query_groups": self.kv_heads, "kv_channels": self.head_dim}
+        return {"multi_latent_attention": False, **sizes}
 
     def settings(self) -> dict[str, Any]:
         """Arguments of `config_class`."""

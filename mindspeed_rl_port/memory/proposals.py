@@ -6,9 +6,9 @@ from math import ceil, log2
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.hardware import Hardware
+from mindspeed_rl_port.config.rules.base import NamedRole, divisors
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
-from mindspeed_rl_port.config.rules.violation import NamedRole, divisors
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import show

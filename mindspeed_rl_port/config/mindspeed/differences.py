@@ -6,7 +6,6 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.schema.config import Config
 
-_SAMPLING = "generate_config.sampling_config"
 _MATHRULER_VERIFIERS = {"base_acc", "math_17k_acc", "acc_for_ppo"}
 
 
@@ -22,23 +21,26 @@ def differences(config: Config) -> list[Difference]:
     return [difference for topic in (*own, _model, _run) for difference in topic(config)]
 
 
+def _unset(config: Config, key: str, ours: str, theirs: str) -> Iterator[Difference]:
+    """A key that means `ours` here when it is left out, and whose default there is `theirs`."""
+    if key.partition(".")[2] not in config.stated:
+        name = key.rpartition(".")[2]
+        yield Difference(f"{name} is unset: {ours} here, {theirs} there.", f"{key}={theirs}")
+
+
 def _defaults(config: Config) -> Iterator[Difference]:
-    rl = config.rl
-    defaults = {  # its default, and what an unset key means here if that is something else
-        f"{_SAMPLING}.temperature": ("0.2", "1"),
-        f"{_SAMPLING}.top_k": ("50", "off"),
-        "generate_config.max_model_len": ("2048", config.max_sample_tokens > 2048 and "no cap"),
-        "rl_config.mini_batch_size": ("1", rl.mini_batch_size > 1 and "the whole batch"),
-        "rl_config.verifier_function": ("[base_acc]", rl.rule_reward and "final_answer"),
-    }
-    for key, (theirs, ours) in defaults.items():
-        if ours and key.partition(".")[2] not in config.stated:
-            name = key.rpartition(".")[2]
-            yield Difference(f"{name} is unset: {ours} here, {theirs} there.", f"{key}={theirs}")
+    yield from _unset(config, "generate_config.sampling_config.temperature", "1", "0.2")
+    yield from _unset(config, "generate_config.sampling_config.top_k", "off", "50")
+    if config.max_sample_tokens > 2048:
+        yield from _unset(config, "generate_config.max_model_len", "no cap", "2048")
+    if config.rl.mini_batch_size > 1:
+        yield from _unset(config, "rl_config.mini_batch_size", "the whole batch", "1")
+    if config.rl.rule_reward:
+        yield from _unset(config, "rl_config.verifier_function", "final_answer", "[base_acc]")
 
 
 def _losses(config: Config) -> Iterator[Difference]:
-    rl, actor = config.rl, config.actor
+    rl, optimizer = config.rl, config.actor.optimizer
     one_by_one = config.batch_limits("update") == (None, 1)
     if rl.token_level_loss:
         yield Difference(
@@ -59,7 +61,7 @@ def _losses(config: Config) -> Iterator[Difference]:
         yield Difference("Entropy and values are gathered over context parallelism. There they are not.")
     if rl.rule_reward and (names := _MATHRULER_VERIFIERS.intersection(rl.verifier_function)):
         yield Difference(f"{', '.join(sorted(names))}: math-verify compares the answers, not mathruler.")
-    moving_rate = actor.optimizer.lr_decay_style != "constant" or actor.optimizer.lr_warmup_fraction
+    moving_rate = optimizer.lr_decay_style != "constant" or optimizer.lr_warmup_fraction
     if moving_rate and (rl.epochs > 1 or rl.filter_groups_enable):
         yield Difference("The learning rate follows iterations. There epochs and filtering shift it.")
 
@@ -75,10 +77,8 @@ def _ignored_keys(config: Config) -> Iterator[Difference]:
     }
     for override, applies in ignored.items():
         if applies:
-            key = override.partition("=")[0]
-            yield Difference(
-                f"{key} takes effect. There {algorithm.upper()} ignores it.", f"rl_config.{override}"
-            )
+            text = f"{override.partition('=')[0]} takes effect. There {algorithm.upper()} ignores it."
+            yield Difference(text, f"rl_config.{override}")
     if algorithm == "ppo":
         keep_all = "rl_config.max_prompt_length=1000000" if config.data.seq_length else None
         yield Difference("Prompts of max_prompt_length or more are dropped. There PPO keeps them.", keep_all)
@@ -92,33 +92,25 @@ def _preference_loss(config: Config) -> Iterator[Difference]:
 
 
 def _model(config: Config) -> Iterator[Difference]:
-    actor = config.actor
-    if "hidden_dropout" not in config.stated:
-        yield Difference(
-            "hidden_dropout is unset: 0 here, 0.1 there.", "megatron_training.hidden_dropout=0.1"
-        )
+    block = config.actor.block
+    yield from _unset(config, "megatron_training.hidden_dropout", "0", "0.1")
     if "attention_dropout" not in config.stated:
         yield Difference("attention_dropout is unset: 0 here, 0.1 there.")
-    if actor.block.num_experts and "moe_aux_loss_coeff" not in config.stated:
-        override = "megatron_training.moe_aux_loss_coeff=0.001"
-        yield Difference("moe_aux_loss_coeff is unset: 0 here, 0.001 there.", override)
-    if actor.block.moe_router_enable_expert_bias:
+    if block.num_experts:
+        yield from _unset(config, "megatron_training.moe_aux_loss_coeff", "0", "0.001")
+    if block.moe_router_enable_expert_bias:
         yield Difference("The router's selection bias stays fixed. There it moves with each step.")
-    if has_block(actor) and actor.block.norm_epsilon is None:
-        yield Difference(
-            "norm_epsilon is unset: the model's config.json gives it. There training takes 1e-5."
-        )
+    if has_block(config.actor) and block.norm_epsilon is None:
+        text = "norm_epsilon is unset: the model's config.json gives it. There training takes 1e-5."
+        yield Difference(text)
 
 
 def _run(config: Config) -> Iterator[Difference]:
-    actor = config.actor
     if not config.data.no_shuffle:
         yield Difference("Each epoch is shuffled on its own, so the rows come in another order.")
     if not config.run.finetune:
-        yield Difference(
-            "finetune=false: a per-rank checkpoint gives its weights, not its optimizer or iteration."
-        )
-    if "ref" in config.roles and actor.load == config.run.save:
-        yield Difference(
-            "On resuming, the reference keeps the first weights. There it takes the trained ones."
-        )
+        text = "finetune=false: a per-rank checkpoint gives its weights, not its optimizer or iteration."
+        yield Difference(text)
+    if "ref" in config.roles and config.actor.load == config.run.save:
+        text = "On resuming, the reference keeps the first weights. There it takes the trained ones."
+        yield Difference(text)

@@ -13,16 +13,10 @@ from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
+from mindspeed_rl_port.errors import show
 
 SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
-SECTIONS = (
-    SHARED,
-    *ROLE_SECTIONS,
-    "rl_config",
-    "generate_config",
-    "profiler_config",
-    "msprobe_config",
-)
+SECTIONS = (SHARED, *ROLE_SECTIONS, "rl_config", "generate_config", "profiler_config", "msprobe_config")
 
 # Kernel choices, transport settings and keys that MindSpeed-RL never reads either.
 HARDWARE_HINTS = {
@@ -66,15 +60,18 @@ SETTLED = {
         tokenizer_padding_side use_tp_pp_dp_mapping""",
     "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
 }
-_READ_WHILE_RESOLVING = {"model", "stage", "pretrained_checkpoint", "skip_train"}
 
 
 class Refusal(NamedTuple):
     feature: str
     allowed: tuple[Any, ...] = (False,)  # besides leaving the key out
 
+    def message(self, place: str, value: Any) -> str:
+        other = f", or set it to {' or '.join(map(show, self.allowed))}" if self.allowed else ""
+        return f"{place}={show(value)}: {self.feature} is not supported. Remove the key{other}."
 
-_REFUSALS = {
+
+REFUSALS = {
     SHARED: {
         "ai_framework": Refusal("a framework other than PyTorch", ()),
         "attention_dropout": Refusal("attention dropout", (0,)),
@@ -96,14 +93,14 @@ _REFUSALS = {
 }
 
 
-def _dotted_fields(model: type[Section]) -> frozenset[str]:
-    keys: set[str] = set()
+def _fields(model: type[Section], *outer: str) -> dict[str, tuple[str, ...]]:
+    paths: dict[str, tuple[str, ...]] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.default, Section):
-            keys.update(f"{name}.{inner}" for inner in _dotted_fields(type(field.default)))
+            paths |= _fields(type(field.default), *outer, name)
         else:
-            keys.add(name)
-    return frozenset(keys)
+            paths[".".join((*outer, name))] = (*outer, name)
+    return paths
 
 
 class RoleSection(Section):
@@ -114,24 +111,17 @@ class RoleSection(Section):
     role: RoleConfig = RoleConfig()
 
 
-ROLE_PATHS = {path.rpartition(".")[2]: path for path in _dotted_fields(RoleSection)}
-FIELDS = {
-    SHARED: frozenset(ROLE_PATHS) - {"num_ranks"} | _READ_WHILE_RESOLVING,
-    "rl_config": _dotted_fields(RLConfig),
-    "generate_config": _dotted_fields(GenerateConfig),
-    "profiler_config": _dotted_fields(ProfilerConfig),
-    "msprobe_config": frozenset[str](),
+_ROLE_FIELDS = {path[-1]: path for path in _fields(RoleSection).values() if path[-1] != "num_ranks"}
+FIELDS = {  # each honoured key, and the path to its field. Four have none, and are read while resolving
+    SHARED: _ROLE_FIELDS | dict.fromkeys(("model", "stage", "pretrained_checkpoint", "skip_train"), ()),
+    "rl_config": _fields(RLConfig),
+    "generate_config": _fields(GenerateConfig),
+    "profiler_config": _fields(ProfilerConfig),
+    "msprobe_config": {},
 }
 _IDLE = (HARDWARE_HINTS, FEATURE_SETTINGS, SETTLED)
-HINTS = {
-    space: frozenset(key for table in _IDLE for key in table.get(space, "").split()) - FIELDS[space]
-    for space in FIELDS
-}
-REFUSALS = {
-    space: {key: refusal for key, refusal in _REFUSALS.get(space, {}).items() if key not in FIELDS[space]}
-    for space in FIELDS
-}
-KNOWN = {space: FIELDS[space] | HINTS[space] | set(REFUSALS[space]) for space in FIELDS}
+HINTS = {space: {key for table in _IDLE for key in table.get(space, "").split()} for space in FIELDS}
+KNOWN = {space: {*FIELDS[space], *HINTS[space], *REFUSALS.get(space, ())} for space in FIELDS}
 
 
 def key_space(section: str) -> str:

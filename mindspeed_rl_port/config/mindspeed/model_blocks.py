@@ -1,9 +1,10 @@
 """Between a `model/` block and a config.json: stand in for one, or be compared with one."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import fail_on, show
 from mindspeed_rl_port.families import all_families, family_of_block, shape_of
@@ -101,13 +102,13 @@ def _inexpressible(block: Fields, family: type[Shape], noop: tuple[int, ...]) ->
     yield from family.block_problems(block)
 
 
-def compare_with_block(role: RoleConfig, hf_config: Mapping[str, Any]) -> list[str]:
+def compare_with_block(role: RoleConfig, hf_config: Fields) -> list[str]:
     """Warnings for the keys that config.json overrules. Raises if they describe tensors of other shapes."""
-    stated = role.block.model_dump()
-    if role.block.group_query_attention is False:
-        stated["num_query_groups"] = role.block.num_attention_heads
-    if role.block.first_k_dense_replace is not None:
-        stated["first_k_dense_replace"] = max(role.block.first_k_dense_replace, 0)
+    block, stated, shape = role.block, role.block.model_dump(), shape_of(hf_config)
+    if block.group_query_attention is False:
+        stated["num_query_groups"] = block.num_attention_heads
+    if block.first_k_dense_replace is not None:
+        stated["first_k_dense_replace"] = max(block.first_k_dense_replace, 0)
 
     def differences(actual: dict[str, Any]) -> list[str]:
         return [
@@ -117,14 +118,13 @@ def compare_with_block(role: RoleConfig, hf_config: Mapping[str, Any]) -> list[s
         ]
 
     advice = "Select the block of this model, or remove `model`."
-    fail_on([f"{text}. {advice}" for text in differences(_built_shapes(role, hf_config))])
-    return [f"{text}, which is used." for text in differences(_other_settings(role, hf_config))]
+    fail_on([f"{text}. {advice}" for text in differences(_built_shapes(shape, role.layout.noop_layers))])
+    return [f"{text}, which is used." for text in differences(_other_settings(shape, block))]
 
 
-def _built_shapes(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    shape = shape_of(hf_config)
+def _built_shapes(shape: Shape, noop: tuple[int, ...]) -> dict[str, Any]:
     sizes = {
-        "num_layers": shape.layers + len(set(role.layout.noop_layers)),
+        "num_layers": shape.layers + len(set(noop)),
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
         "ffn_hidden_size": shape.dense_ffn or None,
@@ -138,14 +138,14 @@ def _built_shapes(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str, A
     return sizes
 
 
-def _other_settings(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-    shape = shape_of(hf_config)
+def _other_settings(shape: Shape, block: ModelBlock) -> dict[str, Any]:
+    hf_config = shape.fields
     # Files written before transformers 5 hold rope_theta and rope_scaling instead.
     rope = hf_config.get("rope_parameters") or hf_config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     vocabulary = hf_config.get("vocab_size") or 0
     return {
-        "padded_vocab_size": vocabulary if (role.block.padded_vocab_size or 0) < vocabulary else None,
+        "padded_vocab_size": vocabulary if (block.padded_vocab_size or 0) < vocabulary else None,
         "ffn_hidden_size": hf_config.get("intermediate_size"),
         "untie_embeddings_and_output_weights": not hf_config.get("tie_word_embeddings"),
         "add_qkv_bias": shape.qkv_bias or bool(hf_config.get("attention_bias")),
@@ -155,7 +155,7 @@ def _other_settings(role: RoleConfig, hf_config: Mapping[str, Any]) -> dict[str,
         "normalization": "RMSNorm",
         "swiglu": True,
         "norm_epsilon": hf_config.get("rms_norm_eps"),
-        "position_embedding_type": None if role.block.use_rotary_position_embeddings else "rope",
+        "position_embedding_type": None if block.use_rotary_position_embeddings else "rope",
         "max_position_embeddings": hf_config.get("max_position_embeddings"),
         "rotary_base": rope.get("rope_theta") or hf_config.get("rope_theta"),
         "rope_scaling_type": rope_type,

@@ -1,30 +1,27 @@
 """Check a Config before anything starts: `validate` refuses what cannot work, `notices` warns.
 
-A rule is a generator of Violations, named after its function and listed in a table at the end of its file.
+A rule is a generator of Violations, and is named after its function.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
-from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES, inputs_named
-from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, budget_key, passes
+from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES
+from mindspeed_rl_port.config.rules.base import NamedRole, Rule, Violation, Violations, look_up
+from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, passes
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
-from mindspeed_rl_port.config.rules.rollout import PROFILER_RULES, VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
-from mindspeed_rl_port.config.rules.violation import NamedRole, Violations
+from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import VllmSettings
-from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
 from mindspeed_rl_port.errors import UserError, show
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.shape import Fields, Shape
 
 
 def validate(
-    config: Config,
-    architectures: Mapping[str, Mapping[str, Any]] | None = None,
-    *,
-    require_inputs: bool = False,
+    config: Config, architectures: Mapping[str, Fields] | None = None, *, require_inputs: bool = False
 ) -> None:
     """Raise one UserError that lists every violation.
 
@@ -35,7 +32,8 @@ def validate(
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
     reports += _reports((*RUN_RULES, *(ON_POLICY_RULES if config.on_policy else OFFLINE_RULES)), config)
-    reports += _reports((*PROFILER_RULES, *(VLLM_RULES if expects_vllm(config) else ())), config)
+    if expects_vllm(config):
+        reports += _reports(VLLM_RULES, config)
     if require_inputs:
         reports += _reports([inputs_named], config)
     # A reference that copies the actor's layout would repeat each of the actor's faults.
@@ -45,21 +43,30 @@ def validate(
         raise UserError("\n\n".join([f"The config has {count}.", *found]))
 
 
+def inputs_named(config: Config) -> Violations:
+    if not config.actor.load:
+        fix = "set megatron_training.load to a Hugging Face folder or hub id"
+        yield Violation([{"megatron_training.load": None}], "There is no model to start from", fix)
+    if config.trains and not config.data.data_path:
+        fix = "set megatron_training.data_path to a file, a folder or a hub id"
+        yield Violation([{"megatron_training.data_path": None}], "There is no data to train on", fix)
+
+
 def _as_actor(report: str) -> str:
     return report.replace("ref_config.", "actor_config.").replace("reference_resource", "actor_resource")
 
 
-def _reports(rules: Iterable[Callable[..., Violations]], *subject: object) -> list[str]:
+def _reports(rules: Iterable[Rule], subject: NamedRole | Config, *shape: Shape) -> list[str]:
     return [
         f"[{rule.__name__.replace('_', '-')}] {problem}.\n"
-        + "".join(f"    {key} = {show(value)}\n" for key, value in keys.items())
+        + "".join(f"    {key} = {show(value)}\n" for key, value in look_up(keys, subject).items())
         + f"  Fix: {fix}."
         for rule in rules
-        for keys, problem, fix in rule(*subject)
+        for keys, problem, fix in rule(subject, *shape)
     ]
 
 
-def _role_reports(role: NamedRole, hf_config: Mapping[str, Any] | None, config: Config) -> list[str]:
+def _role_reports(role: NamedRole, hf_config: Fields | None, config: Config) -> list[str]:
     reports = _reports(LAYOUT_RULES, role)
     if role.name in config.trained_roles:
         reports += _reports(TRAINED_ROLE_RULES, role)
@@ -85,7 +92,7 @@ def notices(config: Config) -> list[str]:
 
 def _warnings(config: Config) -> Iterator[str]:
     rl, generate = config.rl, config.generate
-    for key in ("hidden_dropout", "moe_aux_loss_coeff"):
+    for key in LAYOUT_DEPENDENT_TERMS:
         if value := max(getattr(role, key) for role in config.trained_roles.values()):
             yield f"{key}={value} makes the result depend on the layout, and prompts are not shared."
     if not config.on_policy:
@@ -103,8 +110,7 @@ def _warnings(config: Config) -> Iterator[str]:
 def _idle_keys(config: Config) -> Iterator[str]:
     """Keys moved from their default whose feature is switched off."""
     rl = config.rl
-    limits = {kind: config.batch_limits(kind) for kind in passes(config)}
-    budgets = {budget_key(config, kind) for kind, limit in limits.items() if limit.max_tokens}
+    budgets = {config.budget_key(kind) for kind in passes(config) if config.batch_limits(kind).max_tokens}
     rl_keys_by_feature = {
         "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
@@ -118,8 +124,8 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "hccl_buffersize": config.run.device in ("npu", "auto"),
         "beta": config.algorithm == "dpo",
         "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
-        **{key: key in budgets for key in RLConfig.model_fields if key.endswith("max_packing_token_size")},
-        **{key: budgets for key in RLConfig.model_fields if key.endswith("dynamic_max_batch_size")},
+        **{key: key in budgets for key in type(rl).model_fields if key.endswith("max_packing_token_size")},
+        **{key: budgets for key in type(rl).model_fields if key.endswith("dynamic_max_batch_size")},
     }
     yield from _changed(rl, rl_keys_by_feature)
     if config.on_policy:

@@ -94,51 +94,45 @@ class Config(Section):
         """A DPO pair is two sequences that always share a micro-batch."""
         return 2 if self.algorithm == "dpo" else 1
 
+    def budget_key(self, kind: BatchKind) -> str:
+        """The key of rl_config that gives this pass its token budget. Only some passes have their own."""
+        own = f"{kind.removesuffix('_forward')}_max_packing_token_size"
+        return own if getattr(self.rl, own, None) else "max_packing_token_size"
+
     def batch_limits(self, kind: BatchKind, preferred_tokens: int | None = None) -> BatchLimits:
         """`preferred_tokens` may lower the default budget, and never one that the user has set."""
         rl, prefix = self.rl, kind.removesuffix("_forward")
         role = self.actor if kind == "update" else self.roles[kind.partition("_")[0]]
-        # Only some passes have keys of their own.
         rows = getattr(rl, f"{kind}_micro_batch_size", None) or role.layout.micro_batch_size
-        tokens = getattr(rl, f"{prefix}_max_packing_token_size", None)
-        dynamic_rows = getattr(rl, f"{prefix}_dynamic_max_batch_size", None)
         if rows and not rl.use_dynamic_bsz:
             return BatchLimits(None, rows * self.sequences_per_row)
-        default_tokens = max(SMALLEST_DEFAULT_BUDGET, self.max_sample_tokens * self.sequences_per_row)
-        default_tokens = min(default_tokens, preferred_tokens or default_tokens)
-        rows = dynamic_rows or rl.dynamic_max_batch_size
-        return BatchLimits(
-            tokens or rl.max_packing_token_size or default_tokens,
-            rows * self.sequences_per_row if rows else None,
-        )
+        default = max(SMALLEST_DEFAULT_BUDGET, self.max_sample_tokens * self.sequences_per_row)
+        tokens = getattr(rl, self.budget_key(kind)) or min(default, preferred_tokens or default)
+        rows = getattr(rl, f"{prefix}_dynamic_max_batch_size", None) or rl.dynamic_max_batch_size
+        return BatchLimits(tokens, rows * self.sequences_per_row if rows else None)
 
     def to_yaml(self) -> str:
         """A config file that needs no other file and loads to an equal Config."""
         stage = f"ray_{self.algorithm}" if self.on_policy else self.algorithm
         sections = {"megatron_training": {"stage": stage, **_dump(self.run), **_dump(self.data)}}
+        rl, parts = _dump(self.rl), dict.fromkeys(PART_OF.values())
         for name, role in self.roles.items():
-            parts = dict.fromkeys(PART_OF.values())
-            sections[ROLES[name].section] = _dump(role, exclude=set(parts))
+            sections[ROLES[name].section] = _dump(role, *parts)
             for part in parts:
-                sections[ROLES[name].section] |= _dump(getattr(role, part), exclude={"num_ranks"})
-        sections["rl_config"] = _dump(self.rl)
-        # What only follows the actor is left out, so that it still follows when the file is edited.
-        for name, role in self.roles.items():
-            if (
-                name != "actor"
-                and self.rl.use_integrated_worker
-                and role.layout.num_ranks == self.actor.layout.num_ranks
-            ):
-                del sections["rl_config"][ROLES[name].resource]
+                sections[ROLES[name].section] |= _dump(getattr(role, part), "num_ranks")
+            # What only follows the actor is left out, so that it still follows when the file is edited.
+            follows = self.rl.use_integrated_worker and role.layout.num_ranks == self.actor.layout.num_ranks
+            if name != "actor" and follows:
+                del rl[ROLES[name].resource]
         own_weights = self.run.ref_model or self.rl.integrated_mode_config.ref_model_load_path
         if not own_weights and sections.get("ref_config") == sections["actor_config"]:
             del sections["ref_config"]
-        sections["generate_config"] = _dump(self.generate)
+        sections |= {"rl_config": rl, "generate_config": _dump(self.generate)}
         if self.profiler.integrated.profile:
             sections["profiler_config"] = _dump(self.profiler)
         return OmegaConf.to_yaml(as_written(sections, self.references))
 
 
-def _dump(section: Section, **selection: Any) -> dict[str, Any]:
-    values = section.model_dump(mode="json", exclude_none=True, **selection)
+def _dump(section: Section, *left_out: str) -> dict[str, Any]:
+    values = section.model_dump(mode="json", exclude_none=True, exclude=set(left_out))
     return {key: value for key, value in values.items() if value not in ({}, [])}

@@ -71,6 +71,5 @@ class GenerateConfig(VllmSettings):
     @property
     def offloaded(self) -> tuple[str, ...]:
         """The parts of the training state that leave the device during rollout."""
-        return tuple(
-            part for part in ("param", "grad", "optimizer") if getattr(self, f"offload_train_{part}")
-        )
+        parts = ("param", "grad", "optimizer")
+        return tuple(part for part in parts if getattr(self, f"offload_train_{part}"))

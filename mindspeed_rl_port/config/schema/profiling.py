@@ -36,12 +36,9 @@ class ProfileSettings(Section):
     profile_level: Literal["level_none", "level0", "level1", "level2"] = "level0"
 
     def covers(self, rank: int, iteration: int) -> bool:
-        return (
-            self.profile
-            and (self.profile_ranks == "all" or rank in self.profile_ranks)
-            and iteration >= self.profile_step_start
-            and not 0 <= self.profile_step_end <= iteration
-        )
+        on_rank = self.profile_ranks == "all" or rank in self.profile_ranks
+        has_ended = 0 <= self.profile_step_end <= iteration
+        return self.profile and on_rank and iteration >= self.profile_step_start and not has_ended
 
 
 class ProfilerConfig(Section):

@@ -19,7 +19,6 @@ from mindspeed_rl_port.config.schema.fields import (
     Section,
     Size,
 )
-from mindspeed_rl_port.config.schema.trackers import TrackerSettings
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo")
 ADVANTAGE_ESTIMATORS = ("group_norm", "gae", "rloo", "dr_grpo")
@@ -46,8 +45,19 @@ class IntegratedModeConfig(Section):
     ref_model_load_path: str | None = None
 
 
-class CommonRLSettings(TrackerSettings):
+class CommonRLSettings(Section):
     """The keys of rl_config that DPO and SFT read too."""
+
+    use_tensorboard: Neutral[bool] = True
+    use_wandb: Neutral[bool] = False
+    wandb_project: Neutral[str] = "msrl"
+    wandb_exp_name: Neutral[str | None] = None  # unset: the run folder's name
+    wandb_save_dir: Neutral[str | None] = None  # unset: the run folder
+    use_swanlab: Neutral[bool] = False
+    swanlab_mode: Neutral[Literal["cloud", "online", "local", "offline", "disabled"] | None] = None
+    swanlab_project: Neutral[str] = "msrl"
+    swanlab_exp_name: Neutral[str | None] = None
+    swanlab_save_dir: Neutral[str | None] = None
 
     token_level_loss: bool = True  # unset, with GSPO: false
     beta: IfOffline[Positive] = 0.1

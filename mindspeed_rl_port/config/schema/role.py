@@ -65,6 +65,7 @@ ROLES = {
     ),
 }
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())
+LAYOUT_DEPENDENT_TERMS = ("hidden_dropout", "moe_aux_loss_coeff")  # above 0, these also forbid shared prompts
 
 
 class LayoutConfig(Section):
@@ -101,9 +102,8 @@ class LayoutConfig(Section):
 
     @property
     def ranks_per_replica(self) -> int:
-        return (
-            self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
-        )
+        tp_pp = self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+        return tp_pp * self.context_parallel_size
 
     @property
     def data_parallel_size(self) -> int:

@@ -212,7 +212,8 @@ def test_a_broken_file_is_named(load, text):
 
 def test_every_key_has_one_meaning():
     for space in keys.KNOWN:
-        assert not keys.HINTS[space] & (keys.FIELDS[space] | set(keys.REFUSALS[space]))
+        tables = keys.FIELDS[space], keys.HINTS[space], keys.REFUSALS.get(space, ())
+        assert sum(map(len, tables)) == len(keys.KNOWN[space])
 
 
 @pytest.mark.parametrize("stage", ["ray_grpo", "dapo", "ray_ppo", "dpo", "sft"])

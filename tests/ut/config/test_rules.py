@@ -1,4 +1,5 @@
 import re
+from inspect import isgeneratorfunction
 
 import pytest
 
@@ -149,6 +150,8 @@ def test_every_rule_has_a_case():
     modules = (algorithm_rules, engine_rules, layout_rules, rollout_rules)
     tables = [table for module in modules for name, table in vars(module).items() if name.endswith("_RULES")]
     names = {rule.__name__.replace("_", "-") for table in tables for rule in table}
+    functions = [item for module in modules for item in vars(module).values() if isgeneratorfunction(item)]
+    assert set(functions) == {rule for table in tables for rule in table}  # none is missed by its annotations
     assert names - {rule for rule, _ in REFUSED} == {"torchrun-launch"}
 
 

@@ -1,0 +1,80 @@
+"""What a rule is given and what it reports, and how a file's rules are found."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import ROLES, LayoutConfig, RoleConfig
+
+Keys = Sequence[str | dict[str, Any]]  # names of keys to look up, and other values with their labels
+
+
+class Violation(NamedTuple):
+    keys: Keys
+    problem: str
+    fix: str
+
+
+Violations = Iterator[Violation]
+Rule = Callable[..., Violations]
+
+
+def rules_in(module: dict[str, Any], *parameters: type) -> list[Rule]:
+    """The functions among a module's globals that take these types and yield Violations, in order."""
+    signature = [*parameters, Violations]
+    return [item for item in module.values() if [*getattr(item, "__annotations__", {}).values()] == signature]
+
+
+class NamedRole(NamedTuple):
+    name: str
+    config: RoleConfig
+
+    @property
+    def layout(self) -> LayoutConfig:
+        return self.config.layout
+
+    @property
+    def section(self) -> str:
+        return ROLES[self.name].section
+
+    @property
+    def ranks_key(self) -> str:
+        return f"rl_config.{ROLES[self.name].resource}.num_npus"
+
+    def keys(self, *names: str) -> dict[str, Any]:
+        return {
+            self.ranks_key if name == "num_ranks" else f"{self.section}.{name}": self.config.value_of(name)
+            for name in names
+        }
+
+
+def look_up(keys: Keys, subject: NamedRole | Config) -> dict[str, Any]:
+    """The keys of the role or the run that a rule was given, by their full names, with their values."""
+    values: dict[str, Any] = {}
+    for key in keys:
+        if isinstance(key, dict):
+            values |= key
+        else:
+            values |= subject.keys(key) if isinstance(subject, NamedRole) else _run_key(subject, key)
+    return values
+
+
+def _run_key(config: Config, key: str) -> dict[str, Any]:
+    sections = [
+        ("megatron_training", config.run),
+        ("megatron_training", config.data),
+        ("rl_config", config.rl),
+        ("generate_config", config.generate),
+        ("generate_config.sampling_config", config.generate.sampling_config),
+        ("profiler_config.integrated", config.profiler.integrated),
+    ]
+    return {f"{place}.{key}": getattr(section, key) for place, section in sections if hasattr(section, key)}
+
+
+def either(options: Iterable[object]) -> str:
+    *others, last = map(str, options)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, min(number, 1024) + 1) if number % candidate == 0]
