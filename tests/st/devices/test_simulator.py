@@ -66,7 +66,7 @@ class BucketsOnTheHost(Counted):
 def test_a_host_tensor_in_a_collective_is_caught(kind):
     with SimulatedCluster(kind, TIMEOUT_S) as cluster:
         actor = start_actor(simulated_config(kind, dp=2), cluster, BucketsOnTheHost)
-        with pytest.raises(RunError, match="CCL's broadcast is given a host tensor, at models/stream"):
+        with pytest.raises(RunError, match="CCL's broadcast is given a host tensor, at weights/stream"):
             actor.group.call_all("sync_sampler")
 
 
@@ -85,7 +85,7 @@ class WaitingInEachLayer(Counted):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_wait_in_each_layer_is_caught(kind):
     (line,) = waits_for_each_layer(kind, WaitingInEachLayer)
-    assert line.startswith("st/test_simulator.py")
+    assert line.startswith("devices/test_simulator.py")
 
 
 class StartedEarly(Counted):
