@@ -71,19 +71,14 @@ def _validated(values: dict[str, Any], file: Path) -> PreprocessConfig:
             nearest = "".join(f" Did you mean {other}?" for other in get_close_matches(key, known, n=1))
             problems.append(f"{file}: unknown key {key}.{nearest}")
         elif key in _REFUSALS and value:
-            problems.append(
-                f"{file}: {key}={show(value)}: {_REFUSALS[key]} is not supported. Remove the key."
-            )
+            feature = _REFUSALS[key]
+            problems.append(f"{file}: {key}={show(value)}: {feature} is not supported. Remove the key.")
     fail_on(problems)
-    stated = {
-        key: value
-        for key, value in values.items()
-        if key in PreprocessConfig.model_fields and value not in (None, "")
-    }
+    stated = {key: values[key] for key in PreprocessConfig.model_fields if values.get(key) not in (None, "")}
+    if "prompt_type" not in values:  # null is the chat template
+        stated["prompt_type"] = "empty"
     try:
-        return PreprocessConfig.model_validate(
-            stated if "prompt_type" in values else {"prompt_type": "empty", **stated}
-        )
+        return PreprocessConfig.model_validate(stated)
     except ValidationError as error:
         lines = (f"{file}: {e['loc'][0]}: {e['msg'].removeprefix('Value error, ')}." for e in error.errors())
         raise UserError("\n".join(lines)) from None

@@ -5,16 +5,13 @@ import re
 from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mindspeed_rl_port.data.columns import Message
-from mindspeed_rl_port.data.examples import Demonstration, Ids
+from mindspeed_rl_port.data.examples import Demonstration, Ids, Tokenizer
 from mindspeed_rl_port.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.
 _TODAY = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
@@ -24,11 +21,7 @@ class ChatFormat:
     """How conversations are written. Without `templated`, contents are joined, with EOS after each reply."""
 
     def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        templated: bool,
-        thinking: bool | None = None,
-        now: datetime | None = None,
+        self, tokenizer: Tokenizer, templated: bool, thinking: bool | None = None, now: datetime | None = None
     ) -> None:
         self._tokenizer = tokenizer
         self._templated = templated
@@ -39,38 +32,36 @@ class ChatFormat:
     def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
         """The text and ids that the model continues. A final assistant message is its reply's start."""
         if messages[-1]["role"] == "assistant":
-            text = self._render(messages[:-1], open_reply=True) + messages[-1]["content"]
+            pieces = self._prompt_pieces(messages[:-1], messages[-1]["content"])
         else:
-            text = self._render(messages, open_reply=True)
-        ids = self._encode(text)["input_ids"]
-        if not ids:
+            pieces = self._prompt_pieces(messages, "")
+        if not len(ids := self._ids(pieces)):
             raise UserError("the prompt has no tokens. Fill it in or remove the row.")
-        return text, np.array(ids, dtype=np.int32)
+        return "".join(pieces), ids
 
     def reply(self, message: Message) -> Ids:
         """A single answer, tokenised on its own and ended with EOS."""
-        if needs_template(message):
+        if _needs_template(message):
             raise UserError(
                 "a reply with tool_calls or reasoning_content must be written out in its content."
             )
-        return np.array([*self._encode(message["content"])["input_ids"], self._eos_id()], dtype=np.int32)
+        return np.append(self._ids([message["content"]]), np.int32(self._eos_id()))
 
     def demonstration(self, messages: list[Message]) -> Demonstration:
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         messages = messages[: turns[-1] + 1]
-        if len(turns) == 1 and not needs_template(messages[-1]):
+        if len(turns) == 1 and not _needs_template(messages[-1]):
             if len(messages) == 1:
                 raise UserError("the reply has no message before it. Add the question.")
-            response = self.reply(messages[-1])
-            return Demonstration(
-                self.prompt(messages[:-1])[1], response, np.ones(len(response), dtype=np.bool_)
-            )
+            response, (_, prompt) = self.reply(messages[-1]), self.prompt(messages[:-1])
+            return Demonstration(prompt, response, np.ones(len(response), dtype=np.bool_))
         ids, scored = self._scored_ids(messages, turns)
-        first, last = np.flatnonzero(scored)[[0, -1]]
-        if first == 0:
+        if scored[0]:
             raise UserError("the first reply has no text before it. Start with a user or system message.")
-        tokens = np.array(ids[: last + 1], dtype=np.int32)
-        return Demonstration(tokens[:first], tokens[first:], np.array(scored[first : last + 1]))
+        return Demonstration.of(np.array(ids, np.int32), np.array(scored))
+
+    def _prompt_pieces(self, messages: list[Message], prefill: str) -> list[str]:
+        return [self._render(messages, open_reply=True) + prefill]
 
     def _scored_ids(self, messages: list[Message], turns: list[int]) -> tuple[list[int], list[bool]]:
         """The whole conversation's ids, and which are an assistant's, its end-of-turn tokens included."""
@@ -86,9 +77,7 @@ class ChatFormat:
                 after += 1
             if after < len(ids) and ids[after] in self._added_ids:
                 end = after + 1
-            elif (
-                turn == turns[-1]
-            ):  # This template has no end-of-turn token, and the model must learn to stop.
+            elif turn == turns[-1]:  # With no end-of-turn token, the model must still learn to stop.
                 ids, scored, end = [*ids[:end], self._eos_id()], [*scored[:end], True], end + 1
             scored[first:end] = [True] * (end - first)
         return ids, scored
@@ -114,10 +103,8 @@ class ChatFormat:
 
     def _render(self, messages: list[Message], open_reply: bool) -> str:
         if not self._templated:
-            if any(map(needs_template, messages)):
-                raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
             ending = {"assistant": str(self._tokenizer.eos_token or "")}
-            return "".join(message["content"] + ending.get(message["role"], "") for message in messages)
+            return "".join(plain_content(message) + ending.get(message["role"], "") for message in messages)
         if not self._tokenizer.chat_template:
             raise UserError(
                 "the tokenizer has no chat template. Set prompt_type=empty to use the text as it is."
@@ -128,14 +115,17 @@ class ChatFormat:
             )
         except Exception as error:  # A template may raise anything at a conversation that it dislikes.
             raise UserError(f"the tokenizer's chat template refused these messages: {error}") from None
-        assert isinstance(text, str)
-        return text
+        return str(text)
 
     @cached_property
     def _dated(self) -> dict[str, Any]:
         """A template that prints today's date gets one date written in. The tokenizer keeps its own."""
         template = self._tokenizer.get_chat_template()
         return {} if (dated := with_date(template, self._now)) == template else {"chat_template": dated}
+
+    def _ids(self, pieces: list[str]) -> Ids:
+        """Each piece is tokenised on its own."""
+        return np.array([i for piece in pieces if piece for i in self._encode(piece)["input_ids"]], np.int32)
 
     def _encode(self, text: str, **options: Any) -> Any:
         try:
@@ -156,8 +146,14 @@ def with_date(template: str, now: datetime) -> str:
 
 
 def _shared_length(left: str, right: str) -> int:
-    return sum(1 for _ in takewhile(bool, map(str.__eq__, left, right)))
+    return sum(takewhile(bool, map(str.__eq__, left, right)))
 
 
-def needs_template(message: Message) -> bool:
+def plain_content(message: Message) -> str:
+    if _needs_template(message):
+        raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
+    return str(message["content"])
+
+
+def _needs_template(message: Message) -> bool:
     return bool(message.get("tool_calls") or message.get("reasoning_content"))

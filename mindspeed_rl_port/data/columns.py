@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -47,17 +48,6 @@ def folded(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
 
 
-@lru_cache(maxsize=256)
-def _spellings(names: tuple[str, ...], column: str) -> list[str]:
-    return [name for name in names if folded(str(name)) == folded(column)]
-
-
-@lru_cache(maxsize=256)
-def _present(names: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
-    """The columns that a row with these names may have. Rows share their names, so this is seldom run."""
-    return [column for column in columns if "." in column or _spellings(names, column)]
-
-
 class Cells(dict[str, Any]):
     """A row whose numbers are text, as a spreadsheet spelled them."""
 
@@ -70,7 +60,9 @@ class Columns:
     def __init__(self, values: Mapping[str, Any], map_keys: Mapping[str, str | None]) -> None:
         self.values = values
         self._map_keys = map_keys
-        self._names = tuple(values)
+        self._spellings: dict[str, list[str]] = {}
+        for name in values:
+            self._spellings.setdefault(folded(name), []).append(name)
 
     def prompt(self) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""
@@ -113,12 +105,8 @@ class Columns:
         else:
             messages = self.prompt()
         replied = any(message["role"] == "assistant" for message in messages)
-        has_response = self._find("response") is not None
-        if (
-            replied
-            and (not has_response or _ends_with_reply(messages))
-            and not self._map_keys.get("response")
-        ):
+        is_complete = messages[-1]["role"] == "assistant" or (replied and self._find("response") is None)
+        if is_complete and not self._map_keys.get("response"):
             return messages
         return messages + self._replies(self._require("response"))
 
@@ -140,7 +128,7 @@ class Columns:
         """None if the row lacks it. `a.b` is also the key `b` within the column `a`."""
         if column in self.values:
             return self.values[column]
-        names = _spellings(self._names, column)
+        names = self._spellings.get(folded(column), [])
         if len(names) > 1:
             raise UserError(f"'{names[0]}' and '{names[1]}' could both be the column '{column}'. Rename one.")
         if names or "." not in column:
@@ -153,7 +141,7 @@ class Columns:
         if not isinstance(value, list | dict):
             return [{"role": "assistant", "content": _text(value, column)}]
         messages = _messages(value if isinstance(value, list) else [value], column)
-        if not _ends_with_reply(messages):
+        if messages[-1]["role"] != "assistant":
             raise UserError(f"the column '{column}' must end with an assistant message.")
         return messages
 
@@ -167,28 +155,24 @@ class Columns:
             earlier = _history(self._get(column), column)
         return system + earlier + messages[own:]
 
-    def _candidates(self, key: str, usual: tuple[str, ...] | None) -> tuple[str, ...]:
+    def _candidates(self, key: str, usual: tuple[str, ...]) -> tuple[str, ...]:
         if key not in self._map_keys:
             return usual or USUAL_COLUMNS[key]
         column = self._map_keys[key]
         return (column,) if column else ()
 
-    def _find(self, key: str, usual: tuple[str, ...] | None = None) -> str | None:
-        for name in _present(self._names, self._candidates(key, usual)):
-            if _is_set(self._get(name)):
-                return name
-        return None
+    def _find(self, key: str, usual: tuple[str, ...] = ()) -> str | None:
+        return next((name for name in self._candidates(key, usual) if _is_set(self._get(name))), None)
 
-    def _require(self, key: str, usual: tuple[str, ...] | None = None) -> str:
-        column = self._find(key, usual)
-        if column is None:
-            tried = ", ".join(self._candidates(key, usual)) or "none, as map_keys turns it off"
-            present = ", ".join(repr(name) for name, value in self.values.items() if _is_set(value))
-            raise EmptyError(
-                f"found no {'label' if usual else key} (columns tried: {tried}). "
-                f"The row has values in {present}. Fill it in, or name its column with map_keys.{key}."
-            )
-        return column
+    def _require(self, key: str, usual: tuple[str, ...] = ()) -> str:
+        if column := self._find(key, usual):
+            return column
+        tried = ", ".join(self._candidates(key, usual)) or "none, as map_keys turns it off"
+        present = ", ".join(repr(name) for name, value in self.values.items() if _is_set(value))
+        raise EmptyError(
+            f"found no {'label' if usual else key} (columns tried: {tried}). "
+            f"The row has values in {present}. Fill it in, or name its column with map_keys.{key}."
+        )
 
 
 def has_text(message: Message) -> bool:
@@ -197,10 +181,6 @@ def has_text(message: Message) -> bool:
 
 def _is_set(value: Any) -> bool:
     return value is not None and not (isinstance(value, float) and math.isnan(value))
-
-
-def _ends_with_reply(messages: list[Message]) -> bool:
-    return bool(messages[-1]["role"] == "assistant")
 
 
 def _text(value: Any, column: str) -> str:
@@ -264,15 +244,11 @@ def _message(value: Any, place: str) -> Message:
     # Parquet gives every message every key, with nulls that templates would take for values.
     message = {key: item for key, item in value.items() if item is not None}
     content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-    ):
-        content = "".join(part["text"] for part in content)
+    with suppress(TypeError, KeyError):  # a part that is not text is refused below
+        content = "".join(part["text"] for part in content) if isinstance(content, list) else content
     if not isinstance(content, str | int | float):
-        is_null = content is None and "content" in value
-        raise (EmptyError if is_null else UserError)(
-            f"{place} needs text as its content, but has {content!r:.60}."
-        )
+        error = EmptyError if content is None and "content" in value else UserError
+        raise error(f"{place} needs text as its content, but has {content!r:.60}.")
     return {**message, "content": _text(content, place)}
 
 

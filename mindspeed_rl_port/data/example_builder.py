@@ -5,20 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, with_date
 from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
-from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
+from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, Tokenizer
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
 from mindspeed_rl_port.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Built = TypeVar("Built")
 MOST_DEPTH = 64  # of a row that verifiers get
@@ -35,11 +32,7 @@ class Reading:
 
 class ExampleBuilder:
     def __init__(
-        self,
-        tokenizer: "PreTrainedTokenizerBase",
-        settings: RowSettings,
-        kind: RowKind,
-        reading: Reading | None = None,
+        self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
     ) -> None:
         reading = reading or Reading()
         if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
@@ -55,7 +48,7 @@ class ExampleBuilder:
         settings = self._settings
         columns = chain(*USUAL_COLUMNS.values(), LABEL_COLUMNS, settings.dataset_additional_keys)
         known = {folded(column) for column in (*columns, *settings.map_keys.values()) if column}
-        source = RowSource(name, known, self._note, held_out)
+        source = RowSource(name, known, self.note, held_out)
         own = PAIR_FIELDS if self._kind == "pair" else SEQUENCE_FIELDS
         wanted = {*own, *settings.dataset_additional_keys}
         source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
@@ -76,7 +69,7 @@ class ExampleBuilder:
                     f"{source.name} has no column '{column}', which {named[column]} names. "
                     f"It has {', '.join(sorted(selection.columns))}."
                 )
-        selection.report(self._note)
+        selection.report(self.note)
         return selection
 
     def fingerprint(self) -> list[object] | None:
@@ -134,15 +127,15 @@ class ExampleBuilder:
         else:
             messages, replies = columns.prompt(), []
             if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
-                self._note("Some labels are lists. An answer is right if it matches any one of their items.")
+                self.note("Some labels are lists. An answer is right if it matches any one of their items.")
         asked = [m for m in messages if m["role"] != "system"] or messages
         if asked and not any(map(has_text, asked)):
             raise EmptyError("the prompt is empty. Fill it in or remove the row.")
         # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
         if not all(map(has_text, replies)):
-            self._note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
+            self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         if text not in self.notices:  # a source is read more than once
             self.notices.append(text)
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # transformers is slow to import
 Ids = NDArray[np.int32]
 
 
@@ -28,6 +32,12 @@ class Demonstration:
     response: Ids
     scored: NDArray[np.bool_]  # [response]: false on the turns of others; true at both ends
 
+    @classmethod
+    def of(cls, ids: Ids, scored: NDArray[np.bool_]) -> Self:
+        """The response runs from the first scored token to the last."""
+        first, last = np.flatnonzero(scored)[[0, -1]]
+        return cls(ids[:first], ids[first : last + 1], scored[first : last + 1])
+
 
 @dataclass(frozen=True, eq=False)
 class Pair:
@@ -36,3 +46,6 @@ class Pair:
     prompt: Ids
     chosen: Ids
     rejected: Ids
+
+
+Example = Prompt | Demonstration | Pair

@@ -35,8 +35,8 @@ def pin_data_set(repository: str, note: Note) -> str:
     """`owner/name@commit`. One that has only a script is read from the hub's conversion of it."""
     with _from_hub(repository):
         pinned = hub.pin(repository, "dataset", note)
-        names = _hub_listing(pinned, note)
-        if "@" not in repository and not any(_may_be_data(name) and format_of(name) for name in names):
+        _, names = _hub_listing(pinned, note)
+        if "@" not in repository and not any(map(format_of, names)):
             with suppress(hub.HubError):
                 pinned = hub.pin(f"{repository}@{_PARQUET_BRANCH}", "dataset", note)
                 note(f"{repository} holds no data file, so its branch {_PARQUET_BRANCH} is read.")
@@ -63,29 +63,29 @@ def find_files(source: str, held_out: bool, note: Note) -> list[Path]:
             "a hub id or the prefix of preprocessed .bin/.idx files."
         )
     # In a user's own folder, an unknown file may be part of the data, so it is refused later, not skipped.
-    names = sorted(filter(_may_be_data, _listing(path)))
-    catalogue = splits.by_card(path / "README.md", names) or splits.by_name(names)
+    names = _listing(path)
+    catalogue = splits.by_card(path, names) or splits.by_name(names)
     return [path / name for name in splits.choose(catalogue, place, wanted, held_out, note)]
 
 
 def _hub_files(repository: str, wanted: list[str], held_out: bool, note: Note) -> list[Path]:
     pinned = pin_data_set(repository, note)
     with _from_hub(repository):
-        names = sorted(filter(_may_be_data, _hub_listing(pinned, note)))
+        folder, names = _hub_listing(pinned, note)
         data = list(filter(format_of, names))
-        card = hub.download(pinned, "dataset", ["README.md"]) / "README.md"
-        catalogue = splits.by_card(card, names) or splits.as_converted(data) or splits.by_name(data)
+        catalogue = splits.by_card(folder, names) or splits.as_converted(data) or splits.by_name(data)
         chosen = splits.choose(catalogue, repository, wanted, held_out, note)
-        folder = hub.download(pinned, "dataset", list(map(glob.escape, chosen)))
+        hub.download(pinned, "dataset", list(map(glob.escape, chosen)))
     return [folder / name for name in chosen]
 
 
-def _hub_listing(pinned: str, note: Note) -> list[str]:
+def _hub_listing(pinned: str, note: Note) -> tuple[Path, list[str]]:
+    """The folder in the cache, with the card in it, and the names that may be data."""
     folder = hub.download(pinned, "dataset", ["README.md"])
     if (names := hub.cached_listing(pinned, "dataset")) is None:
         note(f"The cache does not list the files of {pinned}, so any that were never fetched go unnoticed.")
-        return _listing(folder)
-    return names
+        return folder, _listing(folder)
+    return folder, sorted(filter(_may_be_data, names))
 
 
 @contextmanager
@@ -107,7 +107,7 @@ def _listing(folder: Path) -> list[str]:
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         folders[:] = filter(_may_be_data, folders)
         names += [Path(parent, file).relative_to(folder).as_posix() for file in files]
-    return names
+    return sorted(filter(_may_be_data, names))
 
 
 def _may_be_data(name: str) -> bool:

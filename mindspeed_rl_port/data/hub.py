@@ -1,6 +1,7 @@
 """Every call to the Hugging Face hub. A repository is `owner/name`, or `owner/name@revision`.
 
-Only `pin` asks what a branch or tag means. A commit that is in the cache needs no call at all.
+Only `pin` asks what a branch or tag means. A commit that is in the cache needs no call at all. The client's
+`resolve_revision` will not do: it hides that it fell back on the cache, and never does for a missing token.
 """
 
 import re

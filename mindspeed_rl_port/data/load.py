@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,23 +18,17 @@ from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.rl import VERIFIER_NAMES
 from mindspeed_rl_port.data import cache
 from mindspeed_rl_port.data.example_builder import ExampleBuilder, Reading, RowKind, build_each
-from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt
+from mindspeed_rl_port.data.examples import Demonstration, Example, Pair, Prompt, Tokenizer
 from mindspeed_rl_port.data.row_source import Row, RowSource
-from mindspeed_rl_port.data.store import StoredItems
 from mindspeed_rl_port.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase as Tokenizer
-
-Example = TypeVar("Example", Prompt, Demonstration, Pair)
 
 _COMPARE_WITH_LABEL = set(VERIFIER_NAMES) - {"format", "strict_format", "step"}
 
 
 @dataclass(frozen=True)
-class Splits(Generic[Example]):
-    train: Sequence[Example]
-    valid: Sequence[Example]
+class Splits:
+    train: Sequence[Any]  # examples, all of one type
+    valid: Sequence[Any]
     notices: list[str]  # for the user: rows dropped, cut or unused
 
 
@@ -47,9 +41,9 @@ class _Limits:
     most_valid: int | None  # rows
 
 
-def load_examples(config: Config, tokenizer: "Tokenizer", reading: Reading | None = None) -> Splits[Any]:
+def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None = None) -> Splits:
     """The examples of the type that `config.algorithm` trains on. With no `data_path`, `train` is empty."""
-    data, limits, reading = config.data, _limits(config), reading or Reading()
+    data, limits = config.data, _limits(config)
     builder = ExampleBuilder(tokenizer, data, _row_kind(config), reading)
     own = builder.find(data.data_path) if data.data_path else None
     is_evaluated = limits.most_valid != 0
@@ -70,7 +64,7 @@ def load_examples(config: Config, tokenizer: "Tokenizer", reading: Reading | Non
         if entry and entry == find_entry():  # a file may have changed while it was read
             cache.write(entry, train, (valid, builder.notices[uncached:]))
     except OSError as error:
-        builder.notices.append(f"Cannot cache the examples ({error}). Set MSRL_CACHE to another folder.")
+        builder.note(f"Cannot cache the examples ({error}). Set MSRL_CACHE to another folder.")
     return Splits(train, valid, builder.notices)
 
 
@@ -94,7 +88,7 @@ def _limits(config: Config) -> _Limits:
     return _Limits(too_long, kept, why_dropped, why_cut, most_valid)
 
 
-def _fit(example: Prompt | Demonstration | Pair, limits: _Limits, tokenizer: "Tokenizer") -> object:
+def _fit(example: Example, limits: _Limits, tokenizer: Tokenizer) -> Example | None:
     """The example itself, a cut copy, or None to drop it."""
     prompt = example.ids if isinstance(example, Prompt) else example.prompt
     if len(prompt) >= limits.too_long:
@@ -116,7 +110,7 @@ def _tokenise(
     limits: _Limits,
     own: RowSource | None,
     held_out: RowSource | None,
-) -> tuple[StoredItems[Any], list[Any]]:
+) -> tuple[cache.StoredItems, list[Example]]:
     """It is given only what the cache's key covers."""
     # Rows that differ only in a column such as an id are no copies, but must not be on both sides either.
     keeps_apart = data.split and data.split[1] and not data.valid_data_path and not builder.reading.every_row
@@ -146,22 +140,20 @@ def _tokenise(
             ("cut", tally["cut"], limits.why_cut),
         ):
             if count:
-                builder.notices.append(f"{source}: {action} {count} of {tally.total()} {use} rows: {why}.")
+                builder.note(f"{source}: {action} {count} of {tally.total()} {use} rows: {why}.")
 
     train, valid = _divide(builder, data, own, limits.most_valid != 0) if own else ((), ())
     if held_out:
         valid = builder.select(held_out).rows()
         if held_out.is_generated and own and not own.is_generated:
-            builder.notices.append(
-                f"Evaluation uses {held_out.name}. Set valid_data_path to use your own data."
-            )
+            builder.note(f"Evaluation uses {held_out.name}. Set valid_data_path to use your own data.")
     return (
-        StoredItems(fitted(train, data.data_path, "training", None)),
+        cache.StoredItems(fitted(train, data.data_path, "training", None)),
         list(fitted(valid, data.valid_data_path or data.data_path, "validation", limits.most_valid)),
     )
 
 
-def _content(example: Prompt | Demonstration | Pair) -> bytes:
+def _content(example: Example) -> bytes:
     """What the model is given and judged by. With no label, a verifier may judge by any column."""
     parts: list[object] = [ids.tobytes() for ids in vars(example).values() if isinstance(ids, np.ndarray)]
     if isinstance(example, Prompt):
@@ -173,16 +165,16 @@ def _divide(
     builder: ExampleBuilder, data: DataConfig, source: RowSource, is_evaluated: bool
 ) -> tuple[Iterable[Row], Iterable[Row]]:
     """The training and validation rows. `split` cuts in file order, before the length limits apply."""
-    selection, notices = builder.select(source), builder.notices
+    selection = builder.select(source)
     size = selection.size
     weights = list(accumulate(map(Fraction, data.split or (1,))))
     first, second = (round(size * weight / weights[-1]) for weight in [*weights, weights[-1]][:2])
     if not first:
         raise UserError(f"{source.name}: split leaves none of its {size} rows for training. Change it.")
     if first == second and data.split and data.split[1] and not data.valid_data_path:
-        notices.append(f"{source.name}: split's validation share of {size} rows rounds to none.")
+        builder.note(f"{source.name}: split's validation share of {size} rows rounds to none.")
     if not is_evaluated or data.valid_data_path:
         second = first
     if second < size:
-        notices.append(f"{source.name}: split leaves {size - second} of {size} rows unused.")
+        builder.note(f"{source.name}: split leaves {size - second} of {size} rows unused.")
     return selection.rows(0, first), selection.rows(first, second)

@@ -3,20 +3,17 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mindspeed_rl_port.config.preprocess import PreprocessConfig
 from mindspeed_rl_port.data.example_builder import ExampleBuilder, RowKind, build_each
+from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.indexed import Fields, write_rows
 from mindspeed_rl_port.data.row_source import Row
-from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, demonstration_fields, pair_fields
+from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, sequence_fields
 from mindspeed_rl_port.errors import RunError, UserError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
-
-def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+def preprocess(job: PreprocessConfig, tokenizer: Tokenizer) -> list[str]:
     """Returns what to tell the user."""
     is_pairs = job.handler_name == "AlpacaStylePairwiseHandler"
     is_prompts = job.handler_name.startswith(("R1", "Math17k"))
@@ -31,11 +28,15 @@ def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> l
     if (source := builder.find(job.input)).fields:
         raise UserError(f"{job.input} is preprocessed already. Set input to the raw data.")
     selection = builder.select(source)
-    size = written = 0
+    limit, size, written = job.seq_length, 0, 0
 
     def fields(row: Row) -> Fields:
+        if is_pairs:
+            pair = builder.pair(row)
+            chosen = sequence_fields(pair.prompt, pair.chosen, side="chosen_")
+            return chosen | sequence_fields(pair.prompt, pair.rejected, side="rejected_")
         if not is_prompts:
-            return (pair_fields if is_pairs else demonstration_fields)(builder.example(row))
+            return sequence_fields(**vars(builder.demonstration(row)))
         prompt, (columns, _) = builder.prompt(row), builder.read(row)
         texts = {"labels": prompt.label} | {key: columns.text(key) for key in extra}
         return builder.fields.prompt_fields(prompt, texts)
@@ -44,11 +45,11 @@ def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> l
         nonlocal size, written
         for row in build_each(selection.rows(), fields):
             size += 1
-            if job.seq_length is None or max(map(len, row.values())) < job.seq_length:
+            if limit is None or max(map(len, row.values())) < limit:
                 written += 1
                 yield row
         if not written:
-            raise UserError(f"{job.input}: every row has {job.seq_length} tokens or more. Raise seq_length.")
+            raise UserError(f"{job.input}: every row has {limit} tokens or more. Raise seq_length.")
 
     if os.path.basename(job.output_prefix) in ("", ".", ".."):
         raise UserError(f"output_prefix={job.output_prefix} must end in a name, such as dataset/data.")
@@ -58,10 +59,6 @@ def preprocess(job: PreprocessConfig, tokenizer: "PreTrainedTokenizerBase") -> l
     except OSError as error:
         raise RunError(f"Cannot write {prefix}_packed_*: {error}") from None
     if written < size:
-        builder.notices.append(
-            f"Dropped {size - written} of {size} rows: {job.seq_length} tokens or more (seq_length)."
-        )
-    return [
-        *builder.notices,
-        f"Wrote {written} rows. Train on them with megatron_training.data_path={prefix}",
-    ]
+        builder.note(f"Dropped {size - written} of {size} rows: {limit} tokens or more (seq_length).")
+    builder.note(f"Wrote {written} rows. Train on them with megatron_training.data_path={prefix}")
+    return builder.notices

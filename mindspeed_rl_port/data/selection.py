@@ -2,9 +2,8 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
 
 from mindspeed_rl_port.data.columns import EmptyError
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
@@ -33,7 +32,7 @@ class Selection:
                 self._copies += not keep_duplicates
                 self._numbers.append(seen[key] if keep_duplicates else _LEFT_OUT)
                 continue
-            self.columns.update(row.values if len(self.columns) < 10_000 else ())
+            self.columns.update(row.values)
             self._numbers.append(self._number(row, check))
             if check:
                 seen[key] = self._numbers[-1]
@@ -80,7 +79,7 @@ class Selection:
 
 
 def _digest(row: Row) -> bytes:
-    values: Mapping[str, Any] = row.values
+    values = row.values
     if row.origin == "tokenised":  # a long array prints only its ends
         values = {name: ids.tobytes() for name, ids in values.items()}
     return hashlib.blake2b(repr(sorted(values.items())).encode(), digest_size=16).digest()

@@ -68,8 +68,9 @@ def as_converted(names: list[str]) -> Catalogue:
     return catalogue
 
 
-def by_card(readme: Path, names: list[str]) -> Catalogue:
+def by_card(folder: Path, names: list[str]) -> Catalogue:
     """By the `configs` in a data set card's header. Empty if there are none that can be read."""
+    readme = folder / "README.md"
     text = readme.read_text("utf-8-sig", "replace") if readme.is_file() else ""
     header = re.match(r"(?s)\s*---\s*\n(.*?\n)---", text)
     block = re.search(r"(?m)^configs:.*\n(?:[ -].*\n)*", header[1] if header else "")

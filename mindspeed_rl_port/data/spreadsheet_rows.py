@@ -32,7 +32,8 @@ def read_csv(path: Path, note: Note, known: Collection[str]) -> Iterator[tuple[s
         padded = not re.search(rf"\{delimiter}(?! )", top[start]) and 2 * sum(spaced) > len(spaced)
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded}
         try:
-            all(_records(file, path, start, dialect) if delimiter == "\t" else ())
+            if delimiter == "\t":
+                all(_records(file, path, start, dialect))
         except _StrayQuoteError:  # many programs write TSV with no quoting, so a cell may open with a quote
             dialect["quoting"] = csv.QUOTE_NONE
         yield from _rows(_records(file, path, start, dialect), delimiter)

@@ -5,20 +5,17 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from mindspeed_rl_port.config.schema.data import RowSettings
-from mindspeed_rl_port.data.chat import ChatFormat, needs_template
+from mindspeed_rl_port.data.chat import ChatFormat, plain_content
 from mindspeed_rl_port.data.columns import Message
-from mindspeed_rl_port.data.examples import Demonstration, Ids
+from mindspeed_rl_port.data.examples import Demonstration, Ids, Tokenizer
 from mindspeed_rl_port.data.json_rows import read_json
 from mindspeed_rl_port.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 CONTENT = "{{content}}"
 _USUAL_FILE = "configs/model/templates.json"  # where MindSpeed-RL keeps the ones that are built in here
@@ -26,6 +23,7 @@ _NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 Slot = str | tuple[Literal["bos_token", "eos_token"]] | dict[Literal["token"], str]
 Slots = Annotated[list[Slot], BeforeValidator(lambda v: v.get("slots") or [] if isinstance(v, dict) else v)]
+JoinedText = Annotated[str, BeforeValidator(lambda v: "".join(map(str, v)) if isinstance(v, list) else v)]
 
 
 class Template(BaseModel):
@@ -38,9 +36,7 @@ class Template(BaseModel):
     format_assistant: Slots = []  # unset: the content, then EOS
     format_observation: Slots = []  # unset: as a user's message
     format_separator: Slots = []
-    default_system: Annotated[
-        str, BeforeValidator(lambda v: "".join(map(str, v)) if isinstance(v, list) else v)
-    ] = ""
+    default_system: JoinedText = ""
     stop_words: list[str] = []
     replace_eos: bool = False  # with the first stop word
     efficient_eos: bool = False  # only the last reply ends with EOS
@@ -88,9 +84,7 @@ BUILT_IN = {
 }
 
 
-def prompt_format(
-    tokenizer: "PreTrainedTokenizerBase", settings: RowSettings, now: datetime | None = None
-) -> ChatFormat:
+def prompt_format(tokenizer: Tokenizer, settings: RowSettings, now: datetime) -> ChatFormat:
     """A template with `replace_eos` changes the tokenizer's EOS, so that sampling and export follow it."""
     name, thinking = settings.prompt_type, settings.enable_thinking
     if name is None:
@@ -136,24 +130,20 @@ def _find(name: str, location: str | None) -> Template:
 class TemplateFormat(ChatFormat):
     """Each slot is tokenised on its own, as MindSpeed-RL does it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Template, thinking: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Template, thinking: bool) -> None:
         super().__init__(tokenizer, False)
-        self._template, self._thinking = template, thinking
+        self._template = template
         self._reasons = template.template_class == "ReasoningTemplate"
         self._opening = [_NO_THOUGHT] if self._reasons and not thinking else []  # the prompt's end
 
-    def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
-        prefill = [messages[-1]["content"]] if messages[-1]["role"] == "assistant" else []
+    def _prompt_pieces(self, messages: list[Message], prefill: str) -> list[str]:
         pieces = []
-        for before, reply in self._turns(messages[: len(messages) - len(prefill)]):
+        for before, reply in self._turns(messages):
             pieces += before + (self._answer(self._without_thought(reply["content"])) if reply else [])
-        pieces += self._opening + prefill
-        if not len(ids := self._ids(pieces)):
-            raise UserError("the prompt has no tokens. Fill it in or remove the row.")
-        return "".join(pieces), ids
+        return [*pieces, *self._opening, prefill]
 
     def reply(self, message: Message, is_last: bool = True) -> Ids:
-        text, thought = _content(message), []
+        text, thought = plain_content(message), []
         if self._opening:
             text = self._without_thought(text)
         elif self._reasons and not re.search("</?think>", text):
@@ -176,13 +166,13 @@ class TemplateFormat(ChatFormat):
         """What comes before each reply, with that reply. Last comes what follows the last one."""
         template = self._template
         has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
-        system = (_content(messages[0]) if has_system else "") or template.default_system
+        system = (plain_content(messages[0]) if has_system else "") or template.default_system
         opening = self._fill(template.format_system, system) if system else []
         pieces = self._fill(template.format_prefix)
         if template.template_class != "Llama2Template" and not template.name.startswith("llama2"):
             pieces, opening = pieces + opening, []  # Llama 2 has it inside the first question instead
         for message in messages[has_system:]:
-            content, role = _content(message), message["role"]
+            content, role = plain_content(message), message["role"]
             if role == "assistant":
                 yield pieces, message
                 pieces = self._fill(template.format_separator)
@@ -208,17 +198,8 @@ class TemplateFormat(ChatFormat):
         def fill(slot: Slot) -> str:
             if isinstance(slot, str):
                 return slot.replace(CONTENT, content)
-            return (
-                slot.get("token", "") if isinstance(slot, dict) else getattr(self._tokenizer, slot[0]) or ""
-            )
+            if isinstance(slot, dict):
+                return slot.get("token", "")
+            return getattr(self._tokenizer, slot[0]) or ""
 
         return list(map(fill, slots))
-
-    def _ids(self, pieces: list[str]) -> Ids:
-        return np.array([i for piece in pieces if piece for i in self._encode(piece)["input_ids"]], np.int32)
-
-
-def _content(message: Message) -> str:
-    if needs_template(message):
-        raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
-    return str(message["content"])

@@ -60,8 +60,8 @@ def open_text(path: Path, note: Note, is_spreadsheet: bool = False) -> Iterator[
 def _encoding(path: Path, note: Note, is_spreadsheet: bool) -> str:
     """Unicode, unless the file is plainly what Chinese or Western Windows writes by default.
 
-    charset_normalizer takes Chinese maths such as "∵△ABC≌△DEF" for noise. Once it is lenient enough to read
-    that, it also reads Big5 and Cyrillic files, and some Chinese ones, as Western text.
+    charset_normalizer refuses GBK maths such as "∵△ABC≌△DEF". With a threshold high enough to read that, it
+    misreads Big5, Cyrillic and damaged UTF-8, and at every threshold it misreads some short UTF-8 files.
     """
     with open_bytes(path) as file:
         if (marked := json.detect_encoding(file.read(4))) != "utf-8":

@@ -2,17 +2,14 @@
 
 import unicodedata
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mindspeed_rl_port.data.columns import EmptyError
-from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Prompt
+from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Prompt, Tokenizer
 from mindspeed_rl_port.data.indexed import Fields
 from mindspeed_rl_port.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 IGNORED = -100  # the label of a token that carries no loss
 PAIR_FIELDS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
@@ -20,7 +17,7 @@ SEQUENCE_FIELDS = ("input_ids", "attention_mask", "labels")
 
 
 class FieldFormat:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1
 
@@ -49,14 +46,12 @@ class FieldFormat:
                 "Preprocess with AlpacaStyleInstructionHandler for SFT, "
                 "or AlpacaStylePairwiseHandler for DPO."
             )
-        first, last = np.flatnonzero(scored)[[0, -1]]
-        return Demonstration(ids[:first], ids[first : last + 1], scored[first : last + 1])
+        return Demonstration.of(ids, scored)
 
     def pair(self, row: Fields) -> Pair:
         chosen, rejected = (self.demonstration(row, side) for side in ("chosen_", "rejected_"))
-        if not (
-            np.array_equal(chosen.prompt, rejected.prompt) and chosen.scored.all() and rejected.scored.all()
-        ):
+        are_single_replies = chosen.scored.all() and rejected.scored.all()
+        if not are_single_replies or not np.array_equal(chosen.prompt, rejected.prompt):
             raise UserError("chosen and rejected must be one prompt, each with one reply. Remove the row.")
         return Pair(chosen.prompt, chosen.response, rejected.response)
 
@@ -83,18 +78,7 @@ class FieldFormat:
         return str(self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
 
 
-def demonstration_fields(example: Demonstration, side: str = "") -> Fields:
-    ids = np.concatenate([example.prompt, example.response])
-    scored = np.concatenate([np.zeros(len(example.prompt), np.bool_), example.scored])
-    labels = np.where(scored, ids, IGNORED)
+def sequence_fields(prompt: Ids, response: Ids, scored: ArrayLike = True, side: str = "") -> dict[str, Ids]:
+    ids = np.concatenate([prompt, response])
+    labels = np.concatenate([np.full_like(prompt, IGNORED), np.where(scored, response, IGNORED)])
     return {f"{side}input_ids": ids, f"{side}attention_mask": np.ones_like(ids), f"{side}labels": labels}
-
-
-def pair_fields(pair: Pair) -> Fields:
-    return {
-        name: field
-        for side, reply in (("chosen_", pair.chosen), ("rejected_", pair.rejected))
-        for name, field in demonstration_fields(
-            Demonstration(pair.prompt, reply, np.ones(len(reply), np.bool_)), side
-        ).items()
-    }

@@ -9,10 +9,10 @@ import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe, wait
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +33,7 @@ class Grades:
     failures: list[str]  # one cause per failed sample, in order
 
 
-class Grader:
+class Grader(AbstractContextManager["Grader"]):
     """Runs every verifier on every sample. `timeout` is in seconds, for one verifier on one sample."""
 
     def __init__(
@@ -45,9 +45,6 @@ class Grader:
         self._threads = futures.ThreadPoolExecutor(self._size)
         self._closing, self._wake_threads = Pipe(duplex=False)
         self._idle = [self._start()]  # so that a verifier that cannot load is refused at once
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -90,14 +90,10 @@ def _undecorated(text: str) -> str:
     text = re.sub(r"[\u00b2\u00b3]", r"^\g<0>", text)  # Normalising would turn five squared into 52.
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("{,}", ",")
     text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 ", text)
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", lambda m: f"{m[1]}/{m[2]}", _spaced_fractions(text))
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)  # A mixed number's whole part is no numerator.
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
     text = re.sub(r"\\?[$%]|[\u20ac\u00a3\u00a5\u00b0`]|\*\*|\\[!,;()\[\]]|\^\{?\\circ\}?", "", text)
     return text.replace("\\ ", " ").strip().rstrip(".")
-
-
-def _spaced_fractions(text: str) -> str:
-    """Keep the whole part of a mixed number apart from its numerator."""
-    return re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)
 
 
 def _comparable(text: str) -> str:

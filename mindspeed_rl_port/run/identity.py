@@ -30,7 +30,7 @@ def identify(
     config: Config,
     architectures: Mapping[str, Mapping[str, Any]],
     sources: Mapping[str, WeightSource],
-    examples: Splits[Any],
+    examples: Splits,
     stop_ids: list[int],
     pins: Pins | None = None,
 ) -> Identity:

@@ -39,7 +39,7 @@ class Job:
     sources: Mapping[str, WeightSource]
     tokenizer: PreTrainedTokenizerBase
     generation: Mapping[str, Any]  # read at start-up, since `load` may be gone by the time of a save
-    examples: Splits[Any]
+    examples: Splits
     grader: Grader | None
     display: Display
     timer: PhaseTimer

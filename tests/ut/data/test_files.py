@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tracemalloc
 from datetime import date
 
 import pyarrow
@@ -10,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from mindspeed_rl_port.config.load import config_from_dict
-from mindspeed_rl_port.data import store
+from mindspeed_rl_port.data import cache
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.row_source import RowSource
 from mindspeed_rl_port.data.text import LONGEST_ROW
@@ -77,6 +78,18 @@ def test_a_table_in_one_object_may_be_longer_than_a_row(tmp_path, form):
         read(save(tmp_path / "a.json", text[:-1]))
     with pytest.raises(UserError, match="line 1: the row is over the limit"):
         read(save(tmp_path / "a.json", json.dumps({"question": [row["question"] for row in rows]})))
+
+
+def test_an_array_on_one_line_is_never_held_whole(tmp_path):
+    text = json.dumps([{"question": "x" * 1000}] * 10_000)
+    source = RowSource(str(save(tmp_path / "a.json", text[:-1] + "?")), (), print)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=f"line 1, column {len(text)}: broken JSON"):
+            all(source)
+        assert tracemalloc.get_traced_memory()[1] < len(text) / 10
+    finally:
+        tracemalloc.stop()
 
 
 BROKEN = {
@@ -249,7 +262,7 @@ def test_a_deeply_nested_row_is_refused(tmp_path):
 
 
 def test_examples_are_the_same_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(cache, "IN_MEMORY_BYTES", 100)
     train = load(tmp_path, LINES).train
     assert [prompt.row for prompt in train] == ROWS
     assert [prompt.label for prompt in (train[-1], train[0], *train[1:])] == ["007", "0.1", "7", "007"]
