@@ -1,41 +1,25 @@
 """From prompts to groups of scored episodes."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Protocol
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
 from mindspeed_rl_port.agents.policy import Agent, play, single_turn
-from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.rollout.turns import Turn
-
-
-class Host(Protocol):
-    """What collecting needs of the job that it is a part of."""
-
-    config: Config
-    tokenizer: PreTrainedTokenizerBase
-    grader: Grader | None
-
-    def phase(self, name: str) -> AbstractContextManager[None]: ...
-    def check_stop(self) -> None: ...
-    def note(self, text: str) -> None: ...
+from mindspeed_rl_port.run.job import Job
 
 
 @dataclass(frozen=True)
 class Collector:
-    job: Host
+    job: Job
     rollout: Rollout
     reward_model: Role | None
     agent: Agent = single_turn
@@ -44,13 +28,10 @@ class Collector:
         self, prompts: Sequence[Prompt], size: int, iteration: int, first: int = 0, greedy: bool = False
     ) -> list[Group]:
         """A group of `size` for each prompt, numbered from `first`. Seeds follow from these numbers alone."""
-        run_seed = self.job.config.generate.sampling_config.seed
         attempts = [
             (prompt, seed)
             for group, prompt in enumerate(prompts, first)
-            for seed in np.random.SeedSequence([run_seed, iteration, group])
-            .generate_state(size, np.uint64)
-            .tolist()
+            for seed in self._seeds(iteration, group, size)
         ]
         with self.job.phase("rollout"):
             played = play(self.agent, attempts, greedy, self.rollout, self.job.check_stop)
@@ -60,6 +41,10 @@ class Collector:
         ]
         episodes = self._with_model_rewards(self._graded(episodes))
         return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
+
+    def _seeds(self, iteration: int, group: int, size: int) -> list[int]:
+        seeds = np.random.SeedSequence([self.job.config.generate.sampling_config.seed, iteration, group])
+        return list(map(int, seeds.generate_state(size, np.uint64)))
 
     def _text(self, turn: Turn) -> str:
         ids = turn.ids[:-1] if turn.finish_reason == "stop" else turn.ids  # not every stop token is special
@@ -73,12 +58,8 @@ class Collector:
             grades = self.job.grader.grade([e.reply for e in episodes], labels, rows, self.job.check_stop)
         if failures := grades.failures:
             self.job.note(f"{len(failures)} of {len(episodes)} samples are left out: {failures[0]}")
-        return [
-            replace(
-                e, reward=float(grades.reward[i]), scores={k: float(s[i]) for k, s in grades.scores.items()}
-            )
-            for i, e in enumerate(episodes)
-        ]
+        scores = [{name: float(s[i]) for name, s in grades.scores.items()} for i in range(len(episodes))]
+        return [replace(e, reward=float(grades.reward[i]), scores=scores[i]) for i, e in enumerate(episodes)]
 
     def _with_model_rewards(self, episodes: list[Episode]) -> list[Episode]:
         if not self.reward_model:
@@ -100,12 +81,6 @@ def model_rewards(reward: Role, samples: Sequence[Sample]) -> np.ndarray:
     for sample in samples:
         kept = np.flatnonzero(sample.response != reward.architecture.pad_token_id)
         length = kept[-1] + 1 if len(kept) else 0
-        queries.append(
-            Sample(
-                sample.group,
-                sample.prompt,
-                np.append(sample.response[:length], 0),
-                np.arange(length + 1) == length,
-            )
-        )
+        response, scored = np.append(sample.response[:length], 0), np.arange(length + 1) == length
+        queries.append(Sample(sample.group, sample.prompt, response, scored))
     return np.concatenate(reward.infer(queries), dtype=np.float64)

@@ -1,7 +1,6 @@
 """The groups that an iteration trains on: sampled, scored, and filtered if the run asks for it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from statistics import fmean
@@ -12,38 +11,33 @@ from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.algorithms.advantages import overlong_penalty
 from mindspeed_rl_port.config.references import function_as_written
-from mindspeed_rl_port.data.examples import Prompt
-from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.storage.loop_state import LoopState
+from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 
 class Episodes:
-    def __init__(self, collector: Collector, prompts: Sequence[Prompt], state: LoopState) -> None:
-        self._collector, self._prompts, self._state = collector, prompts, state
-        self._config, self._rl = collector.job.config, collector.job.config.rl
+    def __init__(self, run: Run, collector: Collector) -> None:
+        self._run, self._collector, self._rl = run, collector, run.config.rl
 
     def take(self, iteration: int) -> tuple[list[Group], Metrics]:
-        rl, per_round = self._rl, self._config.run.global_batch_size
+        run, rl, per_round = self._run, self._rl, self._run.config.run.global_batch_size
         wanted = rl.filter_groups_train_batch_size if rl.filter_groups_enable else per_round
-        # With no limit on rounds, a pass over all the data is as far as trying again can help.
-        most = (
-            rl.filter_groups_max_batches
-            if rl.filter_groups_max_batches > 0
-            else -(-(len(self._prompts) + wanted) // per_round)
-        )
+        most_rounds = rl.filter_groups_max_batches
+        if most_rounds <= 0:  # with no limit, a pass over all the data is as far as trying again can help
+            most_rounds = math.ceil((len(run.job.examples.train) + wanted) / per_round)
         sampled: list[Episode] = []
         kept: list[Group] = []
         flat = 0
         for rounds in count(1):
-            for group in self._sample_round(iteration, first=(rounds - 1) * per_round):
+            prompts, first = run.next_examples(), (rounds - 1) * per_round
+            for group in self._collector.collect(prompts, rl.n_samples_per_prompt, iteration, first):
                 sampled += group
                 graded = [self._with_length_penalty(e) for e in group if not math.isnan(e.reward)]
                 flat += len({episode.reward for episode in graded}) <= 1
                 if graded and (not rl.filter_groups_enable or self._is_informative(graded)):
                     kept.append(graded)
-            if len(kept) >= wanted or rounds >= most or not rl.filter_groups_enable:
+            if len(kept) >= wanted or rounds >= most_rounds or not rl.filter_groups_enable:
                 break
         if rl.filter_groups_enable:
             self._report_shortfall(len(kept), wanted, rounds)
@@ -54,33 +48,16 @@ class Episodes:
             "reward/failed": sum(math.isnan(episode.reward) for episode in sampled),
         }
         for name in sampled[0].scores:
-            written = function_as_written(name, self._config.references)
+            written = function_as_written(name, run.config.references)
             metrics[f"{written}_rewards/mean"] = float(np.nanmean([e.scores[name] for e in sampled]))
         return kept[:wanted], metrics
-
-    def _sample_round(self, iteration: int, first: int) -> list[Group]:
-        settings = self._config.run
-        rows = batch_indices(
-            len(self._prompts),
-            self._state.position,
-            settings.global_batch_size,
-            settings.seed,
-            not self._config.data.no_shuffle,
-        )
-        self._state.position += len(rows)
-        prompts = [self._prompts[row] for row in rows]
-        return self._collector.collect(prompts, self._rl.n_samples_per_prompt, iteration, first)
 
     def _with_length_penalty(self, episode: Episode) -> Episode:
         rl = self._rl
         if not rl.overlong_buffer_enable:
             return episode
-        penalty = overlong_penalty(
-            episode.num_sampled,
-            rl.rollout_max_tokens,
-            rl.overlong_buffer,
-            rl.overlong_buffer_penalty_factor,
-        )
+        buffer, factor = rl.overlong_buffer, rl.overlong_buffer_penalty_factor
+        penalty = overlong_penalty(episode.num_sampled, rl.rollout_max_tokens, buffer, factor)
         return replace(episode, reward=episode.reward - penalty)
 
     def _is_informative(self, group: Group) -> bool:
@@ -88,8 +65,8 @@ class Episodes:
         return len(scores) > 1 or self._rl.n_samples_per_prompt == 1
 
     def _report_shortfall(self, kept: int, wanted: int, rounds: int) -> None:
-        empty = self._state.empty_in_a_row = 0 if kept else self._state.empty_in_a_row + 1
-        metric = self._rl.filter_groups_metric
+        state, metric = self._run.state, self._rl.filter_groups_metric
+        empty = state.empty_in_a_row = 0 if kept else state.empty_in_a_row + 1
         if empty >= self._rl.max_empty_iterations:
             raise RunError(
                 f"For {empty} iterations in a row, all samples of every prompt had the same "
@@ -99,6 +76,6 @@ class Episodes:
             )
         if kept < wanted:
             action = "Training on those." if kept else "Skipping this update."
-            self._collector.job.note(
+            self._run.job.note(
                 f"After {rounds} round(s), {kept} of the {wanted} groups wanted vary in {metric}. {action}"
             )

@@ -65,9 +65,7 @@ _SURROGATES: dict[str, Surrogate] = {"ppo": _ppo, "gspo": _gspo, "cispo": _cispo
 def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tensor]:
     targets, log_prob = tokens.targets, tokens.output
     weight, share = targets["weight"], targets["share"]
-    old = targets.get(
-        "old_log_prob", log_prob.detach()
-    )  # left out when the policy has not moved since sampling
+    old = targets.get("old_log_prob", log_prob.detach())  # absent if the policy has not moved since sampling
     surrogate, clipped = _SURROGATES.get(rl.policy_loss, _users_own)(tokens, old, rl)
     sampler_gap = old - targets["sampler_log_prob"]
     if rl.importance_sampling_cap:

@@ -11,7 +11,6 @@ from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Demonstration, Pair
-from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.engine.engine import as_tokens
 from mindspeed_rl_port.engine.role import Role, weighted, with_outputs
 from mindspeed_rl_port.packing.sample import Sample
@@ -21,17 +20,10 @@ from mindspeed_rl_port.tracking.metrics import Metrics
 
 
 def train(run: Run) -> None:
-    config, examples, actor = run.config, run.job.examples.train, run.roles["actor"]
-    objective, size = Objective(run.job, run.roles), config.run.global_batch_size
+    config, actor, objective = run.config, run.roles["actor"], Objective(run.job, run.roles)
 
     for iteration in run.iterations(lambda _: objective.evaluate()):
-        rows = batch_indices(
-            len(examples), run.state.position, size, config.run.seed, not config.data.no_shuffle
-        )
-        run.state.position += size
-        samples = objective.samples(
-            [examples[row] for row in rows]
-        )  # for DPO, with the reference's log-probs
+        samples = objective.samples(run.next_examples())  # for DPO, with the reference's log-probs
         lr = learning_rate(config.actor.optimizer, iteration - 1, config.run.train_iters)
         with run.job.phase("update"):
             metrics = actor.update(samples, objective.loss, lr)
@@ -54,9 +46,8 @@ class Objective:
         samples = []
         for group, example in enumerate(examples):
             if isinstance(example, Pair):
-                samples += [
-                    Sample(group, example.prompt, reply) for reply in (example.chosen, example.rejected)
-                ]
+                samples.append(Sample(group, example.prompt, example.chosen))
+                samples.append(Sample(group, example.prompt, example.rejected))
             else:
                 samples.append(Sample(group, example.prompt, example.response, example.scored))
         if self._job.config.algorithm == "sft":

@@ -15,7 +15,7 @@ def train(run: Run) -> None:
     job, actor = run.job, run.roles["actor"]
     rollout = Rollout(actor.group, job.stop_ids)
     collector = Collector(job, rollout, run.roles.get("reward"))
-    episodes = Episodes(collector, job.examples.train, run.state)
+    episodes = Episodes(run, collector)
 
     rollout.load(actor.weights(), run.resumed_after)
     for iteration in run.iterations(partial(evaluate_and_show, run, collector)):

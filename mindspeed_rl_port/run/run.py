@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from typing import Any
 
 from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.engine.links import describe_links
 from mindspeed_rl_port.engine.role import Role, start_roles, worker_groups
 from mindspeed_rl_port.engine.training_state import seed_dropout
@@ -68,6 +70,14 @@ class Run:
                 saver.save()
             if stop:
                 return
+
+    def next_examples(self) -> list[Any]:
+        """The next global_batch_size rows of the training data."""
+        examples, settings = self.job.examples.train, self.config.run
+        size, shuffle = settings.global_batch_size, not self.config.data.no_shuffle
+        rows = batch_indices(len(examples), self.state.position, size, settings.seed, shuffle)
+        self.state.position += size
+        return [examples[row] for row in rows]
 
     def record(self, iteration: int, metrics: Metrics) -> None:
         timings = self.job.timer.pop() | {"timing/all": time.perf_counter() - self._began}
