@@ -4,16 +4,15 @@ import functools
 import json
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
+from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.fields import Count, Size
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
-from mindspeed_rl_port.errors import UserError
 
 MAKE_A_MAP = "make a map with cli/eplb_generate_map_ds.py, as docs/rollout.md shows"
-_NOT_EMPTY = Field(min_length=1)
 
 
 class ExpertMap(NamedTuple):
@@ -56,7 +55,7 @@ class ExpertMap(NamedTuple):
 
 class _Device(BaseModel):
     device_id: Count
-    device_expert: Annotated[list[Count], _NOT_EMPTY]
+    device_expert: list[Count] = Field(min_length=1)
 
 
 class _Layer(BaseModel):
@@ -81,7 +80,7 @@ class _MindSpeedFile(BaseModel):
 class _Target(BaseModel):
     num_logical_experts: Size
     num_redundant_experts: Count
-    physical_to_logical_map: Annotated[list[list[Count]], _NOT_EMPTY]
+    physical_to_logical_map: list[list[Count]] = Field(min_length=1)
 
 
 class _AscendFile(BaseModel):
@@ -105,18 +104,11 @@ class _AscendFile(BaseModel):
 
 
 def read_expert_map(path: str) -> ExpertMap:
-    place = f"generate_config.expert_map_path={path}"
-    try:
-        file = Path(path).expanduser().absolute()
+    file = Path(path).expanduser().absolute()
+    with reading(
+        f"generate_config.expert_map_path={path} as an expert map", f"Remove the key, or {MAKE_A_MAP}."
+    ):
         return _read(file, file.stat().st_mtime_ns)
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"is not an expert map: {'.'.join(map(str, first['loc']))}: {first['msg']}"
-    except (ValueError, RecursionError) as error:
-        problem = f"is not an expert map: {error}"
-    raise UserError(f"{place} {problem}. Remove the key, or {MAKE_A_MAP}.")
 
 
 def expert_map_at_hand(settings: GenerateConfig) -> ExpertMap | None:

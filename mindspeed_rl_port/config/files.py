@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.version import VersionBase
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
+from pydantic import ValidationError
 
 from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.config import yaml_text
@@ -32,16 +35,20 @@ PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 @contextmanager
-def reading(place: object) -> Iterator[None]:
-    """Report the YAML libraries' errors as the user's mistake at `place`."""
+def reading(place: object, advice: str = "") -> Iterator[None]:
+    """Report what the libraries that parse and check a file raise as the user's mistake at `place`."""
     try:
         yield
+        return
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"at {'.'.join(map(str, first['loc'])) or 'the top'}: {first['msg']}"
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         cause = str(error).split("Config search path")[0].split("    full_key")[0].strip()
         cause = cause.removeprefix(f"In '{_PRIMARY}': ")
-        raise UserError(f"Cannot read {place}: {cause}") from None
     except RecursionError:
-        raise UserError(f"Cannot read {place}: it includes or refers to itself.") from None
+        cause = "it includes or refers to itself, or is nested too deeply"
+    raise UserError(f"Cannot read {place}: {cause}" + (advice and f". {advice}")) from None
 
 
 def search_path(config_dir: str | Path | None) -> list[Path]:
@@ -106,7 +113,7 @@ class _Folder(ConfigSource):
         return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
 
 
-def read(file: Path, folders: Sequence[Path]) -> dict[str, Any]:
+def read(file: Path, folders: Sequence[Path]) -> Any:
     """The sections of a file in one of `folders`, with its `defaults` merged in and `${...}` left as is."""
     Plugins.instance().register(_Folder)
     path = ",".join(json.dumps(f"msrl://{folder}", ensure_ascii=False) for folder in folders)
@@ -124,7 +131,7 @@ def read(file: Path, folders: Sequence[Path]) -> dict[str, Any]:
         # Only a primary config may extend the search path, which can import code. So the user's is included.
         store.store(name=_PRIMARY, node={"defaults": [file.name]})
         try:
-            return _as_dict(compose(_PRIMARY, [f"hydra.searchpath=[{path}]"]))
+            return OmegaConf.to_container(compose(_PRIMARY, [f"hydra.searchpath=[{path}]"]))
         except (AssertionError, AttributeError, TypeError, IndexError):  # how Hydra meets odd entries
             raise ValueError("`defaults` should list files, as in `- model: [qwen3_8b]`.") from None
 
@@ -143,46 +150,15 @@ def parse_value(key: str, text: str) -> Any:
     return text if yaml_text.holds_text(key) and isinstance(value, int | float) else value
 
 
-def interpolate(sections: dict[str, Any]) -> dict[str, Any]:
-    _limit_references(sections)
-    return _as_dict(OmegaConf.create(sections), resolve=True)
+def interpolate(sections: dict[str, Any]) -> Any:
+    """Keys that each name the next twice would take for ever to resolve, so the references are counted."""
+    resolve, counter = GrammarVisitor.visitInterpolation, count(1)
 
+    def counted(*arguments: Any) -> Any:
+        if next(counter) > MOST_REFERENCES:
+            problem = f"it is over the limit of {MOST_REFERENCES} `${{...}}` references."
+            raise InterpolationResolutionError(problem)
+        return resolve(*arguments)
 
-def _limit_references(sections: dict[str, Any]) -> None:
-    """Keys that each name the next twice would take for ever to resolve, so the work is counted first."""
-    targets = {place: list(_targets(place, text)) for place, text in _texts(sections, ()) if "${" in text}
-    count = 0
-
-    def follow(target: tuple[str, ...], trail: frozenset[tuple[str, ...]]) -> None:
-        nonlocal count
-        for place in targets.keys() - trail:
-            if place[: len(target)] == target[: len(place)]:
-                count += len(targets[place])
-                if count > MOST_REFERENCES:
-                    raise ValueError(f"it is over the limit of {MOST_REFERENCES} `${{...}}` references.")
-                for further in targets[place]:
-                    follow(further, trail | {place})
-
-    follow((), frozenset())
-
-
-def _texts(node: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
-    if isinstance(node, str):
-        yield place, node
-    elif isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _texts(child, (*place, str(key)))
-
-
-def _targets(place: tuple[str, ...], text: str) -> Iterator[tuple[str, ...]]:
-    """Where each reference points. One whose end is itself computed may mean any key below its start."""
-    pattern = r"\$\{\s*(?:oc\.(?:select|dict\.\w+)\s*:[\s'\"]*)?(\.*)([\w.\[\]-]*)(?=(\$?))"
-    for dots, path, computed in re.findall(pattern, text):
-        keys = re.findall(r"[\w-]+", re.sub(r"[\w-]*$", "", path) if computed else path)
-        yield (*(place[: -len(dots)] if dots else ()), *keys)
-
-
-def _as_dict(node: Any, resolve: bool = False) -> dict[str, Any]:
-    values = OmegaConf.to_container(node, resolve=resolve, throw_on_missing=resolve)
-    assert isinstance(values, dict)
-    return {str(key): value for key, value in values.items()}
+    with replacing(GrammarVisitor, visitInterpolation=counted):
+        return OmegaConf.to_container(OmegaConf.create(sections), resolve=True, throw_on_missing=True)

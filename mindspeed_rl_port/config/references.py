@@ -5,7 +5,7 @@ A variable may hold a secret, so whatever a run stores names the variable instea
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -47,17 +47,13 @@ def find_references(written: dict[str, Any], resolved: dict[str, Any]) -> Refere
                     if _VARIABLE.search(text) and OmegaConf.create([text])[0] == value:
                         found.update({(holder, value): text for holder in (name, *_FOLLOWERS.get(name, ()))})
 
-    visit(OmegaConf.create(_with_marks(written)), resolved, "")
+    with_marks = _map_texts(written, lambda _, text: _VARIABLE.sub(r"\1msrl.mark", text))
+    visit(OmegaConf.create(with_marks), resolved, "")
     return found
 
 
-def as_written(value: Any, references: References, key: str = "") -> Any:
-    """What to store for the value of `key`, or for whole sections."""
-    if isinstance(value, dict):
-        return {name: as_written(item, references, name) for name, item in value.items()}
-    if isinstance(value, list):
-        return [as_written(item, references, key) for item in value]
-    return references.get((key, value), escaped(value)) if isinstance(value, str) else value
+def as_written(sections: dict[str, Any], references: References) -> Any:
+    return _map_texts(sections, lambda key, text: references.get((key, text), escaped(text)))
 
 
 def function_as_written(spec: str, references: References) -> str:
@@ -73,12 +69,13 @@ def expand_variables(text: str, place: object) -> str:
         return str(OmegaConf.create({"text": text}).text) if _VARIABLE.search(text) else text
 
 
-def _with_marks(node: Any) -> Any:
+def _map_texts(node: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A copy with `change(key, text)` in place of each text. A list's items have the list's key."""
     if isinstance(node, dict):
-        return {key: _with_marks(item) for key, item in node.items()}
-    if isinstance(node, list):
-        return list(map(_with_marks, node))
-    return _VARIABLE.sub(r"\1msrl.mark", node) if isinstance(node, str) else node
+        return {name: _map_texts(item, change, name) for name, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [_map_texts(item, change, key) for item in node]
+    return change(key, node) if isinstance(node, str) else node
 
 
 def escaped(text: str) -> str:

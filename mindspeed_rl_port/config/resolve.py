@@ -5,15 +5,15 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, SHARED, RoleSection, key_space
+from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.fields import Section, nest
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
-from mindspeed_rl_port.config.schema.rl import CommonRLSettings, Resource, RLConfig
-from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, RoleConfig
+from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS, Resource, RLConfig
+from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
-from mindspeed_rl_port.config.sections import Table, Tables, block_name, nest
+from mindspeed_rl_port.config.sections import Table, Tables, block_name
 from mindspeed_rl_port.errors import UserError, fail_on, show
 
 S = TypeVar("S", bound=Section)
@@ -52,10 +52,10 @@ class Resolver:
 
     def config(self, algorithm: str | None, name: str, source: str) -> Config:
         self.algorithm = self._algorithm(algorithm)
-        offline = self.algorithm in OFFLINE_ALGORITHMS
+        self.offline = self.algorithm in OFFLINE_ALGORITHMS
         section = self._role_section("actor")
         self.run, self.data = _with_defaults(section.run, save=f"runs/{name}"), section.data
-        if offline:
+        if self.offline:
             self.data = _with_defaults(self.data, seq_length=OFFLINE_SEQ_LENGTH)
         actor = section.role
         actor = _with_defaults(actor, load=actor.tokenizer_name_or_path, tokenizer_name_or_path=actor.load)
@@ -67,8 +67,10 @@ class Resolver:
         trained = [role for name, role in roles.items() if ROLES[name].trained]
         exact = not any(role.value_of(key) for role in trained for key in LAYOUT_DEPENDENT_TERMS)
         resources = {ROLES[name].resource: Resource(num_npus=roles[name].layout.num_ranks) for name in roles}
-        if offline:
-            self._note_on_policy_keys()
+        if self.offline:
+            self.hints += [key for key in ON_POLICY_KEYS if self._states("rl_config", key)]
+            if self.tables["generate_config"].keys() - {"trust_remote_code"}:
+                self.hints.append("generate_config")
         return Config(
             algorithm=self.algorithm,
             run=self.run,
@@ -78,19 +80,16 @@ class Resolver:
             generate=generate,
             profiler=self._profiler(),
             source=source,
-            hints=tuple(sorted(set(self.hints))),
+            hints=self.hints,
             stated=self.stated,
-            warnings=tuple(self.warnings),
+            warnings=self.warnings,
         )
 
     def _algorithm(self, launched_as: str | None) -> Algorithm:
         stage = {**self.tables.get(SHARED, {}), **self.tables.get("actor_config", {})}.get("stage")
         stated = str(stage).removeprefix("ray_") if stage else None
-        for name in (stated, launched_as):
-            if name and name not in get_args(Algorithm):
-                raise UserError(
-                    f"{SHARED}.stage={stage or name}: use ray_grpo, ray_dapo, ray_ppo, dpo or sft."
-                )
+        if stated and stated not in get_args(Algorithm):
+            raise UserError(f"{SHARED}.stage={stage}: use ray_grpo, ray_dapo, ray_ppo, dpo or sft.")
         if stated and launched_as and stated != launched_as:
             self.warnings.append(f"The config's stage is {stage}, but this script runs {launched_as}.")
         return cast(Algorithm, launched_as or stated or "grpo")
@@ -143,14 +142,13 @@ class Resolver:
 
     def _roles(self, actor: RoleConfig, rl: RLConfig) -> dict[str, RoleConfig]:
         roles = {"actor": actor}
-        on_policy = self.algorithm not in OFFLINE_ALGORITHMS
-        if self.algorithm == "dpo" or (on_policy and rl.init_kl_coef > 0):
+        if self.algorithm == "dpo" or (not self.offline and rl.init_kl_coef > 0):
             load = self._reference_weights(actor, rl)
             own_layout = self.tables.get("ref_config")
             roles["ref"] = self._other_role("ref", actor, load) if own_layout else _with(actor, load=load)
         if self.algorithm == "ppo":
             roles["critic"] = self._other_role("critic", actor, actor.load)
-        if on_policy and self.tables.get("reward_config"):
+        if not self.offline and self.tables.get("reward_config"):
             load = self.tables["reward_config"].get("tokenizer_name_or_path") or ""
             roles["reward"] = self._other_role("reward", actor, str(load))
         unused = [ROLES[name].section for name in ROLES.keys() - roles]
@@ -215,7 +213,7 @@ class Resolver:
         rl = self._build(RLConfig, "rl_config")
         rl = _with_defaults(
             rl,
-            token_level_loss=rl.policy_loss != "gspo" or self.algorithm in OFFLINE_ALGORITHMS,
+            token_level_loss=rl.policy_loss != "gspo" or self.offline,
             verifier_weight=(1.0,) * len(rl.verifier_function),
             rollout_max_tokens=generate.sampling_config.max_tokens,
             filter_groups_metric=rl.verifier_function[0],
@@ -231,9 +229,3 @@ class Resolver:
             rl = _with(rl, init_kl_coef=0.0)
         batch = rl.filter_groups_train_batch_size if rl.filter_groups_enable else self.run.global_batch_size
         return _with(rl, mini_batch_size=min(rl.mini_batch_size or batch, batch))
-
-    def _note_on_policy_keys(self) -> None:
-        on_policy_keys = RLConfig.model_fields.keys() - CommonRLSettings.model_fields.keys()
-        self.hints += [key for key in on_policy_keys if self._states("rl_config", key)]
-        if self.tables["generate_config"].keys() - {"trust_remote_code"}:
-            self.hints.append("generate_config")

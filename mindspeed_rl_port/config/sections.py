@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, SHARED, canonical, key_space, suggestion
-from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
+from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, canonical, key_space, suggestion
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED
 from mindspeed_rl_port.errors import UserError, fail_on, show
 
 Table = dict[str, Any]
@@ -44,17 +44,6 @@ def to_tables(sections: Mapping[str, Any]) -> Tables:
         else:
             raise _unknown_section(section)
     return tables
-
-
-def nest(values: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
-    """Mappings within mappings, from each value's path."""
-    nested: dict[str, Any] = {}
-    for (*parents, leaf), value in values.items():
-        node = nested
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[leaf] = value
-    return nested
 
 
 def _unknown_section(name: str) -> UserError:

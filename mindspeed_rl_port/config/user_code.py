@@ -25,6 +25,7 @@ class GivenFunction(NamedTuple):
 
 # By name. A process serves one run, and a config holds only the names, since it goes to ranks with each call.
 given_functions: dict[str, GivenFunction] = {}
+_unpickle = cache(pickle.loads)
 
 
 class Portable(str):
@@ -42,26 +43,30 @@ def _receive(name: str, function: GivenFunction | None) -> Portable:
 
 def load_function(spec: str) -> Callable[..., Any]:
     """Return the function named by `path/to/file.py:name` or `module:name`, or given in Python."""
-    if spec in given_functions:
-        return _unpickle(spec, given_functions[spec].pickled)
-    if spec.startswith(GIVEN):
-        raise UserError(f"Cannot load '{spec}': it {GONE}.")
     source, _, name = spec.rpartition(":")
-    if not source or not name.isidentifier():
-        raise UserError(f"'{spec}' does not name a function. Write path/to/file.py:name or module:name.")
     try:
-        module = _import_file(source) if source.endswith(".py") else _import_module(source)
+        if spec in given_functions:
+            return _unpickle(given_functions[spec].pickled)  # it imports what the function uses
+        if spec.startswith(GIVEN):
+            raise UserError(f"it {GONE}.")
+        if not source or not name.isidentifier():
+            raise UserError("it does not name a function. Write path/to/file.py:name or module:name.")
+        return _function_in(source, name)
     except UserError as error:
         raise UserError(f"Cannot load '{spec}': {error}") from None
     except (Exception, SystemExit) as error:
         cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"Cannot load '{spec}': importing {source} raised {cause}") from error
+        raise UserError(f"Cannot load '{spec}': importing it raised {cause}") from error
+
+
+def _function_in(source: str, name: str) -> Callable[..., Any]:
+    is_file = source.endswith(".py")
+    module = _import_file(Path(source).expanduser().resolve()) if is_file else _import_module(source)
     function = getattr(module, name, None)
     if not callable(function):
         members = vars(module).items()
         defined = [key for key, item in members if getattr(item, "__module__", "") == module.__name__]
-        problem = f"{source} has no function '{name}'. It defines: {', '.join(defined) or 'nothing'}."
-        raise UserError(f"Cannot load '{spec}': {problem}")
+        raise UserError(f"{source} has no function '{name}'. It defines: {', '.join(defined) or 'nothing'}.")
     return function
 
 
@@ -79,14 +84,6 @@ def code_of(spec: str) -> bytes:
     return ast.unparse(ast.parse(path.read_bytes())).encode()
 
 
-@cache
-def _unpickle(spec: str, pickled: bytes) -> Callable[..., Any]:
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:  # it imports what the function uses
-        raise UserError(f"Cannot load '{spec}' in this process: {type(error).__name__}: {error}") from error
-
-
 def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
@@ -96,22 +93,16 @@ def _import_module(name: str) -> ModuleType:
     raise UserError(f"there is no module '{name}'. Install it, or name its file as path/to/file.py:name.")
 
 
-def _import_file(source: str) -> ModuleType:
-    path = Path(source).expanduser().resolve()
+@cache
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"there is no file {path}. A relative path starts at the current folder.")
-    # Named after the whole path, so that two files called reward.py stay apart and each runs once.
+    # Named after the whole path, so that two files called reward.py stay apart.
     name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    if name in sys.modules:
-        return sys.modules[name]
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # It may import its neighbours; last, so they shadow nothing.
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+    spec.loader.exec_module(module)
     return module

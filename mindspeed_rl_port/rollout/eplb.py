@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from mindspeed_rl_port.config.expert_map import ExpertMap
+from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.fields import Count
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.balance import place_experts
@@ -60,23 +61,13 @@ def _read_counts(folder: Path, output: Path, note: Callable[[str], None]) -> lis
 
 
 def _read_file(path: Path, note: Callable[[str], None]) -> dict[int, dict[int, int]]:
-    try:
+    advice = 'It should hold {"LAYER": {"EXPERT": TOKENS}}. Move other .json files out of the folder.'
+    with reading(path, advice):
         fields = json.loads(path.read_bytes())
         if isinstance(fields, dict) and fields.keys() & {"layer_list", "target"}:
             note(f"Note: {path} is a map, so it is left out of the counts.")
             return {}
         return _COUNTS.validate_python(fields)
-    except OSError as error:
-        problem = str(error.strerror)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"at {'.'.join(map(str, first['loc'])) or 'the top'}: {first['msg']}"
-    except (ValueError, RecursionError) as error:
-        problem = str(error)
-    raise UserError(
-        f'Cannot read {path}: {problem}. It should hold {{"LAYER": {{"EXPERT": TOKENS}}}}. '
-        "Move other .json files out of the folder."
-    )
 
 
 def _check_sizes(experts: int, slots: int, groups: int, nodes: int, devices: int) -> None:

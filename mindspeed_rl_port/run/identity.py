@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from mindspeed_rl_port.config.maths_keys import maths_keys
-from mindspeed_rl_port.config.mindspeed.keys import SHARED
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.config.schema.role import ROLES, SHARED
 from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.errors import show

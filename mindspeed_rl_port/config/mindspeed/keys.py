@@ -11,11 +11,10 @@ from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.errors import show
 
-SHARED = "megatron_training"  # its key space is also that of the role sections and of model blocks
 SECTIONS = (SHARED, *ROLE_SECTIONS, "rl_config", "generate_config", "profiler_config", "msprobe_config")
 
 # Kernel choices, transport settings and keys that MindSpeed-RL never reads either.
@@ -93,16 +92,6 @@ REFUSALS = {
 }
 
 
-def _fields(model: type[Section], *outer: str) -> dict[str, tuple[str, ...]]:
-    paths: dict[str, tuple[str, ...]] = {}
-    for name, field in model.model_fields.items():
-        if isinstance(field.default, Section):
-            paths |= _fields(type(field.default), *outer, name)
-        else:
-            paths[".".join((*outer, name))] = (*outer, name)
-    return paths
-
-
 class RoleSection(Section):
     """What megatron_training, a role's section or a model block may hold."""
 
@@ -111,12 +100,12 @@ class RoleSection(Section):
     role: RoleConfig = RoleConfig()
 
 
-_ROLE_FIELDS = {path[-1]: path for path in _fields(RoleSection).values() if path[-1] != "num_ranks"}
+_ROLE_FIELDS = {key.path[-1]: key.path for key in RoleSection().walk() if key.path[-1] != "num_ranks"}
 FIELDS = {  # each honoured key, and the path to its field. Four have none, and are read while resolving
     SHARED: _ROLE_FIELDS | dict.fromkeys(("model", "stage", "pretrained_checkpoint", "skip_train"), ()),
-    "rl_config": _fields(RLConfig),
-    "generate_config": _fields(GenerateConfig),
-    "profiler_config": _fields(ProfilerConfig),
+    "rl_config": {key.place: key.path for key in RLConfig().walk()},
+    "generate_config": {key.place: key.path for key in GenerateConfig().walk()},
+    "profiler_config": {key.place: key.path for key in ProfilerConfig().walk()},
     "msprobe_config": {},
 }
 _IDLE = (HARDWARE_HINTS, FEATURE_SETTINGS, SETTLED)
@@ -125,6 +114,7 @@ KNOWN = {space: {*FIELDS[space], *HINTS[space], *REFUSALS.get(space, ())} for sp
 
 
 def key_space(section: str) -> str:
+    """The role sections and the model blocks take the keys of the shared section."""
     return section if section in KNOWN else SHARED
 
 

@@ -54,21 +54,11 @@ def look_up(keys: Keys, subject: NamedRole | Config) -> dict[str, Any]:
     for key in keys:
         if isinstance(key, dict):
             values |= key
+        elif isinstance(subject, NamedRole):
+            values |= subject.keys(key)
         else:
-            values |= subject.keys(key) if isinstance(subject, NamedRole) else _run_key(subject, key)
+            values |= {found.place: found.value for found in subject.file_keys() if found.path[-1] == key}
     return values
-
-
-def _run_key(config: Config, key: str) -> dict[str, Any]:
-    sections = [
-        ("megatron_training", config.run),
-        ("megatron_training", config.data),
-        ("rl_config", config.rl),
-        ("generate_config", config.generate),
-        ("generate_config.sampling_config", config.generate.sampling_config),
-        ("profiler_config.integrated", config.profiler.integrated),
-    ]
-    return {f"{place}.{key}": getattr(section, key) for place, section in sections if hasattr(section, key)}
 
 
 def either(options: Iterable[object]) -> str:

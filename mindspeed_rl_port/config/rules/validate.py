@@ -12,7 +12,7 @@ from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES,
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.fields import Key
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
 from mindspeed_rl_port.errors import UserError, show
@@ -111,7 +111,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
     """Keys moved from their default whose feature is switched off."""
     rl = config.rl
     budgets = {config.budget_key(kind) for kind in passes(config) if config.batch_limits(kind).max_tokens}
-    rl_keys_by_feature = {
+    keys_by_feature = {
         "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
         "filter_groups_max_batches": rl.filter_groups_enable,
@@ -119,18 +119,20 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "clip_ratio": not rl.clip_higher_enable,
         "kl_target kl_horizon": rl.kl_ctrl_type == "adaptive",
         "token_level_loss": config.algorithm != "dpo",
-        "kl_penalty use_kl_in_reward kl_ctrl_type": "ref" in config.roles,
+        "kl_penalty use_kl_in_reward kl_ctrl_type ref_model": "ref" in config.roles,
         "reward_model_weight": "reward" in config.roles,
         "hccl_buffersize": config.run.device in ("npu", "auto"),
         "beta": config.algorithm == "dpo",
         "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
+        "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
+        "refer_model_iter": "ref" in config.roles and config.run.ref_model,
         **{key: key in budgets for key in type(rl).model_fields if key.endswith("max_packing_token_size")},
         **{key: budgets for key in type(rl).model_fields if key.endswith("dynamic_max_batch_size")},
     }
-    yield from _changed(rl, rl_keys_by_feature)
     if config.on_policy:
-        vllm_keys = {" ".join(VllmSettings.model_fields): config.may_use_vllm, "eplb_token_save_path": False}
-        yield from _changed(config.generate, vllm_keys)
+        keys_by_feature[" ".join(VllmSettings.model_fields)] = config.may_use_vllm
+        keys_by_feature["eplb_token_save_path"] = False
+    yield from _changed(config.file_keys(), keys_by_feature)
     for role in config.trained_roles.values():
         role_keys_by_feature = {
             "micro_batch_size": not rl.use_dynamic_bsz,
@@ -138,17 +140,9 @@ def _idle_keys(config: Config) -> Iterator[str]:
             "recompute_method recompute_num_layers": role.layout.recompute_granularity == "full",
             "attention_mask_type": False,  # both kinds of mask give causal attention
         }
-        yield from _changed(role.layout, role_keys_by_feature)
-    run_keys_by_feature = {
-        "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",
-        "ref_model": "ref" in config.roles,
-        "refer_model_iter": "ref" in config.roles and config.run.ref_model,
-    }
-    yield from _changed(config.run, run_keys_by_feature)
+        yield from _changed(role.walk(), role_keys_by_feature)
 
 
-def _changed(section: Section, keys_by_feature: Mapping[str, object]) -> Iterator[str]:
-    for keys, is_on in keys_by_feature.items():
-        for key in keys.split():
-            if not is_on and getattr(section, key) != type(section).model_fields[key].default:
-                yield key
+def _changed(keys: Iterable[Key], keys_by_feature: Mapping[str, object]) -> set[str]:
+    idle = {name for names, is_on in keys_by_feature.items() if not is_on for name in names.split()}
+    return idle & {key.path[-1] for key in keys if key.value != key.default}

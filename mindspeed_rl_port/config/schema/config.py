@@ -4,6 +4,7 @@ A field marked "unset:" has a default that depends on other keys. `resolve.py` f
 config never shows the placeholder.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 from omegaconf import OmegaConf
@@ -11,11 +12,11 @@ from pydantic import Field
 
 from mindspeed_rl_port.config.references import References, as_written
 from mindspeed_rl_port.config.schema.data import DataConfig
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.fields import Key, Section, nest
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.config.schema.role import PART_OF, ROLES, RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 
 Algorithm = Literal["grpo", "dapo", "ppo", "dpo", "sft"]
@@ -45,9 +46,9 @@ class Config(Section):
 
     # How the config was written. None of it changes the run, so equality leaves it out.
     source: str = Field(default="", exclude=True)
-    hints: tuple[str, ...] = Field(default=(), exclude=True)  # stated keys that have no effect
+    hints: Sequence[str] = Field(default=(), exclude=True)  # stated keys that have no effect
     stated: dict[str, Any] = Field(default_factory=dict, exclude=True)  # keys of any section, as written
-    warnings: tuple[str, ...] = Field(default=(), exclude=True)
+    warnings: Sequence[str] = Field(default=(), exclude=True)
     references: References = Field(default_factory=dict, exclude=True)  # text from the environment
 
     def __eq__(self, other: object) -> bool:
@@ -111,28 +112,30 @@ class Config(Section):
         rows = getattr(rl, f"{prefix}_dynamic_max_batch_size", None) or rl.dynamic_max_batch_size
         return BatchLimits(tokens, rows * self.sequences_per_row if rows else None)
 
+    def file_keys(self) -> Iterator[Key]:
+        """Every key of the run, with the path that it has in a file."""
+        yield from self.run.walk(SHARED)
+        yield from self.data.walk(SHARED)
+        for name, role in self.roles.items():
+            for key in role.walk():
+                if key.path[-1] != "num_ranks":
+                    yield key._replace(path=(ROLES[name].section, key.path[-1]))
+        yield from self.rl.walk("rl_config")
+        yield from self.generate.walk("generate_config")
+        if self.profiler.integrated.profile:
+            yield from self.profiler.walk("profiler_config", marks=("neutral",))
+
     def to_yaml(self) -> str:
         """A config file that needs no other file and loads to an equal Config."""
         stage = f"ray_{self.algorithm}" if self.on_policy else self.algorithm
-        sections = {"megatron_training": {"stage": stage, **_dump(self.run), **_dump(self.data)}}
-        rl, parts = _dump(self.rl), dict.fromkeys(PART_OF.values())
+        values = {key.path: key.value for key in self.file_keys() if key.value not in (None, (), {})}
+        sections = nest({(SHARED, "stage"): stage, **values})
+        # What only follows the actor is left out, so that it still follows when the file is edited.
         for name, role in self.roles.items():
-            sections[ROLES[name].section] = _dump(role, *parts)
-            for part in parts:
-                sections[ROLES[name].section] |= _dump(getattr(role, part), "num_ranks")
-            # What only follows the actor is left out, so that it still follows when the file is edited.
             follows = self.rl.use_integrated_worker and role.layout.num_ranks == self.actor.layout.num_ranks
             if name != "actor" and follows:
-                del rl[ROLES[name].resource]
+                del sections["rl_config"][ROLES[name].resource]
         own_weights = self.run.ref_model or self.rl.integrated_mode_config.ref_model_load_path
         if not own_weights and sections.get("ref_config") == sections["actor_config"]:
             del sections["ref_config"]
-        sections |= {"rl_config": rl, "generate_config": _dump(self.generate)}
-        if self.profiler.integrated.profile:
-            sections["profiler_config"] = _dump(self.profiler)
         return OmegaConf.to_yaml(as_written(sections, self.references))
-
-
-def _dump(section: Section, *left_out: str) -> dict[str, Any]:
-    values = section.model_dump(mode="json", exclude_none=True, exclude=set(left_out))
-    return {key: value for key, value in values.items() if value not in ({}, [])}

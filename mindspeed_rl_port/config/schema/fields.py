@@ -4,8 +4,8 @@ A key is taken to change a run's maths, so a run does not resume with another va
 """
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -16,6 +16,17 @@ IfTrained = Annotated[T, "if trained"]  # changes the maths only in a role that 
 IfOffline = Annotated[T, "if offline"]  # changes the maths only in DPO or SFT
 
 
+class Key(NamedTuple):
+    path: tuple[str, ...]
+    value: Any
+    default: Any
+    marks: tuple[Any, ...]  # its own, and those of the sections around it
+
+    @property
+    def place(self) -> str:
+        return ".".join(self.path)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -23,6 +34,26 @@ class Section(BaseModel):
         unknown = (update or {}).keys() - type(self).model_fields.keys()
         assert not unknown, f"{type(self).__name__} has no {unknown}, which pydantic would accept in silence"
         return super().model_copy(update=update, deep=deep)
+
+    def walk(self, *path: str, marks: tuple[Any, ...] = ()) -> Iterator[Key]:
+        """Each key, with those of inner sections. Their paths start with `path`."""
+        for name, field in type(self).model_fields.items():
+            value, own_marks = getattr(self, name), (*marks, *field.metadata)
+            if isinstance(value, Section):
+                yield from value.walk(*path, name, marks=own_marks)
+            else:
+                yield Key((*path, name), value, field.get_default(call_default_factory=True), own_marks)
+
+
+def nest(values: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    """Mappings within mappings, from each value's path."""
+    nested: dict[str, Any] = {}
+    for (*parents, leaf), value in values.items():
+        node = nested
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return nested
 
 
 def _not_bool(value: Any) -> Any:

@@ -140,3 +140,6 @@ class RLConfig(CommonRLSettings):
         if self.clip_higher_enable:
             return self.clip_ratio_low, self.clip_ratio_high
         return self.clip_ratio, self.clip_ratio
+
+
+ON_POLICY_KEYS = RLConfig.model_fields.keys() - CommonRLSettings.model_fields

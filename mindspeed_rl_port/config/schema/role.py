@@ -64,6 +64,7 @@ ROLES = {
         profiler_stage="reward_compute_score",
     ),
 }
+SHARED = "megatron_training"  # the section that each of these inherits from
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())
 LAYOUT_DEPENDENT_TERMS = ("hidden_dropout", "moe_aux_loss_coeff")  # above 0, these also forbid shared prompts
 
@@ -177,9 +178,4 @@ class RoleConfig(Section):
         return self.model_copy(update=changes)
 
 
-PART_OF = {
-    key: part
-    for part, field in RoleConfig.model_fields.items()
-    if isinstance(field.default, Section)
-    for key in type(field.default).model_fields
-}
+PART_OF = {key.path[-1]: key.path[0] for key in RoleConfig().walk() if len(key.path) > 1}

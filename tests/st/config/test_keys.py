@@ -64,7 +64,7 @@ def on_ascend_with_vllm(folder):
         model=policy_folder(family="qwen3_moe"),
         run={"device": "npu", "moe_aux_loss_coeff": 0.01},
         rl={"filter_groups_enable": True, "overlong_buffer_enable": True, "overlong_buffer": 2}
-        | {"clip_higher_enable": True, "use_wandb": True, "use_swanlab": True},
+        | {"clip_higher_enable": True, "epochs": 2, "use_wandb": True, "use_swanlab": True},
         sections={"generate_config": generate},
         cp=2,
         algo="hybrid",

@@ -49,7 +49,7 @@ def test_layers_and_devices_go_by_their_ids(tmp_path):
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
-        ("{", "is not an expert map: Expecting property name"),
+        ("{", "as an expert map: Expecting property name"),
         ("[]", "neither MindSpeed-RL's `layer_list` nor vllm-ascend's `target`"),
         ('{"0": {"0": 7}}', "neither"),
         ('{"moe_layer_count": 58, "layer_list": []}', "layer_list should have 58 entries, and has 0"),

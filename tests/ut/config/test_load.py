@@ -9,6 +9,7 @@ from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.mindspeed import keys
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import notices, validate
+from mindspeed_rl_port.config.user_code import Portable
 from mindspeed_rl_port.errors import UserError
 
 LEGACY = """
@@ -230,6 +231,12 @@ def test_the_resolved_file_loads_to_an_equal_config(load, stage, overrides):
     config = load(LEGACY, f"megatron_training.stage={stage}", *overrides)
     assert load(config.to_yaml()) == config == pickle.loads(pickle.dumps(config))
     assert load(config.to_yaml(), "megatron_training.lr=0.5") != config
+
+
+def test_a_function_that_was_given_in_python_is_written_by_its_name():
+    config = config_from_dict({})
+    rl = config.rl.model_copy(update={"policy_loss": Portable("<python>:loss")})
+    assert "policy_loss: <python>:loss\n" in config.model_copy(update={"rl": rl}).to_yaml()
 
 
 def test_the_reference_follows_the_actor_in_an_edited_resolved_file(load):

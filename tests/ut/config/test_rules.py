@@ -78,6 +78,8 @@ REFUSED = [
     ("colocated-ranks", {"rl": {"reference_resource": {"num_npus": 2}}}),
     ("function-names", {"rl": {"verifier_function": ["final_anser"]}}),
     ("function-names", {"rl": {"policy_loss": "grpo"}}),
+    ("rows-at-hand", {"actor": {"data_path": "<python>:rows"}}),
+    ("rows-at-hand", {"algorithm": "sft", "actor": {"valid_data_path": "<python>:rows"}}),
     ("gae-goes-with-ppo", {"rl": {"adv_estimator": "gae"}}),
     ("gae-goes-with-ppo", {"algorithm": "ppo", "rl": {"adv_estimator": "rloo"}}),
     ("group-size", {"rl": {"n_samples_per_prompt": 1}}),

@@ -49,7 +49,7 @@ def test_vllm_by_name_must_be_installed(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "keys", "problem"),
     [
-        ("npu", {"expert_map_path": "no/such/map.json"}, "cannot be read: No such file"),
+        ("npu", {"expert_map_path": "no/such/map.json"}, "as an expert map: .*No such file"),
         ("cuda", {"expert_map_path": "map.json"}, "expert_map_path is for vllm-ascend"),
         ("cuda", {"expert_counts_path": "counts"}, "expert_counts_path is for vllm-ascend"),
         ("cuda", {"enable_cpu_binding": True}, "enable_cpu_binding is for vllm-ascend"),

@@ -32,10 +32,9 @@ def test_every_key_that_the_first_release_compared_is_still_compared(algorithm):
     assert keys <= identity_of(load_config(algorithm, FIXTURES / "format_1"))["settings"].keys()
 
 
-def test_a_new_key_is_guarded_unless_it_is_marked_even_against_a_run_from_before_it(monkeypatch):
+def test_a_new_key_is_guarded_unless_it_is_marked_even_against_a_run_from_before_it():
     old = config_from_dict({})
     earlier = identity_of(old)
-    monkeypatch.setattr("mindspeed_rl_port.config.maths_keys.RLConfig", WithNewKeys)
 
     def changes(**keys):
         config = old.model_copy(update={"rl": WithNewKeys.model_construct(**dict(old.rl), **keys)})
