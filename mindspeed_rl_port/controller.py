@@ -18,9 +18,9 @@ from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError
 from mindspeed_rl_port.run.devices_needed import require_device
 from mindspeed_rl_port.run.stopping import how_to_resume
-from mindspeed_rl_port.storage.run_folder import exported_iteration
+from mindspeed_rl_port.storage.files import read_objects
+from mindspeed_rl_port.storage.ownership import exported_iteration
 from mindspeed_rl_port.tracking.display import BestEffortStream, printable
-from mindspeed_rl_port.tracking.history import read_objects
 
 
 def introduce(config: Config) -> None:

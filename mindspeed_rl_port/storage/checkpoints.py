@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import secrets
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.storage.files import DRAFT, flush, write_atomically
 
 FORMAT = 2
 FOLDER = "checkpoints"
@@ -58,10 +58,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         has_checksum = fields["format"] != 1 or "checksum" in fields
         if has_checksum and fields.pop("checksum") != _state_checksum(fields):
             raise ValueError(f"{STATE} fails its checksum")
-        checksums = fields["checksums"] if has_checksum else {}
-        checkpoint = Checkpoint(
-            path, fields["iteration"], fields["score"], fields["state"], fields["files"], checksums
-        )
+        stored = fields["iteration"], fields["score"], fields["state"], fields["files"]
+        checkpoint = Checkpoint(path, *stored, fields.get("checksums", {}))
         for name, size in checkpoint.files.items():
             if Path(name).name.startswith(".") and not (path / name).exists():
                 raise ValueError(f"{name} is missing: a copy with `*` leaves out such hidden files")
@@ -102,10 +100,8 @@ def list_checkpoints(run: Path) -> tuple[list[Checkpoint], list[str]]:
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """The checkpoint that a path names, or the newest of the run that it names. A damaged one is refused."""
     if not ((path / STATE).exists() or (path / "actor" / ".metadata").exists()):
-        # Other trainers name their folders like ours.
-        ours = [
-            each for each in checkpoint_folders(path) if (each / STATE).exists() or (each / "actor").exists()
-        ]
+        folders = checkpoint_folders(path)  # other trainers name theirs like ours
+        ours = [folder for folder in folders if (folder / STATE).exists() or (folder / "actor").exists()]
         if not ours:
             return None
         path = ours[-1]
@@ -121,9 +117,8 @@ def refusing_damage() -> Iterator[None]:
         yield
     except DamagedError as error:
         assert error.checkpoint
-        others = [
-            path for path in checkpoint_folders(error.checkpoint.parent.parent) if path != error.checkpoint
-        ]
+        run = error.checkpoint.parent.parent
+        others = [path for path in checkpoint_folders(run) if path != error.checkpoint]
         instead = f", or name another, such as {others[-1]}" if others else ""
         raise UserError(f"{error} Copy it again{instead}.") from error
 
@@ -154,7 +149,7 @@ def clear_scratch(run: Path) -> None:
 def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
     files = {name: (draft / name).stat().st_size for name in _files(draft)}
     checksums = {name: _file_checksum(draft / name) for name in files if not name.endswith(TENSOR_FILES)}
-    _write_state(Checkpoint(draft, iteration, score, state, files, checksums), draft / STATE)
+    (draft / STATE).write_bytes(_state_json(Checkpoint(draft, iteration, score, state, files, checksums)))
     flush(*draft.rglob("*"), draft)
     target = draft.with_name(f"iter_{iteration:07d}")
     if target.exists():  # only a damaged one is ever written again
@@ -167,10 +162,8 @@ def publish(draft: Path, iteration: int, score: float | None, state: Mapping[str
 def amend(checkpoint: Checkpoint, score: float | None, trainer: Mapping[str, Any]) -> Checkpoint:
     """Gives an unfinished checkpoint its evaluation, in one rename."""
     amended = replace(checkpoint, score=score, state={**checkpoint.state, "trainer": trainer})
-    with scratch(checkpoint.path.parent) as draft:
-        _write_state(amended, draft / STATE)
-        flush(draft / STATE)
-        (draft / STATE).replace(checkpoint.path / STATE)
+    # A draft that was left inside the checkpoint would pass for a user's file, which prevents pruning.
+    write_atomically(checkpoint.path / STATE, _state_json(amended), draft=checkpoint.path.with_name(DRAFT))
     flush(checkpoint.path)
     return open_checkpoint(checkpoint.path)
 
@@ -192,26 +185,13 @@ def prune(run: Path, keep: int) -> None:
                 checkpoint.path.rename(trash / checkpoint.path.name)
 
 
-def flush(*paths: Path) -> None:
-    """To the disk itself, so that a rename cannot outlive its files in a power cut."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # some network file systems cannot flush a folder
-                raise
-        finally:
-            os.close(descriptor)
-
-
 def _not_whole(path: Path, cause: object) -> DamagedError:
     return DamagedError(f"{path} is not a whole checkpoint ({cause}).", path)
 
 
-def _write_state(checkpoint: Checkpoint, file: Path) -> None:
+def _state_json(checkpoint: Checkpoint) -> bytes:
     fields = {"format": FORMAT} | {name: value for name, value in vars(checkpoint).items() if name != "path"}
-    file.write_text(json.dumps(fields | {"checksum": _state_checksum(fields)}, indent=1) + "\n")
+    return json.dumps(fields | {"checksum": _state_checksum(fields)}, indent=1).encode() + b"\n"
 
 
 def _state_checksum(fields: Mapping[str, Any]) -> int:

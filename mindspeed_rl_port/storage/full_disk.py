@@ -1,15 +1,14 @@
 """Tell a full disk from other failures, whichever library met it."""
 
-import errno
 import re
 
-# tokenizers and safetensors keep only the text of the system's error.
+# ENOSPC and EDQUOT by their text, since that is all that tokenizers and safetensors keep of them.
 _TEXT = re.compile(r"No space left on device|quota exceeded", re.I)
 
 
 def is_disk_full(error: BaseException) -> bool:
     """torch's zip writer hides the system's error behind one of its own, so earlier errors count too."""
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _TEXT.search(str(error)):
+    if _TEXT.search(str(error)):
         return True
     return error.__context__ is not None and is_disk_full(error.__context__)
 

@@ -3,16 +3,14 @@
 import itertools
 import json
 import math
-import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.storage.checkpoints import FOLDER as CHECKPOINTS
-from mindspeed_rl_port.storage.checkpoints import STATE, checkpoint_folders
-from mindspeed_rl_port.storage.writing import write_atomically
+from mindspeed_rl_port.storage.checkpoints import FOLDER, STATE, checkpoint_folders
+from mindspeed_rl_port.storage.files import iteration_of, write_atomically
 
 FORMAT = 1
 MARKER = ".msrl-run.json"
@@ -25,8 +23,9 @@ PATTERNS = {
     "report": "report.html",
     "logs": "logs/*rank_[0-9]*.log",
     "hf": "hf",
-    "checkpoints": f"{CHECKPOINTS}/iter_*",
+    "checkpoints": f"{FOLDER}/iter_*",
 }
+_MODEL_FILES = ("config.json", "latest_checkpointed_iteration.txt")
 OTHER_FOLDER = "set `megatron_training.save` to another folder."
 
 
@@ -40,7 +39,8 @@ class Ownership:
     """Refuses a folder in which a file of the user's stands where a run would write."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, found = folder, find_files(folder)
+        self._folder = folder
+        found = self.find_files()
         ours = Marker([name for name, files in found.items() if files])
         self.marker = ours if self.is_unmarked_copy() else _read_marker(folder)
         for file in (file for name in PATTERNS if name not in self.marker.written for file in found[name]):
@@ -51,6 +51,25 @@ class Ownership:
                     f"{file} was not written by a run, and this run would overwrite it. "
                     f"Move it, or {OTHER_FOLDER}"
                 )
+
+    def find_files(self) -> dict[str, list[Path]]:
+        """What matches each of PATTERNS, whoever wrote it."""
+        found = {name: sorted(self._folder.glob(pattern)) for name, pattern in PATTERNS.items()}
+        return found | {"checkpoints": checkpoint_folders(self._folder)}
+
+    def refuse_to_lose(self, sources: Iterable[Path]) -> None:
+        """What a run loads from must not be among the weights that it moves aside or replaces."""
+        found = self.find_files()
+        for source in (path.expanduser().resolve() for path in sources):
+            # The run folder itself stands for its weights, unless it is also a model's folder.
+            is_model = any((source / name).exists() for name in _MODEL_FILES)
+            whole_run = source == self._folder.resolve() and not is_model
+            for weights in (*found["hf"], *found["checkpoints"]):
+                if whole_run or source.is_relative_to(weights.resolve()):
+                    raise UserError(
+                        f"This run loads from {weights}, which it would move aside or replace. "
+                        "Set `megatron_training.save` to another folder."
+                    )
 
     def is_unmarked_copy(self) -> bool:
         """`cp -r run/* new/` leaves out the marker. A run is then known by its checkpoints and metrics."""
@@ -90,35 +109,8 @@ class Ownership:
         return aside
 
 
-def find_files(folder: Path) -> dict[str, list[Path]]:
-    """What matches each of PATTERNS, whoever wrote it."""
-    found = {name: sorted(folder.glob(pattern)) for name, pattern in PATTERNS.items()}
-    return found | {"checkpoints": checkpoint_folders(folder)}
-
-
-def refuse_to_lose(folder: Path, sources: Iterable[Path]) -> None:
-    """What a run loads from must not be among the weights that it moves aside or replaces."""
-    found = find_files(folder)
-    for source in (path.expanduser().resolve() for path in sources):
-        # The run folder itself stands for its weights, unless it is also a model's folder.
-        is_model = any((source / n).exists() for n in ("config.json", "latest_checkpointed_iteration.txt"))
-        whole_run = source == folder.resolve() and not is_model
-        for weights in (*found["hf"], *found["checkpoints"]):
-            if whole_run or source.is_relative_to(weights.resolve()):
-                raise UserError(
-                    f"This run loads from {weights}, which it would move aside or replace. "
-                    "Set `megatron_training.save` to another folder."
-                )
-
-
 def exported_iteration(folder: Path) -> int | None:
     return _read_marker(folder).exported if (folder / "hf" / "config.json").exists() else None
-
-
-def iteration_of(line: bytes) -> float:
-    """Of a line of metrics.jsonl. One that was cut short, or that no run wrote, belongs to no iteration."""
-    match = re.match(rb'\{"iteration": (\d+).*\}\r?\n', line)
-    return int(match[1]) if match else math.inf
 
 
 def _read_marker(folder: Path) -> Marker:

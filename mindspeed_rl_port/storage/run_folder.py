@@ -8,20 +8,11 @@ from typing import Any, Literal, Self
 
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.storage import checkpoints
-from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, flush, scratch
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, scratch
+from mindspeed_rl_port.storage.files import flush, iteration_of, write_atomically, write_json_lines
 from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.storage.lock import hold_lock
-from mindspeed_rl_port.storage.ownership import (
-    MARKER,
-    PATTERNS,
-    Marker,
-    Ownership,
-    exported_iteration,
-    find_files,
-    iteration_of,
-    refuse_to_lose,
-)
-from mindspeed_rl_port.storage.writing import write_atomically, write_json_lines
+from mindspeed_rl_port.storage.ownership import MARKER, Marker, Ownership, exported_iteration
 
 
 class RunFolder:
@@ -54,7 +45,7 @@ class RunFolder:
                 Ownership(self.path)  # a folder that is refused gets no lock file
                 cleanup.enter_context(hold_lock(self.path, self._note))
                 self._ownership = Ownership(self.path)  # now that no other run can change it
-                refuse_to_lose(self.path, keep)
+                self._ownership.refuse_to_lose(keep)
                 if resume != "never" and checkpoint_folders(self.path):
                     self._resume(damaged=[])
                 else:
@@ -111,14 +102,14 @@ class RunFolder:
         self, draft: Path, iteration: int, score: float | None, state: Mapping[str, Any], keep: int
     ) -> Checkpoint:
         (draft / "config.yaml").write_bytes(self._config)
-        self._flush_metrics()
+        flush(*self.path.glob("metrics.jsonl"))  # a user may have deleted it
         self.checkpoint = checkpoints.publish(draft, iteration, score, state)
         checkpoints.prune(self.path, keep)
         return self.checkpoint
 
     def amend(self, score: float | None, trainer: Mapping[str, Any], keep: int) -> Checkpoint:
         assert self.checkpoint
-        self._flush_metrics()
+        flush(*self.path.glob("metrics.jsonl"))
         self.checkpoint = checkpoints.amend(self.checkpoint, score, trainer)
         checkpoints.prune(self.path, keep)
         return self.checkpoint
@@ -172,10 +163,6 @@ class RunFolder:
     def __exit__(self, *exc_info: object) -> None:
         self._cleanup.close()
 
-    def _flush_metrics(self) -> None:
-        with suppress(FileNotFoundError):
-            flush(self.path / "metrics.jsonl")
-
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
@@ -184,7 +171,7 @@ class RunFolder:
             raise RunError(f"Cannot write to the run folder {self.path}: {write_failure(error)}") from error
 
     def _rollouts_after(self, iteration: int) -> list[Path]:
-        numbers = {file: file.stem.removeprefix("iter_") for file in self.path.glob(PATTERNS["rollouts"])}
+        numbers = {file: file.stem.removeprefix("iter_") for file in self._ownership.find_files()["rollouts"]}
         return [file for file, number in numbers.items() if number.isdecimal() and int(number) > iteration]
 
     def _resume(self, damaged: list[DamagedError]) -> None:
@@ -198,14 +185,14 @@ class RunFolder:
             aside = checkpoints.set_damaged_aside(error.checkpoint)
             self._note(f"{error} It is left out, and kept as {aside.name}. Using {checkpoint.path.name}.")
             # What `rewind` takes back would be wanted if the checkpoint were repaired.
-            for file in (*find_files(self.path)["metrics"], *self._rollouts_after(checkpoint.iteration)):
+            for file in (self.path / "metrics.jsonl", *self._rollouts_after(checkpoint.iteration)):
                 with suppress(OSError):
                     shutil.copy(file, aside / file.name)
 
     def _newest_whole(self, damaged: list[DamagedError]) -> Checkpoint:
         """Adds what is wrong with the newer ones to `damaged`."""
         known = [error.checkpoint for error in damaged]
-        for path in (path for path in reversed(checkpoint_folders(self.path)) if path not in known):
+        for path in reversed([path for path in checkpoint_folders(self.path) if path not in known]):
             try:
                 checkpoints.check_files(checkpoint := checkpoints.open_checkpoint(path))
                 self._accept(checkpoint)
@@ -220,8 +207,8 @@ class RunFolder:
 
     def _adopt_copy(self) -> None:
         """Without the marker, an edited config and all of hf/ may be the user's, so they are kept."""
-        found = find_files(self.path)
-        ours = {file.read_bytes() for file in self.path.glob(f"{PATTERNS['checkpoints']}/config.yaml")}
+        found = self._ownership.find_files()
+        ours = {file.read_bytes() for file in self.path.glob(f"{checkpoints.FOLDER}/iter_*/config.yaml")}
         edited = [file for file in found["config"] if file.read_bytes() not in ours]
         if unknown := (*edited, *found["hf"]):
             aside = self._ownership.set_aside(found["hf"], copied=edited)
@@ -230,7 +217,7 @@ class RunFolder:
         self._ownership.disown_weights()
 
     def _set_earlier_run_aside(self, resume: str) -> None:
-        if ours := [file for files in find_files(self.path).values() for file in files]:
+        if ours := [file for files in self._ownership.find_files().values() for file in files]:
             reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
             self._note(f"Moved the earlier run to {self._ownership.set_aside(ours)} ({reason}).")
         self._ownership.marker = Marker()
@@ -239,7 +226,7 @@ class RunFolder:
         """Their checkpoint is gone, so hf/ is the only copy."""
         if (exported := self.exported) is None or exported <= iteration:
             return
-        found = find_files(self.path)
+        found = self._ownership.find_files()
         logs = [file for name in found if name not in ("hf", "checkpoints") for file in found[name]]
         aside = self._ownership.set_aside(found["hf"], copied=logs)
         self._ownership.disown_weights()

@@ -48,14 +48,10 @@ class Chart:
     def _line(self, name: str, curve: Curve) -> Line:
         placed = [(self._x((point.first + point.last) / 2), point) for point in curve.points]
         outline = [(x, p.high) for x, p in placed] + [(x, p.low) for x, p in reversed(placed)]
-        return Line(
-            name,
-            curve.latest,
-            curve.not_finite,
-            " ".join(f"{x},{self._y(point.mean)}" for x, point in placed),
-            " ".join(f"{x},{self._y(value)}" for x, value in outline),
-            [(x, self._y(point.mean), _tooltip(point)) for x, point in placed],
-        )
+        dots = [(x, self._y(point.mean), _tooltip(point)) for x, point in placed]
+        path = " ".join(f"{x},{y}" for x, y, _ in dots)
+        band = " ".join(f"{x},{self._y(value)}" for x, value in outline)
+        return Line(name, curve.latest, curve.not_finite, path, band, dots)
 
     def _x(self, iteration: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * iteration / self._last, 1)

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, Self, TextIO, cast
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
@@ -20,6 +20,7 @@ ETA_WINDOW = 50  # iterations; responses lengthen as a run goes on, so old timin
 REWARD_METRICS = ("grpo/score/mean", "dapo/score/mean", "critic/score/mean")
 # Control codes, line separators, overrides of the writing direction, and halves of surrogate pairs.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+Cell = str | float | None  # text, a reward, or None for a sample that failed
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
@@ -27,26 +28,8 @@ def printable(text: str, keep: str = "\n\t") -> str:
     return UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), text)
 
 
-class PlainStream:
-    """An output stream that only prints, whatever a file, a config or an exception put in the text."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = BestEffortStream(stream)  # its reader may leave early, as `head` does
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        self._stream.write(printable(text))
-        return len(text)
-
-    def isatty(self) -> bool:
-        """So that no library sends styles, which would be spelled out."""
-        return False
-
-
 class BestEffortStream:
-    """An output stream whose failure never stops a run."""
+    """An output stream whose failure never stops a run. Its reader may leave early, as `head` does."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -54,7 +37,7 @@ class BestEffortStream:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> int:
         try:
             self._stream.write(text)
             self._stream.flush()
@@ -63,18 +46,29 @@ class BestEffortStream:
             if error.errno in (errno.EPIPE, errno.EIO):
                 with open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
     def flush(self) -> None:
         """Every write has been flushed."""
+
+
+class PlainStream(BestEffortStream):
+    """An output stream that only prints, whatever a file, a config or an exception put in the text."""
+
+    def write(self, text: str) -> int:
+        super().write(printable(text))
+        return len(text)
+
+    def isatty(self) -> bool:
+        """So that no library sends styles, which would be spelled out."""
+        return False
 
 
 class Display:
     def __init__(self, total_iterations: int) -> None:
         self._total = total_iterations
         self._recent_seconds: deque[float] = deque(maxlen=ETA_WINDOW)
-        output = sys.stdout and cast(
-            TextIO, BestEffortStream(sys.stdout)
-        )  # None if started with stdout closed
+        output = sys.stdout and cast(TextIO, BestEffortStream(sys.stdout))  # None if stdout began closed
         self._console = Console(file=output, markup=False, emoji=False, highlight=False)
         self._progress = Progress(
             SpinnerColumn("line"),
@@ -130,30 +124,26 @@ class Display:
         minutes, seconds = divmod(round(fmean(self._recent_seconds) * (self._total - iteration)), 60)
         return f"ETA {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
 
-    def _table(
-        self, title: str, headers: Sequence[str], rows: Iterable[Sequence[str | float | None]]
-    ) -> None:
+    def _table(self, title: str, headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         cells = [[self._cell(value) for value in row] for row in rows]
         if not cells:
             return
         self._print(Text(self._printable(title), style="bold"))
         if not self._console.is_interactive:
             for row in cells:
-                self.note(
-                    "  " + " | ".join(f"{name}: {cell}" for name, cell in zip(headers, row, strict=True))
-                )
+                labelled = [f"{header}: {cell}" for header, cell in zip(headers, row, strict=True)]
+                self.note("  " + " | ".join(labelled))
             return
         table = Table(box=box.HORIZONTALS, show_lines=True, border_style="dim")
         for header in headers:
             is_number = header == "Reward"
-            table.add_column(
-                header, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
-            )
+            side: JustifyMethod = "right" if is_number else "left"
+            table.add_column(header, justify=side, no_wrap=is_number, overflow="fold")
         for row in cells:
             table.add_row(*map(Text, row))
         self._console.print(table)
 
-    def _cell(self, value: str | float | None) -> str:
+    def _cell(self, value: Cell) -> str:
         if not isinstance(value, str):
             return "failed" if value is None else f"{value:.3g}"
         if len(value) > LONGEST_TEXT:  # the end holds the final answer

@@ -1,37 +1,9 @@
-"""Reads a run folder back, and keeps its curves in a size that does not grow with the run."""
+"""A metric's history, in a size that does not grow with the run."""
 
-import json
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 MOST_POINTS = 200
-
-
-def read_objects(file: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a JSONL file. A live or killed run may have left half of one."""
-    if not file.is_file():
-        return
-    with file.open("rb") as lines:
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield row
-
-
-def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, float]]]:
-    for row in read_objects(folder / "metrics.jsonl"):
-        if isinstance(iteration := row.pop("iteration", None), int):
-            numbers = {name: math.nan if value is None else value for name, value in row.items()}
-            yield (
-                iteration,
-                {name: value for name, value in numbers.items() if isinstance(value, int | float)},
-            )
 
 
 @dataclass(frozen=True)
@@ -79,9 +51,3 @@ class Curve:
     @property
     def total(self) -> float:
         return sum(point.total for point in self.points)
-
-
-class History(dict[str, Curve]):
-    def add(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self.setdefault(name, Curve()).add(iteration, float(value))

@@ -1,4 +1,4 @@
-"""Summaries of an iteration's figures, under MindSpeed-RL's metric names."""
+"""An iteration's throughput, under MindSpeed-RL's metric names."""
 
 Metrics = dict[str, float]
 _RATE_PHASES = {"e2e_tps": "timing/all", "update_tps": "timing/update", "vllm_tps": "timing/rollout"}
@@ -9,8 +9,5 @@ def throughput(metrics: Metrics) -> Metrics:
     if "train/samples" not in metrics:
         return {}
     tokens = (metrics["prompt_length/mean"] + metrics["response_length/mean"]) * metrics["train/samples"]
-    return {
-        name: tokens / metrics["ranks"] / metrics[phase]
-        for name, phase in _RATE_PHASES.items()
-        if phase in metrics
-    }
+    per_rank = tokens / metrics["ranks"]
+    return {name: per_rank / metrics[phase] for name, phase in _RATE_PHASES.items() if phase in metrics}

@@ -4,14 +4,15 @@ Once training has begun, nothing here may stop it: a failure becomes a note.
 """
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.storage.files import read_metrics
 from mindspeed_rl_port.storage.full_disk import write_failure
-from mindspeed_rl_port.tracking.history import read_metrics
 from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service
 from mindspeed_rl_port.tracking.tensorboard import TensorBoard
@@ -28,66 +29,65 @@ class Monitor:
         self._note, self._folder = note, folder
         self._failing: set[str] = set()
         self._report: Report | None = None
-        self._attempt("write report.html", self._write_report)
+        self._write_report()
         self._next_page = 0.0
-        self._services: list[Service | TensorBoard] = []
+        self._services: dict[str, Service | TensorBoard] = {}
         for name in (name for name in SERVICES if getattr(config.rl, f"use_{name}")):
             try:
-                self._services.append(open_service(name, config, folder))
+                self._services[name] = open_service(name, config, folder)
             except UserError as error:
                 if not restarted:
                     self._finish(error)
                     raise
                 note(f"{error}\nTraining goes on without {name}.")
         if self._services:
-            self._attempt("send the earlier iterations", self._send_history)
+            # Neither service can take back the iterations after a checkpoint, so a resumed run starts anew.
+            with self._attempt("send the earlier iterations"):
+                for iteration, metrics in read_metrics(folder):
+                    self._send(iteration, metrics)
         if config.rl.use_tensorboard:  # it has the earlier iterations already
-            self._services.append(TensorBoard(folder))
+            self._services["tensorboard/"] = TensorBoard(folder)
 
     def log(self, iteration: int, metrics: Mapping[str, float]) -> None:
         """Called once the iteration is in the run folder."""
-        self._attempt("add to report.html", self._add_to_report, iteration, metrics)
+        with self._attempt("add to report.html"):
+            for warning in self._report.add(iteration, metrics) if self._report else ():
+                self._note(f"Warning: {warning}")
         self._send(iteration, metrics)
         if (start := time.monotonic()) >= self._next_page:
-            self._attempt("write report.html", self._write_report)
+            self._write_report()
             self._next_page = start + max(SECONDS_BETWEEN_PAGES, (time.monotonic() - start) / SHARE_OF_TIME)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._attempt("write report.html", self._write_report)
+        self._write_report()
         self._finish(error)
 
     def _write_report(self) -> None:
-        self._report = self._report or Report(self._folder)
-        self._report.write()
-
-    def _add_to_report(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        for warning in self._report.add(iteration, metrics) if self._report else ():
-            self._note(f"Warning: {warning}")
-
-    def _send_history(self) -> None:
-        """Neither service can take back the iterations after a checkpoint, so a resumed run starts anew."""
-        for iteration, metrics in read_metrics(self._folder):
-            self._send(iteration, metrics)
+        with self._attempt("write report.html"):
+            self._report = self._report or Report(self._folder)
+            self._report.write()
 
     def _send(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        for service in self._services:
-            self._attempt(f"log to {service.name}", service.log, iteration, metrics)
+        for name, service in self._services.items():
+            with self._attempt(f"log to {name}"):
+                service.log(iteration, metrics)
 
     def _finish(self, error: BaseException | None) -> None:
-        for service in self._services:
-            self._attempt(f"close {service.name}", service.finish, error)
+        for name, service in self._services.items():
+            with self._attempt(f"close {name}"):
+                service.finish(error)
 
-    def _attempt(self, action: str, function: Callable[..., object], *arguments: object) -> None:
+    @contextmanager
+    def _attempt(self, action: str) -> Iterator[None]:
+        """A failure is noted once, and again only after a success."""
         try:
-            function(*arguments)
+            yield
+            self._failing.discard(action)
         except (Exception, SystemExit) as error:
             if action not in self._failing:
-                self._note(
-                    f"Cannot {action}: {write_failure(error)}. The metrics are still in metrics.jsonl."
-                )
+                cause = write_failure(error)
+                self._note(f"Cannot {action}: {cause}. The metrics are still in metrics.jsonl.")
             self._failing.add(action)
-        else:
-            self._failing.discard(action)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import islice
@@ -11,10 +12,11 @@ from typing import Any
 import jinja2
 import yaml
 
+from mindspeed_rl_port.storage.files import read_metrics, read_objects, write_atomically
 from mindspeed_rl_port.tracking import charts
 from mindspeed_rl_port.tracking.diagnosis import Diagnosis
 from mindspeed_rl_port.tracking.display import printable
-from mindspeed_rl_port.tracking.history import History, read_metrics, read_objects
+from mindspeed_rl_port.tracking.history import Curve
 
 SIGNATURE = b'<meta name="generator" content="msrl report">'
 SAMPLES = 8  # of an iteration
@@ -44,13 +46,12 @@ class Report:
         self.file = folder / "report.html"
         self._folder = folder
         self._config = _read_config(folder / "config.yaml")
-        self._history = History()
+        self._history: dict[str, Curve] = defaultdict(Curve)
         self._iteration = 0
         self._sampled: list[int] = []  # the first and the latest iteration with a rollout file
         is_quick_start = str(self._setting("megatron_training", "data_path")).startswith("builtin:")
-        self._diagnosis = Diagnosis(
-            is_quick_start or bool(self._setting("generate_config", "sampling_config", "ignore_eos"))
-        )
+        ignores_eos = bool(self._setting("generate_config", "sampling_config", "ignore_eos"))
+        self._diagnosis = Diagnosis(cuts_on_purpose=is_quick_start or ignores_eos)
         loader = jinja2.FileSystemLoader(Path(__file__).parent)
         pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
         pages.filters.update(number=charts.number, duration=_duration, text=_text)
@@ -62,7 +63,8 @@ class Report:
     def add(self, iteration: int, metrics: Mapping[str, float]) -> list[str]:
         """Takes in an iteration, and returns the warnings that it calls for."""
         self._iteration = iteration
-        self._history.add(iteration, metrics)
+        for name, value in metrics.items():
+            self._history[name].add(iteration, float(value))
         if self._rollout_file(iteration).exists():
             self._sampled[1:] = [iteration]
         return self._diagnosis.add(iteration, metrics)
@@ -73,19 +75,16 @@ class Report:
             with self.file.open("rb") as old:
                 if (start := old.read(300)) and SIGNATURE not in start:
                     raise FileExistsError("a run did not write the file that is there. Move it")
-        draft = self.file.with_name(f".report.{os.getpid()}.tmp")
-        try:
-            draft.write_text(self._render(), encoding="utf-8", errors="backslashreplace")
-            draft.replace(self.file)
-        finally:
-            draft.unlink(missing_ok=True)
+        page = self._render().encode(errors="backslashreplace")
+        # `msrl report` may be writing while the run does.
+        write_atomically(self.file, page, draft=self._folder / f".report.{os.getpid()}.tmp")
 
     def _render(self) -> str:
         history = self._history
-        drawn = {
-            title: {name: curve for name, curve in history.items() if re.fullmatch(pattern, name)}
-            for title, pattern in CHARTS.items()
-        }
+        drawn = []
+        for title, pattern in CHARTS.items():
+            if curves := {name: curve for name, curve in history.items() if re.fullmatch(pattern, name)}:
+                drawn.append(charts.Chart(title, curves, self._iteration))
         seconds = {name[7:]: curve.total for name, curve in history.items() if name.startswith("timing/")}
         seconds.pop("all", None)
         ranks = sorted(int(m[1]) for name in history if (m := re.fullmatch(r"tokens/useful/dp(\d+)", name)))
@@ -97,9 +96,7 @@ class Report:
             written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z"),
             findings=self._diagnosis.findings.values(),
             plot=charts,
-            charts=[
-                charts.Chart(title, curves, self._iteration) for title, curves in drawn.items() if curves
-            ],
+            charts=drawn,
             phases=sorted(((s, phase) for phase, s in seconds.items() if s > 0), reverse=True),
             tokens=[
                 (rank, history[f"tokens/useful/dp{rank}"].total, computed.total)

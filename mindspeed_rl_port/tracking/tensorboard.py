@@ -8,8 +8,6 @@ from typing import Any
 
 
 class TensorBoard:
-    name = "tensorboard/"
-
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / "tensorboard"
         self._writer: Any = None
