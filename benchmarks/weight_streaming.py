@@ -60,8 +60,9 @@ def save_model(folder):
     architecture = read_architecture(MODEL, "the benchmark")
     shapes = tensor_shapes(architecture, value_head=False)
     architecture.save_pretrained(folder)
-    write_weights(((name, torch.ones(shape)) for name, shape in shapes.items()), folder, 2 << 30)
-    return 4 * sum(map(math.prod, shapes.values()))
+    sizes = {name: 4 * math.prod(shape) for name, shape in shapes.items()}
+    write_weights(sizes, lambda name: torch.ones(shapes[name]), folder, 2 << 30)
+    return sum(sizes.values())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.source import read_json
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
-_SHARDED_FILES = (METADATA, "metadata.json", "common.pt", "*.distcp")
+_SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp")
 
 
 def write_description(
@@ -66,14 +67,11 @@ def export(role_folder: Path, target: Path) -> None:
     fields = read_json(role_folder / "config.json") or {}
     fp32 = family_of(fields.get("model_type"), str(role_folder / "config.json")).always_fp32
     dtype = torch.bfloat16 if fields.get("dtype") == "bfloat16" else torch.float32
-    tensors = (
-        (n, files.read(n, ()).to(torch.float32 if n.endswith(fp32) else dtype)) for n in sorted(files.shapes)
-    )
+    dtypes = {name: torch.float32 if name.endswith(fp32) else dtype for name in sorted(files.shapes)}
+    sizes = {name: math.prod(files.shapes[name]) * dtypes[name].itemsize for name in dtypes}
     try:
-        write_weights(tensors, target, BUCKET_BYTES)
-        shutil.copytree(
-            role_folder, target, ignore=shutil.ignore_patterns(*_SHARDED_FILES), dirs_exist_ok=True
-        )
+        write_weights(sizes, lambda name: files.read(name, ()).to(dtypes[name]), target, BUCKET_BYTES)
+        shutil.copytree(role_folder, target, ignore=_SHARDED_FILES, dirs_exist_ok=True)
     except (OSError, SafetensorError) as error:
         # copytree lists every file's failure. The first will do.
         cause = OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error

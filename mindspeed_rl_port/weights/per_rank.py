@@ -1,13 +1,14 @@
 """Megatron's per-rank checkpoints, `iter_N/mp_rank_TP[_PP][_EP]/model_optim_rng.pt`, as Hugging Face tensors.
 
-The layout that wrote them is read from the folders' names and the tensors' shapes.
+The layout that wrote them is read from the folders' names and the tensors' shapes. The files are mapped,
+and a *piece*, which is one rank's share of a tensor, is a view of them. So only `read` touches the values.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,16 +36,10 @@ _RENAMED = {
     r"experts\.(linear_fc[12])\.weight(\d+)": r"experts.local_experts.\2.\1.weight",
 }
 _NOT_WEIGHTS = re.compile(r"^mtp\.|_extra_state\d*$|local_tokens_per_expert$|attributes_weights$|inv_freq$")
-
-
-class Piece(NamedTuple):
-    """One rank's share of a tensor."""
-
-    shape: tuple[int, ...]
-    view: Callable[[], Tensor]
-
-
-Ranks = dict[tuple[int, int], Piece]  # by tensor and expert rank
+Ranks = dict[tuple[int, int], Tensor]  # by tensor and expert rank
+Pieces = Sequence[Tensor]
+Files = dict[tuple[int, ...], dict[Any, Any]]  # by tensor, pipeline and expert rank
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def is_per_rank(folder: Path) -> bool:
@@ -69,22 +64,15 @@ def iteration_folder(folder: Path, iteration: int | None = None) -> Path:
 class PerRankFiles:
     """Reads any slice of any tensor. `whole_experts` is moe_tp_extend_ep, for files that do not say."""
 
-    def __init__(
-        self,
-        folder: Path,
-        whole_experts: bool,
-        config: PreTrainedConfig,
-        shapes: Mapping[str, tuple[int, ...]],
-    ) -> None:
+    def __init__(self, folder: Path, whole_experts: bool, config: PreTrainedConfig, shapes: Shapes) -> None:
         self._folder, self._shape, self._wanted = folder, shape_of(config.to_dict()), shapes
-        self._tensors: dict[str, tuple[int, Sequence[Piece]]] = {}
+        self._tensors: dict[str, tuple[int, Pieces]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.notices: list[str] = []
         files = self._read_files()
         self._tp, stages, self._ep = (max(sizes) + 1 for sizes in zip(*files, strict=True))
-        self._whole_experts = bool(
-            (files[min(files)].get("args") or {}).get("moe_tp_extend_ep", whole_experts)
-        )
+        saved_args = files[min(files)].get("args") or {}
+        self._whole_experts = bool(saved_args.get("moe_tp_extend_ep", whole_experts))
         tensors = self._by_layer(files, stages)
         self._local_experts = len({name for _, name in tensors if re.search(r"local_experts.*fc2", name)})
         for key, ranks in tensors.items():
@@ -100,14 +88,13 @@ class PerRankFiles:
         start, stop, _ = index[dim].indices(self.shapes[name][dim])
         size = pieces[0].shape[dim]
         parts = [
-            piece.view()[(*index[:dim], slice(max(start - at, 0), stop - at), *index[dim + 1 :])]
+            piece[(*index[:dim], slice(max(start - at, 0), stop - at), *index[dim + 1 :])]
             for piece, at in zip(pieces, range(0, size * len(pieces), size), strict=True)
             if at < stop and start < at + size
         ]
         return torch.cat(parts, dim)
 
-    def _read_files(self) -> dict[tuple[int, ...], dict[Any, Any]]:
-        """By tensor, pipeline and expert rank."""
+    def _read_files(self) -> Files:
         files = {
             tuple(map(int, path.name.split("_")[2:])): read_torch_file(path / "model_optim_rng.pt")
             for path in sorted(self._folder.glob("mp_rank_*"))
@@ -120,9 +107,7 @@ class PerRankFiles:
             return {(tp, 0, ep): file for (tp, ep), file in files.items()}
         return {(*ranks, 0, 0)[:3]: file for ranks, file in files.items()}
 
-    def _by_layer(
-        self, files: Mapping[tuple[int, ...], dict[Any, Any]], stages: int
-    ) -> dict[tuple[Any, str], Ranks]:
+    def _by_layer(self, files: Files, stages: int) -> dict[tuple[Any, str], Ranks]:
         """Keyed by the model's own layer number, or None. No-op layers hold nothing, so they drop out."""
         found: dict[tuple[Any, str], Ranks] = defaultdict(dict)
         last_chunk = end = 0
@@ -133,7 +118,7 @@ class PerRankFiles:
                 for name, stored in chunk.items():
                     layer = re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name)
                     key = ((number, int(layer[1])), layer[2]) if layer else (None, name)
-                    found[key].setdefault((tp, ep), Piece(tuple(stored.shape), stored.detach))
+                    found[key].setdefault((tp, ep), stored.detach())
         if end != last_chunk or (None, _FINAL_NORM) not in found:
             raise self._error("its last pipeline stage is missing, or it was saved for DualPipe")
         numbers = {slot: number for number, slot in enumerate(sorted({slot for slot, _ in found if slot}))}
@@ -145,30 +130,27 @@ class PerRankFiles:
         layer, name = key
         prefix = "" if layer is None else f"model.layers.{layer}."
         table = ENDS if layer is None else self._shape.tensors() | self._shape.foreign_tensors()
+        expert = re.fullmatch(r"mlp\.experts\.(?:weight|local_experts\.\d+\.linear_fc)([12]).*", name)
         if name == _VALUE_BIAS:
-            if (bias := float(ranks[min(ranks)].view().sum())) and VALUE_HEAD in self._wanted:
-                self.notices.append(
-                    f"The value head has no bias here, so every value is {-bias:+.4g} from before."
-                )
-        elif (
-            expert := re.fullmatch(r"mlp\.experts\.(?:weight|local_experts\.\d+\.linear_fc)([12]).*", name)
-        ) and (mapping := table.get(f"mlp.experts.local_experts.{{}}.linear_fc{expert[1]}.weight")):
+            if (bias := float(ranks[min(ranks)].sum())) and VALUE_HEAD in self._wanted:
+                notice = f"The value head has no bias here, so every value is {-bias:+.4g} from before."
+                self.notices.append(notice)
+        elif expert and (mapping := table.get(f"mlp.experts.local_experts.{{}}.linear_fc{expert[1]}.weight")):
             for number, pieces in self._experts(name, ranks, mapping):
                 self._split([prefix + part.format(number) for part in mapping.parts], mapping, pieces)
         elif name in table:
-            pieces = self._across_tp(
-                name, {tp: piece for (tp, _), piece in sorted(ranks.items(), reverse=True)}
-            )
-            self._split([prefix + part for part in table[name].parts], table[name], pieces)
+            by_tp = {tp: piece for (tp, _), piece in sorted(ranks.items(), reverse=True)}
+            mapping = table[name]
+            self._split([prefix + part for part in mapping.parts], mapping, self._across_tp(name, by_tp))
         else:
             raise self._error(f"it holds {name}, which a {self._shape.model_type} model has no place for")
 
-    def _across_tp(self, name: str, pieces: Mapping[int, Piece]) -> list[Piece]:
+    def _across_tp(self, name: str, pieces: Mapping[int, Tensor]) -> Pieces:
         if len(pieces) != self._tp or len({piece.shape for piece in pieces.values()}) != 1:
             raise self._error(f"a tensor-parallel rank's part of {name} is missing")
         return [pieces[tp] for tp in range(self._tp)]
 
-    def _experts(self, name: str, ranks: Ranks, mapping: WeightMapping) -> Iterator[tuple[int, list[Piece]]]:
+    def _experts(self, name: str, ranks: Ranks, mapping: WeightMapping) -> Iterator[tuple[int, Pieces]]:
         """The experts that this tensor of each rank stands for, by their number in the model."""
         model, shape = self._shape, ranks[min(ranks)].shape
         units = shape[0] * shape[1] // (model.hidden * len(mapping.parts))
@@ -178,7 +160,7 @@ class PerRankFiles:
         # Only in a grouped weight do a few whole experts look like many split ones.
         whole = units == ffn if local else repeats or self._whole_experts
         spread = whole and not repeats
-        holders: dict[int, dict[int, Piece]] = defaultdict(dict)
+        holders: dict[int, dict[int, Tensor]] = defaultdict(dict)
         for (tp, ep), piece in ranks.items():
             holders[ep * self._tp + tp if spread else ep][tp] = piece
         count = model.experts // (self._ep * (self._tp if spread else 1))
@@ -188,11 +170,11 @@ class PerRankFiles:
             pieces = [by_tp[min(by_tp)]] if whole else self._across_tp(name, by_tp)
             if local:
                 yield holder * count + int(local[1]), pieces
-                continue
-            for number in range(count):
-                yield holder * count + number, [_grouped(p, mapping, count, number) for p in pieces]
+            else:
+                grouped = [_ungrouped(piece, mapping, count) for piece in pieces]
+                yield from enumerate(zip(*grouped, strict=True), holder * count)
 
-    def _split(self, names: Sequence[str], mapping: WeightMapping, pieces: Sequence[Piece]) -> None:
+    def _split(self, names: Sequence[str], mapping: WeightMapping, pieces: Pieces) -> None:
         """Undoes the stacking of `names` within each piece."""
         if names[0] not in self._wanted:  # the source decides whether that is harmless
             self.shapes[names[0]] = pieces[0].shape
@@ -207,15 +189,15 @@ class PerRankFiles:
         whole = list(pieces[0].shape)
         whole[dim] *= len(pieces)
         if whole[1:] != list(wanted[0][1:]) or (whole[0] < rows if is_vocabulary else whole[0] != rows):
-            raise self._error(
-                f"{' + '.join(names)} has shape {whole}, but the model needs {[rows, *wanted[0][1:]]}"
-            )
+            needed = [rows, *wanted[0][1:]]
+            raise self._error(f"{' + '.join(names)} has shape {whole}, but the model needs {needed}")
         rounds = self._shape.kv_heads // len(pieces) if mapping.per_kv_head else 1
         if not rounds:
             raise self._error("it splits KV heads over ranks")
         sizes = [shape[0] // len(pieces) // rounds for shape in wanted]
+        blocks = [block for piece in pieces for block in piece.tensor_split(rounds)]
         for number, name in enumerate(names):
-            parts = [_stacked(piece, rounds, sizes, number) for piece in pieces] if len(names) > 1 else pieces
+            parts = [block.split(sizes)[number] for block in blocks] if len(names) > 1 else pieces
             self._tensors[name], self.shapes[name] = (dim, parts), wanted[number]
 
     def _error(self, problem: str) -> UserError:
@@ -245,15 +227,7 @@ def _renamed(name: str) -> str:
     return name
 
 
-def _stacked(piece: Piece, rounds: int, sizes: list[int], number: int) -> Piece:
-    def view() -> Tensor:
-        return piece.view().unflatten(0, (rounds, -1)).split(sizes, dim=1)[number].flatten(0, 1)
-
-    return Piece((rounds * sizes[number], *piece.shape[1:]), view)
-
-
-def _grouped(piece: Piece, mapping: WeightMapping, count: int, number: int) -> Piece:
+def _ungrouped(piece: Tensor, mapping: WeightMapping, count: int) -> Tensor:
     """A grouped weight holds each expert's matrix transposed, one after another, whatever its shape says."""
     rows, columns = piece.shape
-    shape = (columns // count, rows) if mapping.split == ROWS else (columns, rows // count)
-    return Piece(shape, lambda: piece.view().reshape(count, *shape[::-1])[number].T)
+    return piece.reshape((count, rows, -1) if mapping.split == ROWS else (count, -1, columns)).mT

@@ -1,10 +1,11 @@
 """Read and write safetensors folders a tensor at a time."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -50,31 +51,13 @@ class WeightFiles:
         return (weight * scales).to(torch.bfloat16)[index]
 
 
-def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
-    """Holds one file's tensors at a time."""
-    files: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    pending_bytes = total_bytes = 0
-
-    def flush() -> None:
-        save_file(pending, folder / f"{len(files)}.partial", metadata={"format": "pt"})
-        files.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and pending_bytes + tensor.nbytes > file_bytes:
-            flush()
-            pending_bytes = 0
-        pending[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    flush()
-
-    weight_map = {}
-    for number, names in enumerate(files):
-        file_name = f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else _SINGLE
-        (folder / f"{number}.partial").rename(folder / file_name)
-        weight_map.update(dict.fromkeys(names, file_name))
-    if len(files) > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+def write_weights(sizes: Mapping[str, int], read: Callable[[str], Tensor], folder: Path, limit: int) -> None:
+    """Holds one file's tensors at a time. The tensors' sizes and the limit on a file are in bytes."""
+    plan = split_state_dict_into_shards_factory(
+        dict(sizes), get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=limit
+    )
+    for file, names in plan.filename_to_tensors.items():
+        save_file({name: read(name) for name in names}, folder / file, metadata={"format": "pt"})
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (folder / _INDEX).write_text(json.dumps(index, indent=2))

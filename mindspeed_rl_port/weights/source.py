@@ -12,11 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.config.mindspeed.model_blocks import (
-    compare_with_block,
-    has_block,
-    hf_config_from_block,
-)
+from mindspeed_rl_port.config.mindspeed import model_blocks
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.data import hub
@@ -61,9 +57,8 @@ def _from_hub(location: str) -> Iterator[None]:
     try:
         yield
     except hub.HubError as error:
-        raise NotAtHandError(
-            f"{location} is not a folder, and not a model that the hub gives us ({error})."
-        ) from error
+        message = f"{location} is not a folder, and not a model that the hub gives us ({error})."
+        raise NotAtHandError(message) from error
 
 
 def description_folder(role: RoleConfig) -> Path:
@@ -130,12 +125,12 @@ def describe(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[str]]:
     if fields := read_json(folder / "config.json"):
         try:
             read_architecture(fields, str(folder / "config.json"))
-            return fields, compare_with_block(role, fields)
+            return fields, model_blocks.compare_with_block(role, fields)
         except UserError:
             # A tokenizer may come from a model of another size, and then the block describes the weights.
-            if not has_block(role) or folder == locate(role.load, SMALL_FILES):
+            if not model_blocks.has_block(role) or folder == locate(role.load, SMALL_FILES):
                 raise
-    if fields := hf_config_from_block(role):
+    if fields := model_blocks.hf_config_from_block(role):
         return fields, []
     raise NotAtHandError(
         f"{ROLES[name].section}.load: {folder} has no config.json. "
@@ -153,8 +148,7 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: Run
     checkpoint = folder if (folder / METADATA).exists() else None
     with refusing_damage():
         stored = (open_checked(folder) if checkpoint else WeightFiles(folder)).shapes
-    drawn, notices = {}, []
-    per_rank = None
+    drawn, notices, per_rank = {}, [], None
     if not stored and is_per_rank(folder):
         iteration = run.refer_model_iter if name == "ref" and role.load == run.ref_model else None
         per_rank = iteration_folder(folder, iteration), role.layout.moe_tp_extend_ep
@@ -170,13 +164,13 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: Run
             )
         drawn = dict.fromkeys(shapes, role.init_method_std)
         notices.append(f"{folder} holds a tokenizer only, so the {name} starts from RANDOM weights.")
-    if value_head and trained and VALUE_HEAD not in stored:
+    if value_head and VALUE_HEAD not in stored:
+        if not trained:
+            raise UserError(
+                f"{place} has no {VALUE_HEAD}. "
+                "A reward model is a sequence-classification checkpoint with one label."
+            )
         drawn[VALUE_HEAD] = 1 / (config.hidden_size + 1)
-    elif value_head and VALUE_HEAD not in stored:
-        raise UserError(
-            f"{place} has no {VALUE_HEAD}. "
-            "A reward model is a sequence-classification checkpoint with one label."
-        )
 
     for tensor, shape in shapes.items():
         if tensor not in drawn and stored.get(tensor) != shape:

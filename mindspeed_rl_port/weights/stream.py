@@ -22,9 +22,7 @@ class _Piece(NamedTuple):
 
 
 def stream_tensors(
-    shards: Sequence[Shard],
-    device: torch.device,
-    choose_sender: Callable[[list[int]], int] = min,
+    shards: Sequence[Shard], device: torch.device, choose_sender: Callable[[list[int]], int] = min
 ) -> Iterator[tuple[str, Tensor]]:
     """Every rank must run this to the end, and every rank sees every tensor. Copy what you keep.
 
@@ -53,14 +51,12 @@ def stream_tensors(
             else:
                 flat = torch.empty(sum(sizes), dtype=dtype, device=device)
             dist.broadcast(flat, sender)
-            received.update(
-                {p: part.view(p.shape) for p, part in zip(pieces, flat.split(sizes), strict=True)}
-            )
+            for piece, part in zip(pieces, flat.split(sizes), strict=True):
+                received[piece] = part.view(piece.shape)
         for cut in cuts:
             assert len(holders[cut]) == cut.count
-            yield from cut.assemble(
-                [received[piece] for piece in sorted(holders[cut], key=lambda p: p.number)]
-            )
+            pieces = sorted(holders[cut], key=lambda piece: piece.number)
+            yield from cut.assemble([received[piece] for piece in pieces])
 
 
 def _buckets(pieces_of: dict[ShardSlice, dict[_Piece, list[int]]]) -> Iterable[list[ShardSlice]]:

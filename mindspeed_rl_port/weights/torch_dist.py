@@ -6,7 +6,6 @@ readers unpickle without limits. So torch only plans who writes what, and this w
 
 import io
 import json
-import math
 import os
 import pickle
 import zipfile
@@ -23,6 +22,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -53,7 +53,7 @@ class Block(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.values.shape, strict=True))
+        return _slices(self.offsets, self.values.shape)
 
 
 def write_blocks(blocks: Iterable[Block], folder: Path) -> None:
@@ -81,9 +81,8 @@ class _BlockPlanner(dcp.DefaultSavePlanner):
         items = []
         for index, block in self._blocks.items():
             chunk = dcp.ChunkStorageMetadata(torch.Size(block.offsets), block.values.shape)
-            data = TensorWriteData(
-                chunk, dcp.metadata.TensorProperties(block.values.dtype), torch.Size(block.shape)
-            )
+            properties = dcp.metadata.TensorProperties(block.values.dtype)
+            data = TensorWriteData(chunk, properties, torch.Size(block.shape))
             items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return SavePlan(items)
 
@@ -150,11 +149,8 @@ class ShardedFiles:
             with (folder / METADATA).open("rb") as file:
                 metadata = _MetadataUnpickler(file).load()
             self._tensors, self._places = metadata.state_dict_metadata, metadata.storage_data
-            self.shapes = {
-                name: tuple(tensor.size)
-                for name, tensor in self._tensors.items()
-                if not name.startswith(OPTIMIZER_PREFIX)
-            }
+            weights = [name for name in self._tensors if not name.startswith(OPTIMIZER_PREFIX)]
+            self.shapes = {name: tuple(self._tensors[name].size) for name in weights}
             if any(Path(place.relative_path).name != place.relative_path for place in self._places.values()):
                 raise ValueError("it names a file outside its folder")
         except Exception as error:  # a bad pickle can raise anything
@@ -163,20 +159,17 @@ class ShardedFiles:
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
         stored = self._tensors[name]
         index += (slice(None),) * (len(stored.size) - len(index))
-        wanted = [range(size)[part] for size, part in zip(stored.size, index, strict=True)]
-        result = torch.empty([len(span) for span in wanted], dtype=stored.properties.dtype)
-        missing = result.numel()
-        for chunk in stored.chunks:
-            shared = [
-                range(max(span.start, at), min(span.stop, at + size))
-                for span, at, size in zip(wanted, chunk.offsets, chunk.sizes, strict=True)
-            ]
-            if all(shared):
-                values = self._load(self._places[MetadataIndex(name, chunk.offsets)])
-                result[_from(shared, [span.start for span in wanted])] = values[_from(shared, chunk.offsets)]
-                missing -= math.prod(map(len, shared))
-        if missing:
+        spans = [range(size)[part] for size, part in zip(stored.size, index, strict=True)]
+        result = torch.empty([len(span) for span in spans], dtype=stored.properties.dtype)
+        wanted = dcp.ChunkStorageMetadata(torch.Size(span.start for span in spans), result.shape)
+        parts = create_read_items_for_chunk_list(name, stored, [wanted])
+        if sum(part.lengths.numel() for part in parts) != result.numel():
             raise self._damaged(METADATA, f"a part of {name} is missing")
+        for part in parts:
+            block = self._load(self._places[part.storage_index])
+            result[_slices(part.dest_offsets, part.lengths)] = block[
+                _slices(part.storage_offsets, part.lengths)
+            ]
         return result
 
     def check(self, prefix: str = "") -> None:
@@ -228,5 +221,5 @@ def _is_whole_zip(block: bytes) -> bool:
         return False
 
 
-def _from(spans: Iterable[range], origin: Iterable[int]) -> tuple[slice, ...]:
-    return tuple(slice(span.start - at, span.stop - at) for span, at in zip(spans, origin, strict=True))
+def _slices(offsets: Iterable[int], sizes: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
