@@ -1,6 +1,6 @@
 """The samples that `msrl verify` runs: random tokens in awkward lengths, or real text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 
 import numpy as np
@@ -37,33 +37,28 @@ def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sampl
     kinds: dict[str, RowKind] = {"dpo": "pair", "sft": "demonstration"}
     builder = ExampleBuilder(tokenizer, config.data, kinds.get(config.algorithm, "prompt"))
 
-    def pair(row: Row) -> Text:
-        example = builder.pair(row)
-        return example.prompt, [example.chosen, example.rejected]
-
-    def answered(row: Row) -> Text:
-        example = builder.demonstration(row)
-        return _with_long_response(example.prompt, example.response)
-
-    def answered_or_not(row: Row) -> Text:
+    def text(row: Row) -> Text:
+        if config.algorithm == "dpo":
+            pair = builder.pair(row)
+            return pair.prompt, [pair.chosen, pair.rejected]
         try:
-            return answered(row)
-        except UserError:  # on-policy rows need no worked answer
+            example = builder.demonstration(row)
+            return _with_long_response(example.prompt, example.response)
+        except UserError:
+            if not config.on_policy:  # only on-policy rows need no worked answer
+                raise
             ids = builder.prompt(row).ids
             return _with_long_response(ids, ids[:0])
 
-    builds: dict[str, Callable[[Row], Text]] = {"dpo": pair, "sft": answered}
     rows = builder.select(builder.find(config.data.data_path)).rows()
-    return _samples(config, build_each(rows, builds.get(config.algorithm, answered_or_not)))
+    return _samples(config, build_each(rows, text))
 
 
 def passages_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
-    texts = (
-        _with_long_response(
-            np.array(tokenizer.encode(question)), np.array(tokenizer.encode(answer, add_special_tokens=False))
-        )
-        for question, answer in PASSAGES
-    )
+    texts = []
+    for question, answer in PASSAGES:
+        prompt, response = tokenizer.encode(question), tokenizer.encode(answer, add_special_tokens=False)
+        texts.append(_with_long_response(np.array(prompt), np.array(response)))
     return _samples(config, texts)
 
 

@@ -15,20 +15,17 @@ from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import Role, start_roles, weighted
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
-from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
+from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify.errors import (
-    PART_TOLERANCE,
-    WHOLE_TOLERANCE,
     Check,
-    bf16_check,
-    fp32_check,
     gradient_errors,
-    mean_token,
     norm,
+    summary,
+    token_check,
+    token_errors,
     whole_error,
-    worst_tokens,
 )
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
@@ -45,13 +42,9 @@ _OPTIMIZER = {"lr": 1.0, "adam_eps": 1.0, "clip_grad": 0.1, "weight_decay": 0.00
 def ragged_batch(groups: Sequence[tuple[int, Sequence[int]]], vocab_size: int, seed: int = 0) -> list[Sample]:
     """Random tokens for (prompt length, response lengths) groups."""
     generator = np.random.default_rng(seed)
-
-    def draw(length: int) -> Ints:
-        return generator.integers(0, vocab_size, length)
-
-    prompts = [draw(length) for length, _ in groups]
+    prompts = [generator.integers(0, vocab_size, length) for length, _ in groups]
     return [
-        Sample(group, prompts[group], draw(length))
+        Sample(group, prompts[group], generator.integers(0, vocab_size, length))
         for group, (_, lengths) in enumerate(groups)
         for length in lengths
     ]
@@ -79,7 +72,7 @@ def compare(
     ]
     if config.on_policy:
         # The sampler's few tokens would give an unsteady yardstick of their own.
-        earlier = [check.yardstick or 0.0 for check in checks if check.name.endswith(_WORST_TOKEN)]
+        earlier = [check.yardstick for check in checks if check.name.endswith(_WORST_TOKEN)]
         checks.append(_rollout(actor, reference, samples, max(earlier, default=0.0)))
     return checks
 
@@ -98,43 +91,39 @@ def _for_comparison(config: Config) -> Config:
     actor = config.actor.with_keys(**_OPTIMIZER, hidden_dropout=0.0, moe_aux_loss_coeff=0.0)
     sampling = config.generate.sampling_config.model_copy(update={"max_tokens": NEW_TOKENS})
     dtype = "bfloat16" if actor.bf16 else "float32"
-    generate = config.generate.model_copy(
-        update={"sampling_config": sampling, "dtype": dtype, "max_model_len": None}
-    )
+    changes = {"sampling_config": sampling, "dtype": dtype, "max_model_len": None}
+    generate = config.generate.model_copy(update=changes)
     # The default budget follows max_tokens, which is about to change.
-    budget = config.rl.max_packing_token_size or max(
-        config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET
-    )
-    rl = config.rl.model_copy(update={"max_packing_token_size": budget})
+    default = max(config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET)
+    rl = config.rl.model_copy(update={"max_packing_token_size": config.rl.max_packing_token_size or default})
     return config.with_roles(actor=actor).model_copy(update={"generate": generate, "rl": rl})
 
 
 def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: int) -> Iterator[Check]:
-    bf16, ours, plain = actor.settings.bf16, actor.infer(samples), _log_probs(reference, samples)
-    rounded = _log_probs(reference, samples, bf16) if bf16 else None
-    yield from _log_prob_checks(ours, plain, rounded)
+    bf16, ours, plain = actor.settings.bf16, actor.infer(samples), reference.log_probs(samples)
+    rounded = reference.log_probs(samples, bf16=True) if bf16 else plain
+    rounding = token_errors(rounded, plain)
+    if bf16:
+        yield Check("log-probs, mean", token_errors(ours, plain).mean(), rounding.mean())
+    yield token_check(_WORST_TOKEN if bf16 else "log-probs", ours, plain, rounding.max())
 
     # In bf16 each side's ratios start from its own log-probs, as in training. From another's, rounding
     # would push single tokens over the clip range's ends, and chance would decide the comparison.
     batch = partial(_with_random_targets, samples, seed=seed)
     grpo = partial(policy_loss, rl=_LOSS, kl_coef=_LOSS.init_kl_coef)
     loss = actor.backward(batch(ours if bf16 else plain), grpo)["actor/loss"]
-    plain_loss, yardsticks = _plain_backward(reference, batch(plain), batch(rounded) if rounded else None)
+    plain_loss, yardsticks = _plain_backward(reference, batch(plain), batch(rounded) if bf16 else None)
     # One number's own rounding error can be near zero by luck, so the loss and the norm borrow a yardstick.
-    loss_error = abs(loss - plain_loss) / max(abs(plain_loss), 1.0)
-    yield _number_check("loss", loss_error, mean_token(rounded, plain) if rounded else None)
-    whole = whole_error(yardsticks, reference.gradients()) if bf16 else None
+    yield Check("loss", abs(loss - plain_loss) / max(abs(plain_loss), 1.0), rounding.mean())
+    gradients = reference.gradients()
+    whole = whole_error(yardsticks, gradients)
+    usual = median(yardsticks.values())  # a tensor can be lucky too
     for copy, choose in (("first", min), ("last", max)):
-        errors = gradient_errors(actor.group.call_all("gradients", "actor", choose)[0], reference.gradients())
+        errors = gradient_errors(actor.group.call_all("gradients", "actor", choose)[0], gradients)
         name = f"gradients, {copy} replica"
-        if not bf16:
-            yield fp32_check(name, errors)
-            continue
-        usual = median(yardsticks.values())  # a tensor can be lucky too
-        yield bf16_check(name, errors, {key: max(y, usual) for key, y in yardsticks.items()}, PART_TOLERANCE)
-        yield _number_check(
-            f"whole gradient, {copy} replica", whole_error(errors, reference.gradients()), whole
-        )
+        yield summary([Check(name, errors[key], max(yardsticks[key], usual), key) for key in errors])
+        if bf16:
+            yield Check(f"whole gradient, {copy} replica", whole_error(errors, gradients), whole)
     yield from _step(actor, reference, whole)
 
 
@@ -143,26 +132,25 @@ def _plain_backward(
 ) -> tuple[float, dict[str, float]]:
     """Leaves the fp32 gradients in the reference. Returns their loss, and each bf16 gradient's error."""
     if in_bf16 is None:
-        return reference.backward(samples, _LOSS), {}
+        return reference.backward(samples, _LOSS), dict.fromkeys(reference.gradients(), 0.0)
     reference.backward(in_bf16, _LOSS, bf16=True)
     rounded = reference.gradients()
     loss = reference.backward(samples, _LOSS)
     return loss, gradient_errors(rounded, reference.gradients())
 
 
-def _step(actor: Role, reference: Reference, yardstick: float | None) -> Iterator[Check]:
+def _step(actor: Role, reference: Reference, yardstick: float) -> Iterator[Check]:
     before = {name: tensor.clone() for name, tensor in reference.weights().items()}
     ours, plain = actor.step(actor.settings.optimizer.lr)["actor/grad_norm"], reference.step()
-    yield _number_check("gradient norm", abs(ours - plain) / plain, yardstick)
-    after = {
-        name: torch.from_numpy(array) for name, array in actor.group.call_all("weights", "actor")[0].items()
-    }
+    yield Check("gradient norm", abs(ours - plain) / plain, yardstick)
+    arrays = actor.group.call_all("weights", "actor")[0]
+    after = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if not actor.settings.bf16:  # bf16 weights round most of one step away
         plain_after = reference.weights()
         # The second term allows for the rounding of the weights themselves.
         scales = {name: norm(plain_after[name] - before[name]) + 2e-3 * norm(before[name]) for name in after}
         errors = {name: norm(after[name] - plain_after[name]) / (scales[name] or 1.0) for name in after}
-        yield fp32_check("weight change", errors)
+        yield summary([Check("weight change", error, where=name) for name, error in errors.items()])
     reference.load(after)
 
 
@@ -189,31 +177,7 @@ def _rollout(actor: Role, reference: Reference, samples: Sequence[Sample], least
     prompts = [prompts[i % len(prompts)] for i in range(max(actor.group.size, len(prompts)))]
     turns = complete(rollout, [Request(prompt, seed) for seed, prompt in enumerate(prompts)])
     drawn = [Sample(0, turn.context, turn.ids) for turn in turns]
-    name, plain = "sampler after the weight sync", _log_probs(reference, drawn)
-    errors = worst_tokens([turn.log_probs for turn in turns], plain)
-    if not actor.settings.bf16:
-        return fp32_check(name, errors)
-    yardstick = max(least_yardstick, *worst_tokens(_log_probs(reference, drawn, bf16=True), plain).values())
-    return bf16_check(name, errors, dict.fromkeys(errors, yardstick), PART_TOLERANCE)
-
-
-def _log_probs(reference: Reference, samples: Sequence[Sample], bf16: bool = False) -> list[Floats]:
-    return [reference.log_probs(sample, bf16).numpy() for sample in samples]
-
-
-def _log_prob_checks(
-    ours: Sequence[Floats], plain: Sequence[Floats], rounded: Sequence[Floats] | None
-) -> Iterator[Check]:
-    errors = worst_tokens(ours, plain)
-    if rounded is None:
-        yield fp32_check("log-probs", errors)
-        return
-    yield _number_check("log-probs, mean", mean_token(ours, plain), mean_token(rounded, plain))
-    yardsticks = dict.fromkeys(errors, max(worst_tokens(rounded, plain).values()))
-    yield bf16_check(_WORST_TOKEN, errors, yardsticks, PART_TOLERANCE)
-
-
-def _number_check(name: str, error: float, yardstick: float | None) -> Check:
-    if yardstick is None:
-        return fp32_check(name, {"": error})
-    return bf16_check(name, {"": error}, {"": yardstick}, WHOLE_TOLERANCE)
+    plain = reference.log_probs(drawn)
+    rounded = reference.log_probs(drawn, bf16=True) if actor.settings.bf16 else plain
+    yardstick = max(least_yardstick, token_errors(rounded, plain).max())
+    return token_check("sampler after the weight sync", [turn.log_probs for turn in turns], plain, yardstick)

@@ -1,16 +1,15 @@
 """How far a result is from the reference, and how far it may be.
 
-In fp32 the tolerance is fixed. In bf16 it is a multiple of the yardstick, which is the error that
-transformers itself makes in bf16, with the same weights and tokens.
+The tolerance is a multiple of the yardstick, which is the error that transformers itself makes in bf16, with
+the same weights and tokens. In fp32 the yardstick is zero, and the tolerance is fixed.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mindspeed_rl_port.packing.sample import Floats
@@ -24,45 +23,38 @@ Errors = Mapping[str, float]
 @dataclass(frozen=True)
 class Check:
     name: str
-    error: float  # of the item that is worst for its tolerance
-    tolerance: float
-    where: str = ""  # the first item above its tolerance, or else the worst
-    yardstick: float | None = None
+    error: float
+    yardstick: float = 0.0
+    where: str = ""  # a sample or a tensor, unless the check is of a whole batch or model
+
+    @property
+    def tolerance(self) -> float:
+        return max((PART_TOLERANCE if self.where else WHOLE_TOLERANCE) * self.yardstick, FP32_TOLERANCE)
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
 
-def fp32_check(name: str, errors: Errors) -> Check:
-    return _worst(name, errors, dict.fromkeys(errors, FP32_TOLERANCE), {})
+def summary(parts: Sequence[Check]) -> Check:
+    """The figures of the part that is worst for its tolerance, and the place of the first that fails."""
+    worst = max(parts, key=lambda part: math.inf if math.isnan(part.error) else part.error / part.tolerance)
+    return replace(worst, where=next((part for part in parts if not part.passed), worst).where)
 
 
-def bf16_check(name: str, errors: Errors, yardsticks: Errors, multiple: float) -> Check:
-    tolerances = {item: max(multiple * yardsticks[item], FP32_TOLERANCE) for item in errors}
-    return _worst(name, errors, tolerances, yardsticks)
-
-
-def _worst(name: str, errors: Errors, tolerances: Errors, yardsticks: Errors) -> Check:
-    errors = {item: math.inf if math.isnan(error) else error for item, error in errors.items()}
-    worst = max(errors, key=lambda item: errors[item] / tolerances[item])
-    first = next((item for item in errors if errors[item] > tolerances[item]), worst)
-    return Check(name, errors[worst], tolerances[worst], first, yardsticks.get(worst))
-
-
-def worst_tokens(ours: Sequence[Floats], plain: Sequence[Floats]) -> dict[str, float]:
-    """Each sample's largest error in a log-prob."""
+def token_check(name: str, ours: Sequence[Floats], plain: Sequence[Floats], yardstick: float) -> Check:
+    """Of each sample's largest error in a log-prob."""
     pairs = enumerate(zip(ours, plain, strict=True))
-    return {f"sample {index}": float(np.abs(a - b).max()) for index, (a, b) in pairs}
+    return summary([Check(name, float(np.abs(a - b).max()), yardstick, f"sample {i}") for i, (a, b) in pairs])
 
 
-def mean_token(ours: Sequence[Floats], plain: Sequence[Floats]) -> float:
-    return float(np.abs(np.concatenate(ours) - np.concatenate(plain)).mean())
+def token_errors(ours: Sequence[Floats], plain: Sequence[Floats]) -> Floats:
+    return np.abs(np.concatenate(ours) - np.concatenate(plain))
 
 
 def gradient_errors(ours: Mapping[str, Floats | Tensor], plain: Mapping[str, Tensor]) -> dict[str, float]:
     """Relative L2 errors. A gradient below a millionth of the whole is rounding, so that is the floor."""
-    floor = 1e-6 * math.hypot(*map(norm, plain.values()))
+    floor = 1e-6 * whole_norm(plain.values())
     return {
         name: norm(torch.as_tensor(ours[name]) - grad) / max(norm(grad), floor) if name in ours else math.inf
         for name, grad in plain.items()
@@ -72,9 +64,12 @@ def gradient_errors(ours: Mapping[str, Floats | Tensor], plain: Mapping[str, Ten
 
 def whole_error(errors: Errors, plain: Mapping[str, Tensor]) -> float:
     """The relative L2 error of all gradients as one vector, from those of each."""
-    norms = {name: norm(plain[name]) for name in errors}
-    return math.hypot(*(errors[name] * norms[name] for name in errors)) / math.hypot(*norms.values())
+    return math.hypot(*(errors[name] * norm(plain[name]) for name in errors)) / whole_norm(plain.values())
 
 
-def norm(values: Tensor | ArrayLike) -> float:
-    return float(torch.linalg.vector_norm(torch.as_tensor(values), dtype=torch.float64))
+def whole_norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*map(norm, tensors))
+
+
+def norm(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))

@@ -15,7 +15,6 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
@@ -23,23 +22,18 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.run.pins import pin_inputs
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.run.setup import load_tokenizer
 from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_batch
 from mindspeed_rl_port.verify.compare import compare
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
 from mindspeed_rl_port.verify.probe import ProbeWorker
-from mindspeed_rl_port.verify.shrink import (
-    save_random_model,
-    tiny_architecture,
-    with_few_ranks,
-    with_layers,
-)
-from mindspeed_rl_port.weights.source import NotAtHandError, WeightSource, describe, open_source
+from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture, with_few_ranks, with_layers
+from mindspeed_rl_port.weights.source import NotAtHandError, WeightSource, describe, open_source, pin_model
 
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
+_NO_WEIGHTS = "No weights are at hand. {} Add --tiny to check the layout on a small random model."
 
 
 def compare_layout(
@@ -59,16 +53,17 @@ def compare_layout(
         else:
             device = choose_device(config.run.device, cluster_accelerators)
             role, source = _real_model(config, fields, device)
+        layout = role.layout
         note(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
-            f"on {role.layout.num_ranks} {device} rank(s) with transformers in fp32: "
-            f"DP {role.layout.data_parallel_size}, "
-            f"TP {role.layout.tensor_model_parallel_size}, PP {role.layout.pipeline_model_parallel_size}, "
-            f"CP {role.layout.context_parallel_size}, EP {role.layout.expert_model_parallel_size}.",
+            f"on {layout.num_ranks} {device} rank(s) with transformers in fp32: "
+            f"DP {layout.data_parallel_size}, TP {layout.tensor_model_parallel_size}, "
+            f"PP {layout.pipeline_model_parallel_size}, CP {layout.context_parallel_size}, "
+            f"EP {layout.expert_model_parallel_size}."
         )
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
-        for bf16 in (False, True)[: 1 + role.bf16]:
+        for bf16 in (False, True) if role.bf16 else (False,):
             trial = config.with_roles(actor=role.with_keys(bf16=bf16))
             if bf16 and not tiny:
                 samples, text = _real_text(trial, source.config.vocab_size, note)
@@ -94,23 +89,15 @@ def _architecture(
     try:
         if not role.load:
             raise NotAtHandError("The config names no model in megatron_training.load.")
-        # Only the actor's weights must be at hand.
-        alone = {"roles": {"actor": role.with_keys(tokenizer_name_or_path=role.load)}, "data": DataConfig()}
-        pinned = pin_inputs(config.model_copy(update=alone), None, note)[0].actor
-        role = pinned if role.tokenizer_name_or_path == role.load else role.with_keys(load=pinned.load)
+        keys = ["load", "tokenizer_name_or_path"] if role.tokenizer_name_or_path == role.load else ["load"]
+        role = role.with_keys(**dict.fromkeys(keys, pin_model(role.load, note)))
         return role, describe("actor", role)[0]
     except NotAtHandError as error:
         if not tiny:
-            raise _no_weights(error) from error
+            raise UserError(_NO_WEIGHTS.format(error)) from error
         if fields := hf_config_from_block(role):
             return role, fields
         raise UserError(f"{error} --tiny needs the model's config.json or a `model` block.") from error
-
-
-def _no_weights(cause: object) -> UserError:
-    return UserError(
-        f"No weights are at hand. {cause} Add --tiny to check the layout on a small random model."
-    )
 
 
 def _tiny_model(config: Config, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
@@ -118,7 +105,7 @@ def _tiny_model(config: Config, fields: dict[str, Any], folder: Path) -> tuple[R
     chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
     fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
     save_random_model(fields, folder)
-    role = role.model_copy(update={"load": str(folder)})
+    role = role.with_keys(load=str(folder))
     return role, open_source("actor", role, fields, config.run)
 
 
@@ -128,9 +115,9 @@ def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[Ro
     try:
         source = open_source("actor", role, fields, config.run)
     except NotAtHandError as error:
-        raise _no_weights(error) from error
+        raise UserError(_NO_WEIGHTS.format(error)) from error
     if source.drawn:
-        raise _no_weights(f"{role.load} holds a tokenizer only.")
+        raise UserError(_NO_WEIGHTS.format(f"{role.load} holds a tokenizer only."))
     memory = host_bytes() * 2 // 3
     room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
     per_layer = np.zeros(source.config.num_hidden_layers)

@@ -24,11 +24,8 @@ class ProbeWorker(Worker):
                     for bucket in buffer.buckets:
                         own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                         dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
-        shards = [
-            replace(s, tensor=s.tensor.main_grad)
-            for s in engine.model.shards
-            if hasattr(s.tensor, "main_grad")
-        ]
+        grads = [(shard, getattr(shard.tensor, "main_grad", None)) for shard in engine.model.shards]
+        shards = [replace(shard, tensor=grad) for shard, grad in grads if grad is not None]
         return _on_rank_0(stream_tensors(shards, self.device.place, choose_sender=choose_sender))
 
     def weights(self, role: str) -> dict[str, Floats]:

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.architecture import published_tensors
-from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.verify.errors import whole_norm
 from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, locate
 
 
@@ -24,12 +25,11 @@ class _Bf16Products(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         products = (nn.functional.linear, nn.functional.scaled_dot_product_attention)
         if function not in products or args[0].dtype != torch.bfloat16:
-            return function(*args, **(kwargs or {}))
-        wide = tree_map_only(
-            Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs or {})
-        )
+            return function(*args, **kwargs)
+        wide = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
         return function(*wide[0], **wide[1]).bfloat16()
 
 
@@ -37,7 +37,8 @@ class Reference:
     """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16."""
 
     def __init__(self, source: WeightSource, role: RoleConfig, temperature: float) -> None:
-        self._role, self._temperature = role, temperature
+        adam = role.optimizer
+        self._clip_grad, self._temperature = adam.clip_grad, temperature
         config = copy.deepcopy(source.config)
         # transformers cannot load these.
         if source.fp8_block or source.checkpoint or source.per_rank or source.drawn:
@@ -54,18 +55,11 @@ class Reference:
             weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
         groups = [
-            {
-                "params": [p for p in self.model.parameters() if p.ndim > 1],
-                "weight_decay": role.optimizer.weight_decay,
-            },
+            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": adam.weight_decay},
             {"params": [p for p in self.model.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]
-        self._optimizer = torch.optim.AdamW(
-            groups,
-            role.optimizer.lr,
-            (role.optimizer.adam_beta1, role.optimizer.adam_beta2),
-            role.optimizer.adam_eps,
-        )
+        betas = adam.adam_beta1, adam.adam_beta2
+        self._optimizer = torch.optim.AdamW(groups, adam.lr, betas, adam.adam_eps)
 
     def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
         """Log-probs [response token, vocabulary]."""
@@ -78,8 +72,8 @@ class Reference:
         return (logits.double() / self._temperature).log_softmax(-1)
 
     @torch.no_grad()
-    def log_probs(self, sample: Sample, bf16: bool = False) -> Tensor:
-        return _of_response(self.distributions(sample, bf16), sample).float()
+    def log_probs(self, samples: Sequence[Sample], bf16: bool = False) -> list[Floats]:
+        return [_of_response(self.distributions(sample, bf16), sample).float().numpy() for sample in samples]
 
     def backward(self, samples: Sequence[Sample], rl: RLConfig, bf16: bool = False) -> float:
         """GRPO's token-mean loss, with its KL and entropy terms."""
@@ -93,9 +87,8 @@ class Reference:
                 torch.tensor(sample.targets[name]) for name in ("old_log_prob", "ref_log_prob", "advantage")
             )
             ratio = (log_prob - old).exp()
-            gain = torch.minimum(
-                ratio * advantage, ratio.clamp(1 - rl.clip_ratio, 1 + rl.clip_ratio) * advantage
-            )
+            clipped = ratio.clamp(1 - rl.clip_ratio, 1 + rl.clip_ratio)
+            gain = torch.minimum(ratio * advantage, clipped * advantage)
             kl = (ref - log_prob).exp() - (ref - log_prob) - 1
             entropy = -(distributions.exp() * distributions).sum(-1)
             loss = (rl.init_kl_coef * kl - gain - rl.entropy_coeff * entropy).sum() / tokens
@@ -106,9 +99,9 @@ class Reference:
     def step(self) -> float:
         """Clips, updates, and returns the norm before clipping."""
         grads = [p.grad for p in self.model.parameters()]
-        norm = float(sum(grad.double().square().sum() for grad in grads)) ** 0.5
+        norm = whole_norm(grads)
         for grad in grads:
-            grad.mul_(min(1.0, self._role.optimizer.clip_grad / (norm + 1e-6)))
+            grad.mul_(min(1.0, self._clip_grad / (norm + 1e-6)))
         self._optimizer.step()
         return norm
 

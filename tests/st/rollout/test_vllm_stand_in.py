@@ -102,10 +102,8 @@ def test_log_probs_follow_the_temperature_and_precede_truncation():
         requests = [Request(PROMPT, seed, greedy=seed > 2) for seed in (1, 2, 3, 4)]
         completions = complete(loaded(actor), requests)
         for completion in completions:
-            expected = reference.log_probs(Sample(0, PROMPT, completion.ids))
-            torch.testing.assert_close(
-                torch.tensor(completion.log_probs), expected.float(), atol=1e-4, rtol=0
-            )
+            (expected,) = reference.log_probs([Sample(0, PROMPT, completion.ids)])
+            torch.testing.assert_close(completion.log_probs, expected, atol=1e-4, rtol=0)
         first, second, greedy, greedy_again = (completion.ids.tolist() for completion in completions)
         assert first != second and greedy == greedy_again
         (stopped,) = complete(loaded(actor, [first[1]]), [Request(PROMPT, 1)])
