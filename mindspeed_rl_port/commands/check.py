@@ -8,7 +8,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.schema.role import LayoutConfig
 
 
 def run(config: Config) -> int:
@@ -36,16 +36,15 @@ def _count(number: int, noun: str) -> str:
 
 
 def _run(config: Config) -> Iterator[str]:
-    actor = config.actor
+    actor, run = config.actor, config.run
     precision = "bf16" if actor.bf16 else "fp32"
-    run = config.run
     yield f"{config.algorithm.upper()} in {precision} on device {run.device}, saved to {run.save}"
     yield f"Model {actor.load}, data {config.data.data_path}"
 
 
 def _layout(config: Config) -> Iterator[str]:
     for name, role in config.roles.items():
-        yield f"{name:<7}{_count(role.layout.num_ranks, 'rank')} = {_parallel_sizes(role)}"
+        yield f"{name:<7}{_count(role.layout.num_ranks, 'rank')} = {_parallel_sizes(role.layout)}"
         block = hf_config_from_block(role) if has_block(role) else None
         if block and role.layout.pipeline_model_parallel_size > 1:
             chunks = layers_per_chunk(role, block["num_hidden_layers"])
@@ -57,17 +56,17 @@ def _layout(config: Config) -> Iterator[str]:
         yield f"Each role has its own devices, {total} in all."
 
 
-def _parallel_sizes(role: RoleConfig) -> str:
+def _parallel_sizes(layout: LayoutConfig) -> str:
     sizes = (
-        f"DP {role.layout.data_parallel_size} x TP {role.layout.tensor_model_parallel_size} "
-        f"x PP {role.layout.pipeline_model_parallel_size} x CP {role.layout.context_parallel_size}"
+        f"DP {layout.data_parallel_size} x TP {layout.tensor_model_parallel_size} "
+        f"x PP {layout.pipeline_model_parallel_size} x CP {layout.context_parallel_size}"
     )
     extras = {
-        f"ring {role.layout.ring_size}": role.layout.ring_size > 1,
-        f"Ulysses {role.layout.ulysses_size}": role.layout.ulysses_size > 1,
-        "sequence parallel": role.layout.sequence_parallel,
-        f"EP {role.layout.expert_model_parallel_size}": role.layout.expert_model_parallel_size > 1,
-        "whole experts over TP x EP": role.layout.moe_tp_extend_ep,
+        f"ring {layout.ring_size}": layout.ring_size > 1,
+        f"Ulysses {layout.ulysses_size}": layout.ulysses_size > 1,
+        "sequence parallel": layout.sequence_parallel,
+        f"EP {layout.expert_model_parallel_size}": layout.expert_model_parallel_size > 1,
+        "whole experts over TP x EP": layout.moe_tp_extend_ep,
     }
     return ", ".join([sizes, *(text for text, is_on in extras.items() if is_on)])
 

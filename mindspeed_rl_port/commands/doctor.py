@@ -22,9 +22,8 @@ def main(argv: Sequence[str]) -> int:
     requested = parser.parse_args(argv).device
     _row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in PACKAGES.split():
-        _row(
-            package, next((found.version for found in metadata.distributions(name=package)), "not installed")
-        )
+        versions = (found.version for found in metadata.distributions(name=package))
+        _row(package, next(versions, "not installed"))
     print()
     try:
         return _examine(requested)

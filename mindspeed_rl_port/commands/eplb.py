@@ -31,11 +31,9 @@ def main(argv: Sequence[str]) -> int:
         if getattr(args, name) < 1:
             raise UserError(f"--{name} should be 1 or more, not {getattr(args, name)}.")
 
-    output = args.output_path.expanduser()
+    folder, output = args.json_folder.expanduser(), args.output_path.expanduser()
     slots, groups, nodes, devices = (getattr(args, name) for name in _SIZES)
-    loads, made = write_expert_map(
-        args.json_folder.expanduser(), output, slots, groups, nodes, devices, print
-    )
+    loads, made = write_expert_map(folder, output, slots, groups, nodes, devices, print)
     experts = len(loads[0])
     print(f"Wrote {output}: {len(loads)} layers of {experts} experts, in {slots} slots on {devices} devices.")
     line = f"The busiest device gets {mean(map(imbalance, loads, made.layers)):.2f} times the mean load"

@@ -39,27 +39,21 @@ RANK_0_HEAD_START_SECONDS = 10
 
 def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int:
     """Run a command and return its exit status. With `algorithm`, the command is to train it."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = ["train"] if algorithm else []
+    arguments += sys.argv[1:] if argv is None else argv
     sys.excepthook = lambda kind, error, trace: _tell("".join(traceback.format_exception(error)))
     # Training's display needs the terminal for its progress bar, and escapes what it shows.
-    is_plain = sys.stdout and not algorithm and arguments[:1] != ["train"]
+    is_plain = sys.stdout and arguments[:1] != ["train"]
     try:
         with redirect_stdout(cast(TextIO, PlainStream(sys.stdout))) if is_plain else nullcontext():
-            if not algorithm and arguments and arguments[0] in TOOLS:
-                return int(importlib.import_module(f"{__package__}.{arguments[0]}").main(arguments[1:]))
-            return _run(_parse(arguments, algorithm), algorithm)
-    except UserError as error:
-        _report(error)
-        return 2
-    except RunError as error:
-        _report(error)
-        return 1
+            return _run(_parse_command(arguments[:1]), arguments[1:], algorithm)
+    except (UserError, RunError) as error:
+        _report(str(error))
+        return 2 if isinstance(error, UserError) else 1
     except Exception as error:
         if not is_disk_full(error):
             raise
-        _report(
-            RunError(f"Cannot write: {write_failure(error)}. Free some space, and run the command again.")
-        )
+        _report(f"Cannot write: {write_failure(error)}. Free some space, and run the command again.")
         return 1
     except Stopped as stop:
         _tell(f"{stop}\n")
@@ -70,16 +64,12 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
         return 130
 
 
-def _parse(arguments: list[str], algorithm: str | None) -> argparse.Namespace:
+def _parse_options(command: str, arguments: list[str], algorithm: str | None) -> argparse.Namespace:
     if algorithm:
-        command = "train"
         parser = argparse.ArgumentParser(description=f"Train with {algorithm.upper()}.")
     else:
-        command = _parse_command(arguments[:1])
-        arguments = arguments[1:]
         parser = argparse.ArgumentParser(prog=f"msrl {command}", description=COMMANDS[command])
     parser.allow_abbrev = False
-    parser.set_defaults(command=command)
     parser.add_argument("--config-name", required=True, metavar="NAME", help="a preset, or your NAME.yaml")
     parser.add_argument("--config-dir", metavar="DIR", help="a folder to search before the presets")
     if command == "verify":
@@ -98,17 +88,20 @@ def _parse_command(arguments: list[str]) -> str:
     return str(parser.parse_args(arguments).command)
 
 
-def _run(args: argparse.Namespace, algorithm: str | None) -> int:
+def _run(command: str, arguments: list[str], algorithm: str | None) -> int:
+    if command in TOOLS:
+        return int(importlib.import_module(f"{__package__}.{command}").main(arguments))
+    args = _parse_options(command, arguments, algorithm)
     config = load_config(args.config_name, args.config_dir, args.overrides, algorithm)
     if _is_rank_0():
         controller.introduce(config)
-    if args.command == "train":
+    if command == "train":
         controller.run("train", config)
         return 0
-    validate(config, require_inputs=args.command == "check")
-    if args.command == "check":
+    validate(config, require_inputs=command == "check")
+    if command == "check":
         return check.run(config)
-    if args.command == "plan":
+    if command == "plan":
         return plan.run(config)
     prepare_environment(config, config.run.device)
     from mindspeed_rl_port.commands import verify  # it imports torch, which a refused config should not cost
@@ -120,7 +113,7 @@ def _is_rank_0() -> bool:
     return torchrun_world_size() is None or os.environ["RANK"] == "0"
 
 
-def _report(error: Exception) -> None:
+def _report(error: str) -> None:
     if not _is_rank_0():
         # torchrun stops every rank once one exits. If rank 0 has this error too, it gets to print it and
         # we are stopped here. If not, the error is ours alone and must not be lost.

@@ -32,8 +32,9 @@ def run(config: Config) -> int:
     validate(config, architectures)
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
     found = estimate(config, shapes, hardware)
-    _print_estimate(config, found, hardware)
-    _print_speed_limits(config, shapes, found, hardware)
+    per_node = hardware.per_node if hardware else 8
+    _print_estimate(config, found, per_node)
+    _print_speed_limits(config, shapes, found, per_node)
     print(f"Disk: {disk_needs(config, shapes)}.")
     print(f"\n{verdict(config, shapes).removesuffix(' `msrl plan` proposes layouts.')}")
     if hardware is None:
@@ -45,36 +46,28 @@ def run(config: Config) -> int:
     return 0
 
 
-def _print_estimate(config: Config, found: Estimate, hardware: Hardware | None) -> None:
+def _print_estimate(config: Config, found: Estimate, per_node: int) -> None:
     devices = device_count(config)
     print(f"\nGiB on the fullest of {devices} device(s), at {config.max_sample_tokens:,} tokens a sample")
     print(f"  {'':<10}" + "".join(f"{title:>12}" for title in (*_COLUMNS.values(), "total")))
     for phase, usage in found.phases.items():
         sizes = (*(usage.get(part) for part in _COLUMNS), found.total(phase))
         print(f"  {phase:<10}" + "".join(f"{size / GIB:12.1f}" if size else f"{'-':>12}" for size in sizes))
-    on_node = min(devices, hardware.per_node if hardware else 8)
+    on_node = min(devices, per_node)
     print(f"Host memory for offloaded state: {gib(found.host * on_node)} on a node with {on_node} device(s).")
 
 
-def _print_speed_limits(
-    config: Config, shapes: Mapping[str, Shape], found: Estimate, hardware: Hardware | None
-) -> None:
+def _print_speed_limits(config: Config, shapes: Mapping[str, Shape], found: Estimate, per_node: int) -> None:
     """What can make a run that fits slow: a small rollout cache, and traffic across nodes."""
-    per_node = hardware.per_node if hardware else 8
-    across = [
-        exchange
-        for name, role in config.roles.items()
-        for exchange in training_across_nodes(role, shapes[name], per_node)
-    ]
+    across: list[str] = []
+    for name, role in config.roles.items():
+        across += training_across_nodes(role, shapes[name], per_node)
     if (sampler := found.sampler) and sampler.is_vllm:
         across += rollout_across_nodes(config, per_node)
         samples = cached_samples(sampler, found.sampler_share)
         cache = f", and its cache holds {samples:,} of the longest samples" if samples > 0 else ""
-        few = (
-            " That is few: long answers will wait for room."
-            if 0 < samples < wanted_samples(config) / 2
-            else ""
-        )
+        is_few = 0 < samples < wanted_samples(config) / 2
+        few = " That is few: long answers will wait for room." if is_few else ""
         print(f"vLLM's weights take {gib(sampler.weights)} a device{cache}.{few}")
     if device_count(config) > per_node:
         print(f"Traffic across nodes in every layer: {', '.join(dict.fromkeys(across)) or 'none'}.")
@@ -83,10 +76,9 @@ def _print_speed_limits(
 def _print_proposals(config: Config, shapes: Mapping[str, Shape], hardware: Hardware) -> None:
     proposals = propose(config, shapes, hardware)
     for _, changed, found, overrides in proposals:
-        print(
-            f"\nThis fits {device_count(changed)} device(s), with {gib(found.total('update'))} in the update."
-        )
-        _print_speed_limits(changed, shapes, found, hardware)
+        update = gib(found.total("update"))
+        print(f"\nThis fits {device_count(changed)} device(s), with {update} in the update.")
+        _print_speed_limits(changed, shapes, found, hardware.per_node)
         print(" \\\n".join(f"  {override}" for override in overrides))
     if not proposals:
         print(f"\nNo layout on up to {MOST_RANKS:,} devices fits. Lower the lengths or the token budgets.")

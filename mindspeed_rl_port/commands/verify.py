@@ -1,5 +1,6 @@
 """`msrl verify`: the actor's layout against plain transformers."""
 
+import re
 from collections.abc import Sequence
 
 from rich import box
@@ -30,8 +31,7 @@ def _report(checks: Sequence[Check], bf16: bool) -> bool:
         print(f"{dtype}: this layout matches transformers.", flush=True)
         return True
     print(f"{dtype}: MISMATCH, first in {failed[0].name}.")
-    if parameter := next(
-        (c.where for c in failed if "gradients" in c.name or "weight change" in c.name), None
-    ):
-        print(f"The first parameter that differs is {parameter}.", flush=True)
+    parameters = [check.where for check in failed if re.search("gradients|weight change", check.name)]
+    if parameters:
+        print(f"The first parameter that differs is {parameters[0]}.", flush=True)
     return False
