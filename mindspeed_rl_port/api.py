@@ -8,7 +8,6 @@ import locale
 import os
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +17,7 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Any
 
-from mindspeed_rl_port.child import Child
+from mindspeed_rl_port.child import Child, guarded_folder
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
 
@@ -60,8 +59,7 @@ def _call(action: str, config: ConfigSource, overrides: tuple[str, ...]) -> Any:
     with ExitStack() as cleanup:
         source: str | WrittenConfig
         if isinstance(config, Mapping):
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="msrl-config-"))
-            source = WrittenConfig(config, Path(folder))
+            source = WrittenConfig(config, Path(cleanup.enter_context(guarded_folder("msrl-config-"))))
         else:
             path = Path(config).expanduser()
             source = config if isinstance(config, str) and not path.is_file() else str(path.absolute())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.child import parent_connection
-from mindspeed_rl_port.cluster.aftermath import if_killed
 from mindspeed_rl_port.config.from_python import WrittenConfig
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.rules.validate import notices, validate
@@ -37,7 +36,7 @@ def run(action: str, config: Config) -> Any:
     require_device(config)
     # These import torch, which takes seconds that a refused config should not cost.
     from mindspeed_rl_port.cluster import torchrun
-    from mindspeed_rl_port.cluster.discover import open_cluster
+    from mindspeed_rl_port.cluster.launch import open_cluster
     from mindspeed_rl_port.loops import launch
     from mindspeed_rl_port.run.quiet import quiet_libraries
 
@@ -55,16 +54,13 @@ def run(action: str, config: Config) -> Any:
 
 def _answer(action: str, source: str | WrittenConfig, overrides: Sequence[str]) -> Any:
     if isinstance(source, str):
-        return _result(action, load_config(source, overrides=overrides))
-    given_functions.update(source.functions)
-    with if_killed(["rm", "-rf", str(source.file.parent)]):
+        config = load_config(source, overrides=overrides)
+    else:
+        given_functions.update(source.functions)
         config = load_config(str(source.file), Path.cwd(), overrides)
         rl = config.rl.model_copy(update={"policy_loss": Portable(config.rl.policy_loss)})  # ranks call it
         references = {**config.references, **source.references}
-        return _result(action, config.model_copy(update={"rl": rl, "references": references, "source": ""}))
-
-
-def _result(action: str, config: Config) -> Any:
+        config = config.model_copy(update={"rl": rl, "references": references, "source": ""})
     introduce(config)
     result = run(action, config)
     if action != "train":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 # The allocators of the CPU, CUDA, Ascend and C++ raise different types.
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
 
 
 class UserError(Exception):
@@ -50,8 +50,4 @@ def fail_on(problems: Sequence[str]) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and says_out_of_memory(str(error))
-
-
-def says_out_of_memory(text: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(text))
+    return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))

@@ -4,34 +4,40 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
-from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession, ray_session
-from mindspeed_rl_port.cluster.watch import Watch, Watched
+from mindspeed_rl_port.cluster.ray_session import (
+    ACCELERATORS,
+    RankNeeds,
+    RaySession,
+    ray_session,
+    running_cluster,
+)
+from mindspeed_rl_port.cluster.watch import Watch
+from mindspeed_rl_port.config.resolve import torchrun_world_size
+from mindspeed_rl_port.devices.select import choose_device, is_here
 from mindspeed_rl_port.errors import UserError, WorkerDiedError
 
 if TYPE_CHECKING:
     from mindspeed_rl_port.cluster.ray_placement import Slot
 
 
-class Cluster:
-    """Starts groups on torchrun's processes, in this process (the first of one rank), or on Ray."""
+class Cluster(ExitStack):
+    """Starts groups in this process (the first of one rank) or on Ray."""
+
+    can_restart = True
 
     def __init__(self, device: str, in_process: bool = True) -> None:
+        super().__init__()
         self.device = device
         self.needs = RankNeeds()
         self._may_run_in_process = in_process
-        self._groups = ExitStack()
-        self._connection = ExitStack()
-        self._in_process: WorkerGroup | None = None
         self._ray: RaySession | None = None
         self._slots: dict[WorkerGroup, list[Slot]] = {}
-        self._followers_waiting = torchrun.is_launched()
-        self.can_restart = not torchrun.is_launched()  # there, processes are torchrun's to start
         self._watch: Watch | None = None
 
     @property
@@ -52,63 +58,67 @@ class Cluster:
 
         `name` tells its logs from those of the other groups.
         """
-        if self._watch:
-            stacks = Path(mkdtemp(dir=self._watch.stacks))
-            factory = Watched(factory, replace(self._watch, stacks=stacks, log_prefix=name and f"{name}_"))
-        return self._groups.enter_context(self._start(factory, size, share_with))
+        if watch := self._watch:
+            watch = replace(watch, stacks=Path(mkdtemp(dir=watch.stacks)), log_prefix=name and f"{name}_")
+        return self.enter_context(self._start(factory, size, share_with, watch))
 
     def stop_groups(self) -> None:
         """Ends every group and a private Ray. The cluster can then start groups as if it were new."""
-        with suppress(WorkerDiedError), self._connection:
-            self._groups.close()
-        self._in_process, self._ray, self._watch, self._slots = None, None, None, {}
+        with suppress(WorkerDiedError):
+            self.close()
+        self._ray, self._watch, self._slots = None, None, {}
 
-    def __enter__(self) -> Self:
-        return self
+    def _start(
+        self, factory: Factory, size: int, share_with: WorkerGroup | None, watch: Watch | None
+    ) -> WorkerGroup:
+        group: WorkerGroup
+        if size == 1 and self._may_run_in_process and not self._slots:
+            group = LocalGroup(factory, watch)
+            self._slots[group] = []
+            return group
+        self._ray = self._ray or self.enter_context(ray_session())
+        # These import Ray, which one-rank runs do without, and which ray_session prepares for.
+        from mindspeed_rl_port.cluster.ray_group import RayGroup
+        from mindspeed_rl_port.cluster.ray_placement import reserve
 
-    def __exit__(self, *exc_info: object) -> None:
-        with self._connection, self._groups:
-            if self._followers_waiting:
-                torchrun.dismiss_followers()
+        for slots in self._slots.values():
+            if not slots:  # Ray must learn that this process holds a device, or it would give that one away
+                slots += reserve(self._ray, self.device, 1, self, on_this_node=True)
+        shared = self._slots[share_with] if share_with else ()
+        group = RayGroup(self._ray, self.device, factory, size, shared, self.needs, watch)
+        self._slots[group] = group.slots
+        return group
 
-    def _start(self, factory: Factory, size: int, share_with: WorkerGroup | None) -> WorkerGroup:
-        if torchrun.is_launched():
-            return self._start_under_torchrun(factory, size)
-        if size == 1 and self._may_run_in_process and self._in_process is None and self._ray is None:
-            self._in_process = LocalGroup(factory)
-            return self._in_process
-        return self._start_on_ray(factory, size, share_with)
 
-    def _start_under_torchrun(self, factory: Factory, size: int) -> WorkerGroup:
+class TorchrunCluster(Cluster):
+    """Holds one group, on torchrun's processes."""
+
+    can_restart = False  # processes are torchrun's to start
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        self._followers_waiting = True
+        self.callback(self._dismiss_followers)
+
+    def _dismiss_followers(self) -> None:
+        if self._followers_waiting:
+            torchrun.dismiss_followers()
+
+    def _start(
+        self, factory: Factory, size: int, share_with: WorkerGroup | None, watch: Watch | None
+    ) -> WorkerGroup:
         if not self._followers_waiting:
             raise UserError(
                 "This run needs more than one group of workers, and torchrun's processes can hold only one. "
                 "Launch it with `python`, which uses Ray."
             )
-        if size != torchrun.world_size():
+        if size != torchrun_world_size():
             raise UserError(
-                f"torchrun started {torchrun.world_size()} processes, but the run needs {size} ranks. "
+                f"torchrun started {torchrun_world_size()} processes, but the run needs {size} ranks. "
                 "Change `--nproc-per-node` or `rl_config.actor_resource.num_npus`."
             )
         self._followers_waiting = False
-        return torchrun.TorchrunGroup(factory)
-
-    def _start_on_ray(self, factory: Factory, size: int, share_with: WorkerGroup | None) -> WorkerGroup:
-        if self._ray is None:
-            self._ray = self._connection.enter_context(ray_session())
-        # These import Ray, which one-rank runs do without, and which ray_session prepares for.
-        from mindspeed_rl_port.cluster.ray_group import RayGroup
-        from mindspeed_rl_port.cluster.ray_placement import reserve
-
-        if self._in_process is not None and self._in_process not in self._slots:
-            # Ray must learn that this process holds a device, or it would give that one to the next group.
-            self._slots[self._in_process] = reserve(
-                self._ray, self.device, 1, self._connection, on_this_node=True
-            )
-        shared = self._slots[share_with] if share_with else ()
-        group = RayGroup(self._ray, self.device, factory, size, shared, self.needs)
-        self._slots[group] = group.slots
-        return group
+        return torchrun.TorchrunGroup(factory, size, watch)
 
 
 class ForkedCluster(Cluster):
@@ -117,7 +127,27 @@ class ForkedCluster(Cluster):
     def __init__(self, timeout_s: float | None = None) -> None:
         super().__init__("cpu")
         self._timeout_s = timeout_s
-        self._followers_waiting, self.can_restart = False, True
 
-    def _start(self, factory: Factory, size: int, share_with: WorkerGroup | None) -> WorkerGroup:
-        return ForkedGroup(factory, size, self._timeout_s)
+    def _start(
+        self, factory: Factory, size: int, share_with: WorkerGroup | None, watch: Watch | None
+    ) -> WorkerGroup:
+        return ForkedGroup(factory, size, watch, self._timeout_s)
+
+
+def open_cluster(requested: str) -> Cluster:
+    """For `megatron_training.device`. A controller on a node without that device keeps no rank itself."""
+    if torchrun_world_size():
+        return TorchrunCluster(choose_device(requested))
+    kind = choose_device(requested, cluster_accelerators)
+    return Cluster(kind, in_process=is_here(kind))
+
+
+def cluster_accelerators() -> list[str] | None:
+    """The kinds of device on a running Ray cluster, or None if there is no such cluster."""
+    if running_cluster() is None:
+        return None
+    with ray_session():
+        import ray
+
+        resources = ray.cluster_resources()
+    return [kind for kind, (resource, _) in ACCELERATORS.items() if resources.get(resource)]

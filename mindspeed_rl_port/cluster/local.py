@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -14,8 +14,8 @@ from mindspeed_rl_port.cluster.group import (
     environment,
     file_store,
 )
-from mindspeed_rl_port.cluster.logs import ending
-from mindspeed_rl_port.cluster.watch import watch_of
+from mindspeed_rl_port.cluster.logs import capturing, ending
+from mindspeed_rl_port.cluster.watch import Watch
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.tracking.display import BestEffortStream
 
@@ -25,34 +25,29 @@ class LocalGroup(WorkerGroup):
 
     size = 1
 
-    def __init__(self, factory: Factory) -> None:
+    def __init__(self, factory: Factory, watch: Watch | None = None) -> None:
+        super().__init__()
         assert not dist.is_initialized(), "a process holds one group at a time"
-        self._watch = watch_of(factory)
+        self._watch = watch
         with ExitStack() as cleanup:
             cleanup.enter_context(environment({**LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
             init_method = cleanup.enter_context(file_store())
-            self._log = self._watch.share_process(cleanup) if self._watch else None
+            self._log = watch.share_process(cleanup) if watch else None
             cleanup.callback(_leave_process_group)
             with self._guard("start"):
                 self._worker = factory(0, 1, init_method)
             cleanup.callback(self._close_worker)
-            self._cleanup = cleanup.pop_all()
+            self.push(cleanup.pop_all())
 
     def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
         (args,) = args_per_rank
         with self._guard(method):
             return [getattr(self._worker, method)(*args)]
 
-    def close(self) -> None:
-        self._cleanup.close()
-
     @contextmanager
     def _guard(self, method: str) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                if self._watch and self._log:
-                    stack.enter_context(self._watch.in_controller(method))
-                    stack.enter_context(self._log.capturing())
+            with self._watch.in_controller(method) if self._watch else nullcontext(), capturing(self._log):
                 yield
         except UserError:
             raise

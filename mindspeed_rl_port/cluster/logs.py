@@ -13,9 +13,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TextIO
 
-from mindspeed_rl_port.cluster.aftermath import if_killed
-from mindspeed_rl_port.cluster.group import module_command
-from mindspeed_rl_port.errors import says_out_of_memory
+from mindspeed_rl_port.child import Guard, module_command
+from mindspeed_rl_port.errors import OUT_OF_MEMORY
 from mindspeed_rl_port.tracking.display import BestEffortStream, printable
 
 TAIL_BYTES, TAIL_LINES, LONGEST_LINE, FRAMES_SHOWN = 256 * 2**10, 30, 400, 3
@@ -56,16 +55,19 @@ def tail(file: Path) -> list[str]:
         return []
     latest = _COLOUR.sub("", re.split(f"(?m)^{_STARTED} .*\n", text)[-1])
     shown: list[str] = []
-    for are_frames, run in groupby(filter(str.strip, re.split(r"[\r\n]", latest)), _is_frame):
-        lines = list(run)
-        shown += [*lines[:FRAMES_SHOWN], "  ..."] if are_frames and len(lines) > FRAMES_SHOWN else lines
-    return [_printable(line) for line in shown[-TAIL_LINES:]]
+    lines = filter(str.strip, re.split(r"[\r\n]", latest))
+    for are_frames, group in groupby(lines, lambda line: bool(_FRAME.match(line))):
+        run = list(group)
+        shown += [*run[:FRAMES_SHOWN], "  ..."] if are_frames and len(run) > FRAMES_SHOWN else run
+    return [
+        printable(line[:LONGEST_LINE]) + " [...]" * (len(line) > LONGEST_LINE) for line in shown[-TAIL_LINES:]
+    ]
 
 
 def may_have_run_out_of_memory(file: Path) -> bool:
     """The kernel kills without a word, so a process that names another cause had one."""
     lines = tail(file)
-    if says_out_of_memory("\n".join(lines)):
+    if OUT_OF_MEMORY.search("\n".join(lines)):
         return True
     crashed = any("Fatal Python error" in line for line in lines)
     return not (crashed or _CAUSE.search("\n".join(lines[-LAST_WORDS:])))
@@ -75,14 +77,6 @@ def ending(file: Path) -> str:
     """What to add to an error: nothing, if the rank was silent."""
     lines = tail(file)
     return "\n  | ".join([f"\nThe end of {file}:", *lines]) if lines else ""
-
-
-def _is_frame(line: str) -> bool:
-    return bool(_FRAME.match(line))
-
-
-def _printable(line: str) -> str:
-    return printable(line[:LONGEST_LINE]) + " [...]" * (len(line) > LONGEST_LINE)
 
 
 @contextmanager
@@ -98,40 +92,39 @@ def own_terminal() -> Iterator[None]:
         yield
 
 
-class SharedProcessLog:
-    """The log of a rank in the controller's process. What Python prints still reaches the terminal too."""
+def open_shared_log(file: Path, cleanup: ExitStack) -> TextIO:
+    """For a rank in the controller's process, whose crash leaves no controller to show its cause."""
+    log = cleanup.enter_context(open_log(file))
+    cleanup.enter_context(Guard(*module_command(__name__, str(file)), stderr=None))
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
+        cleanup.callback(faulthandler.disable)
+    return log
 
-    def __init__(self, file: Path, cleanup: ExitStack) -> None:
-        self._log = cleanup.enter_context(open_log(file))
-        # A crash of this rank leaves no controller to show its cause.
-        cleanup.enter_context(if_killed(module_command(__name__, str(file))))
-        if not faulthandler.is_enabled():
-            faulthandler.enable(2, all_threads=False)
-            cleanup.callback(faulthandler.disable)
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for descriptor, (name, redirect) in _STREAMS.items():
-                if getattr(sys, f"__{name}__") is None:  # closed at launch, so it may be some other file now
-                    continue
+@contextmanager
+def capturing(log: TextIO | None) -> Iterator[None]:
+    """This process's output goes to `log`, if there is one. What Python prints reaches the terminal too."""
+    with ExitStack() as stack:
+        for descriptor, (name, redirect) in _STREAMS.items():
+            if log and getattr(sys, f"__{name}__"):  # one closed at launch may be some other file now
                 stack.callback(os.close, terminal := os.dup(descriptor))
                 stack.callback(os.dup2, terminal, descriptor)
-                os.dup2(self._log.fileno(), descriptor)
-                stack.enter_context(redirect(_Copied(getattr(sys, name) or self._log, self._log)))
-            stack.callback(ctypes.CDLL(None).fflush, None)  # C's own buffers
-            yield
+                os.dup2(log.fileno(), descriptor)
+                stack.enter_context(redirect(_Copied(getattr(sys, name) or log, log)))
+        stack.callback(ctypes.CDLL(None).fflush, None)  # C's own buffers
+        yield
 
 
 class _Copied(BestEffortStream):
     def __init__(self, stream: TextIO, log: TextIO) -> None:
         super().__init__(stream)
-        self._copy = None if stream is log else log
+        self._log = log
 
     def write(self, text: str) -> Any:
-        if self._copy:
+        if self._stream is not self._log:
             with suppress(OSError, ValueError):  # the disk is full, or a logger outlived the rank
-                self._copy.write(text)
+                self._log.write(text)
         return super().write(text)
 
 

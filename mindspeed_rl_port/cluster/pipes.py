@@ -7,7 +7,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from mindspeed_rl_port.cluster.remote import Failure, Rank, RemoteGroup
+from mindspeed_rl_port.cluster.remote import Rank, RemoteGroup
+from mindspeed_rl_port.errors import WorkerDiedError
 
 
 def answer_until_closed(rank: Rank, connection: Connection) -> None:
@@ -38,5 +39,5 @@ class PipeGroup(RemoteGroup):
         try:
             reply = self._connections[rank].recv_bytes()
         except (EOFError, OSError):
-            return Failure.of_death(rank, self._cause_of_death(rank))
+            return WorkerDiedError(f"Rank {rank} died: {self._cause_of_death(rank)}")
         return pickle.loads(reply)

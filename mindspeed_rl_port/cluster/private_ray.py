@@ -9,8 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from mindspeed_rl_port.cluster.aftermath import if_killed
-from mindspeed_rl_port.cluster.group import module_command
+from mindspeed_rl_port.child import Guard, module_command
 
 LONGEST_TEMP_ROOT = 20  # Ray's socket paths below it must fit in 107 bytes
 LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, "0" means loopback on Linux too
@@ -24,7 +23,7 @@ def private_environment(cleanup: ExitStack) -> dict[str, str]:
     """Under it Ray's processes stay on this machine. They and their HOME last until cleanup."""
     root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_ROOT else "/tmp"
     home = tempfile.mkdtemp(prefix="msrl-", dir=root)
-    cleanup.enter_context(if_killed(module_command(__name__, home)))
+    cleanup.enter_context(Guard(*module_command(__name__, home)))
     cleanup.callback(remove, home)
     # Unless this file is in its home, Ray asks the cloud metadata addresses which cloud it runs on,
     # even with usage statistics off. So Ray's own processes get a home that has it.

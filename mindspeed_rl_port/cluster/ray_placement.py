@@ -9,11 +9,9 @@ from dataclasses import dataclass
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from mindspeed_rl_port.cluster.ray_session import RaySession
+from mindspeed_rl_port.cluster.ray_session import ACCELERATORS, RaySession
 from mindspeed_rl_port.errors import UserError
 
-# Ray's name for each device, and the variable in which it lists those that a process may use.
-ACCELERATORS = {"cuda": ("GPU", "CUDA_VISIBLE_DEVICES"), "npu": ("NPU", "ASCEND_RT_VISIBLE_DEVICES")}
 FIRST_NEWS_S, NEWS_INTERVAL_S = 10, 30
 
 
@@ -60,20 +58,10 @@ def reserve(
         needs[ACCELERATORS[device][0]] = 1
     request = _Request(needs, count, min(together, count), session.resource_wait_s)
     if on_this_node:
-        wanted = [ray.get_runtime_context().get_node_id()] * count
-    else:
-        wanted = _choose_nodes(request) if request.together > 1 else []
-    labels = [{"ray.io/node-id": node} for node in wanted] or None
-    reservation, nodes = request.place([1] * count, cleanup, labels)
-    slots = [Slot(reservation, index, node) for index, node in enumerate(nodes)]
-    return slots if wanted else sorted(slots, key=lambda slot: (slot.node_id, slot.bundle))
-
-
-def share(slots: Sequence[Slot], cleanup: ExitStack) -> list[Slot]:
-    """Another group's slots, held until cleanup even if that group closes first."""
-    for slot in slots:
-        slot.reservation.hold(cleanup)
-    return list(slots)
+        return request.place([1] * count, cleanup, [ray.get_runtime_context().get_node_id()] * count)
+    if request.together > 1:
+        return request.place([1] * count, cleanup, _choose_nodes(request))
+    return sorted(request.place([1] * count, cleanup), key=lambda slot: slot.node_id)
 
 
 @dataclass(frozen=True)
@@ -84,9 +72,10 @@ class _Request:
     patience_s: float
 
     def place(
-        self, ranks_per_bundle: Sequence[int], cleanup: ExitStack, labels: list[dict[str, str]] | None = None
-    ) -> tuple[Reservation, list[str]]:
-        """Waits for room, and returns each bundle's node."""
+        self, ranks_per_bundle: Sequence[int], cleanup: ExitStack, nodes: Sequence[str] = ()
+    ) -> list[Slot]:
+        """Waits for room, and returns a slot for each bundle. `nodes` may say where each must be."""
+        labels = [{"ray.io/node-id": node} for node in nodes] or None
         bundles = [{name: each * ranks for name, each in self.needs.items()} for ranks in ranks_per_bundle]
         reservation = Reservation(ray.util.placement_group(bundles, "PACK", bundle_label_selector=labels))
         reservation.hold(cleanup)
@@ -101,8 +90,8 @@ class _Request:
                 )
             print(f"Waiting {left:.0f} s more for Ray: {self._shortage()}.", file=sys.stderr, flush=True)
             pause = min(NEWS_INTERVAL_S, left)
-        nodes = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
-        return reservation, [nodes[index] for index in range(len(bundles))]
+        placed = ray.util.placement_group_table(reservation.group)["bundles_to_node_id"]
+        return [Slot(reservation, bundle, placed[bundle]) for bundle in range(len(bundles))]
 
     def _shortage(self) -> str:
         free, total = ray.available_resources(), ray.cluster_resources()
@@ -125,7 +114,7 @@ def _choose_nodes(request: _Request) -> list[str]:
     whole, rest = divmod(request.count, request.together)
     sizes = [request.together] * whole + [rest] * (rest > 0)
     with ExitStack() as moment:
-        _, nodes = request.place(sizes, moment)
+        nodes = [slot.node_id for slot in request.place(sizes, moment)]
     # The last block may be short, so its node comes last.
     blocks = sorted(zip(nodes, sizes, strict=True), key=lambda block: (block[0] == nodes[-1], block[0]))
     return [node for node, size in blocks for _ in range(size)]

@@ -23,6 +23,8 @@ from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.signals import shielding_children
 
+# Ray's name for each device, and the variable in which it lists those that a process may use.
+ACCELERATORS = {"cuda": ("GPU", "CUDA_VISIBLE_DEVICES"), "npu": ("NPU", "ASCEND_RT_VISIBLE_DEVICES")}
 OBJECT_STORE_BYTES = 256 * 2**20  # only batches and results pass through it
 
 

@@ -6,7 +6,7 @@ import secrets
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from datetime import timedelta
 from multiprocessing import Pipe
 from multiprocessing.connection import Client, Connection, Listener
@@ -15,9 +15,11 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, environment
+from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, environment
+from mindspeed_rl_port.cluster.logs import capturing
 from mindspeed_rl_port.cluster.pipes import PipeGroup, answer_until_closed
 from mindspeed_rl_port.cluster.remote import Rank
+from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.signals import leave_to_controller
 
 # The controller may spend long on data and downloads before it opens the group.
@@ -25,22 +27,13 @@ INVITATION_WAIT = timedelta(hours=24)
 _SCHEME = "torchrun"
 
 
-def is_launched() -> bool:
-    """Whether torchrun started this process."""
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def is_follower() -> bool:
     """Whether this process should call serve() in place of running the controller."""
-    return is_launched() and os.environ["RANK"] != "0"
+    return torchrun_world_size() is not None and os.environ["RANK"] != "0"
 
 
-def world_size() -> int:
-    return int(os.environ["WORLD_SIZE"])
-
-
-def serve(factory: Factory | None = None) -> None:
-    """Be a worker until rank 0 closes its group. Without a factory, use the one that rank 0 sends."""
+def serve() -> None:
+    """Be a worker until rank 0 closes its group."""
     store = _store()
     invitation = json.loads(store.get(_key()))
     if invitation is None:
@@ -53,7 +46,7 @@ def serve(factory: Factory | None = None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     leave_to_controller()
     with environment(_variables()):
-        answer_until_closed(Rank(rank, factory), connection)
+        answer_until_closed(Rank(rank), connection)
 
 
 def dismiss_followers() -> None:
@@ -64,9 +57,6 @@ def dismiss_followers() -> None:
 class TorchrunGroup(PipeGroup):
     """Rank 0's handle on all ranks. A job has one."""
 
-    def __init__(self, factory: Factory) -> None:
-        super().__init__(factory, world_size())
-
     def _start_ranks(self, cleanup: ExitStack) -> str:
         cleanup.enter_context(environment(_variables()))
         self._log = self._watch.share_process(cleanup) if self._watch else None
@@ -75,16 +65,12 @@ class TorchrunGroup(PipeGroup):
         thread = threading.Thread(target=answer_until_closed, args=(rank, theirs), daemon=True)
         thread.start()
         cleanup.callback(thread.join, timeout=10)  # once the peers have left, their collectives fail
-        self._connections = [ours, *self._invite_followers()]
-        for connection in self._connections:
-            cleanup.callback(connection.close)
+        self._connections = [cleanup.enter_context(each) for each in (ours, *self._invite_followers())]
         return f"{_SCHEME}://{secrets.token_hex(8)}"
 
-    def _exchange(
-        self, method: str, args_per_rank: Sequence[tuple[Any, ...]], timeout_s: float | None
-    ) -> list[Any]:
-        with self._log.capturing() if self._log else nullcontext():
-            return super()._exchange(method, args_per_rank, timeout_s)
+    def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
+        with capturing(self._log):
+            return super().call(method, args_per_rank)
 
     def _invite_followers(self) -> list[Connection]:
         # Rank 0's node may know its own name only as a loopback address, so it cannot listen by name.

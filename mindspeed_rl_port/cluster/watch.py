@@ -7,13 +7,12 @@ import socket
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
-from mindspeed_rl_port.cluster.group import Factory
-from mindspeed_rl_port.cluster.logs import SharedProcessLog, ending, open_log, send_output_to
+from mindspeed_rl_port.cluster.logs import ending, open_log, open_shared_log, send_output_to
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.storage.full_disk import write_failure
 
@@ -39,45 +38,30 @@ class Watch:
         with _writing(rank):
             send_output_to(open_log(self.log_file(rank)))
 
-    def share_process(self, cleanup: ExitStack) -> SharedProcessLog:
+    def share_process(self, cleanup: ExitStack) -> TextIO:
         """For rank 0 in the controller's process."""
         with _writing(0):
-            return SharedProcessLog(self.log_file(0), cleanup)
+            return open_shared_log(self.log_file(0), cleanup)
 
     @contextmanager
     def on_rank(self, rank: int) -> Iterator[None]:
         """faulthandler needs neither the interpreter's lock nor a way to the controller."""
         with _writing(rank):
             descriptor = os.open(self.stacks / str(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        faulthandler.dump_traceback_later(self.timeout_s, file=descriptor)
         flusher = threading.Timer(self.timeout_s + DUMP_WAIT_S / 4, _flush, [descriptor, 2])
-        flusher.daemon = True
-        flusher.start()
         try:
-            yield
+            with _dumping_stacks(self.timeout_s, descriptor, flusher, then_exit=False):
+                yield
         except Exception:
             _flush(2)
             raise
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-            flusher.cancel()
-            os.close(descriptor)
 
-    @contextmanager
-    def in_controller(self, method: str) -> Iterator[None]:
+    def in_controller(self, method: str) -> AbstractContextManager[None]:
         """Nothing can take the controller's thread back from a call, so the process ends."""
         message = f"Error: Rank 0 did not finish `{method}` within {self.timeout_s:g} s. {_ADVICE}\n"
         terminal = os.dup(2)  # the rank's log is about to take its place
         herald = threading.Timer(self.timeout_s, os.write, [terminal, message.encode()])
-        herald.daemon = True
-        herald.start()
-        faulthandler.dump_traceback_later(self.timeout_s + DUMP_WAIT_S, file=terminal, exit=True)
-        try:
-            yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-            herald.cancel()
-            os.close(terminal)
+        return _dumping_stacks(self.timeout_s + DUMP_WAIT_S, terminal, herald, then_exit=True)
 
     def report(self, late: Sequence[int], size: int) -> str:
         """Ranks that stand in one place are shown together."""
@@ -101,19 +85,20 @@ class Watch:
         return f"most recent call first\n{frames.rstrip()}"
 
 
-@dataclass(frozen=True)
-class Watched:
-    """A factory whose group is to be watched."""
-
-    func: Factory
-    watch: Watch
-
-    def __call__(self, rank: int, world_size: int, init_method: str) -> Any:
-        return self.func(rank, world_size, init_method)
-
-
-def watch_of(factory: Factory) -> Watch | None:
-    return factory.watch if isinstance(factory, Watched) else None
+@contextmanager
+def _dumping_stacks(
+    after_s: float, descriptor: int, timer: threading.Timer, then_exit: bool
+) -> Iterator[None]:
+    """The end of the block cancels both the dump and `timer`, and closes `descriptor`."""
+    timer.daemon = True
+    timer.start()
+    faulthandler.dump_traceback_later(after_s, file=descriptor, exit=then_exit)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        timer.cancel()
+        os.close(descriptor)
 
 
 @contextmanager

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.cluster.discover import cluster_accelerators
-from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
+from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster, cluster_accelerators
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import validate

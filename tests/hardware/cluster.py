@@ -10,8 +10,9 @@ import subprocess
 from multiprocessing import Pipe
 from unittest.mock import patch
 
+from mindspeed_rl_port.child import import_path, module_command
 from mindspeed_rl_port.cluster.forked import ONE_THREAD
-from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, file_store, module_command
+from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, file_store
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.pipes import PipeGroup
 from mindspeed_rl_port.devices.environment import prepare_environment
@@ -38,7 +39,8 @@ class RankProcess:
         self.connection, theirs = Pipe()
         with theirs:
             command = module_command("tests.hardware.rank", str(theirs.fileno()))
-            self.process = subprocess.Popen(command, env=os.environ | variables, pass_fds=[theirs.fileno()])
+            env = os.environ | variables | {"PYTHONPATH": import_path()}
+            self.process = subprocess.Popen(command, env=env, pass_fds=[theirs.fileno()])
 
     def end(self):
         self.connection.close()
@@ -73,7 +75,7 @@ class LocalCluster(Cluster):
         super().__init__(config.run.device)
         self._config, self._pool = config, pool
 
-    def _start(self, factory, size, share_with):
+    def _start(self, factory, size, share_with, watch):
         shared = size > visible_devices(self.device)
         with patch.dict(os.environ, VARIABLES):
             before = set(os.environ.items())
@@ -85,7 +87,7 @@ class LocalCluster(Cluster):
         indices = [0] * size if shared else range(size)
         ranks = [((*settings, index), variables | {"LOCAL_RANK": str(index)}) for index in indices]
         prepare = functools.partial(_share_device, self.device) if shared else None
-        return _Group(factory, ranks, self._pool, prepare)
+        return _Group(factory, ranks, self._pool, prepare, watch)
 
 
 @functools.cache
@@ -97,10 +99,10 @@ def _share_device(kind):
 
 
 class _Group(PipeGroup):
-    def __init__(self, factory, ranks, pool, prepare):
+    def __init__(self, factory, ranks, pool, prepare, watch):
         self._ranks, self._pool, self._prepare = ranks, pool, prepare
         self._closed_well = False
-        super().__init__(factory, len(ranks), CALL_TIMEOUT_S)
+        super().__init__(factory, len(ranks), watch, CALL_TIMEOUT_S)
 
     def _start_ranks(self, cleanup):
         self._processes = [(self._pool or Pool()).take(*rank) for rank in self._ranks]
@@ -110,8 +112,8 @@ class _Group(PipeGroup):
             self._send([rank], str(rank).encode())
         return cleanup.enter_context(file_store())
 
-    def _exchange(self, method, *args):
-        results = super()._exchange(method, *args)
+    def call(self, method, *args):
+        results = super().call(method, *args)
         self._closed_well = method == "close"
         return results
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mindspeed_rl_port.cluster import discover
+from mindspeed_rl_port.cluster import launch
 from mindspeed_rl_port.devices.select import is_here
 from tests.support.gloo_worker import Worker
 from tests.support.paths import ROOT
@@ -13,8 +13,8 @@ from tests.support.paths import ROOT
 def head_without_a_device():
     """A private cluster that claims an NPU stands for a running one, whose NPUs are on other nodes."""
     os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"NPU": 1}')
-    discover.running_cluster = lambda: "running"
-    with discover.open_cluster("auto") as cluster:
+    launch.running_cluster = lambda: "running"
+    with launch.open_cluster("auto") as cluster:
         (place,) = cluster.start(Worker, 1).call_all("place")
         assert cluster.device == "npu" and place["pid"] != os.getpid()
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.cluster.forked import ForkedGroup
-from mindspeed_rl_port.cluster.group import import_path
 from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.errors import RunError, UserError

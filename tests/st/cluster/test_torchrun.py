@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.launch import open_cluster
 from mindspeed_rl_port.errors import UserError
 from tests.support.paths import ROOT
 from tests.support.processes import isolated
@@ -13,14 +13,14 @@ from tests.support.processes import isolated
 SCRIPT = """
 import functools, sys
 from mindspeed_rl_port.cluster import torchrun
-from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.cluster.launch import open_cluster
 from mindspeed_rl_port.errors import RunError, UserError
 from tests.support.gloo_worker import Worker
 
 if torchrun.is_follower():
     sys.exit(torchrun.serve())
 try:
-    with Cluster("cpu") as cluster:
+    with open_cluster("cpu") as cluster:
         {controller}
 except (UserError, RunError) as error:
     print(error, flush=True)
@@ -76,4 +76,4 @@ def test_another_number_of_ranks_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UserError, match="started 2 processes, but the run needs 4"):
-        Cluster("cpu").start(dict, 4)
+        open_cluster("cpu").start(dict, 4)

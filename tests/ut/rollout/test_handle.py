@@ -18,9 +18,6 @@ class BusyRanks(WorkerGroup):
         self.arguments = args_per_rank
         return [{}] * self.size
 
-    def close(self):
-        pass
-
 
 def sent(rollout, ranks, letters):
     """Submits a context for each letter, and returns the letters that each rank gets in the next step."""
