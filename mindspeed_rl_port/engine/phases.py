@@ -62,8 +62,7 @@ class Phases:
         if not self._sampling:
             assert not self.needs_sync, "the weights that the sampler had are gone: load new ones"
             self.sync_sampler()
-        self._sampler.add(assignments, stop_ids)
-        return self._hand_back() | self._sampler.step()
+        return self._hand_back() | self._sampler.step(assignments, stop_ids)
 
     def pause_sampler(self) -> dict[int, Progress]:
         self.leave_rollout()

@@ -54,11 +54,11 @@ class Backend(Protocol):
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take the policy's whole tensors, under their Hugging Face names."""
 
-    def add(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
-        """Queue this rank's new requests, which may be none. Equal contexts come one after the other."""
+    def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
+        """Up to DECODING_STEPS tokens for each running request. Returns those that finished, by ticket.
 
-    def step(self) -> dict[int, Progress]:
-        """Up to DECODING_STEPS tokens for each running request. Returns those that finished, by ticket."""
+        `assignments` are this rank's new requests, which may be none. Equal contexts come side by side.
+        """
 
     def abort(self) -> dict[int, Progress]:
         """End this round of sampling. Returns every unfinished request's progress, and forgets it."""

@@ -1,5 +1,6 @@
 """The controller's handle on sampling. It keeps every unfinished response, so a rank may forget its own."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
@@ -19,13 +20,19 @@ class WeightStream(NamedTuple):
     role: str
 
 
-class _Draft:
+class _Draft(Progress):
     """A response, as far as the ranks have handed it back."""
 
     def __init__(self, request: Request) -> None:
+        super().__init__()
         self.request, self.context_key = request, hash(request.context_key)
-        no_ints, no_floats = np.zeros(0, np.int32), np.zeros(0, np.float32)
-        self.turn = Turn(request.context, no_ints, no_floats, no_ints, "length")
+        self.versions = array("i")
+
+    def as_turn(self, stop_ids: Sequence[int]) -> Turn:
+        ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
+        return Turn(
+            self.request.context, ids, log_probs, versions, "stop" if ids[-1] in stop_ids else "length"
+        )
 
 
 class Rollout:
@@ -94,7 +101,7 @@ class Rollout:
                 rank = self._ranks[ticket] = homes[key]
                 loads[rank] += 1
                 draft = self._drafts[ticket]
-                shares[rank].append(Assignment(ticket, draft.request, draft.turn.ids))
+                shares[rank].append(Assignment(ticket, draft.request, np.array(draft.ids)))
         return shares
 
     def _take(self, replies: Iterable[Mapping[int, Progress]]) -> dict[int, Turn]:
@@ -103,16 +110,10 @@ class Rollout:
         for ticket, progress in sorted(item for reply in replies for item in reply.items()):
             del self._ranks[ticket]
             draft = self._drafts[ticket]
-            ids = np.append(draft.turn.ids, progress.ids)
-            draft.turn = Turn(
-                draft.turn.context,
-                ids,
-                np.append(draft.turn.log_probs, progress.log_probs),
-                np.append(draft.turn.versions, np.full(len(progress.ids), self._version, np.int32)),
-                "stop" if progress.finished and ids[-1] in self._stop_ids else "length",
-            )
-            if progress.finished:
-                finished[ticket] = self._drafts.pop(ticket).turn
+            draft.extend(progress.ids, progress.log_probs, progress.finished)
+            draft.versions.extend([self._version] * len(progress.ids))
+            if draft.finished:
+                finished[ticket] = self._drafts.pop(ticket).as_turn(self._stop_ids)
         return finished
 
 

@@ -62,8 +62,8 @@ class VllmEngine:
 
         # A folder with no weights, and no generation_config.json to bring sampling defaults of its own.
         self._folder = tempfile.TemporaryDirectory(prefix="msrl-vllm-")
-        hf = copy.deepcopy(hf)
-        hf.architectures = [shape_of(hf.to_dict()).model_class]
+        hf, shape = copy.deepcopy(hf), shape_of(hf.to_dict())
+        hf.architectures = [shape.model_class]
         # The trainer takes any length, but vLLM's rotary table ends here. YaRN may derive its scale from it.
         if hf.rope_parameters["rope_type"] != "yarn":
             hf.max_position_embeddings = max(hf.max_position_embeddings, self._max_length)
@@ -94,7 +94,7 @@ class VllmEngine:
         )
         self._counts = None
         if settings.expert_counts_path:
-            self._counts = ExpertCounts(settings.expert_counts_path, shape_of(hf.to_dict()), kind)
+            self._counts = ExpertCounts(settings.expert_counts_path, shape, kind)
             watch_routers(self._llm, self._counts.record)
         self.sleep()
 
@@ -112,19 +112,17 @@ class VllmEngine:
                 "Set generate_config.enable_prefix_caching=false."
             )
 
-    def add(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
+    def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Tensor-parallel peers must run the same requests in the same order, so they pool theirs."""
         self._wake_cache()
+        engine = self._llm.llm_engine
         shares: list[Sequence[Assignment]] = [()] * self._peers.size()
         dist.all_gather_object(shares, assignments, group=self._peers)
         for assignment in chain.from_iterable(shares):
             ticket, request, sampled = assignment
             prompt = {"prompt_token_ids": request.context.tolist() + sampled.tolist()}
-            self._llm.llm_engine.add_request(str(ticket), prompt, self._parameters(assignment, stop_ids))
+            engine.add_request(str(ticket), prompt, self._parameters(assignment, stop_ids))
             self._unfinished[ticket] = Progress()
-
-    def step(self) -> dict[int, Progress]:
-        engine = self._llm.llm_engine
         for _ in range(DECODING_STEPS):
             if not engine.has_unfinished_requests():  # a collective: a rank with none steps for its experts
                 break

@@ -1,7 +1,7 @@
 """The responses that the built-in sampler is writing. A row that finishes makes room for the next at once."""
 
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, count
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.config.schema.generation import GenerateConfig
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.memory.working_sizes import CACHE_BYTES, MOST_ROWS
 from mindspeed_rl_port.packing.sample import Floats, Ints
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
@@ -24,6 +25,7 @@ FIRST_ANSWER_LENGTH = 64  # in the cache, which doubles it as answers grow
 class _Prefill:
     ids: Ints
     span: Span
+    first_position: int = 0
     hidden: Tensor | None = None  # after the last of the ids, once they have run
 
 
@@ -40,23 +42,31 @@ class _Row:
         return len(self.assignment.sampled) + len(self.progress.ids)
 
 
-class Batch:
-    def __init__(self, model: LeanModel, settings: GenerateConfig, most_rows: int, cache_tokens: int) -> None:
-        """The cache exceeds `cache_tokens` only for a single response that needs more."""
-        self._model, self._settings, self._cache = model, settings, GroupCache(model.cache_dtype)
-        self._most_rows, self._cache_tokens = most_rows, cache_tokens
+class RunningBatch:
+    def __init__(self, model: LeanModel, config: Config) -> None:
+        self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
+        stated, longest = config.generate.max_num_seqs, config.max_sample_tokens
+        token_bytes = (
+            model.shape.layers * model.shape.cached_values(1, in_vllm=False) * model.cache_dtype.itemsize
+        )
+        self._most_rows = stated or MOST_ROWS
+        # The cache has room for so many of the longest samples, and holds more that are short or alike.
+        # It exceeds that only for a single response that needs more.
+        samples = stated or min(max(CACHE_BYTES // (token_bytes * longest), 1), MOST_ROWS)
+        self._cache_tokens = samples * longest
         self._tensor = partial(torch.as_tensor, device=model.device)
-        self.waiting: deque[Assignment] = deque()
+        self._waiting: deque[Assignment] = deque()
         self._rows: list[_Row] = []  # in the cache's order. Those that have yet to start come last
         self._prompts: dict[bytes, _Prefill] = {}  # those in the cache, by their ids
         self._unfilled: deque[_Prefill] = deque()
 
     def unfinished(self) -> dict[int, Progress]:
-        waiting = {assignment.ticket: Progress() for assignment in self.waiting}
+        waiting = {assignment.ticket: Progress() for assignment in self._waiting}
         return waiting | {row.assignment.ticket: row.progress for row in self._rows}
 
     @torch.inference_mode()
-    def step(self, stop_ids: Container[int]) -> dict[int, Progress]:
+    def step(self, assignments: Iterable[Assignment], stop_ids: Container[int]) -> dict[int, Progress]:
+        self._waiting.extend(assignments)
         finished: dict[int, Progress] = {}
         prefilled = 0
         for _ in range(DECODING_STEPS):
@@ -65,13 +75,13 @@ class Batch:
                 prefilled += self._prefill()
             if self._unfilled or not self._rows:
                 break
-            self._choose(self._hidden(), stop_ids)
+            self._choose(self._hidden(), () if self._settings.sampling_config.ignore_eos else stop_ids)
             finished |= self._drop_finished()
         return finished
 
     def _admit(self) -> None:
         """Gives rows to waiting requests, in their order, and sizes the cache for the next token."""
-        rows, waiting, settings = self._rows, self.waiting, self._settings
+        rows, waiting, settings = self._rows, self._waiting, self._settings
         in_use, next_key = {row.prompt.slot for row in rows}, waiting and waiting[0].request.context_key
         self._prompts = {
             key: p for key, p in self._prompts.items() if p.span.slot in in_use or key == next_key
@@ -90,7 +100,8 @@ class Batch:
                 self._prompts[key] = prompt
                 self._unfilled.append(prompt)
             if len(sampled):
-                start = _Prefill(sampled, prompt.span._replace(row=len(rows), answer_length=len(sampled)))
+                span = prompt.span._replace(row=len(rows), answer_length=len(sampled))
+                start = _Prefill(sampled, span, span.prompt_length)
                 self._unfilled.append(start)
             uniforms = 1 - np.random.default_rng(request.seed).random(most, np.float32)
             rows.append(_Row(waiting.popleft(), uniforms, prompt.span, start))
@@ -110,8 +121,7 @@ class Batch:
         ends = [end for end in ends if end <= self._settings.max_num_batched_tokens] or ends[:1]
         parts = [self._unfilled.popleft() for _ in ends]
         ids = np.concatenate([part.ids for part in parts], dtype=np.int64)
-        stops = [part.span.prompt_length + part.span.answer_length for part in parts]
-        positions = np.concatenate([np.arange(n - len(p.ids), n) for p, n in zip(parts, stops, strict=True)])
+        positions = np.concatenate([part.first_position + np.arange(len(part.ids)) for part in parts])
         attend = partial(self._cache.prefill, spans=[part.span for part in parts])
         hidden = self._model.hidden(self._tensor(ids)[None], self._tensor(positions)[None], attend)
         for part, last in zip(parts, hidden[0, self._tensor(ends) - 1].split(1), strict=True):

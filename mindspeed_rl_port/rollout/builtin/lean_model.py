@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedCon
 from transformers.initialization import no_init_weights
 
 from mindspeed_rl_port.devices.matmul import fixed_linear, multiplying_dtype
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import published_tensors
 
 # Takes a layer's number, query, key, value and scale.
@@ -62,6 +63,7 @@ class LeanModel:
         self.dtype, self.device = multiplying_dtype(dtype, device), device  # of its activations
         # A CPU's bf16 products copy a slice of the cache before they read it.
         self.cache_dtype = torch.float32 if device.type == "cpu" else self.dtype
+        self.shape = shape_of(hf.to_dict())
         with no_init_weights(), device:
             self._model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(hf),
@@ -71,6 +73,7 @@ class LeanModel:
             )
         self._model.tie_weights()
         self._model.eval()
+        self.logits: Callable[[Tensor], Tensor] = self._model.lm_head
         self._takers: dict[str, Callable[[Tensor], object]] = {}
         for linears in list(_linears_by_input(self._model)):
             # An accelerator reads a tied head from the embedding as it is.
@@ -104,10 +107,6 @@ class LeanModel:
             input_ids=ids, position_ids=positions, use_cache=False, attend=attend
         ).last_hidden_state
         return hidden
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._model.lm_head(hidden)
-        return logits
 
 
 def _linears_by_input(model: nn.Module) -> Iterator[dict[str, nn.Linear]]:
