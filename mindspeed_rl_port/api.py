@@ -9,8 +9,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -70,7 +70,7 @@ def _call(action: str, config: ConfigSource, overrides: tuple[str, ...]) -> Any:
         print(end="", flush=True)  # what the caller has printed comes first
         child = cleanup.enter_context(Child("mindspeed_rl_port.controller", **dict.fromkeys(copied, PIPE)))
         cleanup.callback(child.stop)
-        received = cleanup.enter_context(_passing_signals(child))
+        received = _pass_signals(child, cleanup)
         with suppress(ConnectionError):
             child.connection.send((action, source, overrides))
         outcome = _follow(child, copied)
@@ -83,21 +83,19 @@ def _call(action: str, config: ConfigSource, overrides: tuple[str, ...]) -> Any:
     return outcome
 
 
-@contextmanager
-def _passing_signals(child: Child) -> Iterator[list[int]]:
-    """The child saves and stops on these, as the command does. Only the main thread is given signals."""
+def _pass_signals(child: Child, cleanup: ExitStack) -> list[int]:
+    """The child saves and stops on these, as the command does. The list fills as they come."""
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
         received.append(number)
         child.send_signal(number)
 
-    with ExitStack() as restore:
+    if threading.current_thread() is threading.main_thread():  # no other is given signals
         for number in (signal.SIGINT, *SCHEDULER_SIGNALS):
-            is_handled = signal.getsignal(number) not in (signal.SIG_IGN, None)
-            if is_handled and threading.current_thread() is threading.main_thread():
-                restore.callback(signal.signal, number, signal.signal(number, pass_on))
-        yield received
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                cleanup.callback(signal.signal, number, signal.signal(number, pass_on))
+    return received
 
 
 def _follow(child: Child, copied: list[str]) -> Any:
