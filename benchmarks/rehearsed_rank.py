@@ -102,7 +102,7 @@ class _Iteration:
     def _update(self, kind: BatchKind, micro_batches: int) -> Work:
         """Returns the work of the forward and backward passes alone."""
         name, samples = role_of(kind), self._micro_batch(kind)
-        engine, work = self._worker._phases.offloaders[name].engine, Work()
+        engine, work = self._worker.offloaders[name].engine, Work()
         backward = engine.backward
 
         def counted(*args: Any) -> dict[str, float]:

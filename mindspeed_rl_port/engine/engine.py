@@ -1,23 +1,21 @@
 """One model on one rank: forward passes and train steps through Megatron's schedule."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
-from mindspeed_rl_port.engine.optimizer import make_trainable, take_step
+from mindspeed_rl_port.engine.optimizer import make_trainable
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.heads import Outputs
 from mindspeed_rl_port.models.packed import Packed, pack
@@ -27,23 +25,6 @@ from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.stream import stream_tensors
 
 MicroBatch = Sequence[Sample]
-# Runs on the last stage, on a micro-batch's outputs. Returns what to differentiate and what to keep.
-Finish = Callable[[MicroBatch, Packed, Tensor, Tensor], tuple[Tensor, Any]]
-
-
-class _GatherOutputs(torch.autograd.Function):
-    """Each context-parallel rank then computes the same loss, so backward takes its part and sums nothing."""
-
-    @staticmethod
-    def forward(ctx: Any, local: Tensor, slots: Tensor, count: int) -> Tensor:
-        ctx.slots = slots
-        whole = local.new_zeros(count).index_copy_(0, slots, local)
-        dist.all_reduce(whole, group=parallel_state.get_context_parallel_group())
-        return whole
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return grad[ctx.slots], None, None
 
 
 def as_tokens(samples: MicroBatch, output: Tensor, entropy: Tensor) -> Tokens:
@@ -54,57 +35,58 @@ def as_tokens(samples: MicroBatch, output: Tensor, entropy: Tensor) -> Tokens:
     return Tokens(output, entropy, to_device([sample.num_scored for sample in samples]), targets)
 
 
+def _gathered(local: Tensor, packed: Packed) -> Tensor:
+    """Each context-parallel rank then computes the same loss, so backward takes its part and sums nothing."""
+    whole = local.new_zeros(packed.num_outputs).index_copy(0, packed.output_slots, local)
+    group = parallel_state.get_context_parallel_group()
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(whole, group)
+
+
+def _conclude(
+    samples: MicroBatch, packed: Packed, loss: Loss | None, local: Outputs
+) -> tuple[Tensor, Tensor, Any]:
+    """Runs on the last stage. Megatron differentiates the first of the results, and keeps the last."""
+    output, entropy = (_gathered(part, packed) for part in local)
+    no_tokens = torch.tensor(0, dtype=torch.int)  # with three results, Megatron scales nothing
+    if loss is None:
+        return output.sum(), no_tokens, output.split([sample.num_scored for sample in samples])
+    # A filler has nothing to score, but must still run backward for the other ranks' sake.
+    terms = loss(as_tokens(samples, output, entropy)) if samples else {"loss": output.sum()}
+    computed = len(packed.tokens) * parallel_state.get_context_parallel_world_size()
+    counts = {"tokens/useful": packed.num_real, "tokens/computed": computed}
+    return terms["loss"], no_tokens, {name: term.detach() for name, term in terms.items()} | counts
+
+
 class Engine:
     """Results are those of this rank's data-parallel share. Only the last pipeline stage has any."""
 
-    def __init__(
-        self, config: Config, role: RoleConfig, source: WeightSource, device: Device, trainable: bool
-    ) -> None:
-        self.role, self.device, self._rl = role, device, config.rl
+    def __init__(self, config: Config, name: str, source: WeightSource, device: Device) -> None:
+        self.role, self.device, self._rl = config.roles[name], device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.model = load_model(role, source.config, source.shapes, source.reader(), device)
+        self.model = load_model(self.role, source.config, source.shapes, source.reader(), device)
         self.modules: Sequence[Any] = self.model.chunks
         self.host_copy = HostCopy(device.place)
-        if trainable:
-            self.modules, self.optimizer = make_trainable(self.model.chunks, role, device.fused(role).adam)
+        self.is_trained = name in config.trained_roles
+        if self.is_trained:
+            fused_adam = device.fused(self.role).adam
+            self.modules, self.optimizer = make_trainable(self.model.chunks, self.role, fused_adam)
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
         """Each sample's log-probs or values, in the order given."""
-
-        def finish(samples: MicroBatch, packed: Packed, output: Tensor, _: Tensor) -> tuple[Tensor, Any]:
-            return output.sum(), output.split([sample.num_scored for sample in samples])
-
-        kept = self._run(micro_batches, finish, forward_only=True)
-        return [output.cpu().numpy() for outputs in kept for output in outputs]
+        return [output.cpu().numpy() for outputs in self._run(micro_batches) for output in outputs]
 
     def backward(
         self, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
     ) -> dict[str, float]:
         """Leaves the whole mini-batch's gradient in place. `total_tokens` counts all ranks' input tokens."""
-
-        def finish(
-            samples: MicroBatch, packed: Packed, output: Tensor, entropy: Tensor
-        ) -> tuple[Tensor, Any]:
-            # A filler has nothing to score, but must still run backward for the other ranks' sake.
-            terms = loss(as_tokens(samples, output, entropy)) if samples else {"loss": output.sum()}
-            counts = {
-                "tokens/useful": packed.num_real,
-                "tokens/computed": len(packed.tokens) * self.role.layout.context_parallel_size,
-            }
-            return terms["loss"], {name: term.detach() for name, term in terms.items()} | counts
-
         for module in self.modules:
             module.zero_grad_buffer()
         self.optimizer.zero_grad()
         totals: Counter[str] = Counter()
-        for terms in self._run(micro_batches, finish, forward_only=False, token_weight=1 / total_tokens):
+        for terms in self._run(micro_batches, loss, token_weight=1 / total_tokens):
             totals.update(terms)
         return {name: total.item() if isinstance(total, Tensor) else total for name, total in totals.items()}
-
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping."""
-        return take_step(self.optimizer, self.role, lr)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         # Otherwise the last step's weights would arrive with the next forward pass.
@@ -116,35 +98,26 @@ class Engine:
     # Megatron wraps a few small functions in torch.compile, which would need a compiler on every node.
     @torch.compiler.set_stance("force_eager")
     def _run(
-        self,
-        micro_batches: Sequence[MicroBatch],
-        finish: Finish,
-        forward_only: bool,
-        token_weight: float = 0.0,
+        self, micro_batches: Sequence[MicroBatch], loss: Loss | None = None, token_weight: float = 0.0
     ) -> list[Any]:
-        def conclude(samples: MicroBatch, packed: Packed, local: Outputs) -> tuple[Tensor, Tensor, Any]:
-            whole = (_GatherOutputs.apply(part, packed.output_slots, packed.num_outputs) for part in local)
-            loss, kept = finish(samples, packed, *whole)
-            return loss, torch.tensor(0, dtype=torch.int), kept  # with three values, Megatron scales nothing
+        """Each micro-batch's terms of the loss. With no loss it runs forward only, and gives the outputs."""
 
         def forward_step(batches: Iterator[tuple[MicroBatch, Packed]], module: Any) -> tuple[Tensor, Any]:
             samples, packed = next(batches)
             output = module(packed.tokens[None], None, None, packed_seq_params=packed)
-            return output, partial(conclude, samples, packed)
+            return output, partial(_conclude, samples, packed, loss)
 
+        trains = loss is not None
         streams = (build_stream(m, self._rl.share_prompt, self._rl.use_remove_padding) for m in micro_batches)
-        packs = [
-            pack(stream, self.device, self._temperature, token_weight, not forward_only) for stream in streams
-        ]
+        packs = [pack(stream, self.device, self._temperature, token_weight, trains) for stream in streams]
         for module in self.modules:
-            module.train(not forward_only)
-        kept: list[Any] = get_forward_backward_func()(
+            module.train(trains)
+        return get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[zip(micro_batches, packs, strict=True) for _ in self.modules],
             model=list(self.modules),
             num_microbatches=len(packs),
             seq_length=0,  # stages tell each other each micro-batch's length
             micro_batch_size=1,
-            forward_only=forward_only,
+            forward_only=not trains,
         )
-        return kept

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
+from mindspeed_rl_port.attention.ring import Ring
 from mindspeed_rl_port.compat.fixes import expert_norm_group
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.errors import RunError
@@ -75,7 +76,7 @@ def _within_limit(name: str, group: dist.ProcessGroup, device: Device) -> float:
             device.use_in_this_thread()
             if name == "pipeline" and parallel_state.get_virtual_pipeline_model_parallel_world_size():
                 _exchange_unbatched(group, device.place)
-            outcome.set_result(_exchange(group, device.place))
+            outcome.set_result(_exchange(group, device))
         except Exception as error:
             outcome.set_exception(error)
 
@@ -90,21 +91,15 @@ def _within_limit(name: str, group: dist.ProcessGroup, device: Device) -> float:
         ) from error
 
 
-def _exchange(group: dist.ProcessGroup, place: torch.device) -> float:
-    rank, size = group.rank(), group.size()
+def _exchange(group: dist.ProcessGroup, device: Device) -> float:
+    rank, size, place = group.rank(), group.size(), device.place
     own = torch.full((8,), float(rank), device=place)
 
     gathered = own.new_empty(size * len(own))
     dist.all_gather_into_tensor(gathered, own, group=group)
     _expect("an all-gather", gathered, torch.arange(size).repeat_interleave(len(own)))
 
-    received = torch.empty_like(own)
-    neighbours = [
-        dist.P2POp(dist.isend, own, group=group, group_peer=(rank + 1) % size),
-        dist.P2POp(dist.irecv, received, group=group, group_peer=(rank - 1) % size),
-    ]
-    for transfer in dist.batch_isend_irecv(neighbours):
-        transfer.wait()
+    (received,) = Ring(device.kernel, group).pass_on(own)()
     _expect("an exchange with its neighbours", received, torch.tensor((rank - 1) % size))
 
     values = own.new_empty((CPU_TIMED_BYTES if place.type == "cpu" else TIMED_BYTES) // own.element_size())

@@ -11,6 +11,7 @@ from torch import Tensor
 from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.devices.memory import keep_activations_on_host
 from mindspeed_rl_port.engine.engine import Engine
+from mindspeed_rl_port.engine.optimizer import take_step
 from mindspeed_rl_port.memory.working_sizes import SWAP_ELEMENTS
 
 PARTS = ("param", "grad", "optimizer")
@@ -20,6 +21,11 @@ class Offloader:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._host_copy = engine, engine.host_copy
         self.has_gradient = False  # true between backward and step
+        self._swaps = engine.role.optimizer.swap_optimizer
+        self.unswapped_parts = ("param", "grad") if self._swaps else PARTS
+        self._replicas = engine.modules if engine.is_trained else ()
+        chain = engine.optimizer.chained_optimizers if engine.is_trained else ()
+        self._adams = [link.optimizer for link in chain if not link.is_stub_optimizer]
         if engine.role.layout.swap_attention:
             for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):
                 keep_activations_on_host(layer.self_attention)
@@ -33,7 +39,7 @@ class Offloader:
     def move_to_host(self, *parts: str) -> None:
         if "param" in parts and self.engine.role.optimizer.overlap_param_gather:
             # A forward pass starts each next bucket's gather early, so one may still be writing.
-            for module in self._replicas():
+            for module in self._replicas:
                 for group in module.bucket_groups + module.expert_parallel_bucket_groups:
                     if group.param_gather_handle is not None:
                         group.start_param_sync(force_sync=True)  # only waits
@@ -42,22 +48,21 @@ class Offloader:
 
     def swap_out(self) -> None:
         """Under swap_optimizer, the host is where the optimizer's state belongs."""
-        if self.engine.role.optimizer.swap_optimizer:
+        if self._swaps:
             self.move_to_host("optimizer")
 
     def step(self, lr: float) -> float:
+        """Leaves the master weights on the device, until `swap_out`."""
         self.has_gradient = False
-        if not self.engine.role.optimizer.swap_optimizer:
-            return self.move_to_device(*PARTS).step(lr)
-        self.move_to_device("param", "grad")
-        self._host_copy.move_to_device(self._masters())
-        # Megatron's step clips the gradients and then calls Adam's, with no hook in between.
+        self.move_to_device(*self.unswapped_parts)
         with ExitStack() as patches:
-            for adam in self._adams():
-                patches.enter_context(replacing(adam, step=partial(self._step_in_slices, adam, adam.step)))
-            norm = self.engine.step(lr)
-        self.swap_out()
-        return norm
+            if self._swaps:
+                self._host_copy.move_to_device(self._masters())
+                # Megatron's step clips the gradients and then calls Adam's, with no hook in between.
+                for adam in self._adams:
+                    in_slices = partial(self._step_in_slices, adam, adam.step)
+                    patches.enter_context(replacing(adam, step=in_slices))
+            return take_step(self.engine.optimizer, self.engine.role, lr)
 
     def _step_in_slices(self, adam: torch.optim.Optimizer, step: Any) -> None:
         """Only one slice's moments are on the device at a time."""
@@ -75,26 +80,17 @@ class Offloader:
         if part == "param":
             yield from (weight for chunk in self.engine.model.chunks for weight in chunk.parameters())
         elif part == "grad":
-            for module in self._replicas():
+            for module in self._replicas:
                 yield from (buffer.grad_data for buffer in module.buffers + module.expert_parallel_buffers)
         else:
             yield from self._masters()
-            yield from (moment for adam in self._adams() for moment in _moments(adam, list(adam.state)))
+            yield from (moment for adam in self._adams for moment in _moments(adam, list(adam.state)))
 
     def _masters(self) -> list[Tensor]:
         """In fp32 there are none: the optimizer works on the model's own weights."""
         own = {weight.untyped_storage() for weight in self._tensors("param")}
-        weights = (w for adam in self._adams() for group in adam.param_groups for w in group["params"])
+        weights = (w for adam in self._adams for group in adam.param_groups for w in group["params"])
         return [weight for weight in weights if weight.untyped_storage() not in own]
-
-    def _replicas(self) -> Iterable[Any]:
-        return self.engine.modules if hasattr(self.engine, "optimizer") else ()
-
-    def _adams(self) -> list[torch.optim.Optimizer]:
-        if not hasattr(self.engine, "optimizer"):
-            return []
-        chain = getattr(self.engine.optimizer, "chained_optimizers", [self.engine.optimizer])
-        return [link.optimizer for link in chain if link.optimizer is not None]
 
 
 def _moments(adam: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:

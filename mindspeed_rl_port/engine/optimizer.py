@@ -21,31 +21,31 @@ from mindspeed_rl_port.models.settings import training_dtype
 def make_trainable(
     chunks: Sequence[PackedGPT], role: RoleConfig, fused_adam: bool
 ) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
-    config = chunks[0].config
+    config, keys = chunks[0].config, role.optimizer
     reduction = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
-        use_distributed_optimizer=role.optimizer.use_distributed_optimizer,
-        overlap_grad_reduce=role.optimizer.overlap_grad_reduce,
-        overlap_param_gather=role.optimizer.overlap_param_gather,
-        bucket_size=role.optimizer.ddp_bucket_size,
+        use_distributed_optimizer=keys.use_distributed_optimizer,
+        overlap_grad_reduce=keys.overlap_grad_reduce,
+        overlap_param_gather=keys.overlap_param_gather,
+        bucket_size=keys.ddp_bucket_size,
     )
     replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
     config.finalize_model_grads_func = _sum_gradients
-    if role.optimizer.overlap_grad_reduce:
+    if keys.overlap_grad_reduce:
         no_sync = [replica.no_sync for replica in replicas]
         config.no_sync_func = no_sync if len(replicas) > 1 else no_sync[0]
     settings = OptimizerConfig(
         optimizer="adam",
-        lr=role.optimizer.lr,
-        weight_decay=role.optimizer.weight_decay,
-        adam_beta1=role.optimizer.adam_beta1,
-        adam_beta2=role.optimizer.adam_beta2,
-        adam_eps=role.optimizer.adam_eps,
-        clip_grad=role.optimizer.clip_grad,
+        lr=keys.lr,
+        weight_decay=keys.weight_decay,
+        adam_beta1=keys.adam_beta1,
+        adam_beta2=keys.adam_beta2,
+        adam_eps=keys.adam_eps,
+        clip_grad=keys.clip_grad,
         bf16=role.bf16,
         params_dtype=training_dtype(role),
-        use_distributed_optimizer=role.optimizer.use_distributed_optimizer,
-        overlap_param_gather=role.optimizer.overlap_param_gather,
+        use_distributed_optimizer=keys.use_distributed_optimizer,
+        overlap_param_gather=keys.overlap_param_gather,
     )
     optimizer = get_megatron_optimizer(settings, replicas, use_gloo_process_groups=False)
     for adam in (part.optimizer for part in optimizer.chained_optimizers):
@@ -57,16 +57,20 @@ def make_trainable(
 
 
 def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> float:
-    """Megatron's step, except that a gradient that is not finite changes nothing. All ranks see one norm."""
+    """Megatron's step, except that a gradient that is not finite changes nothing.
+
+    Returns the gradient's norm before clipping, which is the same on all ranks.
+    """
+    keys = role.optimizer
     for group in optimizer.param_groups:
         # Megatron marks norms and biases as free of decay, and leaves applying that to its scheduler.
-        group.update(lr=lr, weight_decay=role.optimizer.weight_decay * group["wd_mult"])
+        group.update(lr=lr, weight_decay=keys.weight_decay * group["wd_mult"])
     optimizer.prepare_grads()
     norm = float(optimizer.get_grad_norm())
     if math.isfinite(norm):
-        weights = [weight for part in optimizer.chained_optimizers for weight in part.get_parameters()]
-        if 0 < role.optimizer.clip_grad < norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, role.optimizer.clip_grad, torch.tensor(norm))
+        if 0 < keys.clip_grad < norm:
+            weights = [weight for part in optimizer.chained_optimizers for weight in part.get_parameters()]
+            torch.nn.utils.clip_grads_with_norm_(weights, keys.clip_grad, torch.tensor(norm))
         optimizer.step_with_ready_grads()
     return norm
 

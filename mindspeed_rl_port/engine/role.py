@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -14,7 +15,7 @@ from mindspeed_rl_port.algorithms.weights import token_weights
 from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.ray_session import rank_needs
-from mindspeed_rl_port.config.groups import parallel_sizes
+from mindspeed_rl_port.config.groups import layout_of, parallel_sizes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine.worker import RankInfo, Worker
 from mindspeed_rl_port.errors import RunError
@@ -33,12 +34,8 @@ class Role:
     def __init__(
         self, name: str, config: Config, architecture: PreTrainedConfig, group: WorkerGroup, device: str
     ) -> None:
-        self.name, self.settings, self.architecture, self.group = (
-            name,
-            config.roles[name],
-            architecture,
-            group,
-        )
+        self.name, self.architecture, self.group = name, architecture, group
+        self.settings = config.roles[name]
         self._config, self._device = config, device
         self.steps = 0  # that its optimizer has taken
         self._skipped_in_a_row = 0
@@ -58,26 +55,18 @@ class Role:
         """Each sample's log-probs or values, in the caller's order."""
         plan = self._plan(samples, f"{self.name}_forward")
         bare = [replace(sample, targets={}) for sample in samples]
-        results = self.group.call("infer", [(self.name, share) for share in self._shares(bare, plan)])
         outputs: dict[int, Floats] = {}
-        for rank_info, result in zip(self._rank_infos, results, strict=True):
-            if rank_info.reports:
-                outputs.update(
-                    zip((i for batch in plan[rank_info.data_rank] for i in batch), result, strict=True)
-                )
+        for replica, result in self._call("infer", bare, plan).items():
+            outputs.update(zip(chain(*plan[replica]), result, strict=True))
         return [outputs[index] for index in range(len(samples))]
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         """Computes the gradient of one mini-batch, and returns the loss's terms."""
         kind = "update" if self.name == "actor" else f"{self.name}_update"
-        shares = self._shares(samples, self._plan(samples, kind))
-        total_tokens = sum(sample.length - 1 for sample in samples)
-        results = self.group.call("backward", [(self.name, share, loss, total_tokens) for share in shares])
+        plan, total_tokens = self._plan(samples, kind), sum(sample.length - 1 for sample in samples)
         totals: Counter[str] = Counter()
-        for rank_info, result in zip(self._rank_infos, results, strict=True):
-            if rank_info.reports:
-                totals.update(result)
-                totals.update({f"{name}/dp{rank_info.data_rank}": result[name] for name in _TOKEN_COUNTS})
+        for replica, result in self._call("backward", samples, plan, loss, total_tokens).items():
+            totals.update(result | {f"{name}/dp{replica}": result[name] for name in _TOKEN_COUNTS})
         return {f"{self.name}/loss" if name == "loss" else name: value for name, value in totals.items()}
 
     def step(self, lr: float) -> dict[str, float]:
@@ -115,35 +104,32 @@ class Role:
             max_rows = min(max_rows, max_tokens // longest)
         return replace(self._planner, max_tokens=max_tokens, max_rows=max_rows).plan(samples)
 
-    def _shares(self, samples: Sequence[Sample], plan: Plan) -> list[list[list[Sample]]]:
-        per_replica = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
-        return [per_replica[rank_info.data_rank] for rank_info in self._rank_infos]
+    def _call(self, method: str, samples: Sequence[Sample], plan: Plan, *args: Any) -> dict[int, Any]:
+        """Sends each rank its replica's micro-batches. Returns one result for each replica."""
+        shares = [[[samples[index] for index in batch] for batch in batches] for batches in plan]
+        ranks = self._rank_infos
+        results = self.group.call(method, [(self.name, shares[rank.data_rank], *args) for rank in ranks])
+        return {rank.data_rank: result for rank, result in zip(ranks, results, strict=True) if rank.reports}
 
 
 def start_roles(
     config: Config, sources: Mapping[str, WeightSource], cluster: Cluster, worker: type[Worker] = Worker
 ) -> dict[str, Role]:
     """Megatron's parallel state belongs to a process, so each layout gets a group of its own."""
-    together: dict[str, dict[str, WeightSource]] = {}
+    together: dict[object, dict[str, WeightSource]] = {}
     for name, source in sources.items():
-        role = config.roles[name]
-        layout = (role.layout.num_ranks, parallel_sizes(role, source.config.num_hidden_layers))
-        together.setdefault(str(layout) if config.rl.use_integrated_worker else name, {})[name] = source
+        layout = layout_of(config.roles[name], source.config.num_hidden_layers)
+        together.setdefault(layout if config.rl.use_integrated_worker else name, {})[name] = source
 
     cluster.needs = rank_needs(config, cluster.device)
     roles: dict[str, Role] = {}
     for members in together.values():
         host = roles["actor"].group if roles and config.rl.use_integrated_worker else None
         first, factory = next(iter(members)), partial(worker, config, members, cluster.device)
-        group = cluster.start(
-            factory, config.roles[first].layout.num_ranks, host, name=first if roles else ""
-        )
-        roles.update(
-            {
-                name: Role(name, config, source.config, group, cluster.device)
-                for name, source in members.items()
-            }
-        )
+        ranks = config.roles[first].layout.num_ranks
+        group = cluster.start(factory, ranks, host, name=first if roles else "")
+        for name, source in members.items():
+            roles[name] = Role(name, config, source.config, group, cluster.device)
     return roles
 
 

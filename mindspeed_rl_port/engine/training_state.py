@@ -6,13 +6,14 @@ bf16 weight is its fp32 master rounded, so only the master is stored.
 
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer
+from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
 from mindspeed_rl_port.engine.engine import Engine
@@ -32,7 +33,7 @@ class _Master(NamedTuple):
 
 @torch.no_grad()
 def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
-    masters, blocks = _masters(engine.optimizer), list[Block]()
+    masters, blocks = _masters(engine), list[Block]()
     for shard in engine.model.shards:
         if not shard.tensor.requires_grad:
             blocks += _blocks(shard, shard.tensor)
@@ -49,7 +50,7 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
 @torch.no_grad()
 def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
     """The model's own weights came from the same folder, as it was built."""
-    files, masters = ShardedFiles(folder), _masters(engine.optimizer)
+    files, masters = ShardedFiles(folder), _masters(engine)
     for shard in engine.model.shards:
         if not (master := masters.get(shard.tensor)):
             continue
@@ -79,28 +80,22 @@ def seed_dropout(engine: Engine, run_seed: int, iteration: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def _masters(optimizer: MegatronOptimizer) -> dict[Tensor, _Master]:
+def _masters(engine: Engine) -> dict[Tensor, _Master]:
+    """A weight in bf16 has a copy in fp32 as its master, and a weight in fp32 is its own."""
     masters = {}
-    for part in optimizer.chained_optimizers:
+    for part in engine.optimizer.chained_optimizers:
         if part.is_stub_optimizer:
             continue
         if isinstance(part, DistributedOptimizer):
-            weights = _flat(part.model_float16_groups + part.model_fp32_groups)
-            values = _flat(part.shard_fp32_from_float16_groups + part.shard_fp32_groups)
+            weights = chain(*part.model_float16_groups, *part.model_fp32_groups)
+            values = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
             for weight, own in zip(weights, values, strict=True):
-                masters[weight] = _Master(
-                    own, part._get_model_param_range_map(weight)["param"].start, part.optimizer
-                )
+                start = part._get_model_param_range_map(weight)["param"].start
+                masters[weight] = _Master(own, start, part.optimizer)
         else:
-            weights = _flat(getattr(part, "float16_groups", []))
-            weight_of = dict(zip(_flat(getattr(part, "fp32_from_float16_groups", [])), weights, strict=True))
-            for own in part.get_parameters():
-                masters[weight_of.get(own, own)] = _Master(own, 0, part.optimizer)
+            weight_of = {getattr(s.tensor, "main_param", s.tensor): s.tensor for s in engine.model.shards}
+            masters |= {weight_of[own]: _Master(own, 0, part.optimizer) for own in part.get_parameters()}
     return masters
-
-
-def _flat(groups: list[list[Tensor]]) -> list[Tensor]:
-    return [tensor for group in groups for tensor in group]
 
 
 def _state_blocks(
@@ -117,7 +112,7 @@ def _blocks(shard: Shard, values: Tensor, start: int = 0, prefix: str = "") -> I
     position = -start  # in `flat`, of the rows at hand
     for turn in range(cut.rounds):
         for name, shape in zip(cut.names, cut.shapes, strict=True):
-            rows = (-(-shape[0] // cut.count) if cut.dim == 0 else shape[0]) // cut.rounds
+            rows = cut.rows_per_round(shape)
             top = ((shard.index * cut.rounds if cut.dim == 0 else 0) + turn) * rows
             left = shard.index * width if cut.dim == 1 else 0
             at, end = max(-position, 0), min(min(rows, shape[0] - top) * width, len(flat) - position)

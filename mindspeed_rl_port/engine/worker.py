@@ -1,11 +1,14 @@
-"""One rank's process: the roles that share its parallel layout, and the sampler beside the actor."""
+"""One rank's process: the roles that share its parallel layout, and the sampler beside the actor.
+
+Training and rollout take turns on the device. Each turn starts when its first call comes.
+"""
 
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -21,8 +24,7 @@ from mindspeed_rl_port.devices.select import activate
 from mindspeed_rl_port.devices.vllm_platform import keeping_streams
 from mindspeed_rl_port.engine.engine import Engine, MicroBatch
 from mindspeed_rl_port.engine.links import check_links
-from mindspeed_rl_port.engine.offload import PARTS
-from mindspeed_rl_port.engine.phases import Phases
+from mindspeed_rl_port.engine.offload import PARTS, Offloader
 from mindspeed_rl_port.engine.profiler import Profiler
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.settings import training_dtype
@@ -89,20 +91,26 @@ class Worker:
             config.run.seed + rank // role.layout.tensor_model_parallel_size
         )
 
-        builders = {
-            name: partial(
-                Engine, config, config.roles[name], source, self.device, name in config.trained_roles
-            )
-            for name, source in sources.items()
-        }
-        self._phases = Phases(config, builders, self.sampler, self.device)
         self._profiler = Profiler(config, device, name, rank)
+        on_actors_device = "actor" in sources or config.rl.use_integrated_worker
+        self._offloaded = config.generate.offloaded if config.on_policy and on_actors_device else ()
+        # Roles in another layout are other processes on this device. Neither side hears of the other's
+        # turn, so each clears the device whenever its own call, or round of sampling, ends.
+        self._has_neighbours = config.rl.use_integrated_worker and len(sources) < len(config.roles)
+        self._sampling = False
+        self._needs_sync = False  # the actor has taken a step since the last one
+        self._cut_short: dict[int, Progress] = {}  # by the sampler's sleep, and not yet handed back
+        self.offloaders: dict[str, Offloader] = {}
+        for name, source in sources.items():
+            self._offload_all_but(name)  # they may not fit the device together
+            self.offloaders[name] = Offloader(Engine(config, name, source, self.device))
+        self._make_way()
 
     @property
     def engines(self) -> dict[str, Engine]:
         """Every role, with its whole training state in place."""
-        self._phases.leave_rollout()
-        return {name: offloader.move_to_device(*PARTS) for name, offloader in self._phases.offloaders.items()}
+        self._leave_rollout()
+        return {name: offloader.move_to_device(*PARTS) for name, offloader in self.offloaders.items()}
 
     def bandwidths(self) -> dict[str, float]:
         """Bytes a second in each of this rank's groups, as measured at start-up."""
@@ -117,53 +125,106 @@ class Worker:
         return RankInfo(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        with self._profiler.stage(ROLES[role].profiler_stage), self._phases.training(role) as offloader:
+        with self._training(role, ROLES[role].profiler_stage) as offloader:
             outputs = offloader.move_to_device("param").infer(micro_batches)
         return outputs if self.rank_info().reports else []
 
     def backward(
         self, role: str, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
     ) -> dict[str, float]:
-        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
+        with self._training(role, f"{role}_update") as offloader:
             offloader.has_gradient = True
             return offloader.move_to_device("param", "grad").backward(micro_batches, loss, total_tokens)
 
     def step(self, role: str, lr: float) -> float:
-        with self._profiler.stage(f"{role}_update"), self._phases.training(role) as offloader:
-            self._phases.needs_sync |= role == "actor"
+        with self._training(role, f"{role}_update") as offloader:
+            self._needs_sync |= role == "actor"
             return offloader.step(lr)
 
     def apply(self, role: str, function: Callable[..., Any], *args: Any) -> Any:
         """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
-        with self._profiler.stage("apply"), self._phases.training(role) as offloader:
-            parts = ("param", "grad") if offloader.engine.role.optimizer.swap_optimizer else PARTS
-            return function(offloader.move_to_device(*parts), *args)
+        with self._training(role, "apply") as offloader:
+            return function(offloader.move_to_device(*offloader.unswapped_parts), *args)
 
     def begin_iteration(self, iteration: int) -> None:
         self._profiler.begin_iteration(iteration)
 
     def sync_sampler(self) -> None:
+        """At the peak the device holds the actor's weights, the sampler's and one bucket."""
+        assert self.sampler
         with self._profiler.stage("sync_sampler"):
-            self._phases.sync_sampler()
+            self._leave_rollout()
+            actor = self.offloaders["actor"]
+            self._offload_all_but("actor")
+            actor.move_to_host(*(part for part in self._offloaded if part != "param"))
+            self.device.release_memory()
+            self.sampler.load(actor.move_to_device("param").weights())
+            actor.move_to_host(*self._offloaded)
+            self.device.release_memory()
+        self._sampling, self._needs_sync = True, False
 
     def generate(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Takes new requests, and does one step. Returns those that the sampler no longer has, by ticket."""
+        assert self.sampler
+        if not self._sampling:
+            assert not self._needs_sync, "the weights that the sampler had are gone: load new ones"
+            self.sync_sampler()
         with self._profiler.stage("actor_generate"):
-            return self._phases.generate(assignments, stop_ids)
+            return self._hand_back() | self.sampler.step(assignments, stop_ids)
 
     def pause_sampler(self) -> dict[int, Progress]:
         """Frees the device, and returns every unfinished request."""
-        return self._phases.pause_sampler()
+        self._leave_rollout()
+        return self._hand_back()
 
     def end_round(self) -> None:
         """Drops any unfinished requests, and leaves the device to the roles in other processes."""
-        self._phases.end_round()
+        if self._has_neighbours:
+            self._leave_rollout()
+        elif self.sampler and self._sampling:
+            self.sampler.abort()
+        self._cut_short = {}
 
     def close(self) -> None:
         self._profiler.stop()
-        self._phases.offloaders.clear()
+        self.offloaders.clear()
         parallel_state.destroy_model_parallel()
-        if self.sampler is not None:
+        if self.sampler:
             self.sampler.close()
         if dist.is_initialized():
             dist.destroy_process_group()
+
+    @contextmanager
+    def _training(self, role: str, stage: str) -> Iterator[Offloader]:
+        """The caller moves the parts that it needs to the device."""
+        offloader = self.offloaders[role]
+        with self._profiler.stage(stage):
+            self._leave_rollout()
+            self._offload_all_but(role)
+            yield offloader
+            offloader.swap_out()
+            if not offloader.has_gradient:
+                self._make_way()
+
+    def _leave_rollout(self) -> None:
+        if self.sampler and self._sampling:
+            self._cut_short |= self.sampler.abort()
+            self.sampler.sleep()
+            self.device.release_memory()
+            self._sampling = False
+
+    def _hand_back(self) -> dict[int, Progress]:
+        cut_short, self._cut_short = self._cut_short, {}
+        return cut_short
+
+    def _offload_all_but(self, role: str | None) -> None:
+        """What is offloaded leaves at the next rollout anyway, so the roles that wait make room now."""
+        for name, offloader in self.offloaders.items():
+            if name != role:
+                offloader.move_to_host(*self._offloaded)
+
+    def _make_way(self) -> None:
+        if self._has_neighbours:
+            if not self.sampler:
+                self._offload_all_but(None)
+            self.device.release_memory()

@@ -122,7 +122,7 @@ def largest_load(config: Config, kind: BatchKind) -> Workload:
 
 
 class _Device:
-    """Follows engine/phases.py: offloaded parts leave while others work, and return when needed."""
+    """Follows engine/worker.py: offloaded parts leave while others work, and return when needed."""
 
     def __init__(self, config: Config, stages: Mapping[str, StageMemory]) -> None:
         self._config, self._stages = config, stages

@@ -28,9 +28,12 @@ class ShardSlice:
     def _extent(self, shape: tuple[int, ...]) -> int:
         return -(-shape[self.dim] // self.count)  # only a vocabulary is ever rounded up
 
+    def rows_per_round(self, shape: tuple[int, ...]) -> int:
+        return (self._extent(shape) if self.dim == 0 else shape[0]) // self.rounds
+
     def _parts(self, shard: Tensor) -> tuple[Tensor, ...]:
         """Views [round, rows, ...] of a shard, one per name."""
-        rows = [(self._extent(shape) if self.dim == 0 else shape[0]) // self.rounds for shape in self.shapes]
+        rows = [self.rows_per_round(shape) for shape in self.shapes]
         return shard.unflatten(0, (self.rounds, -1)).split(rows, dim=1)
 
     def fill(self, shard: Tensor, index: int, read: Reader) -> None:
@@ -72,13 +75,8 @@ def local_shards(
             )
             index, count = (0, 1) if mapping.split is None else (group.rank(), group.size())
             rounds = shape.kv_heads // count if mapping.per_kv_head else 1
-            cut = ShardSlice(
-                mapping.parts,
-                tuple(shapes[part] for part in mapping.parts),
-                mapping.split or 0,
-                count,
-                rounds,
-            )
+            part_shapes = tuple(shapes[part] for part in mapping.parts)
+            cut = ShardSlice(mapping.parts, part_shapes, mapping.split or 0, count, rounds)
             yield Shard(cut, index, tensor)
 
 

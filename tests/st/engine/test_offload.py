@@ -48,7 +48,7 @@ class Watcher(Probe):
         super().__init__(config, sources, *others)
         self._role = next(iter(sources))
         self._log = f"{config.run.save}/../{self._role}.jsonl"
-        self._engine = self._phases.offloaders[self._role].engine
+        self._engine = self.offloaders[self._role].engine
 
     def _note(self, call, **more):
         if dist.get_rank() == 0:
