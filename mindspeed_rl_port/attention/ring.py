@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_rl_port.attention.blocks import Call, accumulate, merge
-from mindspeed_rl_port.devices.kernel import Kernel, check_inputs
+from mindspeed_rl_port.devices.kernel import Blocks, Kernel, check_inputs
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,14 @@ class RingAttention(torch.autograd.Function):
         for step, calls in enumerate(steps, start=1):
             receive = ring.pass_on(*held) if step < len(steps) else None
             for call in calls:
-                inputs = (query[call.queries], held[0][call.keys], held[1][call.keys], call.spans)
-                check_inputs(*inputs)
-                block_output, block_lse = ring.kernel.forward(*inputs, scale)
+                rows, keys = call.queries, call.keys
+                blocks = Blocks(query[rows], held[0][keys], held[1][keys], call.spans, scale)
+                check_inputs(blocks)
+                block_output, block_lse = ring.kernel.forward(blocks)
                 if call.spans.causal:  # always the first call, so there is nothing to merge with
-                    output[call.queries], lse[call.queries] = block_output, block_lse
+                    output[rows], lse[rows] = block_output, block_lse
                 else:
-                    merge(output, lse, call.queries, block_output, block_lse)
+                    merge(output, lse, rows, block_output, block_lse)
             if receive:
                 held = receive()  # type: ignore[assignment]
         output = output.to(query.dtype)
@@ -80,11 +81,9 @@ class RingAttention(torch.autograd.Function):
             d_key, d_value = at_home if step == 1 else torch.zeros_like(at_home)
             for call in calls:
                 rows, keys = call.queries, call.keys
-                inputs = (query[rows], held[0][keys], held[1][keys])
-                check_inputs(*inputs, call.spans)
-                parts = ctx.ring.kernel.backward(
-                    grad[rows], *inputs, output[rows], lse[rows], call.spans, ctx.scale
-                )
+                blocks = Blocks(query[rows], held[0][keys], held[1][keys], call.spans, ctx.scale)
+                check_inputs(blocks)
+                parts = ctx.ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
                 for total, where, part in zip(
                     (d_query, d_key, d_value), (rows, keys, keys), parts, strict=True
                 ):

@@ -17,8 +17,9 @@ from megatron.core.utils import local_multi_tensor_l2_norm
 from torch import Tensor, nn
 
 
-def patch_missing_transformer_engine() -> None:
-    """Without Transformer Engine, the router hits a NameError (0.16) and MLA calls isinstance(x, None)."""
+def install(down_projection: type[nn.Module]) -> None:
+    """Before a model is built."""
+    # Without Transformer Engine, the router hits a NameError (0.16) and MLA calls isinstance(x, None).
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
     if not isinstance(multi_latent_attention.TELinear, type):
@@ -28,6 +29,10 @@ def patch_missing_transformer_engine() -> None:
     # Its stand-in for the fused gradient norm also waits for the device once per parameter.
     if clip_grads.l2_norm_impl is local_multi_tensor_l2_norm:
         clip_grads.l2_norm_impl = _l2_norm
+    # MLA takes only the classes that it lists. `Linear`, which needs ModelOpt, is one that we never use.
+    multi_latent_attention.Linear = down_projection
+    # 0.21: with no query rank, MLA swaps in a linear that needs Transformer Engine and adds a norm.
+    multi_latent_attention.QKNormConfigResolver = lambda _, slots: SimpleNamespace(resolve=vars(slots).copy)
 
 
 def _l2_norm(chunk_size: int, flag: Tensor, lists: list[list[Tensor]], *unused: Any) -> tuple[Tensor, None]:
@@ -53,18 +58,6 @@ def _apply_rotary(x: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, *
     rows = x.reshape(len(x), 1, *x.shape[-2:])
     rotated = config.fused_rotate(rows, angles.cos().to(x.dtype), angles.sin().to(x.dtype)).view(x.shape)
     return rotated if mscale == 1 else rotated * mscale
-
-
-def allow_as_down_projection(linear: type[nn.Module]) -> None:
-    """MLA takes only the classes that it lists. `Linear`, which needs ModelOpt, is one that we never use."""
-    multi_latent_attention.Linear = linear
-
-
-def keep_latent_attention_slots() -> None:
-    """0.21: with no query rank, MLA swaps in a linear that needs Transformer Engine and adds a norm."""
-    multi_latent_attention.QKNormConfigResolver = lambda config, slots: SimpleNamespace(
-        resolve=vars(slots).copy
-    )
 
 
 def mlp_slots(mlp_spec: Any) -> Any:

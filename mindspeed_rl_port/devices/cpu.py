@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.devices.cpu_layers import Norm, Rotate, SwiGLU
+from mindspeed_rl_port.devices.cpu_layers import CpuRMSNorm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
-from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel
 from mindspeed_rl_port.devices.matmul import matmul
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
@@ -40,7 +40,7 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 
 def fused(role: RoleConfig) -> FusedKernels:
-    return FusedKernels(norm=Norm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
+    return FusedKernels(norm=CpuRMSNorm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:
@@ -54,9 +54,8 @@ class FlashKernel:
     It runs in fp32, since on small blocks its bf16 form is several times slower, even with bf16 arithmetic.
     """
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        query, key, value, spans, scale = blocks
         output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for count, queries, keys in spans.runs():
             inputs = (_batched(rows.float(), count) for rows in (query[queries], key[keys], value[keys]))
@@ -67,17 +66,8 @@ class FlashKernel:
                 _batched(target, count).copy_(result)
         return output, lse
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        lse: Tensor,
-        spans: Spans,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        query, key, value, spans, scale = blocks
         d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
         for count, queries, keys in spans.runs():
             inputs = (grad[queries], query[queries], key[keys], value[keys], output[queries], lse[queries])

@@ -29,10 +29,9 @@ class _Normalise(torch.autograd.Function):
         return d_hidden.to(hidden.dtype), products.flatten(0, -2).sum(0).to(weight.dtype), None
 
 
-class Norm(nn.RMSNorm):
+class CpuRMSNorm(nn.RMSNorm):
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = _Normalise.apply(hidden, self.weight, self.eps)
-        return output
+        return _Normalise.apply(hidden, self.weight, self.eps)
 
 
 class SwiGLU(torch.autograd.Function):

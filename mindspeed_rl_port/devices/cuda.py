@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
 from mindspeed_rl_port.errors import UserError
 
@@ -25,9 +25,9 @@ def why_absent() -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is not a CUDA build"
     # Unlike is_available(), counting does not start the driver, which a controller has no use for.
-    return (
-        None if torch.cuda.device_count() else "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
-    )
+    if not torch.cuda.device_count():
+        return "torch sees no GPU (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return None
 
 
 def prepare() -> None:
@@ -56,30 +56,20 @@ def _flash_takes(query: Tensor) -> bool:
 class FlashKernel(TiledKernel):
     """Calls the aten operators, since torch's varlen_attn drops the log-sum-exp's gradient."""
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        query, key, value, spans, scale = blocks
         if not _flash_takes(query):
-            return super().forward(query, key, value, spans, scale)
+            return super().forward(blocks)
         inputs, bounds = map(_aligned, (query, key, value)), _bounds(spans, query.device)
         output, lse, *_ = torch.ops.aten._flash_attention_forward(
             *inputs, *bounds, dropout_p=0.0, is_causal=spans.causal, return_debug_mask=False, scale=scale
         )
         return output[..., : query.shape[2]], lse.T
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        lse: Tensor,
-        spans: Spans,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        query, key, value, spans, scale = blocks
         if not _flash_takes(query):
-            return super().backward(grad, query, key, value, output, lse, spans, scale)
+            return super().backward(blocks, grad, output, lse)
         grads = torch.ops.aten._flash_attention_backward(
             *map(_aligned, (grad, query, key, value, output)),
             lse.T.contiguous(),  # read as raw [heads, rows] memory, whatever its strides
@@ -101,9 +91,9 @@ def _uses_transformer_engine(role: RoleConfig) -> bool:
 
 
 def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
-    return (
-        ("transformer_impl", "moe_grouped_gemm") if _uses_transformer_engine(role) else ("transformer_impl",)
-    )
+    if _uses_transformer_engine(role):
+        return "transformer_impl", "moe_grouped_gemm"
+    return ("transformer_impl",)
 
 
 def fused(role: RoleConfig) -> FusedKernels:
@@ -123,12 +113,12 @@ def fused(role: RoleConfig) -> FusedKernels:
     return FusedKernels(
         norm=RMSNorm,
         linears=(TEColumnParallelLinear, TERowParallelLinear),
-        grouped_gemm=GroupedGemm() if role.kernels.moe_grouped_gemm else None,
+        grouped_gemm=TransformerEngineGemm() if role.kernels.moe_grouped_gemm else None,
     )
 
 
-class GroupedGemm:
-    """Transformer Engine's. It is column-major, so the operands and the layout's letters are swapped."""
+class TransformerEngineGemm:
+    """It is column-major, so the operands and the layout's letters are swapped."""
 
     def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
         output = rows.new_empty(len(rows), len(weights[0]))

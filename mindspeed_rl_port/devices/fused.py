@@ -53,9 +53,5 @@ class GroupedLinear(torch.autograd.Function):
         if not len(rows):
             return None, None, torch.zeros_like(rows), *map(torch.zeros_like, weights)
         d_rows, d_weights = ctx.gemm.backward(grad.contiguous(), rows, weights, ctx.counts)
-        return (
-            None,
-            None,
-            d_rows,
-            *(d if n else d.zero_() for d, n in zip(d_weights, ctx.counts, strict=True)),
-        )
+        d_weights = [d if count else d.zero_() for d, count in zip(d_weights, ctx.counts, strict=True)]
+        return None, None, d_rows, *d_weights

@@ -8,10 +8,12 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+Gradients = tuple[Tensor, Tensor, Tensor]  # of query, key and value
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,19 @@ class Spans:
         return self._offsets[0], self._offsets[1]
 
 
-def check_inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> None:
+class Blocks(NamedTuple):
+    """The inputs of one call of a kernel."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    spans: Spans
+    scale: float
+
+
+def check_inputs(blocks: Blocks) -> None:
     """Kernels read out of bounds, or give wrong numbers, where they should raise. So check on the host."""
+    query, key, value, spans, _ = blocks
     assert len(query) == sum(spans.query_lengths) and len(key) == sum(spans.key_lengths)
     assert max(len(query), len(key)) <= torch.iinfo(torch.int32).max
     assert key.shape == value.shape and query.shape[2] == key.shape[2] and query.shape[1] % key.shape[1] == 0
@@ -68,20 +81,8 @@ def check_inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Non
 
 
 class Kernel(Protocol):
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
         """The output and lse of these blocks alone."""
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        lse: Tensor,
-        spans: Spans,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """These blocks' share of the query, key and value gradients, given the merged output and lse."""
+    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        """These blocks' share of the gradients, given the merged output and lse."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
-from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Kernel, Spans
 from mindspeed_rl_port.errors import RunError
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -31,10 +31,8 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> No
 
         grad, query, key, value, merged = (x.detach().to(dtype).to(device) for x in (grad, *inputs, merged))
         lse = merged_lse.detach().float().to(device)
-        ours = (
-            *kernel.forward(query, key, value, spans, _SCALE),
-            *kernel.backward(grad, query, key, value, merged, lse, spans, _SCALE),
-        )
+        blocks = Blocks(query, key, value, spans, _SCALE)
+        ours = (*kernel.forward(blocks), *kernel.backward(blocks, grad, merged, lse))
         names = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
         _compare("attention", zip(names, ours, plain, strict=True), dtype, "")
 
@@ -55,12 +53,9 @@ def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -
         checked.append(name)
 
     if fused.norm:
-        norm, exact = (
-            fused.norm(64, eps=0.1, dtype=dtype).to(device),
-            nn.RMSNorm(64, 0.1, dtype=torch.float64),
-        )
+        norm = fused.norm(64, eps=0.1, dtype=dtype).to(device)
         key = "use_fused_rmsnorm=false" if device.type == "npu" else "transformer_impl=local"
-        check("RMSNorm", key, norm, exact, [(7, 1, 64)])
+        check("RMSNorm", key, norm, nn.RMSNorm(64, 0.1, dtype=torch.float64), [(7, 1, 64)])
     if fused.swiglu:
         check("SwiGLU", "use_fused_swiglu=false", fused.swiglu, plain_swiglu, [(7, 1, 64)])
     if rotate := fused.rotate:
@@ -109,10 +104,7 @@ def _plain_attention(
     query, key, value = inputs
     blocks = [torch.ones(q, k) for q, k in zip(spans.query_lengths, spans.key_lengths, strict=True)]
     visible = torch.block_diag(*(block.tril() if spans.causal else block for block in blocks)).bool()
-    repeats = query.shape[1] // key.shape[1]
-    scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(repeats, dim=1)) * _SCALE
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * _SCALE
     scores = nn.functional.pad(scores.masked_fill(~visible, -torch.inf), (0, 1), value=other_score)
-    probs = scores.softmax(-1)[..., :-1]
-    return torch.einsum("hqk,khd->qhd", probs, value.repeat_interleave(repeats, dim=1)), scores.logsumexp(
-        -1
-    ).T
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], value), scores.logsumexp(-1).T

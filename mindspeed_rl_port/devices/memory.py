@@ -27,8 +27,7 @@ class HostCopy:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.device.type != self._place.type or not storage.nbytes() or not storage.resizable():
                 continue
-            pieces = _pieces(storage) if keep_values else ()
-            copies = [self._host_bytes(len(piece)).copy_(piece, non_blocking=True) for piece in pieces]
+            copies = [_copy_on_host(piece) for piece in _pieces(storage)] if keep_values else []
             self._offloaded[storage] = storage.nbytes(), copies
             storage.resize_(0)
 
@@ -60,8 +59,10 @@ class HostCopy:
                 yield max(start, 0), own
             start += len(values)
 
-    def _host_bytes(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.uint8, pin_memory=self._place.type != "cpu")
+
+def _copy_on_host(tensor: Tensor) -> Tensor:
+    room = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
+    return room.copy_(tensor.detach(), non_blocking=True)
 
 
 def _pieces(storage: UntypedStorage) -> tuple[Tensor, ...]:
@@ -89,10 +90,7 @@ def _with_host_activations(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
     # Unlike torch's save_on_cpu, this leaves weights alone: a copy frees nothing, and has no main_grad.
-    if isinstance(tensor, nn.Parameter):
-        return tensor, None
-    room = torch.empty_like(tensor, device="cpu", pin_memory=tensor.device.type != "cpu")
-    return room.copy_(tensor.detach(), non_blocking=True), tensor.device
+    return (tensor, None) if isinstance(tensor, nn.Parameter) else (_copy_on_host(tensor), tensor.device)
 
 
 def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
-from mindspeed_rl_port.devices.kernel import Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "hccl"
@@ -36,14 +36,10 @@ def why_absent() -> str | None:
     return None if available else "torch-npu sees no NPU (see npu-smi info and ASCEND_RT_VISIBLE_DEVICES)"
 
 
+@functools.cache
 def prepare() -> None:
     # torch's broadcast takes an NPU tensor for a CUDA one, and fails unless its device states a capability.
     os.environ.setdefault("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
-    _patch_for_npu()
-
-
-@functools.cache
-def _patch_for_npu() -> None:
     # Importing this points torch.cuda, .cuda() and "cuda" arguments at the NPU. It also resets the warning
     # filters and prints a banner.
     with warnings.catch_warnings(record=True):
@@ -82,9 +78,8 @@ def _joined(calls: list[Sequence[Tensor]]) -> list[Tensor]:
 
 
 class FusionKernel:
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        query, key, value, spans, scale = blocks
         results = [
             torch.ops.npu.npu_fusion_attention(query[rows], key[seen], value[seen], scale=scale, **shared)[:3]
             for rows, seen, shared in _calls(query, spans)
@@ -92,17 +87,8 @@ class FusionKernel:
         output, peak, total = _joined(results)
         return output, peak[..., 0] + total[..., 0].log()
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        lse: Tensor,
-        spans: Spans,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        query, key, value, spans, scale = blocks
         # The kernel's probabilities are exp(score - max) / sum, so the merged lse is a max with a sum of 1.
         peak = lse.unsqueeze(-1).expand(-1, -1, _LANES).contiguous()
         results = [
@@ -129,32 +115,29 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 def fused(role: RoleConfig) -> FusedKernels:
     return FusedKernels(
-        norm=Norm if role.kernels.use_fused_rmsnorm else None,
+        norm=AscendRMSNorm if role.kernels.use_fused_rmsnorm else None,
         swiglu=swiglu if role.kernels.use_fused_swiglu else None,
         rotate=rotate if role.kernels.use_fused_rotary_pos_emb else None,
-        grouped_gemm=GroupedGemm() if role.kernels.moe_grouped_gemm else None,
+        grouped_gemm=AscendGemm() if role.kernels.moe_grouped_gemm else None,
     )
 
 
-class Norm(nn.RMSNorm):
+class AscendRMSNorm(nn.RMSNorm):
     def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = torch.ops.npu.npu_rms_norm(hidden, self.weight, epsilon=self.eps)[0]
-        return output
+        return torch.ops.npu.npu_rms_norm(hidden, self.weight, epsilon=self.eps)[0]
 
 
 def swiglu(hidden: Tensor) -> Tensor:
     if not hidden.numel():  # an expert with no tokens, which the kernel refuses
         return plain_swiglu(hidden)
-    output: Tensor = torch.ops.npu.npu_swiglu(hidden.contiguous(), dim=-1)
-    return output
+    return torch.ops.npu.npu_swiglu(hidden.contiguous(), dim=-1)
 
 
 def rotate(hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    output: Tensor = torch.ops.npu.npu_rotary_mul(hidden, cos, sin, rotary_mode="half")
-    return output
+    return torch.ops.npu.npu_rotary_mul(hidden, cos, sin, rotary_mode="half")
 
 
-class GroupedGemm:
+class AscendGemm:
     """The weights are stacked for each call and not kept, since a list of them may hold only 128."""
 
     def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
@@ -170,7 +153,6 @@ class GroupedGemm:
     def _multiply(left: Tensor, right: Tensor, counts: list[int], cut_axis: int) -> Tensor:
         """Axis 0 is the rows of `left`, and 2 is the one that is summed over."""
         ends = torch.tensor(list(accumulate(counts))).to(left.device, non_blocking=True)
-        outputs: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
+        return torch.ops.npu.npu_grouped_matmul(
             [left], [right], group_list=ends, group_list_type=0, group_type=cut_axis, split_item=3
-        )
-        return outputs[0]
+        )[0]

@@ -44,8 +44,7 @@ class Device:
 
     def use_in_this_thread(self) -> None:
         """A new thread starts on device 0."""
-        if self.place.type != "cpu":
-            torch.get_device_module(self.place).set_device(self.place)
+        torch.get_device_module(self.place).set_device(self.place)
 
     def release_memory(self) -> None:
         """Give the allocator's cached blocks back, so that a rollout engine can have them."""

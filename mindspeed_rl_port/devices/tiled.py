@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.kernel import Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Spans
 
 TILE_SCORES = 1 << 25  # elements, so 128 MiB
 
@@ -31,9 +31,8 @@ def _tiles(query: Tensor, key: Tensor, spans: Spans, scale: float) -> Iterator[t
 
 
 class TiledKernel:
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+        query, key, value, spans, scale = blocks
         grouped, key, value = query.float().unflatten(1, (key.shape[1], -1)), key.float(), value.float()
         output, lse = grouped.new_empty(grouped.shape), grouped.new_empty(grouped.shape[:3])
         for rows, seen, scores in _tiles(grouped, key, spans, scale):
@@ -41,17 +40,8 @@ class TiledKernel:
             output[rows] = torch.einsum("qkgt,tkd->qkgd", scores.softmax(-1), value[seen])
         return output.flatten(1, 2).to(query.dtype), lse.flatten(1)
 
-    def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        lse: Tensor,
-        spans: Spans,
-        scale: float,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        query, key, value, spans, scale = blocks
         grad, query, output, lse = (
             x.float().unflatten(1, (key.shape[1], -1)) for x in (grad, query, output, lse.unsqueeze(-1))
         )

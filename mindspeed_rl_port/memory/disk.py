@@ -9,8 +9,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import gib
-from mindspeed_rl_port.memory.stage import FP32
-from mindspeed_rl_port.memory.weights import count_weights
+from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
 
 _BLOCK_BYTES = 1820  # a block's zip records, and its entry in the metadata
 _TOKEN_BYTES = 75  # of tokenizer.json, for each token
@@ -41,7 +40,7 @@ def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> DiskNeeds:
     has_optimizer = not settings.no_save_optim and settings.train_iters > 0
     checkpoint, export = float(_RUN_CONFIG_BYTES), 0.0
     for name, role in config.trained_roles.items():
-        shape, size = shapes[name], 2 if role.bf16 else FP32
+        shape, size = shapes[name], value_bytes(role)
         tables = 1 if shape.tied or ROLES[name].head == "value" else 2
         weights = count_weights(shape, range(shape.layers), tables).total
         description = _MODEL_CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary

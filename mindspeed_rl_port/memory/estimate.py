@@ -127,7 +127,6 @@ class _Device:
     def __init__(self, config: Config, stages: Mapping[str, StageMemory]) -> None:
         self._config, self._stages = config, stages
         self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
-        self._state = {name: stage.state(name in config.trained_roles) for name, stage in stages.items()}
         self._passes = [kind for kind in passes(config) if role_of(kind) in stages]
 
     def training(self) -> Iterator[tuple[str, Usage]]:
@@ -150,12 +149,8 @@ class _Device:
 
     def host(self) -> float:
         """An offloaded gradient is dropped, not copied."""
-        offloaded = sum(
-            size
-            for name, state in self._state.items()
-            for part, size in state.items()
-            if part != "grad" and (part in self._offloaded or self._is_swapped(name, part))
-        )
+        stages, copied = self._stages.values(), set(self._offloaded) - {"grad"}
+        offloaded = sum(s.swapped_state + sum(s.state.get(part, 0) for part in copied) for s in stages)
         updates = [kind for kind in self._passes if "update" in kind]
         swapped = (
             self._stages[role_of(k)].swapped_activations(largest_load(self._config, k)) for k in updates
@@ -166,12 +161,8 @@ class _Device:
     def _held(self, working: str, *fetched: str) -> Usage:
         """The roles' state that is never offloaded, and the parts that the working role has fetched."""
         held: Counter[str] = Counter()
-        for name, state in self._state.items():
-            for part, size in state.items():
-                stays = part not in self._offloaded or (name == working and part in fetched)
-                if stays and not self._is_swapped(name, part):
+        for name, stage in self._stages.items():
+            for part, size in stage.state.items():
+                if part not in self._offloaded or (name == working and part in fetched):
                     held[part] += round(size)
         return dict(held)
-
-    def _is_swapped(self, name: str, part: str) -> bool:
-        return part == "optimizer" and self._config.roles[name].optimizer.swap_optimizer

@@ -1,12 +1,12 @@
 """Search for overrides that make a run fit its hardware."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice, product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.hardware import Hardware
-from mindspeed_rl_port.config.rules.base import NamedRole, divisors
+from mindspeed_rl_port.config.rules.base import NamedRole, Violations, divisors
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, LAYOUT_RULES, PP, SHAPE_RULES, TP
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES
 from mindspeed_rl_port.config.schema.config import Config
@@ -88,9 +88,11 @@ def _fitting(
 
 
 def _is_valid(role: NamedRole, shape: Shape) -> bool:
-    return not any(any(rule(role)) for rule in LAYOUT_RULES) and not any(
-        any(rule(role, shape)) for rule in SHAPE_RULES
-    )
+    return _obeys(LAYOUT_RULES, role) and _obeys(SHAPE_RULES, role, shape)
+
+
+def _obeys(rules: Iterable[Callable[..., Violations]], *subject: Any) -> bool:
+    return not any(any(rule(*subject)) for rule in rules)
 
 
 def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> list[tuple[float, Keys]]:
@@ -128,9 +130,7 @@ def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> I
     )
     for keys in ({}, *others):
         changed = _changed(config, ranks, {}, keys)
-        if any(any(rule(changed)) for rule in VLLM_RULES) or any(
-            any(rule(changed, shape)) for rule in VLLM_SHAPE_RULES
-        ):
+        if not (_obeys(VLLM_RULES, changed) and _obeys(VLLM_SHAPE_RULES, changed, shape)):
             continue
         share = hardware.size * changed.generate.gpu_memory_utilization
         if (samples := cached_samples(sampler_memory(changed, shape), share)) < 1:

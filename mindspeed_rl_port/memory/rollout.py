@@ -8,8 +8,7 @@ from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Shape
-from mindspeed_rl_port.memory.stage import FP32
-from mindspeed_rl_port.memory.weights import count_weights
+from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, CACHE_BYTES, MOST_ROWS
 
 # vllm-ascend gives its communicators these buffers, whatever HCCL_BUFFSIZE says.
@@ -64,7 +63,7 @@ def _stream_peak(config: Config, shape: Shape) -> float:
     actor = config.actor
     if actor.layout.num_ranks == 1:
         return 0
-    size = 2 if actor.bf16 else FP32
+    size = value_bytes(actor)
     largest = max(shape.vocabulary, shape.dense_ffn) * shape.hidden * size
     model = count_weights(shape, range(shape.layers), 1 if shape.tied else 2).total * size
     if model <= BUCKET_BYTES:

@@ -8,9 +8,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory import working_sizes
-from mindspeed_rl_port.memory.weights import count_weights
-
-FP32 = 4
+from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
 
 
 class Workload(NamedTuple):
@@ -31,39 +29,38 @@ class LayerActivations(NamedTuple):
 class StageMemory:
     def __init__(self, config: Config, name: str, shape: Shape, number: int) -> None:
         role, device = config.roles[name], config.run.device
-        self._role, self._shape, self._number, self._device = role, shape, number, device
+        self._role, self._layout, self._shape, self._number = role, role.layout, shape, number
         stages, self._tp = role.layout.pipeline_model_parallel_size, role.layout.tensor_model_parallel_size
         self._chunks = layers_of_chunks(role, shape.layers)[number::stages]
         self._embeds, self._has_head = number == 0, number == stages - 1 and ROLES[name].head == "language"
-        self._size = 2 if role.bf16 else FP32
+        self._size = value_bytes(role)
         self._own_rows = 1 / self._tp if role.layout.sequence_parallel else 1
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
+        self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
         self._table = shape.vocabulary * shape.hidden / self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
         expert_ranks = self._tp * role.layout.expert_model_parallel_size
         layers = [layer for chunk in self._chunks for layer in chunk]
-        self.weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
-        self._updated = self.weights.total
+        weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
+        self._updated = weights.total
         if role.optimizer.use_distributed_optimizer:
             ranks = role.layout.num_ranks / stages
-            self._updated = (self.weights.common * self._tp + self.weights.experts * expert_ranks) / ranks
+            self._updated = (weights.common * self._tp + weights.experts * expert_ranks) / ranks
         self._layers = {dense: self._layer(dense) for dense in set(shape.is_dense)}
 
-    def state(self, trained: bool) -> dict[str, float]:
-        """By the names that `offload_train_*` has for its parts."""
-        parts = {"param": self.weights.total * self._size}
-        if trained:
-            copies = 2 + self._role.bf16  # Adam's moments, and fp32 master weights
-            parts |= {"grad": self.weights.total * FP32, "optimizer": self._updated * copies * FP32}
-        return parts
+        # What belongs on the device, by the names that `offload_train_*` has for its parts.
+        self.state = {"param": weights.total * self._size}
+        if name in config.trained_roles:
+            copies = 2 + role.bf16  # Adam's moments, and fp32 master weights
+            self.state |= {"grad": weights.total * FP32, "optimizer": self._updated * copies * FP32}
+        self.swapped_state = self.state.pop("optimizer", 0) if role.optimizer.swap_optimizer else 0
 
     def step(self) -> float:
         """What an optimizer step adds to the state that is on the device."""
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
-        fused = self._device in ("cpu", "cuda")
-        extra = 0 if fused else 2 * min(largest, self._updated) * FP32
+        extra = 0 if self._always_fused else 2 * min(largest, self._updated) * FP32
         if self._role.optimizer.swap_optimizer:
             moments = 2 * min(max(working_sizes.SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
@@ -76,7 +73,7 @@ class StageMemory:
         return max(tokens * (widest + 3 * self._row), self._logits(tokens))
 
     def backward(self, load: Workload) -> float:
-        tokens, layout = self._tokens(load), self._role.layout
+        tokens, layout = self._tokens(load), self._layout
         kept = [self._kept(chunk) for chunk in self._chunks]
         held = tokens * self._in_flight(load) * sum(kept) / len(kept)
         layers = self._layers.values()
@@ -96,20 +93,20 @@ class StageMemory:
         """What swap_attention moves to the host."""
         attention = max(layer.attention for layer in self._layers.values())
         layers = max(map(len, self._chunks)) * self._in_flight(load)
-        return self._role.layout.swap_attention * self._tokens(load) * layers * attention
+        return self._layout.swap_attention * self._tokens(load) * layers * attention
 
     def _tokens(self, load: Workload) -> int:
-        return ceil(load.tokens / self._role.layout.context_parallel_size)
+        return ceil(load.tokens / self._layout.context_parallel_size)
 
     def _in_flight(self, load: Workload) -> int:
         """Forward passes through a chunk that wait for their backward pass, under Megatron's schedules."""
-        stages, rounds = self._role.layout.pipeline_model_parallel_size, len(self._chunks)
+        stages, rounds = self._layout.pipeline_model_parallel_size, len(self._chunks)
         later = stages - 1 - self._number
         warm_up = later if rounds == 1 else 2 * later + (rounds - 1) * stages
         return min(warm_up + 1, load.micro_batches * rounds)
 
     def _kept(self, chunk: range) -> float:
-        layout, total = self._role.layout, self._row
+        layout, total = self._layout, self._row
         recomputed = (layout.recompute_num_layers or 1) if layout.recompute_granularity == "full" else 0
         if recomputed and layout.recompute_method == "uniform":
             return total + ceil(len(chunk) / recomputed) * self._row
@@ -129,7 +126,7 @@ class StageMemory:
 
     def _norm(self, width: int) -> int:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
-        fused = self._device in ("cpu", "cuda") or self._role.kernels.use_fused_rmsnorm
+        fused = self._always_fused or self._role.kernels.use_fused_rmsnorm
         return width * (self._size if fused else 2 * FP32)
 
     def _layer(self, dense: bool) -> LayerActivations:

@@ -7,17 +7,15 @@ from mindspeed_rl_port.families.shape import Shape
 
 def training_across_nodes(role: RoleConfig, shape: Shape, per_node: int) -> list[str]:
     """Each of these groups lies in a run of neighbouring ranks, which begins with its TP ranks."""
-    tp, cp, ep = (
-        role.layout.tensor_model_parallel_size,
-        role.layout.context_parallel_size,
-        role.layout.expert_model_parallel_size,
-    )
+    layout = role.layout
+    tp, cp = layout.tensor_model_parallel_size, layout.context_parallel_size
+    ep = layout.expert_model_parallel_size
     spans = {
         "TP": tp,
         "CP": tp * cp if cp > 1 else 1,
         "experts": tp * ep if shape.experts and ep > 1 else 1,
     }
-    return _crossing(spans, role.layout.num_ranks, per_node)
+    return _crossing(spans, layout.num_ranks, per_node)
 
 
 def rollout_across_nodes(config: Config, per_node: int) -> list[str]:

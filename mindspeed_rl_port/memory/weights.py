@@ -1,9 +1,16 @@
-"""How many weights a rank holds."""
+"""How many weights a rank holds, and the size of each."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.families.shape import Shape
+
+FP32 = 4
+
+
+def value_bytes(role: RoleConfig) -> int:
+    return 2 if role.bf16 else FP32
 
 
 class WeightCounts(NamedTuple):

@@ -43,8 +43,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
             return hidden_states
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         # Called as a module, since that is what makes Megatron wait for an overlapped parameter gather.
-        outputs: Outputs = self.output_layer(hidden_states, packed_seq_params, tied)
-        return outputs
+        return self.output_layer(hidden_states, packed_seq_params, tied)
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,10 @@ def load_model(
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
     chunks = build_chunks(role, hf, VALUE_HEAD in shapes, fused)
-    _move(torch.nn.ModuleList(chunks), device.place)
+    whole = torch.nn.ModuleList(chunks)
+    _move(whole, device.place)
     shards = list(local_shards(chunks, shape_of(hf.to_dict()), shapes))
-    fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), torch.nn.ModuleList(chunks))
+    fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), whole)
     for shard in shards:
         shard.cut.fill(shard.tensor.detach(), shard.index, read)
     return RankModel(chunks, shards)
@@ -82,9 +82,7 @@ def build_chunks(
     role: RoleConfig, hf: PreTrainedConfig, value_head: bool, fused: FusedKernels
 ) -> list[PackedGPT]:
     """With no values in their weights yet."""
-    fixes.patch_missing_transformer_engine()
-    fixes.keep_latent_attention_slots()
-    fixes.allow_as_down_projection(layers.ReplicatedLinear)
+    fixes.install(down_projection=layers.ReplicatedLinear)
     dispatch.install()
     shape = shape_of(hf.to_dict())
     config = megatron_config(role, hf, shape)

@@ -122,10 +122,9 @@ class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.weight if tied_weight is None else tied_weight
-        outputs: Outputs = _LogProbs.apply(
+        return _LogProbs.apply(
             hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self.vocab_size, self.tp_group
         )
-        return outputs
 
 
 class ValueHead(nn.Module):

@@ -43,8 +43,7 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         def over_ring(*inputs: Tensor) -> Tensor:
-            output: Tensor = RingAttention.apply(*inputs, self.steps, self.ring, scale)
-            return output
+            return RingAttention.apply(*inputs, self.steps, self.ring, scale)
 
         return ulysses(over_ring, query, key, value, self.ulysses_group)
 

@@ -16,8 +16,7 @@ def frequencies_and_magnitude(hf: PreTrainedConfig, shape: Shape) -> tuple[Tenso
     if rope["rope_type"] == "default":
         exponents = torch.arange(0, shape.rotary_dim, 2, dtype=torch.float32) / shape.rotary_dim
         return 1.0 / rope["rope_theta"] ** exponents, 1.0
-    scaled: tuple[Tensor, float] = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
-    return scaled
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
 
 
 class Rotary(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices import cpu, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.devices.kernel import Spans
+from mindspeed_rl_port.devices.kernel import Blocks, Spans
 from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
 from mindspeed_rl_port.errors import RunError, UserError
 from simulator.vendors import ascend, flash
@@ -71,9 +71,8 @@ def test_the_check_catches_each_ascend_trap(stand_ins, monkeypatch, operator, mi
 
 def test_the_check_catches_a_backward_that_ignores_the_merge():
     class Forgetful(tiled.TiledKernel):
-        def backward(self, grad, query, key, value, output, lse, spans, scale):
-            own = self.forward(query, key, value, spans, scale)
-            return super().backward(grad, query, key, value, *own, spans, scale)
+        def backward(self, blocks, grad, output, lse):
+            return super().backward(blocks, grad, *self.forward(blocks))
 
     with pytest.raises(RunError, match="query gradient"):
         check_kernel(Forgetful(), CPU, torch.bfloat16)
@@ -111,7 +110,7 @@ def test_the_flash_stand_in_has_the_real_traps(stand_ins):
 def test_inputs_beyond_a_kernels_limits_still_work(stand_ins, kernel, blocks, size):
     query, key, value = torch.randn(3, 2 * blocks, 2, size, generator=torch.Generator().manual_seed(0)).half()
     bounds = range(0, 2 * blocks + 1, 2)
-    ours = kernel().forward(query, key, value, Spans(True, (2,) * blocks, (2,) * blocks), 0.1)
+    ours = kernel().forward(Blocks(query, key, value, Spans(True, (2,) * blocks, (2,) * blocks), 0.1))
     torch.testing.assert_close(ours, attend(query, key, value, bounds, bounds, "top-left", 0.1))
 
 
@@ -224,8 +223,8 @@ def test_doctor_fails_on_a_wrong_kernel_and_refuses_an_absent_device(machine, mo
     from mindspeed_rl_port.commands import doctor
 
     class Unscaled(tiled.TiledKernel):
-        def forward(self, query, key, value, spans, scale):
-            return super().forward(query, key, value, spans, 1.0)
+        def forward(self, blocks):
+            return super().forward(blocks._replace(scale=1.0))
 
     machine()
     monkeypatch.setattr(cpu, "prepare", lambda: None)

@@ -15,7 +15,6 @@ LATENT = re.compile(r"(?i:latent)|MLA|(q|kv)_lora_rank|qk_\w*head_dim|v_head_dim
 ALLOWED = {
     "qwen3": {"config/schema/data.py", "data/templates.py"},  # the name of a prompt template
     "multi_latent_attention": {"compat/fixes.py"},  # Megatron's module, which it patches for every model
-    "keep_latent_attention_slots": {"models/builder.py"},  # one of those patches
 }
 
 
