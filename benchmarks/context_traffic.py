@@ -29,9 +29,7 @@ class Counting(Probe):
         counts, direction, kernel = Counter(), ["forward"], self.device.kernel
         send, exchange = dist.batch_isend_irecv, dist.all_to_all_single
         engine = self.engines["actor"]
-        hook = engine.model.chunks[0].output_layer.register_forward_hook(
-            lambda *_: direction.append("backward")
-        )
+        hook = engine.chunks[0].output_layer.register_forward_hook(lambda *_: direction.append("backward"))
 
         def counted_send(operations):
             counts[direction[-1]] += sum(op.tensor.nbytes for op in operations if op.op is dist.isend)

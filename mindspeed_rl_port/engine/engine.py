@@ -15,7 +15,7 @@ from mindspeed_rl_port.algorithms.tokens import Loss, Tokens
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
-from mindspeed_rl_port.engine.optimizer import make_trainable
+from mindspeed_rl_port.engine.optimizer import Master, make_trainable, masters_of
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.heads import Outputs
 from mindspeed_rl_port.models.packed import Packed, pack
@@ -61,15 +61,16 @@ class Engine:
     """Results are those of this rank's data-parallel share. Only the last pipeline stage has any."""
 
     def __init__(self, config: Config, name: str, source: WeightSource, device: Device) -> None:
-        self.role, self.device, self._rl = config.roles[name], device, config.rl
+        self.role = role = config.roles[name]
+        self.device, self._rl = device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.model = load_model(self.role, source.config, source.shapes, source.reader(), device)
-        self.modules: Sequence[Any] = self.model.chunks
+        self.chunks, self.shards = load_model(role, source.config, source.shapes, source.reader(), device)
         self.host_copy = HostCopy(device.place)
-        self.is_trained = name in config.trained_roles
-        if self.is_trained:
-            fused_adam = device.fused(self.role).adam
-            self.modules, self.optimizer = make_trainable(self.model.chunks, self.role, fused_adam)
+        self.replicas: Sequence[Any] = ()  # a trained model's chunks, wrapped in data parallelism
+        self.masters: dict[Tensor, Master] = {}
+        if name in config.trained_roles:
+            self.replicas, self.optimizer = make_trainable(self.chunks, role, device.fused(role).adam)
+            self.masters = masters_of(self.optimizer, [shard.tensor for shard in self.shards])
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
@@ -80,7 +81,7 @@ class Engine:
         self, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
     ) -> dict[str, float]:
         """Leaves the whole mini-batch's gradient in place. `total_tokens` counts all ranks' input tokens."""
-        for module in self.modules:
+        for module in self.replicas:
             module.zero_grad_buffer()
         self.optimizer.zero_grad()
         totals: Counter[str] = Counter()
@@ -91,9 +92,9 @@ class Engine:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         # Otherwise the last step's weights would arrive with the next forward pass.
         if self.role.optimizer.overlap_param_gather:
-            for module in self.modules:
+            for module in self.replicas:
                 module.start_param_sync(force_sync=True)
-        return stream_tensors(self.model.shards, self.device.place)
+        return stream_tensors(self.shards, self.device.place)
 
     # Megatron wraps a few small functions in torch.compile, which would need a compiler on every node.
     @torch.compiler.set_stance("force_eager")
@@ -107,15 +108,15 @@ class Engine:
             output = module(packed.tokens[None], None, None, packed_seq_params=packed)
             return output, partial(_conclude, samples, packed, loss)
 
-        trains = loss is not None
+        trains, modules = loss is not None, list(self.replicas or self.chunks)
         streams = (build_stream(m, self._rl.share_prompt, self._rl.use_remove_padding) for m in micro_batches)
         packs = [pack(stream, self.device, self._temperature, token_weight, trains) for stream in streams]
-        for module in self.modules:
+        for module in modules:
             module.train(trains)
         return get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=[zip(micro_batches, packs, strict=True) for _ in self.modules],
-            model=list(self.modules),
+            data_iterator=[zip(micro_batches, packs, strict=True) for _ in modules],
+            model=modules,
             num_microbatches=len(packs),
             seq_length=0,  # stages tell each other each micro-batch's length
             micro_batch_size=1,

@@ -23,11 +23,12 @@ class Offloader:
         self.has_gradient = False  # true between backward and step
         self._swaps = engine.role.optimizer.swap_optimizer
         self.unswapped_parts = ("param", "grad") if self._swaps else PARTS
-        self._replicas = engine.modules if engine.is_trained else ()
-        chain = engine.optimizer.chained_optimizers if engine.is_trained else ()
-        self._adams = [link.optimizer for link in chain if not link.is_stub_optimizer]
+        self._adams = list(dict.fromkeys(master.adam for master in engine.masters.values()))
+        self._fp32_copies = [
+            master.values for weight, master in engine.masters.items() if weight.dtype != torch.float32
+        ]
         if engine.role.layout.swap_attention:
-            for layer in (layer for chunk in engine.model.chunks for layer in chunk.decoder.layers):
+            for layer in (layer for chunk in engine.chunks for layer in chunk.decoder.layers):
                 keep_activations_on_host(layer.self_attention)
         self.swap_out()
 
@@ -39,7 +40,7 @@ class Offloader:
     def move_to_host(self, *parts: str) -> None:
         if "param" in parts and self.engine.role.optimizer.overlap_param_gather:
             # A forward pass starts each next bucket's gather early, so one may still be writing.
-            for module in self._replicas:
+            for module in self.engine.replicas:
                 for group in module.bucket_groups + module.expert_parallel_bucket_groups:
                     if group.param_gather_handle is not None:
                         group.start_param_sync(force_sync=True)  # only waits
@@ -57,7 +58,7 @@ class Offloader:
         self.move_to_device(*self.unswapped_parts)
         with ExitStack() as patches:
             if self._swaps:
-                self._host_copy.move_to_device(self._masters())
+                self._host_copy.move_to_device(self._fp32_copies)
                 # Megatron's step clips the gradients and then calls Adam's, with no hook in between.
                 for adam in self._adams:
                     in_slices = partial(self._step_in_slices, adam, adam.step)
@@ -78,19 +79,13 @@ class Offloader:
 
     def _tensors(self, part: str) -> Iterator[Tensor]:
         if part == "param":
-            yield from (weight for chunk in self.engine.model.chunks for weight in chunk.parameters())
+            yield from (weight for chunk in self.engine.chunks for weight in chunk.parameters())
         elif part == "grad":
-            for module in self._replicas:
+            for module in self.engine.replicas:
                 yield from (buffer.grad_data for buffer in module.buffers + module.expert_parallel_buffers)
         else:
-            yield from self._masters()
+            yield from self._fp32_copies
             yield from (moment for adam in self._adams for moment in _moments(adam, list(adam.state)))
-
-    def _masters(self) -> list[Tensor]:
-        """In fp32 there are none: the optimizer works on the model's own weights."""
-        own = {weight.untyped_storage() for weight in self._tensors("param")}
-        weights = (w for adam in self._adams for group in adam.param_groups for w in group["params"])
-        return [weight for weight in weights if weight.untyped_storage() not in own]
 
 
 def _moments(adam: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:

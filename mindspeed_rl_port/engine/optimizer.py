@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.distributed import (
@@ -10,12 +11,25 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import (
+    DistributedOptimizer,
+    MegatronOptimizer,
+    OptimizerConfig,
+    get_megatron_optimizer,
+)
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.models.builder import PackedGPT
 from mindspeed_rl_port.models.settings import training_dtype
+
+
+class Master(NamedTuple):
+    """What this rank's optimizer updates of a weight: all of it, or a range of its flattened values."""
+
+    values: Tensor
+    start: int
+    adam: torch.optim.Optimizer
 
 
 def make_trainable(
@@ -54,6 +68,24 @@ def make_trainable(
                 # torch's default on an accelerator, foreach, holds one more fp32 copy of every weight.
                 options.update(fused=fused_adam, foreach=False)
     return replicas, optimizer
+
+
+def masters_of(optimizer: MegatronOptimizer, weights: Sequence[Tensor]) -> dict[Tensor, Master]:
+    """A weight in bf16 has a copy in fp32 as its master, and a weight in fp32 is its own."""
+    masters = {}
+    for part in optimizer.chained_optimizers:
+        if part.is_stub_optimizer:
+            continue
+        if isinstance(part, DistributedOptimizer):
+            held = chain(*part.model_float16_groups, *part.model_fp32_groups)
+            values = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
+            for weight, own in zip(held, values, strict=True):
+                start = part._get_model_param_range_map(weight)["param"].start
+                masters[weight] = Master(own, start, part.optimizer)
+        else:
+            weight_of = {getattr(weight, "main_param", weight): weight for weight in weights}
+            masters |= {weight_of[own]: Master(own, 0, part.optimizer) for own in part.get_parameters()}
+    return masters
 
 
 def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> float:

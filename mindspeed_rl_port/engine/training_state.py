@@ -6,38 +6,28 @@ bf16 weight is its fp32 master rounded, so only the master is stored.
 
 import zlib
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 
 from mindspeed_rl_port.engine.engine import Engine
+from mindspeed_rl_port.engine.optimizer import Master
 from mindspeed_rl_port.models.shards import Shard
 from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block, ShardedFiles, write_blocks
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class _Master(NamedTuple):
-    """What this rank's optimizer updates of a weight: all of it, or a range of its flattened values."""
-
-    values: Tensor
-    start: int
-    adam: torch.optim.Optimizer
-
-
 @torch.no_grad()
 def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
-    masters, blocks = _masters(engine), list[Block]()
-    for shard in engine.model.shards:
+    blocks: list[Block] = []
+    for shard in engine.shards:
         if not shard.tensor.requires_grad:
             blocks += _blocks(shard, shard.tensor)
-        elif master := masters.get(shard.tensor):
+        elif master := engine.masters.get(shard.tensor):
             # Without the optimizer the model's own weights serve, so that no rounded copy is held.
             own_weights = shard.tensor.view(-1).narrow(0, master.start, master.values.numel())
             blocks += _state_blocks(engine, shard, master.values if with_optimizer else own_weights, master)
@@ -50,9 +40,9 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
 @torch.no_grad()
 def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
     """The model's own weights came from the same folder, as it was built."""
-    files, masters = ShardedFiles(folder), _masters(engine)
-    for shard in engine.model.shards:
-        if not (master := masters.get(shard.tensor)):
+    files = ShardedFiles(folder)
+    for shard in engine.shards:
+        if not (master := engine.masters.get(shard.tensor)):
             continue
         state = master.adam.state[master.values]
         state.update({moment: torch.zeros_like(master.values) for moment in _MOMENTS})
@@ -80,26 +70,8 @@ def seed_dropout(engine: Engine, run_seed: int, iteration: int) -> None:
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
 
-def _masters(engine: Engine) -> dict[Tensor, _Master]:
-    """A weight in bf16 has a copy in fp32 as its master, and a weight in fp32 is its own."""
-    masters = {}
-    for part in engine.optimizer.chained_optimizers:
-        if part.is_stub_optimizer:
-            continue
-        if isinstance(part, DistributedOptimizer):
-            weights = chain(*part.model_float16_groups, *part.model_fp32_groups)
-            values = chain(*part.shard_fp32_from_float16_groups, *part.shard_fp32_groups)
-            for weight, own in zip(weights, values, strict=True):
-                start = part._get_model_param_range_map(weight)["param"].start
-                masters[weight] = _Master(own, start, part.optimizer)
-        else:
-            weight_of = {getattr(s.tensor, "main_param", s.tensor): s.tensor for s in engine.model.shards}
-            masters |= {weight_of[own]: _Master(own, 0, part.optimizer) for own in part.get_parameters()}
-    return masters
-
-
 def _state_blocks(
-    engine: Engine, shard: Shard, state: Tensor, master: _Master, prefix: str = ""
+    engine: Engine, shard: Shard, state: Tensor, master: Master, prefix: str = ""
 ) -> Iterator[Block]:
     """`state` has a value for each of the master's, on the device or swapped out."""
     for start, values in engine.host_copy.runs_of_values(state.detach()):

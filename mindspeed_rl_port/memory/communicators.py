@@ -1,5 +1,6 @@
 """The buffers that NCCL and HCCL keep on a device, outside torch's allocator."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from mindspeed_rl_port.config.groups import groups_in_use, layout_of
@@ -12,12 +13,11 @@ from mindspeed_rl_port.memory.rollout import RolloutMemory
 
 def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: RolloutMemory | None) -> float:
     """`shapes` has the roles on the device."""
-    processes: dict[tuple[int, str], set[str]] = {}
     if config.run.device == "cpu":
         return 0
+    processes: dict[tuple[int, str], set[str]] = defaultdict(set)
     for name, shape in shapes.items():
-        layout = layout_of(config.roles[name], shape.layers)
-        processes[layout] = processes.get(layout, set()) | groups_in_use(config, name, shape)
+        processes[layout_of(config.roles[name], shape.layers)] |= groups_in_use(config, name, shape)
     total = sampler.communicators if sampler and "actor" in shapes else 0
     for layout, groups in processes.items():
         if not is_ascend(config.run):

@@ -1,7 +1,6 @@
 """Build this rank's pipeline chunks of Megatron's GPTModel, and fill them with weights."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -46,19 +45,14 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
         return self.output_layer(hidden_states, packed_seq_params, tied)
 
 
-@dataclass(frozen=True)
-class RankModel:
-    chunks: Sequence[PackedGPT]  # more than one under virtual pipelines
-    shards: Sequence[Shard]
-
-
 def load_model(
     role: RoleConfig,
     hf: PreTrainedConfig,
     shapes: Mapping[str, tuple[int, ...]],
     read: Reader,
     device: Device,
-) -> RankModel:
+) -> tuple[list[PackedGPT], list[Shard]]:
+    """There is more than one chunk only under a virtual pipeline."""
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
     chunks = build_chunks(role, hf, VALUE_HEAD in shapes, fused)
@@ -68,7 +62,7 @@ def load_model(
     fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), whole)
     for shard in shards:
         shard.cut.fill(shard.tensor.detach(), shard.index, read)
-    return RankModel(chunks, shards)
+    return chunks, shards
 
 
 def _move(model: torch.nn.Module, place: torch.device) -> None:

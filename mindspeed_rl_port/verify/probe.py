@@ -18,13 +18,13 @@ class ProbeWorker(Worker):
         """Between backward and step. `choose_sender` picks which of a shard's holders is asked."""
         engine = self.engines[role]
         if engine.role.optimizer.use_distributed_optimizer:  # each rank has the sum of its own slice only
-            for module in engine.modules:
+            for module in engine.replicas:
                 for buffer in module.buffers + module.expert_parallel_buffers:
                     group = buffer.data_parallel_group
                     for bucket in buffer.buckets:
                         own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                         dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
-        grads = [(shard, getattr(shard.tensor, "main_grad", None)) for shard in engine.model.shards]
+        grads = [(shard, getattr(shard.tensor, "main_grad", None)) for shard in engine.shards]
         shards = [replace(shard, tensor=grad) for shard, grad in grads if grad is not None]
         return _on_rank_0(stream_tensors(shards, self.device.place, choose_sender=choose_sender))
 

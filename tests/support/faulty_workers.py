@@ -44,7 +44,7 @@ class Faulty(Probe):
             torch.empty(2**60, dtype=torch.uint8)
         if not self._due("nan"):
             return super().backward(role, *args)
-        hook = self.engines[role].model.shards[-1].tensor.register_hook(lambda grad: grad * torch.nan)
+        hook = self.engines[role].shards[-1].tensor.register_hook(lambda grad: grad * torch.nan)
         try:
             return super().backward(role, *args)
         finally:

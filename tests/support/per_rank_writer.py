@@ -40,7 +40,7 @@ def after_a_noop_layer(state):
 
 class Writer(Probe):
     def write(self, folder, edits, args):
-        role, chunks = self.engines["actor"].role, self.engines["actor"].model.chunks
+        role, chunks = self.engines["actor"].role, self.engines["actor"].chunks
         tp, ep = (
             parallel_state.get_tensor_model_parallel_rank(),
             parallel_state.get_expert_model_parallel_rank(),

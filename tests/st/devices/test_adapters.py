@@ -75,7 +75,7 @@ def test_a_cpu_run_takes_nothing_from_installed_cuda_libraries():
 
 
 def held_shards(engine):
-    return {(shard.cut, shard.index, shard.tensor.shape) for shard in engine.model.shards}
+    return {(shard.cut, shard.index, shard.tensor.shape) for shard in engine.shards}
 
 
 def test_fusion_changes_no_shard_of_the_weight_stream_and_checkpoints():

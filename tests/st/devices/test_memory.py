@@ -77,9 +77,7 @@ def test_an_offloaded_and_swapped_run_resumes_bit_for_bit(tmp_path, kind):
 
 class Listing(Counted):
     def roles_on_the_device(self):
-        weights = {
-            name: next(each.engine.model.chunks[0].parameters()) for name, each in self.offloaders.items()
-        }
+        weights = {name: next(each.engine.chunks[0].parameters()) for name, each in self.offloaders.items()}
         return {name for name, weight in weights.items() if weight.untyped_storage().nbytes()}
 
 
@@ -97,7 +95,7 @@ def test_an_offloaded_role_leaves_while_another_is_built_or_works():
 def bytes_added_by_a_step(engine):
     LEDGER.allocated.reset_peak()
     take_step(engine.optimizer, engine.role, 1e-3)
-    sizes = [4 * weight.numel() for chunk in engine.model.chunks for weight in chunk.parameters()]
+    sizes = [4 * weight.numel() for chunk in engine.chunks for weight in chunk.parameters()]
     return LEDGER.allocated.peak - LEDGER.allocated.now, max(sizes)
 
 

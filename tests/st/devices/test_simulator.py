@@ -43,7 +43,7 @@ class OffsetsOnTheHost(FlashInFp32):
 class FrequenciesOnTheHost(Counted):
     def __init__(self, *args):
         super().__init__(*args)
-        rotary = self.engines["actor"].model.chunks[0].rotary_pos_emb
+        rotary = self.engines["actor"].chunks[0].rotary_pos_emb
         rotary.frequencies = rotary.frequencies.cpu()
 
 

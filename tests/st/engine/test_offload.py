@@ -24,7 +24,7 @@ OVERLAP = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "over
 
 def resident(engine):
     """Bytes on the device, found without the code under test."""
-    weights = [weight for chunk in engine.model.chunks for weight in chunk.parameters()]
+    weights = [weight for chunk in engine.chunks for weight in chunk.parameters()]
     adams = [link.optimizer for link in engine.optimizer.chained_optimizers]
     parts = {
         "param": weights,

@@ -21,7 +21,7 @@ class Watching(Probe):
     def __init__(self, *args):
         super().__init__(*args)
         self._seen = []
-        for chunk in self.engines["actor"].model.chunks:
+        for chunk in self.engines["actor"].chunks:
             chunk.register_forward_pre_hook(self._watch, with_kwargs=True)
 
     def _watch(self, module, args, named):

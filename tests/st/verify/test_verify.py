@@ -55,15 +55,13 @@ class UnshiftedLabels(Probe):
 class NoSumOverSequenceShards(Probe):
     def __init__(self, *args):
         super().__init__(*args)
-        self.engines["actor"].model.chunks[0].decoder.layers[
-            1
-        ].input_layernorm.weight.sequence_parallel = False
+        self.engines["actor"].chunks[0].decoder.layers[1].input_layernorm.weight.sequence_parallel = False
 
 
 class NoSumOverReplicas(Probe):
     def __init__(self, *args):
         super().__init__(*args)
-        self.engines["actor"].modules[0].finish_grad_sync = lambda *args, **kwargs: None
+        self.engines["actor"].replicas[0].finish_grad_sync = lambda *args, **kwargs: None
 
 
 class StaleSampler(Probe):
@@ -128,14 +126,14 @@ def coarse(tensor, bits=4):
 class CoarseActivations(Probe):
     def __init__(self, *args):
         super().__init__(*args)
-        for layer in self.engines["actor"].model.chunks[0].decoder.layers:
+        for layer in self.engines["actor"].chunks[0].decoder.layers:
             layer.input_layernorm.register_forward_hook(lambda module, inputs, output: coarse(output))
 
 
 class OneGradientTooSmall(Probe):
     def backward(self, *args):
         terms = super().backward(*args)
-        weight = self.engines["actor"].model.chunks[0].decoder.layers[1].input_layernorm.weight
+        weight = self.engines["actor"].chunks[0].decoder.layers[1].input_layernorm.weight
         if weight.dtype == torch.bfloat16:
             weight.main_grad *= 0.85
         return terms
