@@ -38,6 +38,7 @@ class StageMemory:
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
         self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
+        self._fused_swiglu = self._on_cpu or (role.kernels.use_fused_swiglu and device != "cuda")
         self._table = shape.vocabulary * shape.hidden / self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
@@ -134,7 +135,7 @@ class StageMemory:
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
         attention = shape.attention_bytes(self._tp, self._own_rows, self._size, self._norm(1))
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
-        per_unit = self._size * (3 if self._on_cpu or role.kernels.use_fused_swiglu else 5)
+        per_unit = self._size * (3 if self._fused_swiglu else 5)
         if dense:
             return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
         expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp

@@ -50,6 +50,15 @@ def test_weights_add_up_to_the_published_size(name, billions):
     assert round(count_weights(shape, range(shape.layers), tables=2).total / 1e9, 2) == billions
 
 
+@pytest.mark.parametrize(("name", "saves"), [("grpo_qwen25_7b_A3", True), ("grpo_qwen25_7b_8xH100", False)])
+def test_fused_swiglu_saves_memory_only_where_the_device_has_it(name, saves):
+    configs = (
+        load_config(name, overrides=[f"megatron_training.use_fused_swiglu={on}"]) for on in ("true", "false")
+    )
+    fused, plain = (estimate(config, shapes_of(config), None).total("update") for config in configs)
+    assert (fused < plain) == saves
+
+
 @pytest.mark.parametrize(
     ("name", "override"),
     [
