@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from mindspeed_rl_port.config.files import reading
-from mindspeed_rl_port.config.schema.fields import Count, Size
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
+from mindspeed_rl_port.config.schema.values import Count, Size
 
 MAKE_A_MAP = "make a map with cli/eplb_generate_map_ds.py, as docs/rollout.md shows"
 

@@ -9,8 +9,8 @@ from mindspeed_rl_port.config.mindspeed.keys import canonical
 from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.fields import nest
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED
+from mindspeed_rl_port.config.schema.section import nest
 from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
 from mindspeed_rl_port.errors import UserError
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.fields import Key
 from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS
 from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.config.schema.section import Key
 
 
 def maths_keys(config: Config) -> Iterator[Key]:

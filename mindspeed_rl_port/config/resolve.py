@@ -7,12 +7,12 @@ from pydantic import ValidationError
 
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
-from mindspeed_rl_port.config.schema.fields import Section, nest
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS, Resource, RLConfig
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
+from mindspeed_rl_port.config.schema.section import Section, nest
 from mindspeed_rl_port.config.sections import Table, Tables, block_name
 from mindspeed_rl_port.errors import UserError, fail_on, show
 

@@ -17,7 +17,7 @@ from megatron.core import parallel_state, tensor_parallel
 from mindspeed_rl_port.algorithms.tokens import Loss
 from mindspeed_rl_port.config.groups import groups_in_use, parallel_sizes
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.config.schema.profiling import FORWARD_STAGES
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
@@ -125,7 +125,7 @@ class Worker:
         return RankInfo(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        with self._training(role, ROLES[role].profiler_stage) as offloader:
+        with self._training(role, FORWARD_STAGES[role]) as offloader:
             outputs = offloader.move_to_device("param").infer(micro_batches)
         return outputs if self.rank_info().reports else []
 

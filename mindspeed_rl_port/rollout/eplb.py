@@ -10,7 +10,7 @@ from pydantic import Field, TypeAdapter
 
 from mindspeed_rl_port.config.expert_map import ExpertMap
 from mindspeed_rl_port.config.files import reading
-from mindspeed_rl_port.config.schema.fields import Count
+from mindspeed_rl_port.config.schema.values import Count
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.balance import place_experts
 

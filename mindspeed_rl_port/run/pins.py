@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.section import Section
 from mindspeed_rl_port.data.example_builder import Reading
 from mindspeed_rl_port.data.folders import hub_repository, pin_data_set
 from mindspeed_rl_port.data.text import Note

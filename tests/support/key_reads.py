@@ -5,7 +5,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.section import Section
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from tests.support.paths import ROOT
 

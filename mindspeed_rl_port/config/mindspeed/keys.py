@@ -7,12 +7,12 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.schema.data import DataConfig
-from mindspeed_rl_port.config.schema.fields import Section
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
+from mindspeed_rl_port.config.schema.section import Section
 from mindspeed_rl_port.errors import show
 
 SECTIONS = (SHARED, *ROLE_SECTIONS, "rl_config", "generate_config", "profiler_config", "msprobe_config")

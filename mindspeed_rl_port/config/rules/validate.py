@@ -12,9 +12,9 @@ from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES,
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.fields import Key
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
+from mindspeed_rl_port.config.schema.section import Key
 from mindspeed_rl_port.errors import UserError, show
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.shape import Fields, Shape

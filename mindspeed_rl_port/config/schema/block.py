@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from mindspeed_rl_port.config.schema.fields import Count, Int, Names, NonNegative, Positive, Section, Size
+from mindspeed_rl_port.config.schema.section import Section
+from mindspeed_rl_port.config.schema.values import Count, Int, Names, NonNegative, Positive, Size
 
 
 class ModelBlock(Section):

@@ -12,12 +12,12 @@ from pydantic import Field
 
 from mindspeed_rl_port.config.references import References, as_written
 from mindspeed_rl_port.config.schema.data import DataConfig
-from mindspeed_rl_port.config.schema.fields import Key, Section, nest
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
+from mindspeed_rl_port.config.schema.section import Key, Section, nest
 
 Algorithm = Literal["grpo", "dapo", "ppo", "dpo", "sft"]
 BatchKind = str  # ROLE_forward or ROLE_update. The actor's update is plain "update", as in the keys

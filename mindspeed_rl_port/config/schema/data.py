@@ -2,7 +2,8 @@
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from mindspeed_rl_port.config.schema.fields import ByContent, ColumnMap, Names, Section, Size, Split
+from mindspeed_rl_port.config.schema.section import ByContent, Section
+from mindspeed_rl_port.config.schema.values import ColumnMap, Names, Size, Split
 
 PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
 

@@ -4,16 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mindspeed_rl_port.config.schema.fields import (
-    Fraction,
-    Int,
-    Neutral,
-    NonNegative,
-    Positive,
-    Section,
-    Seed,
-    Size,
-)
+from mindspeed_rl_port.config.schema.section import Neutral, Section
+from mindspeed_rl_port.config.schema.values import Fraction, Int, NonNegative, Positive, Seed, Size
 
 
 class SamplingConfig(Section):

@@ -2,23 +2,21 @@
 
 from typing import Literal
 
-from mindspeed_rl_port.config.schema.fields import Counts, Int, Section, Size
+from mindspeed_rl_port.config.schema.section import Section
+from mindspeed_rl_port.config.schema.values import Counts, Int, Size
 
-Stage = Literal[
-    "all",
-    "actor_generate",
-    "actor_compute_log_prob",
-    "reference_compute_log_prob",
-    "critic_compute_values",
-    "reward_compute_score",
-    "actor_update",
-    "critic_update",
-]
+FORWARD_STAGES = {
+    "actor": "actor_compute_log_prob",
+    "ref": "reference_compute_log_prob",
+    "critic": "critic_compute_values",
+    "reward": "reward_compute_score",
+}
+STAGES = ("all", "actor_generate", *FORWARD_STAGES.values(), "actor_update", "critic_update")
 
 
 class ProfileSettings(Section):
     profile: bool = False
-    stage: Stage = "all"
+    stage: Literal[*STAGES] = "all"  # type: ignore[valid-type]
     profile_save_path: str | None = None  # None: `profile` in the run folder
     profile_ranks: Literal["all"] | Counts = "all"
     profile_step_start: Size = 1

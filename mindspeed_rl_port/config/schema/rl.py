@@ -4,19 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mindspeed_rl_port.config.schema.fields import (
-    ByContent,
+from mindspeed_rl_port.config.schema.section import ByContent, IfOffline, Neutral, Section
+from mindspeed_rl_port.config.schema.values import (
     Count,
     Float,
     Floats,
     Fraction,
-    IfOffline,
     Int,
     Names,
-    Neutral,
     NonNegative,
     Positive,
-    Section,
     Size,
 )
 

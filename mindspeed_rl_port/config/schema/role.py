@@ -3,17 +3,8 @@
 from typing import Any, Literal, NamedTuple, Self
 
 from mindspeed_rl_port.config.schema.block import ModelBlock
-from mindspeed_rl_port.config.schema.fields import (
-    BelowOne,
-    ByContent,
-    Counts,
-    IfTrained,
-    Neutral,
-    NonNegative,
-    Positive,
-    Section,
-    Size,
-)
+from mindspeed_rl_port.config.schema.section import ByContent, IfTrained, Neutral, Section
+from mindspeed_rl_port.config.schema.values import BelowOne, Counts, NonNegative, Positive, Size
 
 
 class RoleSpec(NamedTuple):
@@ -23,46 +14,13 @@ class RoleSpec(NamedTuple):
     resource: str  # the key of rl_config that gives its devices
     target: str | None  # the name under which a loss gets its output for each token
     phase: str  # its forward pass, in timing/* metrics
-    profiler_stage: str  # the same, in profiler_config
 
 
 ROLES = {
-    "actor": RoleSpec(
-        head="language",
-        trained=True,
-        section="actor_config",
-        resource="actor_resource",
-        target="old_log_prob",
-        phase="old_log_p",
-        profiler_stage="actor_compute_log_prob",
-    ),
-    "ref": RoleSpec(
-        head="language",
-        trained=False,
-        section="ref_config",
-        resource="reference_resource",
-        target="ref_log_prob",
-        phase="reference_model",
-        profiler_stage="reference_compute_log_prob",
-    ),
-    "critic": RoleSpec(
-        head="value",
-        trained=True,
-        section="critic_config",
-        resource="critic_resource",
-        target="old_value",
-        phase="critic_model",
-        profiler_stage="critic_compute_values",
-    ),
-    "reward": RoleSpec(
-        head="value",
-        trained=False,
-        section="reward_config",
-        resource="reward_resource",
-        target=None,
-        phase="reward_model",
-        profiler_stage="reward_compute_score",
-    ),
+    "actor": RoleSpec("language", True, "actor_config", "actor_resource", "old_log_prob", "old_log_p"),
+    "ref": RoleSpec("language", False, "ref_config", "reference_resource", "ref_log_prob", "reference_model"),
+    "critic": RoleSpec("value", True, "critic_config", "critic_resource", "old_value", "critic_model"),
+    "reward": RoleSpec("value", False, "reward_config", "reward_resource", None, "reward_model"),
 }
 SHARED = "megatron_training"  # the section that each of these inherits from
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())

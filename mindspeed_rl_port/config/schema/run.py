@@ -4,16 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mindspeed_rl_port.config.schema.fields import (
-    ByContent,
-    Count,
-    Neutral,
-    NonNegative,
-    Positive,
-    Section,
-    Seed,
-    Size,
-)
+from mindspeed_rl_port.config.schema.section import ByContent, Neutral, Section
+from mindspeed_rl_port.config.schema.values import Count, NonNegative, Positive, Seed, Size
 
 
 class SavingSettings(Section):

@@ -19,7 +19,7 @@ from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.mindspeed import keys
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.config.schema.block import ModelBlock
-from mindspeed_rl_port.config.schema.fields import Section
+from mindspeed_rl_port.config.schema.section import Section
 from mindspeed_rl_port.devices import cuda
 from mindspeed_rl_port.devices.select import is_here
 from mindspeed_rl_port.devices.tracing import trace
