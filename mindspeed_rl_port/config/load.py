@@ -41,7 +41,7 @@ def load_config(
     tables = to_tables(resolved)
     _add_blocks(tables, {}, folders)  # a block's name may itself be an interpolation
     config = Resolver(tables).config(algorithm, file.stem, str(file))
-    return config.model_copy(update={"references": find_references(written, resolved)})
+    return config.replace(references=find_references(written, resolved))
 
 
 def config_from_dict(sections: Mapping[str, Any], algorithm: str | None = None) -> Config:

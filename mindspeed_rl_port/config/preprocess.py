@@ -58,7 +58,7 @@ def load_job(
         values = files.interpolate(values)
     job = _validated(values, file)
     # As in MindSpeed-RL, these two columns are used only where map_keys names them.
-    job = job.model_copy(update={"map_keys": {"system": "", "history": ""} | job.map_keys})
+    job = job.replace(map_keys={"system": "", "history": ""} | job.map_keys)
     hints = sorted(values.keys() & set(_HINTS.split()))
     return job, [f"Config: {file}", *([f"Note: no effect here: {', '.join(hints)}."] if hints else [])]
 

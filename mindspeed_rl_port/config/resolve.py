@@ -18,14 +18,8 @@ from mindspeed_rl_port.errors import UserError, fail_on, show
 
 S = TypeVar("S", bound=Section)
 _UNSET: tuple[Any, ...] = (None, "", [])
-_DTYPE_ALIASES = {
-    "auto": None,
-    "bf16": "bfloat16",
-    "half": "float16",
-    "fp16": "float16",
-    "float": "float32",
-    "fp32": "float32",
-}
+_DTYPE_ALIASES = {"auto": None, "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DTYPE_ALIASES |= {"half": "float16", "float": "float32"}  # torch's names
 
 
 def torchrun_world_size() -> int | None:
@@ -33,12 +27,8 @@ def torchrun_world_size() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
-def _with(section: S, **changes: Any) -> S:
-    return section.model_copy(update=changes)
-
-
 def _with_defaults(section: S, **defaults: Any) -> S:
-    return _with(section, **{key: defaults[key] for key in defaults.keys() - section.model_fields_set})
+    return section.replace(**{key: defaults[key] for key in defaults.keys() - section.model_fields_set})
 
 
 class Resolver:
@@ -76,7 +66,7 @@ class Resolver:
             run=self.run,
             data=self.data,
             roles=roles,
-            rl=_with(_with_defaults(rl, share_prompt=exact), **resources),
+            rl=_with_defaults(rl, share_prompt=exact).replace(**resources),
             generate=generate,
             profiler=self._profiler(),
             source=source,
@@ -134,7 +124,7 @@ class Resolver:
         section = ROLES[name].section
         built = self._build(RoleSection, f"model.{block_name(self.tables, section)}", SHARED, section)
         if built.role.layout.tensor_model_parallel_size == 1:
-            return _with(built, role=built.role.with_keys(sequence_parallel=False))
+            return built.replace(role=built.role.with_keys(sequence_parallel=False))
         return built
 
     def _states(self, section: str, key: str) -> bool:
@@ -145,7 +135,7 @@ class Resolver:
         if self.algorithm == "dpo" or (not self.offline and rl.init_kl_coef > 0):
             load = self._reference_weights(actor, rl)
             own_layout = self.tables.get("ref_config")
-            roles["ref"] = self._other_role("ref", actor, load) if own_layout else _with(actor, load=load)
+            roles["ref"] = self._other_role("ref", actor, load) if own_layout else actor.replace(load=load)
         if self.algorithm == "ppo":
             roles["critic"] = self._other_role("critic", actor, actor.load)
         if not self.offline and self.tables.get("reward_config"):
@@ -183,7 +173,7 @@ class Resolver:
         fail_on(problems)
         load = role.load if self._states(section, "load") else default_load
         tokenizer = actor.tokenizer_name_or_path if load == actor.load else load
-        return _with(_with_defaults(role, tokenizer_name_or_path=tokenizer), load=load)
+        return _with_defaults(role, tokenizer_name_or_path=tokenizer).replace(load=load)
 
     def _place(self, roles: dict[str, RoleConfig], rl: RLConfig) -> dict[str, RoleConfig]:
         given = {name: getattr(rl, ROLES[name].resource).num_npus for name in roles}
@@ -201,7 +191,7 @@ class Resolver:
             table["dtype"] = _DTYPE_ALIASES[table["dtype"]]
         generate = self._build(GenerateConfig, "generate_config")
         generate = _with_defaults(generate, dtype="bfloat16" if actor.bf16 else "float32")
-        return _with(generate, sampling_config=_with_defaults(generate.sampling_config, seed=self.run.seed))
+        return generate.replace(sampling_config=_with_defaults(generate.sampling_config, seed=self.run.seed))
 
     def _profiler(self) -> ProfilerConfig:
         """While it is off, its other keys may hold anything."""
@@ -226,6 +216,6 @@ class Resolver:
         if self.algorithm == "ppo" and not rl.use_kl_in_reward:
             if rl.init_kl_coef and self._states("rl_config", "init_kl_coef"):
                 self.warnings.append("PPO applies init_kl_coef only with rl_config.use_kl_in_reward=true.")
-            rl = _with(rl, init_kl_coef=0.0)
+            rl = rl.replace(init_kl_coef=0.0)
         batch = rl.filter_groups_train_batch_size if rl.filter_groups_enable else self.run.global_batch_size
-        return _with(rl, mini_batch_size=min(rl.mini_batch_size or batch, batch))
+        return rl.replace(mini_batch_size=min(rl.mini_batch_size or batch, batch))

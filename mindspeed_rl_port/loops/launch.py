@@ -1,5 +1,7 @@
 """Training and evaluating, from a config to its result, in this process."""
 
+from contextlib import ExitStack
+
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import Config
@@ -11,7 +13,7 @@ from mindspeed_rl_port.loops import offline, on_policy
 from mindspeed_rl_port.loops.evaluation import evaluate_policy, show_again
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.run.folder import conclude, final_checkpoint, introduce, open_folder
-from mindspeed_rl_port.run.job import open_job
+from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.restarts import with_restarts
 from mindspeed_rl_port.run.resuming import starting_point
 from mindspeed_rl_port.run.run import start_run
@@ -21,10 +23,12 @@ from mindspeed_rl_port.tracking.metrics import Metrics
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:
     config, continued = starting_point(config)
     loop = on_policy.train if config.on_policy else offline.train
-    with open_job(config, cluster.device, continued) as job, open_folder(job, continued) as folder:
+    with ExitStack() as cleanup:
+        job = Job(config, cluster.device, continued, cleanup)
+        folder = cleanup.enter_context(open_folder(job))
 
         def attempt(restarted: bool) -> None:
-            with start_run(job, folder, folder.checkpoint or continued, cluster, worker, restarted) as run:
+            with start_run(job, folder, cluster, worker, restarted) as run:
                 loop(run)
 
         if last := final_checkpoint(job, folder):
@@ -41,7 +45,8 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
 
 def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> Metrics:
     """Scores `load` on the held-out rows, as a run does before its first iteration. It writes nothing."""
-    with open_job(_for_evaluation(config), cluster.device) as job:
+    with ExitStack() as cleanup:
+        job = Job(_for_evaluation(config), cluster.device, None, cleanup)
         if not job.examples.valid:
             raise UserError(
                 "There are no held-out rows to evaluate. Set megatron_training.valid_data_path, or give "
@@ -58,12 +63,7 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
 
 def _for_evaluation(config: Config) -> Config:
     """With the roles that a score depends on, none of them trained, and nothing from a run in `save`."""
-    scoring = ("actor", "reward" if config.on_policy else "ref")
-    roles = {
-        name: role.with_keys(optimizer=OptimizerConfig())
-        for name, role in config.roles.items()
-        if name in scoring
-    }
-    data = config.data.model_copy(update={"data_path": ""} if config.data.valid_data_path else {})
-    run = config.run.model_copy(update={"resume": "never"})
-    return config.model_copy(update={"roles": roles, "data": data, "run": run, "trains": False})
+    scoring = [name for name in ("actor", "reward" if config.on_policy else "ref") if name in config.roles]
+    roles = {name: config.roles[name].replace(optimizer=OptimizerConfig()) for name in scoring}
+    data = {"data_path": ""} if config.data.valid_data_path else {}
+    return config.replace(roles=roles, data=data, run={"resume": "never"}, trains=False)

@@ -3,14 +3,7 @@
 from pathlib import Path
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.storage.checkpoints import (
-    STATE,
-    best_checkpoint,
-    find_checkpoint,
-    list_checkpoints,
-    refusing_damage,
-    scratch,
-)
+from mindspeed_rl_port.storage import checkpoints
 from mindspeed_rl_port.storage.full_disk import write_failure
 
 
@@ -24,7 +17,7 @@ def export_checkpoint(source: Path, target: Path, check_optimizer: bool) -> None
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} is not an empty folder. Name a new one.")
-        with refusing_damage(), scratch(target) as draft:
+        with checkpoints.refusing_damage(), checkpoints.scratch(target) as draft:
             if check_optimizer:
                 ShardedFiles(source).check(OPTIMIZER_PREFIX)  # the weights are checked as they are read
             export(source, draft)
@@ -37,16 +30,16 @@ def export_checkpoint(source: Path, target: Path, check_optimizer: bool) -> None
 
 def role_folder(path: Path, best: bool) -> Path:
     role = "actor"
-    if (path.parent / STATE).exists() and path.is_dir():
+    if (path.parent / checkpoints.STATE).exists() and path.is_dir():
         path, role = path.parent, path.name
     if best:
-        whole, problems = list_checkpoints(path)
+        whole, problems = checkpoints.list_checkpoints(path)
         if problems:
             raise UserError(f"{problems[-1]} It may be the best. Copy it again, or name a checkpoint.")
-        if not (found := best_checkpoint(whole)):
+        if not (found := checkpoints.best_checkpoint(whole)):
             raise UserError(f"{path} is not a run folder with an evaluated checkpoint. Leave out --best.")
         path = found.path
-    checkpoint = find_checkpoint(path)
+    checkpoint = checkpoints.find_checkpoint(path)
     if checkpoint is None:
         raise UserError(
             f"{path} holds no checkpoint. Name a run folder, or one of its checkpoints/iter_* folders."

@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.disk import disk_warnings
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import check_same_run
@@ -14,28 +13,20 @@ from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.weights.export import export
 
 
-def open_folder(job: Job, continued: Checkpoint | None) -> RunFolder:
+def open_folder(job: Job) -> RunFolder:
     """Refuses a checkpoint of a different run, before anything in the folder has changed."""
     config, settings = job.config, job.config.run
-    check = partial(check_same_run, config, job.identity, job.sources, job.note)
-    if continued:
+    if continued := job.continued:
         if continued.iteration >= settings.train_iters:
             raise UserError(
                 f"With finetune: false this run continues {continued.path}, which is at iteration "
                 f"{continued.iteration} already. Raise train_iters, or set finetune: true to take only its "
                 "weights."
             )
-        check(continued)
+        check_same_run(job, continued)
     kept = [Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)]
-    return RunFolder(
-        settings.save,
-        config.to_yaml(),
-        settings.resume,
-        config.rl.use_tensorboard,
-        kept,
-        check,
-        note=job.note,
-    )
+    options = settings.resume, config.rl.use_tensorboard, kept, partial(check_same_run, job)
+    return RunFolder(settings.save, config.to_yaml(), *options, note=job.note)
 
 
 def final_checkpoint(job: Job, folder: RunFolder) -> Checkpoint | None:
@@ -45,9 +36,7 @@ def final_checkpoint(job: Job, folder: RunFolder) -> Checkpoint | None:
 
 def introduce(job: Job, folder: RunFolder, device: str) -> None:
     config, examples, ranks = job.config, job.examples, job.config.actor.layout.num_ranks
-    shapes = {name: shape_of(fields) for name, fields in job.architectures.items()}
-    for warning in disk_warnings(config, shapes, folder.path, folder.saved_bytes):
-        job.note(warning)
+    job.note(*disk_warnings(config, job.shapes, folder.path, folder.saved_bytes))
     job.note_inputs()
     if config.run.no_save_optim:
         job.note("no_save_optim: checkpoints hold no optimizer state, so resuming will not be exact.")

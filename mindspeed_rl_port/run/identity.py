@@ -15,7 +15,6 @@ from mindspeed_rl_port.config.schema.role import ROLES, SHARED
 from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.errors import show
-from mindspeed_rl_port.run.pins import Pins
 from mindspeed_rl_port.weights.source import WeightSource
 
 Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
@@ -31,7 +30,6 @@ def identify(
     sources: Mapping[str, WeightSource],
     examples: Splits,
     stop_ids: list[int],
-    pins: Pins | None = None,
 ) -> Identity:
     """Models, data and the user's code count by content, so they may move."""
     digests = {
@@ -49,21 +47,20 @@ def identify(
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
-    return {"settings": settings, "digests": digests, "pins": pins.as_json() if pins else {}}
+    return {"settings": settings, "digests": digests}
 
 
 def differences(earlier: Identity, now: Identity, config: Config) -> list[str]:
-    """A key that is newer than the earlier run had its default there.
+    """A key that is newer than the earlier run was unset there, so it differs only if it is set now.
 
     What else only one side has, a role or a function, follows from a setting that is listed.
     """
-    was, digests, stage = earlier["settings"], earlier["digests"], f"{SHARED}.stage"
+    was, digests, stage = dict(earlier["settings"]), earlier["digests"], f"{SHARED}.stage"
     sections = {place.partition(".")[0] for place in was} if was[stage] == config.algorithm else set()
-    was = {
-        key.place: _shown(key.default, config)
-        for key in maths_keys(config)
-        if key.place.partition(".")[0] in sections
-    } | was
+    for key in maths_keys(config):
+        section, _, name = key.place.partition(".")
+        if section in sections and name in config.stated:
+            was.setdefault(key.place, _shown(key.default, config))
     for old, new in _moved_functions(digests, now["digests"]).items():
         whole_name = re.compile(rf"(?<![^\[,]){re.escape(old)}(?![^,\]])")
         was = {key: new.join(whole_name.split(value)) for key, value in was.items()}

@@ -70,10 +70,8 @@ def _with_places(config: Config, places: Places) -> Config:
     def moved(section: S) -> S:
         changes: dict[str, Any] = {key: moved(part) for key, part in section if isinstance(part, Section)}
         changes |= {key: new for (key, old), new in places.items() if getattr(section, key, None) == old}
-        return section.model_copy(update={k: new for k, new in changes.items() if new != getattr(section, k)})
+        return section.replace(**changes)
 
     references = {(key, places.get((key, old), old)): text for (key, old), text in config.references.items()}
     roles = {name: moved(role) for name, role in config.roles.items()}
-    return moved(config).model_copy(
-        update={"roles": roles, "references": {**config.references, **references}}
-    )
+    return moved(config).replace(roles=roles, references={**config.references, **references})

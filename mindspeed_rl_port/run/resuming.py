@@ -1,14 +1,14 @@
 """Where a run starts: from `load`, from its own last checkpoint, or from one that it continues."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mindspeed_rl_port.config.references import escaped, expand_variables
+from mindspeed_rl_port.config.references import References, escaped, expand_variables
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.run.identity import Identity, differences
+from mindspeed_rl_port.run.identity import differences
+from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.weights.per_rank import is_per_rank
 from mindspeed_rl_port.weights.source import WeightSource
@@ -20,10 +20,7 @@ _PATH_KEYS = ("load", "tokenizer_name_or_path")
 def origins(config: Config) -> dict[str, dict[str, str]]:
     """Each role's first weights and tokenizer, in a form that holds from any working folder."""
     return {
-        name: {
-            key: _lasting(getattr(role, key), config.references.get((key, getattr(role, key))))
-            for key in _PATH_KEYS
-        }
+        name: {key: _lasting(key, getattr(role, key), config.references) for key in _PATH_KEYS}
         for name, role in config.roles.items()
     }
 
@@ -59,18 +56,13 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
                 places[key] = expand_variables(written, f"the first {key} of {checkpoint.path}")
                 if places[key] != written:
                     references[key, places[key]] = written
-        roles[name] = role.model_copy(update=places)
-    return config.model_copy(update={"roles": roles, "references": references}), None if own else loaded
+        roles[name] = role.replace(**places)
+    return config.replace(roles=roles, references=references), None if own else loaded
 
 
-def check_same_run(
-    config: Config,
-    identity: Identity,
-    sources: Mapping[str, WeightSource],
-    note: Callable[[str], None],
-    checkpoint: Checkpoint,
-) -> None:
-    changed = differences(checkpoint.state["identity"], identity, config)
+def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
+    config, sources = job.config, job.sources
+    changed = differences(checkpoint.state["identity"], job.identity, config)
     listed = "".join(f"\n    {line}" for line in changed)
     if changed and config.run.resume != "allow_changes":
         own = checkpoint.path.resolve().parents[1] == Path(config.run.save).expanduser().resolve()
@@ -90,25 +82,21 @@ def check_same_run(
                 "cannot go on with it. Set megatron_training.save to a new folder."
             )
     if changed:
-        note(f"Going on with these changes (resume: allow_changes):{listed}")
+        job.note(f"Going on with these changes (resume: allow_changes):{listed}")
 
 
-def from_checkpoint(
-    sources: Mapping[str, WeightSource], checkpoint: Checkpoint | None
-) -> dict[str, WeightSource]:
+def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSource]:
     """The trained roles take their weights from the checkpoint."""
-    saved = checkpoint.state["optimizer_steps"] if checkpoint else {}
-    return {
-        name: replace(source, checkpoint=checkpoint.path / name, drawn={})
-        if checkpoint and name in saved
-        else source
-        for name, source in sources.items()
-    }
+    sources = dict(job.sources)
+    if checkpoint:
+        for name in checkpoint.state["optimizer_steps"].keys() & sources:
+            sources[name] = replace(sources[name], checkpoint=checkpoint.path / name, drawn={})
+    return sources
 
 
-def _lasting(location: str, reference: str | None) -> str:
+def _lasting(key: str, location: str, references: References) -> str:
     path = Path(location).expanduser()
-    if reference:
+    if reference := references.get((key, location)):
         is_relative = path.exists() and not path.is_absolute()
         return f"{escaped(str(Path.cwd()))}/{reference}" if is_relative else reference
     return str(path.absolute()) if path.exists() else location

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ from mindspeed_rl_port.engine.training_state import seed_dropout
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import Stopped
 from mindspeed_rl_port.run.job import Job
-from mindspeed_rl_port.run.resuming import from_checkpoint
+from mindspeed_rl_port.run.resuming import sources_at
 from mindspeed_rl_port.run.saving import Saver
 from mindspeed_rl_port.run.stopping import Abandoned
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, scratch
@@ -29,12 +29,7 @@ Evaluate = Callable[[int], Metrics]  # takes the iteration
 
 class Run:
     def __init__(
-        self,
-        job: Job,
-        folder: RunFolder,
-        roles: Mapping[str, Role],
-        monitor: Monitor,
-        start: Checkpoint | None,
+        self, job: Job, folder: RunFolder, roles: dict[str, Role], monitor: Monitor, start: Checkpoint | None
     ) -> None:
         self.job, self.config, self.folder, self.roles = job, job.config, folder, roles
         self.saver = Saver(job, folder, roles)
@@ -123,18 +118,14 @@ class Run:
 
 @contextmanager
 def start_run(
-    job: Job,
-    folder: RunFolder,
-    start: Checkpoint | None,
-    cluster: Cluster,
-    worker: type[Worker],
-    restarted: bool,
+    job: Job, folder: RunFolder, cluster: Cluster, worker: type[Worker], restarted: bool
 ) -> Iterator[Run]:
-    """Starts the workers from `start`. However the block is left, the last whole iteration is saved first."""
+    """Starts the workers. However the block is left, the last whole iteration is saved first."""
+    start = folder.checkpoint or job.continued
     job.timer.enter("start")
     with Monitor(job.config, folder.path, job.note, restarted) as monitor, scratch(folder.path) as stacks:
         cluster.watch(60 * job.config.run.hang_timeout_minutes, stacks, folder.path / "logs")
-        roles = start_roles(job.config, from_checkpoint(job.sources, start), cluster, worker)
+        roles = start_roles(job.config, sources_at(job, start), cluster, worker)
         for group in worker_groups(roles):
             if group.size > 1 and cluster.device != "cpu":
                 job.note(describe_links(group.call_all("bandwidths")))

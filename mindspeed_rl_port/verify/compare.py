@@ -89,14 +89,12 @@ def _with_every_expert(source: WeightSource) -> WeightSource:
 def _for_comparison(config: Config) -> Config:
     """Dropout and the balance loss depend on the layout by their nature, so they are off."""
     actor = config.actor.with_keys(**_OPTIMIZER, hidden_dropout=0.0, moe_aux_loss_coeff=0.0)
-    sampling = config.generate.sampling_config.model_copy(update={"max_tokens": NEW_TOKENS})
     dtype = "bfloat16" if actor.bf16 else "float32"
-    changes = {"sampling_config": sampling, "dtype": dtype, "max_model_len": None}
-    generate = config.generate.model_copy(update=changes)
+    generate = {"sampling_config": {"max_tokens": NEW_TOKENS}, "dtype": dtype, "max_model_len": None}
     # The default budget follows max_tokens, which is about to change.
     default = max(config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET)
-    rl = config.rl.model_copy(update={"max_packing_token_size": config.rl.max_packing_token_size or default})
-    return config.with_roles(actor=actor).model_copy(update={"generate": generate, "rl": rl})
+    rl = {"max_packing_token_size": config.rl.max_packing_token_size or default}
+    return config.with_roles(actor=actor).replace(generate=generate, rl=rl)
 
 
 def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: int) -> Iterator[Check]:

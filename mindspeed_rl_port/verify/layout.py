@@ -41,7 +41,7 @@ def compare_layout(
     """Whether it ran in bf16, and the checks, for each precision in turn."""
     quiet_libraries()
     # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
-    config = config.model_copy(update={"generate": config.generate.model_copy(update={"backend": "builtin"})})
+    config = config.replace(generate={"backend": "builtin"})
     actor, fields = _architecture(config, tiny, note)
     config = config.with_roles(actor=actor)
     validate(config, {"actor": fields}, require_inputs=False)

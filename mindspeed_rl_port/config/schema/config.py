@@ -71,7 +71,7 @@ class Config(Section):
         return {name: role for name, role in self.roles.items() if self.trains and ROLES[name].trained}
 
     def with_roles(self, **roles: RoleConfig) -> Self:
-        return self.model_copy(update={"roles": self.roles | roles})
+        return self.replace(roles=self.roles | roles)
 
     @property
     def max_prompt_tokens(self) -> int:

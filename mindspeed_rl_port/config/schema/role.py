@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple, Self
 
 from mindspeed_rl_port.config.schema.block import ModelBlock
-from mindspeed_rl_port.config.schema.section import ByContent, IfTrained, Neutral, Section
+from mindspeed_rl_port.config.schema.section import ByContent, IfTrained, Neutral, Section, nest
 from mindspeed_rl_port.config.schema.values import BelowOne, Counts, NonNegative, Positive, Size
 
 
@@ -129,11 +129,8 @@ class RoleConfig(Section):
 
     def with_keys(self, **keys: Any) -> Self:
         """A copy with other values, by the keys' names in a file."""
-        changes = {key: value for key, value in keys.items() if key not in PART_OF}
-        for part in {PART_OF[key] for key in keys.keys() & PART_OF}:
-            own = {key: value for key, value in keys.items() if PART_OF.get(key) == part}
-            changes[part] = getattr(self, part).model_copy(update=own)
-        return self.model_copy(update=changes)
+        paths = {(PART_OF[key], key) if key in PART_OF else (key,): value for key, value in keys.items()}
+        return self.replace(**nest(paths))
 
 
 PART_OF = {key.path[-1]: key.path[0] for key in RoleConfig().walk() if len(key.path) > 1}

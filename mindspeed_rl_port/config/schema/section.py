@@ -29,10 +29,12 @@ class Key(NamedTuple):
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        unknown = (update or {}).keys() - type(self).model_fields.keys()
-        assert not unknown, f"{type(self).__name__} has no {unknown}, which pydantic would accept in silence"
-        return super().model_copy(update=update, deep=deep)
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values. For an inner section, a dict gives only those that change."""
+        for name, value in changes.items():
+            if isinstance(inner := getattr(self, name), Section) and isinstance(value, dict):
+                changes[name] = inner.replace(**value)
+        return self.model_copy(update=changes)
 
     def walk(self, *path: str, marks: tuple[Any, ...] = ()) -> Iterator[Key]:
         """Each key, with those of inner sections. Their paths start with `path`."""

@@ -37,11 +37,22 @@ def test_a_new_key_is_guarded_unless_it_is_marked_even_against_a_run_from_before
     earlier = identity_of(old)
 
     def changes(**keys):
-        config = old.model_copy(update={"rl": WithNewKeys.model_construct(**dict(old.rl), **keys)})
+        config = old.replace(rl=WithNewKeys.model_construct(**dict(old.rl), **keys), stated=keys)
         return differences(earlier, identity_of(config), config)
 
     assert changes() == changes(verbose=True) == []
     assert changes(bonus=0.5) == ["rl_config.bonus: 0.0 -> 0.5"]
+
+
+def test_a_new_key_whose_default_follows_other_keys_is_no_change_while_it_is_unset():
+    def changes(**generate):
+        config = config_from_dict({"megatron_training": {"bf16": False}, "generate_config": generate})
+        earlier = identity_of(config)
+        del earlier["settings"]["generate_config.dtype"]
+        return differences(earlier, identity_of(config), config)
+
+    assert changes() == []
+    assert changes(dtype="float16") == ["generate_config.dtype: bfloat16 -> float16"]
 
 
 def test_a_layout_a_frozen_roles_optimizer_and_another_algorithms_keys_may_change():
