@@ -37,7 +37,6 @@ def as_samples(episodes: Sequence[Episode]) -> list[Sample]:
     for number, (_, neighbours) in enumerate(alike):
         for episode in neighbours:
             (turn,) = episode.turns  # a sample is one context and one response
-            samples.append(
-                Sample(number, turn.context, turn.ids, targets={"sampler_log_prob": turn.log_probs})
-            )
+            targets = {"sampler_log_prob": turn.log_probs}
+            samples.append(Sample(number, turn.context, turn.ids, targets=targets))
     return samples

@@ -82,9 +82,8 @@ def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tenso
     if rl.entropy_coeff:
         loss = loss - rl.entropy_coeff * (weight * tokens.entropy).sum()
     if kl_coef:
-        terms["actor/kl_loss"] = (
-            weight * kl_estimate(log_prob, targets["ref_log_prob"], rl.kl_penalty)
-        ).sum()
+        kl = kl_estimate(log_prob, targets["ref_log_prob"], rl.kl_penalty)
+        terms["actor/kl_loss"] = (weight * kl).sum()
         loss = loss + kl_coef * terms["actor/kl_loss"]
     return {"loss": loss, **terms}
 
@@ -92,10 +91,7 @@ def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tenso
 def value_loss(tokens: Tokens, clip_range: float) -> dict[str, Tensor]:
     targets, value = tokens.targets, tokens.output
     bounded = value.clamp(targets["old_value"] - clip_range, targets["old_value"] + clip_range)
-    plain_error, bounded_error = (
-        (value - targets["returns"]).square(),
-        (bounded - targets["returns"]).square(),
-    )
+    plain_error, bounded_error = ((each - targets["returns"]).square() for each in (value, bounded))
     loss = (targets["weight"] * torch.maximum(plain_error, bounded_error)).sum() / 2
     clipped = (targets["share"] * (bounded_error > plain_error)).sum()
     return {"loss": loss, "critic/vf_loss": loss, "critic/vf_clipfrac": clipped}
@@ -112,9 +108,8 @@ def dpo_loss(tokens: Tokens, kind: str, beta: float, label_smoothing: float) -> 
     margin = chosen - rejected
     match kind:
         case "sigmoid":
-            losses = -(1 - label_smoothing) * logsigmoid(beta * margin) - label_smoothing * logsigmoid(
-                -beta * margin
-            )
+            right, wrong = logsigmoid(beta * margin), logsigmoid(-beta * margin)
+            losses = -(1 - label_smoothing) * right - label_smoothing * wrong
         case "hinge":
             losses = (1 - beta * margin).relu()
         case _:

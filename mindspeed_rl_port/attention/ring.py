@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mindspeed_rl_port.attention.blocks import Call, accumulate, merge
-from mindspeed_rl_port.devices.kernel import Blocks, Kernel, check_inputs
+from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, check_inputs
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class RingAttention(torch.autograd.Function):
             receive = ring.pass_on(*held) if step < len(steps) else None
             for call in calls:
                 rows, keys = call.queries, call.keys
-                blocks = Blocks(query[rows], held[0][keys], held[1][keys], call.spans, scale)
+                blocks = KernelInputs(query[rows], held[0][keys], held[1][keys], call.spans, scale)
                 check_inputs(blocks)
                 block_output, block_lse = ring.kernel.forward(blocks)
                 if call.spans.causal:  # always the first call, so there is nothing to merge with
@@ -81,7 +81,7 @@ class RingAttention(torch.autograd.Function):
             d_key, d_value = at_home if step == 1 else torch.zeros_like(at_home)
             for call in calls:
                 rows, keys = call.queries, call.keys
-                blocks = Blocks(query[rows], held[0][keys], held[1][keys], call.spans, ctx.scale)
+                blocks = KernelInputs(query[rows], held[0][keys], held[1][keys], call.spans, ctx.scale)
                 check_inputs(blocks)
                 parts = ctx.ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
                 for total, where, part in zip(

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.preprocess import load_job
 
 SUMMARY = "Tokenise a data set into .bin/.idx files. Training also reads raw files directly."
@@ -21,12 +20,8 @@ def main(argv: Sequence[str]) -> int:
     # These import torch, which takes seconds that a refused config should not cost.
     from mindspeed_rl_port.data.preprocess import preprocess
     from mindspeed_rl_port.run.quiet import quiet_libraries
-    from mindspeed_rl_port.run.setup import load_tokenizer
+    from mindspeed_rl_port.run.setup import open_tokenizer
 
     quiet_libraries()
-    sections = {
-        "megatron_training": {"tokenizer_name_or_path": job.tokenizer_name_or_path},
-        "generate_config": {"trust_remote_code": job.trust_remote_code},
-    }
-    print(*preprocess(job, load_tokenizer(config_from_dict(sections))), sep="\n")
+    print(*preprocess(job, open_tokenizer(job.tokenizer_name_or_path, job.trust_remote_code)), sep="\n")
     return 0

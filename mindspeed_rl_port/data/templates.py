@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, plain_content
 from mindspeed_rl_port.data.columns import Message
@@ -115,11 +116,8 @@ def _find(name: str, location: str | None) -> Template:
         raise UserError(f"Cannot read prompt_type_path: {error}") from None
     if name not in entries and name not in BUILT_IN:
         raise UserError(f"{path} has no template '{name}'. It has {', '.join(entries) or 'none'}.")
-    try:
+    with reading(f"{path}, template '{name}'"):
         template = Template.model_validate(entries[name]) if name in entries else BUILT_IN[name]
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(f"{path}, template '{name}', {problem['loc'][0]}: {problem['msg']}.") from None
     for key in ("format_system", "format_user", "format_assistant", "format_observation"):
         slots = getattr(template, key)
         if (slots or key in ("format_system", "format_user")) and CONTENT not in str(slots):

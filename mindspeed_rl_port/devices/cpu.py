@@ -12,7 +12,7 @@ from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.cpu_layers import CpuRMSNorm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
-from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel
+from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs
 from mindspeed_rl_port.devices.matmul import matmul
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
@@ -54,7 +54,7 @@ class FlashKernel:
     It runs in fp32, since on small blocks its bf16 form is several times slower, even with bf16 arithmetic.
     """
 
-    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
         query, key, value, spans, scale = blocks
         output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
         for count, queries, keys in spans.runs():
@@ -66,7 +66,7 @@ class FlashKernel:
                 _batched(target, count).copy_(result)
         return output, lse
 
-    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         query, key, value, spans, scale = blocks
         d_query, d_key, d_value = (tensor.new_empty(tensor.shape) for tensor in (query, key, value))
         for count, queries, keys in spans.runs():

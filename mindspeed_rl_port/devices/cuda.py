@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
 from mindspeed_rl_port.errors import UserError
 
@@ -56,7 +56,7 @@ def _flash_takes(query: Tensor) -> bool:
 class FlashKernel(TiledKernel):
     """Calls the aten operators, since torch's varlen_attn drops the log-sum-exp's gradient."""
 
-    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
         query, key, value, spans, scale = blocks
         if not _flash_takes(query):
             return super().forward(blocks)
@@ -66,7 +66,7 @@ class FlashKernel(TiledKernel):
         )
         return output[..., : query.shape[2]], lse.T
 
-    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         query, key, value, spans, scale = blocks
         if not _flash_takes(query):
             return super().backward(blocks, grad, output, lse)

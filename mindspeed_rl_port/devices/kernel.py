@@ -60,9 +60,7 @@ class Spans:
         return self._offsets[0], self._offsets[1]
 
 
-class Blocks(NamedTuple):
-    """The inputs of one call of a kernel."""
-
+class KernelInputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
@@ -70,7 +68,7 @@ class Blocks(NamedTuple):
     scale: float
 
 
-def check_inputs(blocks: Blocks) -> None:
+def check_inputs(blocks: KernelInputs) -> None:
     """Kernels read out of bounds, or give wrong numbers, where they should raise. So check on the host."""
     query, key, value, spans, _ = blocks
     assert len(query) == sum(spans.query_lengths) and len(key) == sum(spans.key_lengths)
@@ -81,8 +79,8 @@ def check_inputs(blocks: Blocks) -> None:
 
 
 class Kernel(Protocol):
-    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
         """The output and lse of these blocks alone."""
 
-    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         """These blocks' share of the gradients, given the merged output and lse."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
-from mindspeed_rl_port.devices.kernel import Blocks, Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, Spans
 from mindspeed_rl_port.errors import RunError
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -31,7 +31,7 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> No
 
         grad, query, key, value, merged = (x.detach().to(dtype).to(device) for x in (grad, *inputs, merged))
         lse = merged_lse.detach().float().to(device)
-        blocks = Blocks(query, key, value, spans, _SCALE)
+        blocks = KernelInputs(query, key, value, spans, _SCALE)
         ours = (*kernel.forward(blocks), *kernel.backward(blocks, grad, merged, lse))
         names = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
         _compare("attention", zip(names, ours, plain, strict=True), dtype, "")

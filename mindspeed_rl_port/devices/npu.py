@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
-from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Kernel, Spans
+from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
 
 BACKEND = "hccl"
@@ -78,7 +78,7 @@ def _joined(calls: list[Sequence[Tensor]]) -> list[Tensor]:
 
 
 class FusionKernel:
-    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
         query, key, value, spans, scale = blocks
         results = [
             torch.ops.npu.npu_fusion_attention(query[rows], key[seen], value[seen], scale=scale, **shared)[:3]
@@ -87,7 +87,7 @@ class FusionKernel:
         output, peak, total = _joined(results)
         return output, peak[..., 0] + total[..., 0].log()
 
-    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         query, key, value, spans, scale = blocks
         # The kernel's probabilities are exp(score - max) / sum, so the merged lse is a max with a sum of 1.
         peak = lse.unsqueeze(-1).expand(-1, -1, _LANES).contiguous()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.kernel import Blocks, Gradients, Spans
+from mindspeed_rl_port.devices.kernel import Gradients, KernelInputs, Spans
 
 TILE_SCORES = 1 << 25  # elements, so 128 MiB
 
@@ -31,7 +31,7 @@ def _tiles(query: Tensor, key: Tensor, spans: Spans, scale: float) -> Iterator[t
 
 
 class TiledKernel:
-    def forward(self, blocks: Blocks) -> tuple[Tensor, Tensor]:
+    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
         query, key, value, spans, scale = blocks
         grouped, key, value = query.float().unflatten(1, (key.shape[1], -1)), key.float(), value.float()
         output, lse = grouped.new_empty(grouped.shape), grouped.new_empty(grouped.shape[:3])
@@ -40,7 +40,7 @@ class TiledKernel:
             output[rows] = torch.einsum("qkgt,tkd->qkgd", scores.softmax(-1), value[seen])
         return output.flatten(1, 2).to(query.dtype), lse.flatten(1)
 
-    def backward(self, blocks: Blocks, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         query, key, value, spans, scale = blocks
         grad, query, output, lse = (
             x.float().unflatten(1, (key.shape[1], -1)) for x in (grad, query, output, lse.unsqueeze(-1))

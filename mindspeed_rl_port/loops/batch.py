@@ -86,9 +86,8 @@ def with_advantages(run: Run, batch: Batch) -> Batch:
 def _against_group(batch: Batch, rewards: Sequence[Array], config: Config) -> Batch:
     totals = (np.array([rewards[index].sum() for index in group]) for group in batch.groups)
     advantages = np.concatenate([group_advantages(group, config.rl.adv_estimator) for group in totals])
-    return replace(
-        batch, samples=[s.with_targets(advantage=a) for s, a in zip(batch.samples, advantages, strict=True)]
-    )
+    samples = [s.with_targets(advantage=a) for s, a in zip(batch.samples, advantages, strict=True)]
+    return replace(batch, samples=samples)
 
 
 def _against_values(batch: Batch, rewards: Sequence[Array], config: Config) -> Batch:
@@ -99,9 +98,8 @@ def _against_values(batch: Batch, rewards: Sequence[Array], config: Config) -> B
     for name, arrays in {"values": values, "returns": returns, "advantages": advantages}.items():
         metrics |= _spread(f"critic/{name}", np.concatenate(arrays))
     targets = zip(batch.samples, advantages, returns, strict=True)
-    return replace(
-        batch, samples=[s.with_targets(advantage=a, returns=g) for s, a, g in targets], metrics=metrics
-    )
+    samples = [sample.with_targets(advantage=a, returns=g) for sample, a, g in targets]
+    return replace(batch, samples=samples, metrics=metrics)
 
 
 def _rewards_pay_for_kl(run: Run) -> bool:

@@ -37,9 +37,8 @@ def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics
     rows = []
     for answer in answers[:SHOWN]:
         question = str(job.tokenizer.decode(answer.prompt.ids.tolist(), skip_special_tokens=True))
-        rows.append(
-            (" ".join(question.split()), answer.reply, None if math.isnan(answer.reward) else answer.reward)
-        )
+        reward = None if math.isnan(answer.reward) else answer.reward
+        rows.append((" ".join(question.split()), answer.reply, reward))
     shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
     if iteration == 0:
         job.display.answers("Held-out answers before training", rows)
@@ -52,9 +51,8 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
     """What a finished run achieved."""
     if shown and shown.keys() == {"before", "after"}:
         _compare(display, shown)
-        display.note(
-            f"Held-out score: {shown['before']['score']:.3f} before, {shown['after']['score']:.3f} after."
-        )
+        before, after = shown["before"]["score"], shown["after"]["score"]
+        display.note(f"Held-out score: {before:.3f} before, {after:.3f} after.")
 
 
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:

@@ -74,7 +74,7 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
 def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:
     """One line. `device` is the kind that a run has found."""
     if device:
-        config = config.model_copy(update={"run": config.run.model_copy(update={"device": device})})
+        config = config.replace(run={"device": device})
     hardware = find_hardware(config.run.hardware)
     found = estimate(config, shapes, hardware)
     peak = f"about {gib(found.total(found.peak_phase))} a device at the peak ({found.peak_phase})"

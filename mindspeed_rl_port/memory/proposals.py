@@ -143,7 +143,7 @@ def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> I
 
 def _changed(config: Config, ranks: int, keys: Keys, rollout: Keys) -> Config:
     roles = {name: role.with_keys(**keys, num_ranks=ranks) for name, role in config.roles.items()}
-    return config.model_copy(update={"roles": roles, "generate": config.generate.model_copy(update=rollout)})
+    return config.replace(roles=roles, generate=rollout)
 
 
 def _overrides(config: Config, ranks: int, keys: Keys, rollout: Keys) -> list[str]:

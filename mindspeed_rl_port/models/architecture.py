@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import family_of
 
+Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by their published names
 VALUE_HEAD = "score.weight"
 _FIXED = {"hidden_act": "silu", "attention_dropout": 0.0, "partial_rotary_factor": 1.0}
 # The other types change their frequencies with the length of the batch, so packing would change the result.

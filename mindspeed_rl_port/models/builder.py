@@ -1,6 +1,5 @@
 """Build this rank's pipeline chunks of Megatron's GPTModel, and fill them with weights."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -25,7 +24,7 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models import layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
-from mindspeed_rl_port.models.architecture import VALUE_HEAD
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
@@ -46,11 +45,7 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
 
 def load_model(
-    role: RoleConfig,
-    hf: PreTrainedConfig,
-    shapes: Mapping[str, tuple[int, ...]],
-    read: Reader,
-    device: Device,
+    role: RoleConfig, hf: PreTrainedConfig, shapes: Shapes, read: Reader, device: Device
 ) -> tuple[list[PackedGPT], list[Shard]]:
     """There is more than one chunk only under a virtual pipeline."""
     fused = device.fused(role)

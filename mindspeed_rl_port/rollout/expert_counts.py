@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.storage.files import write_atomically
 
 
 class ExpertCounts:
@@ -35,11 +36,9 @@ class ExpertCounts:
             return
         self._total += new.cpu()
         counts = {layer: dict(enumerate(row)) for layer, row in enumerate(self._total.tolist())}
-        unfinished = self._path.with_suffix(".partial")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.write_text(json.dumps(counts))
-            unfinished.replace(self._path)
+            write_atomically(self._path, json.dumps(counts).encode(), self._path.with_suffix(".partial"))
         except OSError as error:
             raise RunError(
                 f"Cannot write {self._path}: {error.strerror}. "

@@ -25,11 +25,7 @@ _CODE = "the code of "
 
 
 def identify(
-    config: Config,
-    architectures: Mapping[str, Mapping[str, Any]],
-    sources: Mapping[str, WeightSource],
-    examples: Splits,
-    stop_ids: list[int],
+    config: Config, sources: Mapping[str, WeightSource], examples: Splits, stop_ids: list[int]
 ) -> Identity:
     """Models, data and the user's code count by content, so they may move."""
     digests = {
@@ -37,7 +33,7 @@ def identify(
         "the held-out data": _digest_examples(examples.valid),
     }
     for name, source in sources.items():
-        digests[f"the {name}'s model"] = _digest(_model_parts(architectures[name], source))
+        digests[f"the {name}'s model"] = _digest(_model_parts(source))
     rl = config.rl
     for spec in (*(rl.verifier_function if rl.rule_reward else ()), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:
@@ -125,9 +121,10 @@ def _digest_examples(examples: Sequence[Any]) -> str:
     return _digest(parts())
 
 
-def _model_parts(fields: Mapping[str, Any], source: WeightSource) -> Iterator[bytes]:
+def _model_parts(source: WeightSource) -> Iterator[bytes]:
     """Any training changes nearly every row, so a few rows tell two models apart."""
-    yield json.dumps({k: v for k, v in fields.items() if k not in _UNREAD_FIELDS}, sort_keys=True).encode()
+    fields = {name: value for name, value in source.fields.items() if name not in _UNREAD_FIELDS}
+    yield json.dumps(fields, sort_keys=True).encode()
     read, names = source.reader(), sorted(source.shapes.keys() - source.drawn.keys())
     for name in names[:: len(names) // _SAMPLED_TENSORS + 1]:
         yield read(name, (slice(0, 1),)).float().numpy().tobytes()

@@ -41,8 +41,8 @@ class Job:
         self.config, rl = config, config.rl
         self.continued = continued  # another run's checkpoint, which this one goes on from
 
-        self._architectures = describe_roles(config, self.note)
-        self.shapes = {name: shape_of(fields) for name, fields in self._architectures.items()}
+        architectures = describe_roles(config, self.note)
+        self.shapes = {name: shape_of(fields) for name, fields in architectures.items()}
         self.note(*hccl_notices(config, self.shapes["actor"], device))
         if config.trained_roles:
             self.note(verdict(config, self.shapes, device))
@@ -57,15 +57,15 @@ class Job:
             if ":" in name:
                 load_function(name)
 
-        self.sources = open_sources(config, self._architectures, self.tokenizer)
+        self.sources = open_sources(config, architectures, self.tokenizer)
         # Read now, since `load` may be gone by the time of a save.
         self.generation = generation_settings(config.actor, self.tokenizer)
         self.stop_ids: list[int] = self.generation["eos_token_id"]
 
     @cached_property
     def identity(self) -> Identity:
-        inputs = self._architectures, self.sources, self.examples, self.stop_ids
-        return identify(self.config, *inputs) | {"pins": self._pins.as_json()}
+        identity = identify(self.config, self.sources, self.examples, self.stop_ids)
+        return identity | {"pins": self._pins.as_json()}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

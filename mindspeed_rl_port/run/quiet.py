@@ -10,8 +10,7 @@ def quiet_libraries() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # for the workers
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    transformers.logging.set_verbosity(
-        transformers.logging.get_log_levels_dict()[os.environ["TRANSFORMERS_VERBOSITY"]]
-    )
+    levels = transformers.logging.get_log_levels_dict()
+    transformers.logging.set_verbosity(levels[os.environ["TRANSFORMERS_VERBOSITY"]])
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.logging.set_verbosity_error()

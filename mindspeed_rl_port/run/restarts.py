@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any
 
 from mindspeed_rl_port.cluster.launch import Cluster
+from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.stopping import how_to_resume
@@ -20,9 +21,7 @@ _UPDATE = f"{_BATCH}; set recompute_granularity=full or use_distributed_optimize
 _SAMPLING = "Lower generate_config.max_num_seqs, max_num_batched_tokens or sampling_config.max_tokens"
 _LESS_MEMORY = {
     **dict.fromkeys(("update", "update_critic"), _UPDATE),
-    **dict.fromkeys(
-        ("old_log_p", "reference_model", "critic_model", "reward_model"), f"{_BATCH}; or {_SPLIT}"
-    ),
+    **{role.phase: f"{_BATCH}; or {_SPLIT}" for role in ROLES.values()},
     **dict.fromkeys(("rollout", "resharding_to_infer"), _SAMPLING),
     "eval": f"{_SAMPLING}. {_BATCH}",
 }
@@ -48,10 +47,9 @@ def with_restarts(job: Job, folder: RunFolder, cluster: Cluster, attempt: Callab
                 job.note(str(error))
                 job.stopping.raise_if_signalled()
             restarts = 1 if folder.checkpoint is not before else restarts + 1
-            if restarts > most or not cluster.can_restart:
-                tried = (
-                    f"{most} restart(s) led to no new checkpoint. " if cluster.can_restart and most else ""
-                )
+            allowed = most if cluster.can_restart else 0
+            if restarts > allowed:
+                tried = f"{most} restart(s) led to no new checkpoint. " if allowed else ""
                 advice = f"\nIf memory ran out: {_less_memory(job)}" if error.may_be_memory else ""
                 raise WorkerDiedError(
                     f"{error}\nThat was in phase {job.timer.phase}. {tried}"

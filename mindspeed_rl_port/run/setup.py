@@ -50,7 +50,7 @@ def open_sources(
             )
         folder = locate(source.location, SMALL_FILES)
         if source.location != sources["actor"].location and (folder / "tokenizer_config.json").exists():
-            theirs = _open_tokenizer(source.location, config).get_vocab()
+            theirs = open_tokenizer(source.location, config.generate.trust_remote_code).get_vocab()
             if any(theirs.get(token) != number for token, number in vocabulary.items()):
                 raise UserError(
                     f"{place} has another tokenizer than the actor, whose token ids it is given. "
@@ -60,21 +60,19 @@ def open_sources(
 
 
 def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    return _open_tokenizer(config.actor.tokenizer_name_or_path, config)
+    return open_tokenizer(config.actor.tokenizer_name_or_path, config.generate.trust_remote_code)
 
 
-def _open_tokenizer(location: str, config: Config) -> PreTrainedTokenizerBase:
-    trusted = config.generate.trust_remote_code
+def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
     folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
     fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
     # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
     if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
         raise UserError(f"{location} has no tokenizer. {fix}")
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     except Exception as error:  # each tokenizer back end raises its own types
         raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error
-    return tokenizer
 
 
 def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:

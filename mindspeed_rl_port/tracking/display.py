@@ -39,7 +39,8 @@ class BestEffortStream:
 
     def write(self, text: str) -> int:
         try:
-            self._stream.write(text)
+            encoding = self._stream.encoding or "utf-8"
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
         except OSError as error:
             # The pipe or terminal is gone for good. Other writers, and Python's last flush, would fail too.
@@ -93,7 +94,7 @@ class Display:
 
     def note(self, text: str) -> None:
         for line in text.split("\n"):
-            self._print(Text(self._printable(line)))
+            self._print(Text(printable(line, keep="")))
 
     def phase(self, name: str) -> None:
         """Name what is running now, beside the progress bar."""
@@ -105,7 +106,7 @@ class Display:
         self._progress.update(self._task, completed=iteration, eta=eta)
         line = Text(f"{iteration:>{len(str(self._total))}}/{self._total}")
         for label, value in _figures(metrics):
-            line.append(f"  {self._printable(label)} ").append(value, style="bold")
+            line.append(f"  {printable(label, keep='')} ").append(value, style="bold")
         for part in (_timings(metrics), "" if self._console.is_interactive else eta):
             line.append(f"  {part}" if part else "", style="dim")
         self._print(line)
@@ -128,7 +129,7 @@ class Display:
         cells = [[self._cell(value) for value in row] for row in rows]
         if not cells:
             return
-        self._print(Text(self._printable(title), style="bold"))
+        self._print(Text(title, style="bold"))
         if not self._console.is_interactive:
             for row in cells:
                 labelled = [f"{header}: {cell}" for header, cell in zip(headers, row, strict=True)]
@@ -148,12 +149,7 @@ class Display:
             return "failed" if value is None else f"{value:.3g}"
         if len(value) > LONGEST_TEXT:  # the end holds the final answer
             value = f"{value[: LONGEST_TEXT // 2]} [...] {value[-LONGEST_TEXT // 2 :]}"
-        return self._printable(value)
-
-    def _printable(self, text: str) -> str:
-        text = printable(text, keep="")
-        encoding = self._console.encoding
-        return text.encode(encoding, "backslashreplace").decode(encoding)
+        return printable(value, keep="")
 
     def _print(self, line: Text) -> None:
         self._console.print(line, soft_wrap=True)

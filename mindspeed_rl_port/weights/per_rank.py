@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.tensors import COLUMNS, ENDS, ROWS, WeightMapping
-from mindspeed_rl_port.models.architecture import VALUE_HEAD
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
 from mindspeed_rl_port.weights.torch_file import read_torch_file
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -39,7 +39,6 @@ _NOT_WEIGHTS = re.compile(r"^mtp\.|_extra_state\d*$|local_tokens_per_expert$|att
 Ranks = dict[tuple[int, int], Tensor]  # by tensor and expert rank
 Pieces = Sequence[Tensor]
 Files = dict[tuple[int, ...], dict[Any, Any]]  # by tensor, pipeline and expert rank
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def is_per_rank(folder: Path) -> bool:

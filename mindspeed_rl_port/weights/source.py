@@ -17,7 +17,7 @@ from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.data import hub
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.shards import Reader
 from mindspeed_rl_port.storage.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
 from mindspeed_rl_port.storage.ownership import exported_iteration
@@ -91,14 +91,18 @@ def read_json(path: Path) -> dict[str, Any] | None:
 @dataclass(frozen=True)
 class WeightSource:
     location: str  # a hub id has its commit, so a node with a cache of its own fetches the same weights
+    fields: Mapping[str, Any]  # its config.json, as it was written
     config: PreTrainedConfig
-    shapes: Mapping[str, tuple[int, ...]]
+    shapes: Shapes
     drawn: Mapping[str, float]  # tensors that no file holds, with the deviation to draw them at
     seed: int
-    fp8_block: tuple[int, ...] | None
-    notices: tuple[str, ...]
+    notices: list[str]
     checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
     per_rank: tuple[Path, bool] | None = None  # a per-rank checkpoint, and the role's moe_tp_extend_ep
+
+    @property
+    def fp8_block(self) -> tuple[int, ...] | None:
+        return tuple((self.fields.get("quantization_config") or {}).get("weight_block_size") or ()) or None
 
     def reader(self) -> Reader:
         files: ShardedFiles | PerRankFiles | WeightFiles
@@ -180,8 +184,7 @@ def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: Run
         _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     notices += _notices_on_runs(role, run, folder)
-    block = tuple((fields.get("quantization_config") or {}).get("weight_block_size") or ()) or None
-    return WeightSource(location, config, shapes, drawn, run.seed, block, (*notices,), checkpoint, per_rank)
+    return WeightSource(location, fields, config, shapes, drawn, run.seed, notices, checkpoint, per_rank)
 
 
 def _notices_on_runs(role: RoleConfig, run: RunConfig, folder: Path) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices import cpu, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.devices.kernel import Blocks, Spans
+from mindspeed_rl_port.devices.kernel import KernelInputs, Spans
 from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
 from mindspeed_rl_port.errors import RunError, UserError
 from simulator.vendors import ascend, flash
@@ -110,7 +110,7 @@ def test_the_flash_stand_in_has_the_real_traps(stand_ins):
 def test_inputs_beyond_a_kernels_limits_still_work(stand_ins, kernel, blocks, size):
     query, key, value = torch.randn(3, 2 * blocks, 2, size, generator=torch.Generator().manual_seed(0)).half()
     bounds = range(0, 2 * blocks + 1, 2)
-    ours = kernel().forward(Blocks(query, key, value, Spans(True, (2,) * blocks, (2,) * blocks), 0.1))
+    ours = kernel().forward(KernelInputs(query, key, value, Spans(True, (2,) * blocks, (2,) * blocks), 0.1))
     torch.testing.assert_close(ours, attend(query, key, value, bounds, bounds, "top-left", 0.1))
 
 
