@@ -2,7 +2,7 @@
 
 from benchmarks.resident import peak_mib, resident_mib, return_freed_memory
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
 from simulator.tiny import Probe, make_config, model_folder, running_actor

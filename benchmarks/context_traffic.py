@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks.tables import print_table
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
 from simulator.tiny import VOCAB, Probe, make_config, model_folder, running_actor

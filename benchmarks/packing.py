@@ -11,16 +11,18 @@ from benchmarks.resident import settled_clock
 from benchmarks.tables import describe_machine, print_table
 from benchmarks.workloads import MODEL
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.load import load_examples
-from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.run.quiet import quiet_libraries
-from mindspeed_rl_port.run.setup import describe_roles, generation_settings, load_tokenizer, open_sources
+from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
+from mindspeed_rl_port.weights.export import generation_settings
 
 PROMPTS, SAMPLES, MAX_TOKENS = 2, 8, 256
 BATCHINGS = {

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.run.quiet import quiet_libraries

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.tables import print_table
-from mindspeed_rl_port.engine.role import weighted
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.packing.layout import Layout
 from mindspeed_rl_port.packing.planner import Plan, Planner
 from mindspeed_rl_port.packing.sample import Sample

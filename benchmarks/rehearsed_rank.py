@@ -13,11 +13,11 @@ import numpy as np
 
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss, sft_loss, value_loss
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine import training_state as checkpoints
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.memory.estimate import largest_load, role_of, takes_one_step
 from mindspeed_rl_port.packing.sample import Sample

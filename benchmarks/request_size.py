@@ -8,9 +8,9 @@ import time
 import numpy as np
 
 from benchmarks.tables import describe_machine, print_table
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.remote import RemoteGroup
 from mindspeed_rl_port.config.load import load_config
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.packing.sample import Sample
 
 PRESETS = ("grpo_qwen25_7b_8xH100", "grpo_qwen25_32b_A3", "grpo_deepseek_r1_671b_A3")

@@ -8,7 +8,6 @@ import locale
 import os
 import signal
 import sys
-import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from typing import Any
 
 from mindspeed_rl_port.child import Child, guarded_folder
 from mindspeed_rl_port.errors import RunError, UserError
-from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
+from mindspeed_rl_port.signals import SCHEDULER_SIGNALS, handle
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -64,9 +63,8 @@ def _call(action: str, config: ConfigSource, overrides: tuple[str, ...]) -> Any:
             path = Path(config).expanduser()
             source = config if isinstance(config, str) and not path.is_file() else str(path.absolute())
         # A notebook's output is not its descriptor. A terminal is passed on, for the progress bar.
-        copied = [
-            name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")
-        ]
+        streams = {"stdout": sys.__stdout__, "stderr": sys.__stderr__}
+        copied = [name for name, first in streams.items() if getattr(sys, name) is not first]
         print(end="", flush=True)  # what the caller has printed comes first
         child = cleanup.enter_context(Child("mindspeed_rl_port.controller", **dict.fromkeys(copied, PIPE)))
         cleanup.callback(child.stop)
@@ -91,10 +89,8 @@ def _pass_signals(child: Child, cleanup: ExitStack) -> list[int]:
         received.append(number)
         child.send_signal(number)
 
-    if threading.current_thread() is threading.main_thread():  # no other is given signals
-        for number in (signal.SIGINT, *SCHEDULER_SIGNALS):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                cleanup.callback(signal.signal, number, signal.signal(number, pass_on))
+    numbers = (signal.SIGINT, *SCHEDULER_SIGNALS)
+    handle([n for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)], pass_on, cleanup)
     return received
 
 

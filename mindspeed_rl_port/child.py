@@ -61,10 +61,8 @@ def parent_connection() -> Connection:
 @contextmanager
 def guarded_folder(prefix: str) -> Iterator[str]:
     """A temporary folder that goes even if this process is killed."""
-    with (
-        tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder,
-        Guard("rm", "-rf", folder),
-    ):
+    temporary = tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+    with temporary as folder, Guard("rm", "-rf", folder):
         yield folder
 
 

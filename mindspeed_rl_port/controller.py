@@ -30,7 +30,7 @@ def introduce(config: Config) -> None:
 
 def run(action: str, config: Config) -> Any:
     """`action` is "train" or "evaluate"."""
-    config = config.model_copy(update={"trains": action == "train"})
+    config = config.replace(trains=action == "train")
     validate(config, require_inputs=True)
     prepare_environment(config, config.run.device)  # this process may become a rank
     require_device(config)
@@ -58,9 +58,8 @@ def _answer(action: str, source: str | WrittenConfig, overrides: Sequence[str]) 
     else:
         given_functions.update(source.functions)
         config = load_config(str(source.file), Path.cwd(), overrides)
-        rl = config.rl.model_copy(update={"policy_loss": Portable(config.rl.policy_loss)})  # ranks call it
-        references = {**config.references, **source.references}
-        config = config.model_copy(update={"rl": rl, "references": references, "source": ""})
+        rl = {"policy_loss": Portable(config.rl.policy_loss)}  # ranks call it
+        config = config.replace(rl=rl, references={**config.references, **source.references}, source="")
     introduce(config)
     result = run(action, config)
     if action != "train":

@@ -1,12 +1,15 @@
-"""Errors that the command line shows without a traceback."""
+"""Errors that the command line shows without a traceback, and how to tell the causes of others."""
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+Note = Callable[[str], None]  # tells the user something that is no error
 # The allocators of the CPU, CUDA, Ascend and C++ raise different types.
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+# ENOSPC and EDQUOT by their text, since that is all that tokenizers and safetensors keep of them.
+_DISK_FULL = re.compile(r"No space left on device|quota exceeded", re.I)
 
 
 class UserError(Exception):
@@ -51,3 +54,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """torch's zip writer hides the system's error behind one of its own, so earlier errors count too."""
+    if _DISK_FULL.search(str(error)):
+        return True
+    return error.__context__ is not None and is_disk_full(error.__context__)
+
+
+def write_failure(error: BaseException) -> str:
+    """The cause of a failed write, to follow a colon in a message."""
+    if is_disk_full(error) and "the disk is full" not in str(error):
+        return f"the disk is full ({error})"
+    return str(error)

@@ -2,10 +2,18 @@
 
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def handle(numbers: Iterable[int], handler: Callable[[int, object], None], cleanup: ExitStack) -> None:
+    """Until cleanup. Python gives signals to the main thread alone, so in another this does nothing."""
+    for number in numbers if threading.current_thread() is threading.main_thread() else ():
+        before = signal.signal(number, handler)
+        cleanup.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 
 
 @contextmanager

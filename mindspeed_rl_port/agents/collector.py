@@ -65,11 +65,9 @@ class Collector:
         if not self.reward_model:
             return episodes
         with self.job.phase(ROLES["reward"].phase):
-            rewards = model_rewards(self.reward_model, as_samples(episodes))
+            rewards = model_rewards(self.reward_model, as_samples(episodes)).tolist()
         weight = self.job.config.rl.reward_model_weight
-        return [
-            replace(e, reward=e.reward + weight * r) for e, r in zip(episodes, rewards.tolist(), strict=True)
-        ]
+        return [replace(e, reward=e.reward + weight * r) for e, r in zip(episodes, rewards, strict=True)]
 
 
 def model_rewards(reward: Role, samples: Sequence[Sample]) -> np.ndarray:

@@ -32,6 +32,7 @@ class Policy:
         return turn
 
 
+Attempt = tuple[Prompt, int]  # with its seed
 Agent = Callable[[Prompt, Policy], Coroutine[Any, Any, None]]
 
 
@@ -40,13 +41,9 @@ async def single_turn(prompt: Prompt, policy: Policy) -> None:
 
 
 def play(
-    agent: Agent,
-    attempts: Sequence[tuple[Prompt, int]],
-    greedy: bool,
-    rollout: Rollout,
-    check_stop: Callable[[], None],
+    agent: Agent, attempts: Sequence[Attempt], greedy: bool, rollout: Rollout, check_stop: Callable[[], None]
 ) -> list[tuple[Turn, ...]]:
-    """The turns of each attempt, which is a prompt and a seed. Agents and the sampler take turns to run."""
+    """The turns of each attempt. Agents and the sampler take turns to run."""
     awaited: dict[int, asyncio.Future[Turn]] = {}
 
     def submit(request: Request) -> asyncio.Future[Turn]:
@@ -56,9 +53,7 @@ def play(
     policies = [Policy(submit, seed, greedy) for _, seed in attempts]
 
     async def run_agents() -> None:
-        await asyncio.gather(
-            *(agent(prompt, policy) for (prompt, _), policy in zip(attempts, policies, strict=True))
-        )
+        await asyncio.gather(*map(agent, (prompt for prompt, _ in attempts), policies))
 
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         everyone = runner.get_loop().create_task(run_agents())

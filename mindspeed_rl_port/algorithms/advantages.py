@@ -28,9 +28,8 @@ def group_advantages(rewards: Array, estimator: str) -> Array:
     """One advantage per response of a group."""
     if estimator in _GROUP_ESTIMATORS and len(rewards) == 1:
         return np.zeros(1)  # the others' verifiers failed, so there is nothing to compare with
-    advantages = np.asarray(
-        (_GROUP_ESTIMATORS.get(estimator) or load_function(estimator))(rewards.copy()), np.float64
-    )
+    estimate = _GROUP_ESTIMATORS.get(estimator) or load_function(estimator)
+    advantages = np.asarray(estimate(rewards.copy()), np.float64)
     if advantages.shape != rewards.shape or not np.isfinite(advantages).all():
         raise UserError(
             f"rl_config.adv_estimator: {estimator} must return one finite number per reward. "

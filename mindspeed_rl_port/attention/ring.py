@@ -84,10 +84,9 @@ class RingAttention(torch.autograd.Function):
                 blocks = KernelInputs(query[rows], held[0][keys], held[1][keys], call.spans, ctx.scale)
                 check_inputs(blocks)
                 parts = ctx.ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
-                for total, where, part in zip(
-                    (d_query, d_key, d_value), (rows, keys, keys), parts, strict=True
-                ):
-                    accumulate(total, where, part)
+                accumulate(d_query, rows, parts[0])
+                accumulate(d_key, keys, parts[1])
+                accumulate(d_value, keys, parts[2])
             # Other ranks' gradients of a rank's keys follow them round the ring, and end at home.
             if receive_grads:
                 _add((d_key, d_value), receive_grads())

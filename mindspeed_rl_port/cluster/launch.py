@@ -10,13 +10,7 @@ from mindspeed_rl_port.cluster import torchrun
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
-from mindspeed_rl_port.cluster.ray_session import (
-    ACCELERATORS,
-    RankNeeds,
-    RaySession,
-    ray_session,
-    running_cluster,
-)
+from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession, cluster_accelerators, ray_session
 from mindspeed_rl_port.cluster.watch import Watch
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.devices.select import choose_device, is_here
@@ -140,14 +134,3 @@ def open_cluster(requested: str) -> Cluster:
         return TorchrunCluster(choose_device(requested))
     kind = choose_device(requested, cluster_accelerators)
     return Cluster(kind, in_process=is_here(kind))
-
-
-def cluster_accelerators() -> list[str] | None:
-    """The kinds of device on a running Ray cluster, or None if there is no such cluster."""
-    if running_cluster() is None:
-        return None
-    with ray_session():
-        import ray
-
-        resources = ray.cluster_resources()
-    return [kind for kind, (resource, _) in ACCELERATORS.items() if resources.get(resource)]

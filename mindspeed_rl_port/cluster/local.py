@@ -7,31 +7,25 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mindspeed_rl_port.cluster.group import (
-    LOOPBACK_ENVIRONMENT,
-    Factory,
-    WorkerGroup,
-    environment,
-    file_store,
-)
+from mindspeed_rl_port.cluster import group
 from mindspeed_rl_port.cluster.logs import capturing, ending
 from mindspeed_rl_port.cluster.watch import Watch
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.tracking.display import BestEffortStream
 
 
-class LocalGroup(WorkerGroup):
+class LocalGroup(group.WorkerGroup):
     """Calls its worker directly: nothing is copied, and exceptions pass through."""
 
     size = 1
 
-    def __init__(self, factory: Factory, watch: Watch | None = None) -> None:
+    def __init__(self, factory: group.Factory, watch: Watch | None = None) -> None:
         super().__init__()
         assert not dist.is_initialized(), "a process holds one group at a time"
         self._watch = watch
         with ExitStack() as cleanup:
-            cleanup.enter_context(environment({**LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
-            init_method = cleanup.enter_context(file_store())
+            cleanup.enter_context(group.environment({**group.LOOPBACK_ENVIRONMENT, "LOCAL_RANK": "0"}))
+            init_method = cleanup.enter_context(group.file_store())
             self._log = watch.share_process(cleanup) if watch else None
             cleanup.callback(_leave_process_group)
             with self._guard("start"):

@@ -49,9 +49,8 @@ def rank_needs(config: Config, device: str) -> RankNeeds:
     sizes = [role.layout.tensor_model_parallel_size for role in config.roles.values()]
     if config.on_policy and config.generate.backend == "vllm":
         sizes.append(config.generate.infer_tensor_parallel_size)
-    return RankNeeds(
-        math.lcm(*sizes), runtime_environment(config)[0], partial(prepare_environment, config, device)
-    )
+    prepare = partial(prepare_environment, config, device)
+    return RankNeeds(math.lcm(*sizes), runtime_environment(config)[0], prepare)
 
 
 @contextmanager
@@ -80,6 +79,17 @@ def running_cluster() -> str | None:
     if named == "auto":
         raise UserError("RAY_ADDRESS=auto, but no Ray runs on this machine. Run `ray start`, or unset it.")
     return None
+
+
+def cluster_accelerators() -> list[str] | None:
+    """The kinds of device on a running Ray cluster, or None if there is no such cluster."""
+    if running_cluster() is None:
+        return None
+    with ray_session():
+        import ray
+
+        resources = ray.cluster_resources()
+    return [kind for kind, (resource, _) in ACCELERATORS.items() if resources.get(resource)]
 
 
 def _answers(address: str) -> bool:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from mindspeed_rl_port.cluster.logs import ending, open_log, open_shared_log, send_output_to
-from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.storage.full_disk import write_failure
+from mindspeed_rl_port.errors import UserError, write_failure
 
 DUMP_WAIT_S = 2.0  # a rank's clock starts a little after the controller's
 MOST_LOGS_SHOWN = 3

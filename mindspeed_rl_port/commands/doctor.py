@@ -1,10 +1,10 @@
 """`msrl doctor`: this machine's versions and devices, and their kernels against plain maths."""
 
-import argparse
 import platform
 from collections.abc import Sequence
 from importlib import metadata
 
+from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import RunError, UserError
 
@@ -15,9 +15,7 @@ EVERY_FUSION = RoleConfig().with_keys(
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="msrl doctor", description="Print versions and devices, and check the device's kernels."
-    )
+    parser = parser_of("doctor", allow_abbrev=True)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto")
     requested = parser.parse_args(argv).device
     _row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")

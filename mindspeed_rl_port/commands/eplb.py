@@ -1,15 +1,14 @@
 """`msrl eplb`: make an expert map from token counts."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
 
+from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.balance import imbalance
 from mindspeed_rl_port.rollout.eplb import write_expert_map
 
-SUMMARY = "Make a map for generate_config.expert_map_path from the tokens that each expert got."
 _SIZES = {
     "num_replicas": "slots in a layer on all devices: the experts, and any replicas",
     "num_groups": "groups of consecutive experts that each stay on one node: DeepSeek's n_group, else 1",
@@ -19,7 +18,7 @@ _SIZES = {
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="msrl eplb", description=SUMMARY)
+    parser = parser_of("eplb", allow_abbrev=True)
     parser.add_argument(
         "--json_folder", required=True, type=Path, help="its .json files of counts are summed"
     )

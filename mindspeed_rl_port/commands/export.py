@@ -1,16 +1,14 @@
 """`msrl export`: a checkpoint as a Hugging Face folder, in one CPU process."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.run.exporting import export_checkpoint, role_folder
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="msrl export", description=__doc__.partition(": ")[2], allow_abbrev=False
-    )
+    parser = parser_of("export")
     parser.add_argument("checkpoint", help="a checkpoint, its critic/ folder, or a run folder for its newest")
     parser.add_argument("output", help="a folder that is new or empty")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint by evaluation")

@@ -11,29 +11,14 @@ from contextlib import nullcontext, redirect_stdout
 from typing import TextIO, cast
 
 from mindspeed_rl_port import controller
-from mindspeed_rl_port.commands import check, plan
+from mindspeed_rl_port.commands import COMMANDS, TOOLS, check, parser_of, plan
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.devices.environment import prepare_environment
-from mindspeed_rl_port.errors import RunError, Stopped, UserError
-from mindspeed_rl_port.storage.full_disk import is_disk_full, write_failure
+from mindspeed_rl_port.errors import RunError, Stopped, UserError, is_disk_full, write_failure
 from mindspeed_rl_port.tracking.display import BestEffortStream, PlainStream, printable
 
-COMMANDS = {
-    "train": "Train with the algorithm that the config's stage names.",
-    "check": "Validate and explain a config, without opening its model or data.",
-    "plan": "Estimate memory in each phase, and say whether it fits the hardware.",
-    "verify": "Compare the config's layout with plain transformers, in log-probs and every gradient.",
-}
-# These take no config. Each is a module here with `main(argv)`, imported only when it runs.
-TOOLS = {
-    "export": "Turn a checkpoint into a Hugging Face folder.",
-    "report": "Rebuild a run's report.html.",
-    "preprocess": "Tokenise a data set into .bin/.idx files.",
-    "eplb": "Make an expert map from token counts.",
-    "doctor": "Test this machine's devices and kernels.",
-}
 RANK_0_HEAD_START_SECONDS = 10
 
 
@@ -65,11 +50,9 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
 
 
 def _parse_options(command: str, arguments: list[str], algorithm: str | None) -> argparse.Namespace:
+    parser = parser_of(command)
     if algorithm:
-        parser = argparse.ArgumentParser(description=f"Train with {algorithm.upper()}.")
-    else:
-        parser = argparse.ArgumentParser(prog=f"msrl {command}", description=COMMANDS[command])
-    parser.allow_abbrev = False
+        parser.prog, parser.description = os.path.basename(sys.argv[0]), f"Train with {algorithm.upper()}."
     parser.add_argument("--config-name", required=True, metavar="NAME", help="a preset, or your NAME.yaml")
     parser.add_argument("--config-dir", metavar="DIR", help="a folder to search before the presets")
     if command == "verify":

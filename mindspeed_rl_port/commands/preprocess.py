@@ -1,15 +1,13 @@
 """`msrl preprocess`: tokenise a data set into .bin/.idx files."""
 
-import argparse
 from collections.abc import Sequence
 
+from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.config.preprocess import load_job
-
-SUMMARY = "Tokenise a data set into .bin/.idx files. Training also reads raw files directly."
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="msrl preprocess", description=SUMMARY, allow_abbrev=False)
+    parser = parser_of("preprocess")
     parser.add_argument("name", metavar="NAME", help="a file in configs/datasets/, or the path of your own")
     parser.add_argument("--config-dir", metavar="DIR", help="a folder to search first, with its datasets/")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="beats the file")

@@ -1,17 +1,15 @@
 """`msrl report`: rebuild a run folder's report.html."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.tracking.report import Report
 
-SUMMARY = "Rebuild report.html from a run folder's metrics and samples."
-
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="msrl report", description=SUMMARY)
+    parser = parser_of("report", allow_abbrev=True)
     parser.add_argument("folder", type=Path, help="the run's `save` folder")
     folder = parser.parse_args(argv).folder.expanduser().absolute()
     if not (folder / "metrics.jsonl").is_file():

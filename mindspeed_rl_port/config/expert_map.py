@@ -32,16 +32,10 @@ class ExpertMap(NamedTuple):
         return 1 + max(max(held) for layer in self.layers for held in layer)
 
     def for_mindspeed_rl(self) -> dict[str, Any]:
-        layers = [
-            {
-                "layer_id": number,
-                "device_count": self.ranks,
-                "device_list": [
-                    {"device_id": rank, "device_expert": held} for rank, held in enumerate(layer)
-                ],
-            }
-            for number, layer in enumerate(self.layers)
-        ]
+        layers = []
+        for number, layer in enumerate(self.layers):
+            devices = [{"device_id": rank, "device_expert": held} for rank, held in enumerate(layer)]
+            layers.append({"layer_id": number, "device_count": self.ranks, "device_list": devices})
         return {"moe_layer_count": len(layers), "layer_list": layers}
 
     def for_vllm_ascend(self) -> dict[str, Any]:

@@ -24,16 +24,12 @@ def builtin_rows(name: str) -> list[dict[str, Any]]:
         raise UserError(
             f"There is no '{name}'. Use builtin:larger_number:train or builtin:larger_number:test."
         )
-    return [
-        {
-            "prompt": _PROMPT.format(a=a, b=b),
-            "labels": str(max(a, b)),
-            "response": f" {max(a, b)}.",
-            "chosen": f" {max(a, b)}.",
-            "rejected": f" {min(a, b)}.",
-        }
-        for a, b in questions
-    ]
+    return [_row(*question) for question in questions]
+
+
+def _row(a: int, b: int) -> dict[str, Any]:
+    replies = {"response": f" {max(a, b)}.", "chosen": f" {max(a, b)}.", "rejected": f" {min(a, b)}."}
+    return {"prompt": _PROMPT.format(a=a, b=b), "labels": str(max(a, b)), **replies}
 
 
 def _scrambled(pair: tuple[int, ...]) -> bytes:

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mindspeed_rl_port.data import hub, indexed, splits
-from mindspeed_rl_port.data.text import SUFFIXES, Note, format_of
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.data.text import SUFFIXES, format_of
+from mindspeed_rl_port.errors import Note, UserError
 
 _NOT_DATA = re.compile(
     r"(?i)readme.*|licen[sc]e.*|(state|dataset_(infos?|dict))\.json|cache-\w+\.arrow|thumbs\.db"

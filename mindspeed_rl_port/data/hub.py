@@ -14,8 +14,7 @@ import huggingface_hub as client
 from huggingface_hub import constants
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, RevisionNotFoundError
 
-from mindspeed_rl_port.data.text import Note
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 
 Kind = Literal["model", "dataset"]
 REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
@@ -53,20 +52,14 @@ def download(repository: str, kind: Kind, patterns: Sequence[str]) -> Path:
     has_copy = (_cache(name, kind) / "snapshots" / commit).is_dir()
     if has_copy and name not in _unanswered and cached_listing(f"{name}@{commit}", kind) is None:
         _ask_for_commit(name, commit, kind)
+    wanted: dict[str, Any] = {"repo_type": kind, "revision": commit, "allow_patterns": list(patterns)}
     try:
         with _time_limit():
-            folder = client.snapshot_download(
-                name,
-                repo_type=kind,
-                revision=commit,
-                allow_patterns=list(patterns),
-                local_files_only=name in _unanswered,
-            )
+            return Path(client.snapshot_download(name, **wanted, local_files_only=name in _unanswered))
     except Exception as error:  # the client raises its own, its transport's and the system's errors
         if name in _unanswered:
             raise HubError(f"{_unanswered[name]}; and its copy in the cache is incomplete") from error
         raise HubError(_cause(error)) from error
-    return Path(folder)
 
 
 def cached_listing(pinned: str, kind: Kind) -> list[str] | None:

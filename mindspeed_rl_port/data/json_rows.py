@@ -10,8 +10,8 @@ from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from mindspeed_rl_port.data.text import LONGEST_ROW, Note, open_text, too_long
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.data.text import LONGEST_ROW, open_text, too_long
+from mindspeed_rl_port.errors import Note, UserError
 
 _CHUNK = 2**16
 _LONGEST_WORD = 16  # An error this near a chunk's end may be only a cut `false` or \u escape.

@@ -15,14 +15,12 @@ import numpy as np
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.data import DataConfig
-from mindspeed_rl_port.config.schema.rl import VERIFIER_NAMES
+from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.data import cache
 from mindspeed_rl_port.data.example_builder import ExampleBuilder, Reading, RowKind, build_each
 from mindspeed_rl_port.data.examples import Demonstration, Example, Pair, Prompt, Tokenizer
 from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.errors import UserError
-
-_COMPARE_WITH_LABEL = set(VERIFIER_NAMES) - {"format", "strict_format", "step"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None 
 def _row_kind(config: Config) -> RowKind:
     if not config.on_policy:
         return "pair" if config.algorithm == "dpo" else "demonstration"
-    needs_label = config.rl.rule_reward and not _COMPARE_WITH_LABEL.isdisjoint(config.rl.verifier_function)
+    needs_label = config.rl.rule_reward and set(LABEL_VERIFIERS) & set(config.rl.verifier_function)
     return "labelled prompt" if needs_label else "prompt"
 
 

@@ -11,8 +11,8 @@ from mindspeed_rl_port.data import builtin, indexed
 from mindspeed_rl_port.data.folders import find_files
 from mindspeed_rl_port.data.json_rows import read_json
 from mindspeed_rl_port.data.spreadsheet_rows import read_csv, read_excel
-from mindspeed_rl_port.data.text import SUFFIXES, Note, format_of, open_bytes
-from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.data.text import SUFFIXES, format_of, open_bytes
+from mindspeed_rl_port.errors import Note, RunError, UserError
 
 PROGRESS_SECONDS = 5.0
 _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow"}

@@ -7,8 +7,7 @@ from itertools import islice
 
 from mindspeed_rl_port.data.columns import EmptyError
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
-from mindspeed_rl_port.data.text import Note
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 
 # A few empty rows are gaps in the data. More than both of these, or than half, point to a wrong column.
 MOST_EMPTY_ROWS, MOST_EMPTY_SHARE = 5, 0.1

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 from fsspec.utils import glob_translate
 
-from mindspeed_rl_port.data.text import SUFFIXES, Note, format_of
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.data.text import SUFFIXES, format_of
+from mindspeed_rl_port.errors import Note, UserError
 
 Catalogue = dict[str, dict[str, list[str]]]  # subset -> split -> file names
 _PLAIN_WORD = re.compile(

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mindspeed_rl_port.data.columns import Cells, folded
-from mindspeed_rl_port.data.text import LONGEST_ROW, Note, open_bytes, open_text, too_long
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.data.text import LONGEST_ROW, open_bytes, open_text, too_long
+from mindspeed_rl_port.errors import Note, UserError
 
 _HEADER_WITHIN = 50  # lines
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|ground_truth|style)["']\s*:""")

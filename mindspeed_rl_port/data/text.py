@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -11,10 +11,9 @@ from typing import IO, TextIO
 
 from fsspec.compression import compr
 
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 
 LONGEST_ROW = 8 * 2**20  # characters of a text file, or bytes of an Arrow table
-Note = Callable[[str], None]
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON"),
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "CSV"),

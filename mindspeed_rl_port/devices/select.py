@@ -87,8 +87,8 @@ def device_notices(config: Config, kind: str) -> list[str]:
     idle = {
         key
         for role in config.roles.values()
-        for key, field in KernelConfig.model_fields.items()
-        if getattr(role.kernels, key) not in (field.default, "local")
+        for key, default in KernelConfig()
+        if getattr(role.kernels, key) not in (default, "local")
         and key not in PLATFORMS[kind].honoured_keys(role)
     }
     return [f"No effect on {kind}: {', '.join(sorted(idle))} (see docs/devices.md)."] if idle else []

@@ -29,10 +29,8 @@ class Profiler:
         elif self._running is None and self._settings.covers(self._rank, self._iteration):
             self._traces += 1
             name = f"{self._role}_rank{self._rank}" + (f"_{self._traces}" if self._traces > 1 else "")
-            self._running = ExitStack()
-            self._running.enter_context(
-                trace(self._device, self._settings, self._root / f"iter_{self._iteration:07}", name)
-            )
+            self._running, folder = ExitStack(), self._root / f"iter_{self._iteration:07}"
+            self._running.enter_context(trace(self._device, self._settings, folder, name))
         return record_function(stage)
 
     def stop(self) -> None:

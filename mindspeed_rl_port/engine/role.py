@@ -11,7 +11,6 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.algorithms.tokens import Loss
-from mindspeed_rl_port.algorithms.weights import token_weights
 from mindspeed_rl_port.cluster.group import WorkerGroup
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.cluster.ray_session import rank_needs
@@ -135,22 +134,6 @@ def start_roles(
 
 def worker_groups(roles: Mapping[str, Role]) -> list[WorkerGroup]:
     return list(dict.fromkeys(role.group for role in roles.values()))
-
-
-def weighted(
-    samples: Sequence[Sample],
-    token_level: bool,
-    fixed_length: int | None = None,
-    left_out: Container[int] = (),
-) -> list[Sample]:
-    """A mini-batch with each token's weight in its loss, and its share of the token means.
-
-    The samples at the places `left_out` still count in the others' weights.
-    """
-    weights = token_weights([sample.num_scored for sample in samples], token_level, fixed_length)
-    kept = [place for place in range(len(samples)) if place not in left_out]
-    share = 1 / sum(samples[place].num_scored for place in kept)
-    return [samples[place].with_targets(weight=weights[place], share=share) for place in kept]
 
 
 def with_outputs(

@@ -64,20 +64,15 @@ class Worker:
         role = config.roles[name]
         # The controller's limit comes first, and shows stacks.
         minutes = math.ceil(config.run.hang_timeout_minutes) + 1
-        dist.init_process_group(
-            self.device.backend, init_method, timedelta(minutes=minutes), world_size, rank
-        )
+        timeout = timedelta(minutes=minutes)
+        dist.init_process_group(self.device.backend, init_method, timeout, world_size, rank)
         sizes = parallel_sizes(role, source.config.num_hidden_layers)
         parallel_state.initialize_model_parallel(
             **sizes, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
         )
 
-        groups = {
-            group
-            for name, source in sources.items()
-            for group in groups_in_use(config, name, shape_of(source.config.to_dict()))
-        }
-        self._bandwidths = check_links(groups, self.device)
+        groups = (groups_in_use(config, name, shape_of(s.config.to_dict())) for name, s in sources.items())
+        self._bandwidths = check_links(set().union(*groups), self.device)
 
         self.sampler: Backend | None = None
         if with_vllm:
@@ -87,9 +82,8 @@ class Worker:
             self.sampler = Sampler(sources["actor"], config, self.device.place)
         # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
-        tensor_parallel.model_parallel_cuda_manual_seed(
-            config.run.seed + rank // role.layout.tensor_model_parallel_size
-        )
+        replica = rank // role.layout.tensor_model_parallel_size
+        tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed + replica)
 
         self._profiler = Profiler(config, device, name, rank)
         on_actors_device = "actor" in sources or config.rl.use_integrated_worker

@@ -41,7 +41,7 @@ def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics
         rows.append((" ".join(question.split()), answer.reply, reward))
     shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
     if iteration == 0:
-        job.display.answers("Held-out answers before training", rows)
+        job.display.table("Held-out answers before training", ("Prompt", "Response", "Reward"), rows)
     elif iteration == run.config.run.train_iters:
         _compare(job.display, shown)
     return metrics
@@ -57,4 +57,5 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
 
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:
     pairs = zip(shown.get("before", {}).get("rows", ()), shown["after"]["rows"], strict=False)
-    display.before_after([(*old, *new[1:]) for old, new in pairs if old[0] == new[0]])
+    rows = [(*old, *new[1:]) for old, new in pairs if old[0] == new[0]]
+    display.table("Before and after training", ("Prompt", "Before", "Reward", "After", "Reward"), rows)

@@ -9,10 +9,11 @@ import torch
 from mindspeed_rl_port.algorithms.losses import dpo_loss, sft_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Demonstration, Pair
 from mindspeed_rl_port.engine.engine import as_tokens
-from mindspeed_rl_port.engine.role import Role, weighted, with_outputs
+from mindspeed_rl_port.engine.role import Role, with_outputs
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.run import Run

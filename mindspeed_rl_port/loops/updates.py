@@ -10,10 +10,11 @@ from mindspeed_rl_port.algorithms.kl import next_kl_coef
 from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
 from mindspeed_rl_port.algorithms.tokens import Loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import POLICY_LOSSES
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.engine.role import Role, weighted, with_outputs
+from mindspeed_rl_port.engine.role import Role, with_outputs
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.loops.batch import Batch
 from mindspeed_rl_port.run.run import Run
@@ -69,7 +70,7 @@ def _take_steps(
 ) -> Metrics:
     """The metrics are means over the steps. Token counts add up, and are the actor's."""
     rl = config.rl
-    fixed_length = config.generate.sampling_config.max_tokens if rl.adv_estimator == "dr_grpo" else None
+    fixed_length = config.generate.sampling_config.max_tokens if rl.adv_estimator == "dr_grpo" else 0
     steps = []
     for number, indices in enumerate(batch.steps):
         left_out = {place for place, index in enumerate(indices) if index in skipped}

@@ -31,9 +31,7 @@ def count_weights(
     hidden, (split, whole) = shape.hidden, shape.attention_weights(tensor_size)
     dense = sum(shape.is_dense[layer] for layer in layers)
     sparse, expert = len(layers) - dense, 3 * hidden * shape.expert_ffn
-    split = (
-        len(layers) * split + dense * 3 * hidden * shape.dense_ffn + sparse * shape.shared_experts * expert
-    )
+    split = len(layers) * split + dense * 3 * hidden * shape.dense_ffn
     whole = len(layers) * (whole + 2 * hidden) + sparse * shape.experts * hidden
-    split += tables * shape.vocabulary * hidden
+    split += sparse * shape.shared_experts * expert + tables * shape.vocabulary * hidden
     return WeightCounts(whole + split / tensor_size, sparse * shape.experts * expert / expert_ranks)

@@ -33,10 +33,9 @@ def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig
     ]
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
         problems.append(f"rope_type={rope_type!r} (only {', '.join(_ROPE_TYPES)} work)")
-    quantization = fields.pop("quantization_config", None)
-    if quantization and not (
-        quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
-    ):
+    quantization = fields.pop("quantization_config", None) or {}
+    is_block_fp8 = quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
+    if quantization and not is_block_fp8:
         problems.append(f"quantization_config={quantization!r} (only block-wise fp8 is read)")
     if problems:
         raise UserError(f"{place}: unsupported in a {model_type} model: {'; '.join(problems)}.")

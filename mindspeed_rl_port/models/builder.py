@@ -92,9 +92,8 @@ def build_chunks(
             vp_stage=number // stages if len(layers_of) > stages else None,
         )
         if chunk.post_process:
-            chunk.output_layer = (
-                ValueHead(config) if value_head else LanguageHead(chunk.output_layer, hf.vocab_size)
-            )
+            stock = chunk.output_layer
+            chunk.output_layer = ValueHead(config) if value_head else LanguageHead(stock, hf.vocab_size)
         _replace_modules(chunk, hf, shape)
         fuse(chunk.decoder, fused)
         _set_up_recompute(chunk, role)

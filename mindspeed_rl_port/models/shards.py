@@ -1,7 +1,7 @@
 """Which slice of which Hugging Face tensors each local Megatron tensor holds."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.families.tensors import ENDS, WeightMapping, WeightTable
+from mindspeed_rl_port.models.architecture import Shapes
 
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -59,20 +60,15 @@ class Shard:
     tensor: Tensor
 
 
-def local_shards(
-    chunks: Sequence[GPTModel], shape: Shape, shapes: Mapping[str, tuple[int, ...]]
-) -> Iterator[Shard]:
-    table = shape.tensors()
+def local_shards(chunks: Sequence[GPTModel], shape: Shape, shapes: Shapes) -> Iterator[Shard]:
+    table, tensor_group = shape.tensors(), parallel_state.get_tensor_model_parallel_group()
+    expert_group = parallel_state.get_expert_tensor_parallel_group()
     for chunk in chunks:
         for name, tensor in chunk.state_dict(keep_vars=True).items():
             if tensor is None or name.endswith("_extra_state"):
                 continue
             mapping, is_expert = _look_up(name, chunk, table, shape.tied)
-            group = (
-                parallel_state.get_expert_tensor_parallel_group()
-                if is_expert
-                else parallel_state.get_tensor_model_parallel_group()
-            )
+            group = expert_group if is_expert else tensor_group
             index, count = (0, 1) if mapping.split is None else (group.rank(), group.size())
             rounds = shape.kv_heads // count if mapping.per_kv_head else 1
             part_shapes = tuple(shapes[part] for part in mapping.parts)

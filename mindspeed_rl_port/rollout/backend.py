@@ -89,10 +89,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
     else:
         line = "Rollout: the built-in sampler, one replica a rank"
         line += f", since {missing[0]} is not installed." if settings.prefers_vllm(device) else "."
-        idle = [
-            key for key, field in VllmSettings.model_fields.items() if getattr(settings, key) != field.default
-        ]
+        idle = [key for key, default in VllmSettings() if getattr(settings, key) != default]
         if idle and settings.prefers_vllm(config.run.device):  # else already said
             line += f" No effect on it: {', '.join(idle)}."
-    settled = settings.model_copy(update={"backend": "vllm" if takes_vllm else "builtin"})
-    return config.model_copy(update={"generate": settled}), line
+    return config.replace(generate={"backend": "vllm" if takes_vllm else "builtin"}), line

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from pydantic import Field, TypeAdapter
 from mindspeed_rl_port.config.expert_map import ExpertMap
 from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.values import Count
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.rollout.balance import place_experts
 
 _Id = Annotated[int, Field(ge=0, lt=4096)]
@@ -19,7 +18,7 @@ _COUNTS = TypeAdapter(dict[_Id, dict[_Id, Count]])
 
 
 def write_expert_map(
-    folder: Path, output: Path, slots: int, groups: int, nodes: int, devices: int, note: Callable[[str], None]
+    folder: Path, output: Path, slots: int, groups: int, nodes: int, devices: int, note: Note
 ) -> tuple[list[list[int]], ExpertMap]:
     """Returns the tokens that were counted, by layer and expert, and the map."""
     loads = _read_counts(folder, output, note)
@@ -38,7 +37,7 @@ def write_expert_map(
     return loads, made
 
 
-def _read_counts(folder: Path, output: Path, note: Callable[[str], None]) -> list[list[int]]:
+def _read_counts(folder: Path, output: Path, note: Note) -> list[list[int]]:
     """By layer, then by expert."""
     if not folder.is_dir():
         raise UserError(f"--json_folder {folder} is not a folder.")
@@ -60,7 +59,7 @@ def _read_counts(folder: Path, output: Path, note: Callable[[str], None]) -> lis
     return loads
 
 
-def _read_file(path: Path, note: Callable[[str], None]) -> dict[int, dict[int, int]]:
+def _read_file(path: Path, note: Note) -> dict[int, dict[int, int]]:
     advice = 'It should hold {"LAYER": {"EXPERT": TOKENS}}. Move other .json files out of the folder.'
     with reading(path, advice):
         fields = json.loads(path.read_bytes())

@@ -30,9 +30,8 @@ class _Draft(Progress):
 
     def as_turn(self, stop_ids: Sequence[int]) -> Turn:
         ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
-        return Turn(
-            self.request.context, ids, log_probs, versions, "stop" if ids[-1] in stop_ids else "length"
-        )
+        is_stopped = ids[-1] in stop_ids
+        return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
 
 
 class Rollout:

@@ -13,12 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.devices.vllm_platform import (
-    prepare_reload,
-    vllm_environment,
-    vllm_options,
-    watch_routers,
-)
+from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
@@ -37,7 +32,7 @@ def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: 
     }
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
-        **vllm_environment(kind, config, shape_of(hf.to_dict())),
+        **vllm_platform.vllm_environment(kind, config, shape_of(hf.to_dict())),
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_DP_SIZE": "1",  # read only where our argument is 1 too
@@ -90,19 +85,19 @@ class VllmEngine:
             enable_prefix_caching=settings.enable_prefix_caching,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             enforce_eager=settings.enforce_eager,
-            **vllm_options(kind, settings, Path(self._folder.name)),
+            **vllm_platform.vllm_options(kind, settings, Path(self._folder.name)),
         )
         self._counts = None
         if settings.expert_counts_path:
             self._counts = ExpertCounts(settings.expert_counts_path, shape, kind)
-            watch_routers(self._llm, self._counts.record)
+            vllm_platform.watch_routers(self._llm, self._counts.record)
         self.sleep()
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """The KV cache stays asleep, so the training weights may still be on the device."""
         stream = self._adapted(tensors)
         self._llm.wake_up(tags=["weights"])
-        prepare_reload(self._kind, self._llm)
+        vllm_platform.prepare_reload(self._kind, self._llm)
         # Unlike a model's load_weights, this redoes what kernels did to the weights, such as transposing.
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         assert next(stream, None) is None, "vLLM left the weight stream early"

@@ -21,10 +21,8 @@ def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]
     if name != "actor" and role.load == config.actor.load:
         return _architecture("actor", config.actor, config)
     fix = f"Select a model block in {ROLES[name].section}.model, or give a Hugging Face model in load."
-    folders = [
-        Path(place).expanduser() for place in (role.load, f"{role.load}/hf", role.tokenizer_name_or_path)
-    ]
-    file = next((f / "config.json" for f in folders if role.load and (f / "config.json").is_file()), None)
+    places = (role.load, f"{role.load}/hf", role.tokenizer_name_or_path) if role.load else ()
+    file = next(filter(Path.is_file, (Path(place, "config.json").expanduser() for place in places)), None)
     try:
         if file is None:
             from mindspeed_rl_port.data import hub  # its client is slow to import

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import UserError, write_failure
 from mindspeed_rl_port.storage import checkpoints
-from mindspeed_rl_port.storage.full_disk import write_failure
 
 
 def export_checkpoint(source: Path, target: Path, check_optimizer: bool) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.config.maths_keys import maths_keys
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS
 from mindspeed_rl_port.config.schema.role import ROLES, SHARED
+from mindspeed_rl_port.config.schema.section import Key
 from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.load import Splits
 from mindspeed_rl_port.errors import show
@@ -44,6 +45,19 @@ def identify(
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
     return {"settings": settings, "digests": digests}
+
+
+def maths_keys(config: Config) -> Iterator[Key]:
+    """All those that the schema does not mark otherwise."""
+    exempt = ["neutral", "by content", *(["if offline"] if config.on_policy else [])]
+    frozen = [role.section for role in ROLES.values() if not role.trained]
+    for key in config.file_keys():
+        section, name = key.path[:2]
+        if any(mark in exempt for mark in key.marks) or (section in frozen and "if trained" in key.marks):
+            continue
+        is_on_policy = section == "generate_config" or (section == "rl_config" and name in ON_POLICY_KEYS)
+        if config.on_policy or not is_on_policy:
+            yield key
 
 
 def differences(earlier: Identity, now: Identity, config: Config) -> list[str]:

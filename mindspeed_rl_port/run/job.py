@@ -17,11 +17,12 @@ from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.rollout.backend import choose_backend
 from mindspeed_rl_port.run.identity import Identity, identify
 from mindspeed_rl_port.run.pins import pin_inputs
-from mindspeed_rl_port.run.setup import describe_roles, generation_settings, load_tokenizer, open_sources
+from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
 from mindspeed_rl_port.run.stopping import Stopping
 from mindspeed_rl_port.storage.checkpoints import Checkpoint
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.timer import PhaseTimer
+from mindspeed_rl_port.weights.export import generation_settings
 
 
 class Job:

@@ -41,11 +41,9 @@ def starting_point(config: Config) -> tuple[Config, Checkpoint | None]:
     checkpoint = own[0] if own else loaded
     if checkpoint is None:
         return config, None
-    aliases = {
-        checkpoint.path,
-        *([load] if loaded else []),
-        *([] if (save / "config.json").exists() else [save]),
-    }
+    aliases = {checkpoint.path, load} if loaded else {checkpoint.path}
+    if not (save / "config.json").exists():
+        aliases.add(save)
     first = checkpoint.state["origins"]
     roles, references = {}, dict(config.references)
     for name, role in config.roles.items():
@@ -66,11 +64,8 @@ def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
     listed = "".join(f"\n    {line}" for line in changed)
     if changed and config.run.resume != "allow_changes":
         own = checkpoint.path.resolve().parents[1] == Path(config.run.save).expanduser().resolve()
-        anew = (
-            "save to a new folder, or resume to never (the old run is moved aside)"
-            if own
-            else "finetune to true to take only its weights"
-        )
+        start_over = "save to a new folder, or resume to never (the old run is moved aside)"
+        anew = start_over if own else "finetune to true to take only its weights"
         raise UserError(
             f"{checkpoint.path} comes from a different run:{listed}\n"
             f"Set megatron_training.{anew}. To go on with these changes, set resume to allow_changes."

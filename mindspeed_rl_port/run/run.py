@@ -19,6 +19,7 @@ from mindspeed_rl_port.run.resuming import sources_at
 from mindspeed_rl_port.run.saving import Saver
 from mindspeed_rl_port.run.stopping import Abandoned
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, scratch
+from mindspeed_rl_port.storage.files import for_json
 from mindspeed_rl_port.storage.loop_state import LoopState
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.metrics import Metrics, throughput
@@ -78,7 +79,7 @@ class Run:
         timings = self.job.timer.pop() | {"timing/all": time.perf_counter() - self._began}
         metrics = {"ranks": self.config.actor.layout.num_ranks} | metrics | timings
         # From here on it can be saved, whatever becomes of its evaluation and its log.
-        self.saver.note_iteration(iteration, metrics, asdict(self.state) | {"unfinished": _as_json(metrics)})
+        self.saver.note_iteration(iteration, metrics, asdict(self.state) | {"unfinished": for_json(metrics)})
         self._finish(iteration, metrics)
 
     def _begin(self, iteration: int) -> None:
@@ -139,8 +140,3 @@ def start_run(
                 run.saver.rescue()
                 raise
         job.stopping.raise_if_signalled()
-
-
-def _as_json(metrics: Metrics) -> dict[str, float | None]:
-    numbers = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
-    return {name: value if math.isfinite(value) else None for name, value in numbers.items()}

@@ -7,13 +7,12 @@ from typing import Any
 
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.engine.training_state import restore_optimizer, save_engine
-from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
+from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory, write_failure
 from mindspeed_rl_port.run.identity import changes_scores
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import origins
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
-from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.metrics import Metrics
 from mindspeed_rl_port.weights.export import write_description

@@ -1,26 +1,17 @@
 """Open a run's models and tokenizer, so that a mistake in them shows before a worker starts."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
-from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.weights.source import (
-    SMALL_FILES,
-    WeightSource,
-    describe,
-    description_folder,
-    locate,
-    open_source,
-    read_json,
-)
+from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.errors import Note, UserError
+from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, describe, locate, open_source
 
 
-def describe_roles(config: Config, note: Callable[[str], None]) -> dict[str, dict[str, object]]:
+def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
     """Each role's config.json. The rules run again with the real shapes, before any big download."""
     architectures = {}
     for name, role in config.roles.items():
@@ -73,18 +64,3 @@ def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     except Exception as error:  # each tokenizer back end raises its own types
         raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error
-
-
-def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """The actor's generation_config.json, with all of the run's stop tokens as its `eos_token_id`.
-
-    Models name those in up to three places, and a template may have changed the tokenizer's.
-    """
-    folder = description_folder(actor)
-    own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
-    named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
-    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
-    stops = {token for ids in lists for token in ids if token is not None}
-    own.pop("_from_model_config", None)  # it lets transformers prefer config.json
-    special = {key: model[key] for key in ("bos_token_id", "pad_token_id") if model.get(key) is not None}
-    return (own or special) | {"eos_token_id": sorted(stops)}

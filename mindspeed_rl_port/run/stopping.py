@@ -6,12 +6,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager, suppress
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import Stopped
-from mindspeed_rl_port.signals import SCHEDULER_SIGNALS
+from mindspeed_rl_port.signals import SCHEDULER_SIGNALS, handle
 
 CLEANUP_WAIT_S = 10
 
@@ -26,28 +25,19 @@ class Abandoned(BaseException):
     """Leaves work that has changed no weight, so that the run can save what came before it."""
 
 
-class Stopping:
+class Stopping(ExitStack[None]):
     """A signal raises Stopped at once, except inside `deferred`. There only a second Ctrl-C does."""
 
     def __init__(self, minutes: float | None) -> None:
+        super().__init__()
         self.signal: int | None = None
         self._deferring = False
         self._may_abandon: Callable[[], bool] = lambda: True
-        self._handlers: dict[int, Any] = {}
         self._end = None if minutes is None else time.monotonic() + 60 * minutes
         self._longest = {"iteration": 0.0, "save": 0.0}
         self._guessed_save_s = min(300.0, 6 * (minutes or 0))  # a tenth of the time, until one is measured
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            numbers = {signal.SIGINT, *SCHEDULER_SIGNALS} - ({signal.SIGHUP} if nohup else set())
-            self._handlers = {number: signal.signal(number, self._handle) for number in numbers}
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        handle({signal.SIGINT, *SCHEDULER_SIGNALS} - nohup, self._handle, self)
 
     @contextmanager
     def deferred(self, may_abandon: Callable[[], bool] = lambda: True) -> Iterator[None]:

@@ -41,7 +41,7 @@ def write_json_lines(file: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -
     # backslashreplace turns half a surrogate pair into the escape that JSON has for it.
     with file.open(mode, encoding="utf-8", errors="backslashreplace") as stream:
         for row in rows:
-            line = json.dumps(_finite(row), ensure_ascii=False, allow_nan=False)
+            line = json.dumps(for_json(row), ensure_ascii=False, allow_nan=False)
             stream.write(line.translate(LINE_BREAK_ESCAPES) + "\n")
 
 
@@ -72,10 +72,11 @@ def iteration_of(line: bytes) -> float:
     return int(match[1]) if match else math.inf
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+def for_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, and knows none of NumPy's or torch's numbers."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [for_json(item) for item in value]
+    value = value.item() if hasattr(value, "item") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,19 +2,17 @@
 
 import os
 import socket
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.storage.full_disk import is_disk_full
+from mindspeed_rl_port.errors import Note, UserError, is_disk_full
 
 LOCK = ".msrl-run.lock"
 
 
-def hold_lock(folder: Path, note: Callable[[str], None]) -> AbstractContextManager[object]:
+def hold_lock(folder: Path, note: Note) -> AbstractContextManager[object]:
     try:
         return FileLock(folder / LOCK, on_acquired=_name_the_holder).acquire(blocking=False)
     except Timeout:

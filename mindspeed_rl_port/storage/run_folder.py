@@ -4,18 +4,17 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from mindspeed_rl_port.errors import RunError, UserError
+from mindspeed_rl_port.errors import Note, RunError, UserError, write_failure
 from mindspeed_rl_port.storage import checkpoints
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, scratch
 from mindspeed_rl_port.storage.files import flush, iteration_of, write_atomically, write_json_lines
-from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.storage.lock import hold_lock
 from mindspeed_rl_port.storage.ownership import MARKER, Marker, Ownership, exported_iteration
 
 
-class RunFolder:
+class RunFolder(ExitStack[None]):
     """Opens `path` to resume its newest checkpoint, or else after moving an earlier run to `previous/<n>/`.
 
     `keep` lists where the run loads weights and tokenizers from, which must not be among the files that move.
@@ -32,8 +31,9 @@ class RunFolder:
         keep: Iterable[Path] = (),
         accept: Callable[[Checkpoint], None] = lambda checkpoint: None,
         *,
-        note: Callable[[str], None],
+        note: Note,
     ) -> None:
+        super().__init__()
         self.path = Path(path).expanduser().absolute()
         self.checkpoint: Checkpoint | None = None  # the newest
         self._note, self._accept = note, accept
@@ -55,7 +55,7 @@ class RunFolder:
                 self._ownership.claim("config", "metrics", "report", "logs", *optional)
                 write_atomically(self.path / "config.yaml", self._config)
                 self.rewind()
-                self._cleanup = cleanup.pop_all()
+                self.push(cleanup.pop_all())
         except OSError as error:
             raise UserError(
                 f"Cannot write the run folder {self.path}: {write_failure(error)}. "
@@ -138,9 +138,8 @@ class RunFolder:
             self._ownership.record(exported=iteration, hf_files=sorted(new))
 
     def log_metrics(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        numbers = {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
         with self._writing():
-            write_json_lines(self.path / "metrics.jsonl", "a", [{"iteration": iteration, **numbers}])
+            write_json_lines(self.path / "metrics.jsonl", "a", [{"iteration": iteration, **metrics}])
 
     def log_rollouts(self, iteration: int, rows: Iterable[Mapping[str, Any]]) -> None:
         """A run can do without these. Each iteration tries again, and a failure is noted once."""
@@ -156,12 +155,6 @@ class RunFolder:
             if not self._rollouts_failing:
                 self._note(f"Cannot write to {folder}: {write_failure(error)}. Training goes on.")
             self._rollouts_failing = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._cleanup.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

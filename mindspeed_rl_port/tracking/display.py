@@ -111,12 +111,6 @@ class Display:
             line.append(f"  {part}" if part else "", style="dim")
         self._print(line)
 
-    def answers(self, title: str, rows: Iterable[tuple[str, str, float | None]]) -> None:
-        self._table(title, ("Prompt", "Response", "Reward"), rows)
-
-    def before_after(self, rows: Iterable[tuple[str, str, float | None, str, float | None]]) -> None:
-        self._table("Before and after training", ("Prompt", "Before", "Reward", "After", "Reward"), rows)
-
     def _eta(self, iteration: int, metrics: Mapping[str, float]) -> str:
         if iteration > 0 and "timing/all" in metrics:
             self._recent_seconds.append(metrics["timing/all"] + metrics.get("timing/eval", 0.0))
@@ -125,7 +119,7 @@ class Display:
         minutes, seconds = divmod(round(fmean(self._recent_seconds) * (self._total - iteration)), 60)
         return f"ETA {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
 
-    def _table(self, title: str, headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    def table(self, title: str, headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         cells = [[self._cell(value) for value in row] for row in rows]
         if not cells:
             return

@@ -4,15 +4,13 @@ Once training has begun, nothing here may stop it: a failure becomes a note.
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Self
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError, write_failure
 from mindspeed_rl_port.storage.files import read_metrics
-from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.tracking.report import Report
 from mindspeed_rl_port.tracking.services import SERVICES, Service, open_service
 from mindspeed_rl_port.tracking.tensorboard import TensorBoard
@@ -21,10 +19,8 @@ SECONDS_BETWEEN_PAGES = 5
 SHARE_OF_TIME = 0.01  # the most that writing them may take, as on a slow shared disk
 
 
-class Monitor:
-    def __init__(
-        self, config: Config, folder: Path, note: Callable[[str], None], restarted: bool = False
-    ) -> None:
+class Monitor(AbstractContextManager["Monitor"]):
+    def __init__(self, config: Config, folder: Path, note: Note, restarted: bool = False) -> None:
         """A service that cannot start is a UserError, unless the run has only `restarted` its workers."""
         self._note, self._folder = note, folder
         self._failing: set[str] = set()
@@ -57,9 +53,6 @@ class Monitor:
         if (start := time.monotonic()) >= self._next_page:
             self._write_report()
             self._next_page = start + max(SECONDS_BETWEEN_PAGES, (time.monotonic() - start) / SHARE_OF_TIME)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._write_report()

@@ -9,24 +9,18 @@ import numpy as np
 import torch
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Config
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.engine.role import Role, start_roles, weighted
+from mindspeed_rl_port.engine.role import Role, start_roles
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
-from mindspeed_rl_port.verify.errors import (
-    Check,
-    gradient_errors,
-    norm,
-    summary,
-    token_check,
-    token_errors,
-    whole_error,
-)
+from mindspeed_rl_port.verify import errors
+from mindspeed_rl_port.verify.errors import Check, norm, summary, token_check, token_errors
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
 from mindspeed_rl_port.weights.source import WeightSource
@@ -114,14 +108,14 @@ def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: 
     # One number's own rounding error can be near zero by luck, so the loss and the norm borrow a yardstick.
     yield Check("loss", abs(loss - plain_loss) / max(abs(plain_loss), 1.0), rounding.mean())
     gradients = reference.gradients()
-    whole = whole_error(yardsticks, gradients)
+    whole = errors.whole_error(yardsticks, gradients)
     usual = median(yardsticks.values())  # a tensor can be lucky too
     for copy, choose in (("first", min), ("last", max)):
-        errors = gradient_errors(actor.group.call_all("gradients", "actor", choose)[0], gradients)
+        found = errors.gradient_errors(actor.group.call_all("gradients", "actor", choose)[0], gradients)
         name = f"gradients, {copy} replica"
-        yield summary([Check(name, errors[key], max(yardsticks[key], usual), key) for key in errors])
+        yield summary([Check(name, found[key], max(yardsticks[key], usual), key) for key in found])
         if bf16:
-            yield Check(f"whole gradient, {copy} replica", whole_error(errors, gradients), whole)
+            yield Check(f"whole gradient, {copy} replica", errors.whole_error(found, gradients), whole)
     yield from _step(actor, reference, whole)
 
 
@@ -134,7 +128,7 @@ def _plain_backward(
     reference.backward(in_bf16, _LOSS, bf16=True)
     rounded = reference.gradients()
     loss = reference.backward(samples, _LOSS)
-    return loss, gradient_errors(rounded, reference.gradients())
+    return loss, errors.gradient_errors(rounded, reference.gradients())
 
 
 def _step(actor: Role, reference: Reference, yardstick: float) -> Iterator[Check]:
@@ -147,8 +141,8 @@ def _step(actor: Role, reference: Reference, yardstick: float) -> Iterator[Check
         plain_after = reference.weights()
         # The second term allows for the rounding of the weights themselves.
         scales = {name: norm(plain_after[name] - before[name]) + 2e-3 * norm(before[name]) for name in after}
-        errors = {name: norm(after[name] - plain_after[name]) / (scales[name] or 1.0) for name in after}
-        yield summary([Check("weight change", error, where=name) for name, error in errors.items()])
+        found = {name: norm(after[name] - plain_after[name]) / (scales[name] or 1.0) for name in after}
+        yield summary([Check("weight change", error, where=name) for name, error in found.items()])
     reference.load(after)
 
 

@@ -2,14 +2,15 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster, cluster_accelerators
+from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
+from mindspeed_rl_port.cluster.ray_session import cluster_accelerators
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import validate
@@ -17,7 +18,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.packing.sample import Sample
@@ -36,7 +37,7 @@ _NO_WEIGHTS = "No weights are at hand. {} Add --tiny to check the layout on a sm
 
 
 def compare_layout(
-    config: Config, tiny: bool, note: Callable[[str], None], worker: type[ProbeWorker] = ProbeWorker
+    config: Config, tiny: bool, note: Note, worker: type[ProbeWorker] = ProbeWorker
 ) -> Iterator[tuple[bool, list[Check]]]:
     """Whether it ran in bf16, and the checks, for each precision in turn."""
     quiet_libraries()
@@ -80,9 +81,7 @@ def compare_layout(
             yield bf16, checks
 
 
-def _architecture(
-    config: Config, tiny: bool, note: Callable[[str], None]
-) -> tuple[RoleConfig, dict[str, Any]]:
+def _architecture(config: Config, tiny: bool, note: Note) -> tuple[RoleConfig, dict[str, Any]]:
     """The actor with its hub model pinned to one commit, and the model's config.json."""
     role = config.actor
     try:
@@ -135,7 +134,7 @@ def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[Ro
     return role, replace(source, config=smaller, shapes=tensor_shapes(smaller, value_head=False))
 
 
-def _real_text(config: Config, vocab_size: int, note: Callable[[str], None]) -> tuple[list[Sample], str]:
+def _real_text(config: Config, vocab_size: int, note: Note) -> tuple[list[Sample], str]:
     """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
     batches = {"the built-in passages": passages_batch}
     if path := config.data.data_path:

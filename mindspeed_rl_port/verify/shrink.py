@@ -70,7 +70,6 @@ def save_random_model(
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        tensor.copy_(
-            noise / math.sqrt(tensor.shape[-1] or 1) if tensor.ndim > 1 else 0.2 * noise + ("norm" in name)
-        )
+        fan_in = tensor.shape[-1] or 1
+        tensor.copy_(noise / math.sqrt(fan_in) if tensor.ndim > 1 else 0.2 * noise + ("norm" in name))
     model.save_pretrained(folder)

@@ -13,16 +13,30 @@ from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
-from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.families import family_of
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.settings import training_dtype
-from mindspeed_rl_port.storage.full_disk import write_failure
 from mindspeed_rl_port.weights.safetensors import write_weights
-from mindspeed_rl_port.weights.source import read_json
+from mindspeed_rl_port.weights.source import description_folder, read_json
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
 _SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp")
+
+
+def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """The actor's generation_config.json, with all of the run's stop tokens as its `eos_token_id`.
+
+    Models name those in up to three places, and a template may have changed the tokenizer's.
+    """
+    folder = description_folder(actor)
+    own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
+    named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
+    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
+    stops = {token for ids in lists for token in ids if token is not None}
+    own.pop("_from_model_config", None)  # it lets transformers prefer config.json
+    special = {key: model[key] for key in ("bos_token_id", "pad_token_id") if model.get(key) is not None}
+    return (own or special) | {"eos_token_id": sorted(stops)}
 
 
 def write_description(

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from mindspeed_rl_port.config.mindspeed import model_blocks
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.data import hub
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.shards import Reader
 from mindspeed_rl_port.storage.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
@@ -42,7 +42,7 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
         return hub.download(location, "model", patterns)
 
 
-def pin_model(location: str, note: Callable[[str], None] = lambda text: None) -> str:
+def pin_model(location: str, note: Note = lambda text: None) -> str:
     """A hub id with its commit, which means the same files to every process. A folder stays as it is."""
     if Path(location).expanduser().is_dir():
         return location

@@ -26,9 +26,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.storage.checkpoints import STATE, DamagedError, check_files, open_checkpoint
-from mindspeed_rl_port.storage.full_disk import write_failure
 
 # One process reads this much in seconds. More is left to the ranks, which check what they read.
 CHECKED_AT_START_BYTES = 2 << 30
@@ -166,10 +165,8 @@ class ShardedFiles:
         if sum(part.lengths.numel() for part in parts) != result.numel():
             raise self._damaged(METADATA, f"a part of {name} is missing")
         for part in parts:
-            block = self._load(self._places[part.storage_index])
-            result[_slices(part.dest_offsets, part.lengths)] = block[
-                _slices(part.storage_offsets, part.lengths)
-            ]
+            block = self._load(self._places[part.storage_index])[_slices(part.storage_offsets, part.lengths)]
+            result[_slices(part.dest_offsets, part.lengths)] = block
         return result
 
     def check(self, prefix: str = "") -> None:

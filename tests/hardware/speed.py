@@ -11,9 +11,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
-from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.verify.compare import ragged_batch

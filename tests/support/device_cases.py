@@ -3,8 +3,9 @@
 from functools import partial
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.engine.role import start_roles, weighted
+from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.verify.compare import ragged_batch
 from tests.support.tiny import GROUPS, VOCAB, Probe, actor_source
 

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.rollout.turns import Request

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.schema.config import Config
-
-_MATHRULER_VERIFIERS = {"base_acc", "math_17k_acc", "acc_for_ppo"}
+from mindspeed_rl_port.config.schema.rl import MATHRULER_VERIFIERS
 
 
 class Difference(NamedTuple):
@@ -59,7 +58,7 @@ def _losses(config: Config) -> Iterator[Difference]:
         yield Difference("A reward model's score is not divided by the sampling temperature.")
     if any(role.layout.context_parallel_size > 1 for role in config.roles.values()):
         yield Difference("Entropy and values are gathered over context parallelism. There they are not.")
-    if rl.rule_reward and (names := _MATHRULER_VERIFIERS.intersection(rl.verifier_function)):
+    if rl.rule_reward and (names := set(MATHRULER_VERIFIERS) & set(rl.verifier_function)):
         yield Difference(f"{', '.join(sorted(names))}: math-verify compares the answers, not mathruler.")
     moving_rate = optimizer.lr_decay_style != "constant" or optimizer.lr_warmup_fraction
     if moving_rate and (rl.epochs > 1 or rl.filter_groups_enable):

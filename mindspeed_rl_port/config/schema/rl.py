@@ -19,19 +19,10 @@ from mindspeed_rl_port.config.schema.values import (
 
 POLICY_LOSSES = ("ppo", "gspo", "cispo")
 ADVANTAGE_ESTIMATORS = ("group_norm", "gae", "rloo", "dr_grpo")
-VERIFIER_NAMES = (
-    "final_answer",
-    "base_acc",
-    "math_17k_acc",
-    "acc_for_ppo",
-    "math_verify_reward",
-    "acc_for_dapo",
-    "retool_reward",
-    "acc",
-    "format",
-    "strict_format",
-    "step",
-)
+MATHRULER_VERIFIERS = ("base_acc", "math_17k_acc", "acc_for_ppo")  # MindSpeed-RL grades these with mathruler
+MATHS_VERIFIERS = (*MATHRULER_VERIFIERS, "math_verify_reward", "acc_for_dapo", "retool_reward", "acc")
+LABEL_VERIFIERS = ("final_answer", *MATHS_VERIFIERS)  # they compare an answer with the row's label
+VERIFIER_NAMES = (*LABEL_VERIFIERS, "format", "strict_format", "step")
 
 
 class Resource(Section):

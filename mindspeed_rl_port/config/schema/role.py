@@ -25,6 +25,7 @@ ROLES = {
 SHARED = "megatron_training"  # the section that each of these inherits from
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())
 LAYOUT_DEPENDENT_TERMS = ("hidden_dropout", "moe_aux_loss_coeff")  # above 0, these also forbid shared prompts
+ContextAlgorithm = Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo"]
 
 
 class LayoutConfig(Section):
@@ -39,9 +40,7 @@ class LayoutConfig(Section):
     noop_layers: Counts = ()
     num_layers_per_virtual_pipeline_stage: Size | None = None
     context_parallel_size: Size = 1
-    context_parallel_algo: Literal["ulysses_cp_algo", "megatron_cp_algo", "hybrid_cp_algo"] = (
-        "ulysses_cp_algo"
-    )
+    context_parallel_algo: ContextAlgorithm = "ulysses_cp_algo"
     ulysses_degree_in_cp: Size | None = None
     attention_mask_type: Literal["causal", "general"] = "causal"
     expert_model_parallel_size: Size = 1
@@ -129,8 +128,8 @@ class RoleConfig(Section):
 
     def with_keys(self, **keys: Any) -> Self:
         """A copy with other values, by the keys' names in a file."""
-        paths = {(PART_OF[key], key) if key in PART_OF else (key,): value for key, value in keys.items()}
-        return self.replace(**nest(paths))
+        paths = [(PART_OF[key], key) if key in PART_OF else (key,) for key in keys]
+        return self.replace(**nest(dict(zip(paths, keys.values(), strict=True))))
 
 
 PART_OF = {key.path[-1]: key.path[0] for key in RoleConfig().walk() if len(key.path) > 1}

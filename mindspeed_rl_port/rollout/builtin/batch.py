@@ -46,13 +46,12 @@ class RunningBatch:
     def __init__(self, model: LeanModel, config: Config) -> None:
         self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
         stated, longest = config.generate.max_num_seqs, config.max_sample_tokens
-        token_bytes = (
-            model.shape.layers * model.shape.cached_values(1, in_vllm=False) * model.cache_dtype.itemsize
-        )
+        token_values = model.shape.layers * model.shape.cached_values(1, in_vllm=False)
+        sample_bytes = longest * token_values * model.cache_dtype.itemsize
         self._most_rows = stated or MOST_ROWS
         # The cache has room for so many of the longest samples, and holds more that are short or alike.
         # It exceeds that only for a single response that needs more.
-        samples = stated or min(max(CACHE_BYTES // (token_bytes * longest), 1), MOST_ROWS)
+        samples = stated or min(max(CACHE_BYTES // sample_bytes, 1), MOST_ROWS)
         self._cache_tokens = samples * longest
         self._tensor = partial(torch.as_tensor, device=model.device)
         self._waiting: deque[Assignment] = deque()

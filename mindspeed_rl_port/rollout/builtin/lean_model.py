@@ -85,12 +85,8 @@ class LeanModel:
                 linear.weight = linear.bias = None  # type: ignore[assignment]
                 linear.forward = partial(projections.output, path)  # type: ignore[method-assign]
         for norm in (module for module in self._model.modules() if hasattr(module, "variance_epsilon")):
-            norm.forward = partial(
-                torch.rms_norm,
-                normalized_shape=norm.weight.shape,
-                weight=norm.weight,
-                eps=norm.variance_epsilon,
-            )
+            weight, eps = norm.weight, norm.variance_epsilon
+            norm.forward = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         own = published_tensors(self._model.state_dict())

@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine import engine
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.models.heads import CHUNK_LOGITS
 from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.verify.compare import ragged_batch

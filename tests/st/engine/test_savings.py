@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import context_traffic, planning
 from mindspeed_rl_port.algorithms.losses import policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.devices import matmul
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.models import heads
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.verify.compare import ragged_batch

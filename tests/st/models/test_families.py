@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.load import config_from_dict
@@ -21,7 +22,6 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.rules.validate import notices
 from mindspeed_rl_port.devices.cpu import patch_for_cpu
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.builder import build_chunks

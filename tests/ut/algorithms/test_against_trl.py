@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss
+from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.engine import as_tokens
-from mindspeed_rl_port.engine.role import weighted
 from mindspeed_rl_port.verify.compare import ragged_batch
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.tiny import VOCAB, model_folder
@@ -104,7 +104,7 @@ def test_policy_losses(common, theirs, ours):
         "ref_per_token_logps": padded([s.targets["ref_log_prob"] for s in samples]),
         "num_items_in_batch": torch.tensor(sum(len(s.response) for s in samples)),
     }
-    samples = weighted(samples, rl.token_level_loss, MAX_TOKENS if rl.adv_estimator == "dr_grpo" else None)
+    samples = weighted(samples, rl.token_level_loss, MAX_TOKENS if rl.adv_estimator == "dr_grpo" else 0)
     assert_equal(trainer, inputs, lambda tokens: policy_loss(tokens, rl, kl_coef=0.1), samples)
 
 

@@ -5,11 +5,10 @@ import json
 import pytest
 
 from mindspeed_rl_port.config.load import config_from_dict, load_config
-from mindspeed_rl_port.config.maths_keys import maths_keys
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.section import Neutral
 from mindspeed_rl_port.errors import show
-from mindspeed_rl_port.run.identity import differences
+from mindspeed_rl_port.run.identity import differences, maths_keys
 from tests.support.paths import FIXTURES
 
 

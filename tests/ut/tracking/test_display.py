@@ -7,6 +7,8 @@ import pytest
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 
+HEADERS = ("Prompt", "Response", "Reward")
+
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
@@ -37,8 +39,10 @@ def test_model_text_stays_text(capsys, monkeypatch, terminal):
     text = "[/b]:smile:\x1b]0;x\x07\r\u202e"
     with Display(1) as display:
         display.note(text)
-        display.answers("Samples", [(text, text, 1.0)])
-        display.before_after([("2 or 3?", text, 0.0, "long " * 500 + "END", 1.0)])
+        display.table("Samples", HEADERS, [(text, text, 1.0)])
+        display.table(
+            "Both", (*HEADERS, "After", "Reward"), [("2 or 3?", text, 0.0, "long " * 500 + "END", 1.0)]
+        )
     shown = capsys.readouterr().out
     assert shown.count(r"[/b]:smile:\x1b]0;x\x07\r\u202e") == 4
     assert "END" in shown
@@ -49,7 +53,7 @@ def test_model_text_stays_text(capsys, monkeypatch, terminal):
 def test_text_that_the_output_cannot_encode_is_escaped(monkeypatch):
     output = io.BytesIO()
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding="ascii"))
-    Display(1).answers("Samples", [("十", "18", 1.0)])
+    Display(1).table("Samples", HEADERS, [("十", "18", 1.0)])
     assert output.getvalue() == b"Samples\n  Prompt: \\u5341 | Response: 18 | Reward: 1\n"
 
 
