@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import huggingface_hub as client
-from huggingface_hub import constants
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, RevisionNotFoundError
+from huggingface_hub import constants, errors
 
 from mindspeed_rl_port.errors import Note, UserError
 
 Kind = Literal["model", "dataset"]
 REPOSITORY = re.compile(r"(?P<name>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_USUAL_FILE = {"model": "config.json", "dataset": "README.md"}
 _unanswered: dict[str, str] = {}  # why, by repository. This process then waits for it only once
 
 
@@ -67,7 +67,7 @@ def cached_listing(pinned: str, kind: Kind) -> list[str] | None:
     name, commit = _parts(pinned)
     try:
         return [file.path for file in client.get_cached_repo_tree(name, repo_type=kind, revision=commit)]
-    except CachedRepoTreeNotFoundError:
+    except errors.CachedRepoTreeNotFoundError:
         return None
 
 
@@ -86,7 +86,11 @@ def _ask_for_commit(name: str, revision: str, kind: Kind) -> str | None:
     try:
         with _time_limit():
             commit = client.repo_info(name, repo_type=kind, revision=revision).sha
-    except RevisionNotFoundError as error:
+            # A mirror may name a newer commit than it holds. That of its files is the one that can be had.
+            with suppress(errors.HfHubHTTPError):
+                file = client.hf_hub_url(name, _USUAL_FILE[kind], repo_type=kind, revision=revision)
+                commit = client.get_hf_file_metadata(file).commit_hash or commit
+    except errors.RevisionNotFoundError as error:
         raise HubError(f"it has no revision {revision}") from error
     except Exception as error:  # a node may also lack the token with which its cache was filled
         _unanswered[name] = _cause(error)
@@ -116,6 +120,6 @@ def _time_limit() -> Iterator[None]:
 def _cause(error: Exception) -> str:
     """All of the client's lines: the first is only a status code."""
     cause = " ".join(re.sub(r"\(Request ID: .*?\)", "", str(error)).split()).rstrip(".")
-    if isinstance(error, GatedRepoError):
+    if isinstance(error, errors.GatedRepoError):
         return f"{cause}. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN"
     return cause or type(error).__name__

@@ -25,6 +25,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.refs = {}, {}
         self.requests = []  # (action, revision, file)
         self.gated = set()
+        self.announced = None  # a commit that the API names in place of the one that it serves
         self.stalls = False
         self.waited_out = False  # whether a client outlasted a stall
         self.closing = threading.Event()
@@ -62,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": f, "size": len(files[f]), "oid": digests[f]} for f in files]
             return self._send(200, json.dumps(tree).encode())
         if action != "resolve":
-            return self._send(200, json.dumps({"id": name, "sha": commit}).encode())
+            return self._send(200, json.dumps({"id": name, "sha": server.announced or commit}).encode())
         if name in server.gated:
             return self._send(401, X_Error_Code="GatedRepo", X_Error_Message=f"{name} is restricted.")
         if file not in files:

@@ -93,6 +93,15 @@ def test_a_cache_serves_a_node_that_has_no_token(hub):
     assert locate("lab/private", SMALL_FILES) == folder
 
 
+def test_a_mirror_that_names_a_commit_that_it_lacks_is_read_at_the_one_that_it_holds(hub):
+    commit = hub.push("lab/both", {"config.json": "1", **files("a.json", card="A card.")})
+    hub.announced = "f" * 40
+    folder = locate("lab/both", SMALL_FILES)
+    assert (folder.name, (folder / "config.json").read_text()) == (commit, "1")
+    hub.push("lab/rows", files("a.json", card="A card."))
+    assert read("lab/rows") == ["a.json"]
+
+
 def test_a_half_downloaded_data_set_is_refused_or_completed(hub, tmp_path, monkeypatch):
     hub.push("maths/sums", files("algebra.json", "geometry.json"))
     read("maths/sums")
