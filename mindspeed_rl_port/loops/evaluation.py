@@ -1,7 +1,8 @@
 """Held-out evaluation of the policy's own answers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,21 @@ def evaluate_policy(collector: Collector, prompts: Sequence[Prompt]) -> tuple[Me
     """With the greedy answers. All evaluations have iteration 0's seeds, to keep noise out of the curve."""
     rl = collector.job.config.rl
     answers = [answer for (answer,) in collector.collect(prompts, 1, iteration=0, greedy=True)]
-    metrics = {"eval/score": float(np.nanmean([answer.reward for answer in answers]))}
+    failed = sum(math.isnan(answer.reward) for answer in answers)
+    metrics = {"eval/score": _mean_reward(answers), "eval/failed": failed}
     if (k := rl.eval_samples) > 1:
         groups = collector.collect(prompts, k, iteration=0)
-        metrics[f"eval/avg@{k}"] = float(np.nanmean([[e.reward for e in group] for group in groups]))
+        metrics[f"eval/avg@{k}"] = _mean_reward(chain(*groups))
         if rl.rule_reward:
             solved = [any(e.scores[rl.verifier_function[0]] >= 1 for e in group) for group in groups]
             metrics[f"eval/pass@{k}"] = float(np.mean(solved))
     return metrics, answers
+
+
+def _mean_reward(episodes: Iterable[Episode]) -> float:
+    """A failed one counts as 0, or as the lowest reward if that is lower. Left out, it would flatter."""
+    rewards = np.array([episode.reward for episode in episodes])
+    return float(np.nan_to_num(rewards, nan=np.nanmin(rewards, initial=0)).mean())
 
 
 def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics:

@@ -1,6 +1,7 @@
 """Training and evaluating, from a config to its result, in this process."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.cluster.launch import Cluster
@@ -17,6 +18,7 @@ from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.restarts import with_restarts
 from mindspeed_rl_port.run.resuming import starting_point
 from mindspeed_rl_port.run.run import start_run
+from mindspeed_rl_port.storage.checkpoints import scratch
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 
@@ -44,7 +46,12 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
 
 
 def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> Metrics:
-    """Scores `load` on the held-out rows, as a run does before its first iteration. It writes nothing."""
+    """Scores `load` on the held-out rows, as a run does before its first iteration. It leaves no file."""
+    if config.algorithm == "dpo" and config.roles["ref"].load == config.actor.load:
+        raise UserError(
+            "DPO scores a model against its reference, which here is the model itself. "
+            "Set megatron_training.ref_model to the model that training began with."
+        )
     with ExitStack() as cleanup:
         job = Job(_for_evaluation(config), cluster.device, None, cleanup)
         if not job.examples.valid:
@@ -53,6 +60,9 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
                 "data_path a validation share with split. eval_iters must not be 0."
             )
         job.note_inputs()
+        folder = cleanup.enter_context(scratch(Path(config.run.save).expanduser().absolute().parent))
+        cluster.watch(60 * config.run.hang_timeout_minutes, folder, folder / "logs")  # every node reaches it
+        cleanup.callback(cluster.stop_groups)
         roles = start_roles(job.config, job.sources, cluster, worker)
         if not config.on_policy:
             return offline.Objective(job, roles).evaluate()

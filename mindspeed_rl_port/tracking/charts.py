@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mindspeed_rl_port.tracking.history import Curve, Point
 
@@ -18,8 +18,7 @@ def number(value: float) -> str:
     return f"{value:.4g}".replace("e-0", "e-")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     name: str
     latest: float
     not_finite: int

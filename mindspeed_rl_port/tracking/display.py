@@ -151,12 +151,13 @@ class Display:
 
 def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
     rewards = [("reward", name, ".3f") for name in REWARD_METRICS if name in metrics]
-    evaluations = [name for name in metrics if name.startswith("eval/")]
+    evaluations = [name for name in metrics if name.startswith("eval/") and name != "eval/failed"]
+    failures = filter(metrics.get, ("reward/failed", "eval/failed"))
     shown = [
         *(rewards or [("loss", "actor/loss", ".4f")]),
         ("length", "response_length/mean", ".1f"),
         ("grad", "actor/grad_norm", ".3g"),
-        *([("failed", "reward/failed", "g")] if metrics.get("reward/failed") else []),
+        *((name.replace("/", " ").removeprefix("reward "), name, "g") for name in failures),
         *((name.replace("/", " "), name, ".3f") for name in evaluations),
     ]
     return [(label, format(metrics[name], style)) for label, name, style in shown if name in metrics]

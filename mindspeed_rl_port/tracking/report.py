@@ -24,7 +24,7 @@ LONGEST_TEXT = 6000
 # Each chart's title and its metrics. A chart with none in this run is left out.
 CHARTS = {
     "Reward": r"\w+/score/mean",
-    "Evaluation": r"eval/(?!loss).*",
+    "Evaluation": r"eval/(?!loss|failed).*",
     "Reward by verifier": r".*_rewards/mean",
     "Loss": r"actor/loss|eval/loss",
     "Preference accuracy": r"rewards/accuracies",
