@@ -145,13 +145,15 @@ class _Digester(_Pickler):
     """Leaves out what differs between processes: files, lines, addresses, and the order of sets."""
 
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, ModuleType) and _is_users(item):
+            return tuple, (), {name: value for name, value in vars(item).items() if not name.startswith("__")}
         reduced = super().reducer_override(item)
         if reduced is NotImplemented or not isinstance(item, FunctionType | type):
             return reduced
         # The first two parts hold a function's file and a class's random id. The third is its state.
         if isinstance(item, type):
             return tuple, (item.__bases__,), *reduced[2:3]
-        reduced[2][1].pop("_cloudpickle_submodules", None)  # they depend on what has been imported so far
+        reduced[2][1].update(__module__=None, _cloudpickle_submodules=None)  # those follow earlier imports
         return tuple, (item.__code__,), reduced[2]
 
     def persistent_id(self, item: Any) -> Any:

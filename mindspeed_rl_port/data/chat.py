@@ -95,7 +95,7 @@ class ChatFormat:
             raise UserError(
                 f"cannot find message {turn + 1} in the chat template's text. Use another template."
             )
-        start = len(head) if text.startswith(head) else _shared_length(head, text)
+        start = sum(takewhile(bool, map(str.__eq__, head, text)))  # the length of what they share
         # What the template adds after the generation prompt, such as an empty think block, is the model's.
         if turn and text.startswith(opening := self._render(messages[:turn], open_reply=True)):
             start = min(start, len(opening))
@@ -143,10 +143,6 @@ class ChatFormat:
 
 def with_date(template: str, now: datetime) -> str:
     return _TODAY.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), template)
-
-
-def _shared_length(left: str, right: str) -> int:
-    return sum(takewhile(bool, map(str.__eq__, left, right)))
 
 
 def plain_content(message: Message) -> str:

@@ -41,12 +41,15 @@ def _open(file: Path) -> Any:
     from megatron.core.datasets.indexed_dataset import IndexedDataset  # it imports torch
 
     class Field(IndexedDataset):
+        # Without Megatron's check of the documents, which are never read and which a writer may leave open.
+        __init__ = IndexedDataset.initialize
+
         def __del__(self) -> None:
             """Megatron's prints a traceback after a file has failed to open."""
 
     try:
         # A memory map cannot be empty, as the labels may be. Megatron checks no offset.
-        field = Field(str(file.with_suffix("")), mmap=False)
+        field = Field(str(file.with_suffix("")), multimodal=False, mmap=False, object_storage_config=None)
         sizes = field.sequence_lengths.astype(np.int64) * field.index.dtype_size
         starts, room = field.index.sequence_pointers, file.with_suffix(".bin").stat().st_size - sizes
         if not np.issubdtype(field.index.dtype, np.integer):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +48,10 @@ def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None 
     held_out = builder.find(data.valid_data_path, True) if data.valid_data_path and is_evaluated else None
     uncached = len(builder.notices)  # those so far, such as that the hub is down, are of this start alone
 
-    files = [file for source in (own, held_out) if source for file in source.all_files]
-    files += [Path(os.path.expanduser(data.prompt_type_path))] if data.prompt_type_path else []
+    files = [source.all_files if source else [] for source in (own, held_out)]
+    files.append([Path(os.path.expanduser(data.prompt_type_path))] if data.prompt_type_path else [])
     fingerprint = builder.fingerprint()
-    find_entry = partial(cache.entry_for, files, [fingerprint, limits, files])
+    find_entry = partial(cache.entry_for, list(chain(*files)), [fingerprint, limits, files])
     entry = find_entry() if fingerprint else None
     if entry and (cached := cache.read(entry)):
         train, (valid, notices) = cached

@@ -1,6 +1,5 @@
 """The rows behind a data path, read one at a time."""
 
-import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -88,7 +87,7 @@ def with_progress(rows: Iterable[Row], done: str) -> Iterator[Row]:
     for count, row in enumerate(rows, 1):
         yield row
         if time.monotonic() - last >= PROGRESS_SECONDS:
-            print(f"{done} {count:,} rows, up to {row.place}.", file=sys.stderr, flush=True)
+            print(f"{done} {count:,} rows, up to {row.place}.", flush=True)
             last = time.monotonic()
 
 

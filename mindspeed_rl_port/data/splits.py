@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from fsspec.utils import glob_translate
 
+from mindspeed_rl_port.config.schema.values import as_list
 from mindspeed_rl_port.data.text import SUFFIXES, format_of
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -26,6 +27,7 @@ _ANY_WORD = re.compile(
     r"|(?P<test>test(ing)?|eval(uation)?|h[eo]ld[-_]?out|测试集))(?:sets?|data(?:set)?|split)?(?-i:(?![a-z]))"
 )
 _SHARD = re.compile(r"(?:^|/)(\w+)(?:/data)?-\d{5}-of-\d{5}")  # as push_to_hub and save_to_disk name a split
+_TOPIC = re.compile(r"[a-z]([_ -](testing|evaluation)|Test)\b")  # as in hypothesis_testing.json
 _PURPOSE = re.compile("[_-](sft|gen|prefs)(?![a-z])")
 
 
@@ -46,14 +48,21 @@ def by_name(names: list[str]) -> Catalogue:
     catalogue: Catalogue = {}
     is_pushed = any(name.startswith("data/train-00000-of-") for name in names)
     purposes = set(_PURPOSE.findall("/".join(names)))
+    has_train = any(word.lastgroup == "train" for word in map(_word, names) if word)
     for name in names:
         split, word = kind_of(name), _word(name)
+        is_loose = word is not None and word.re is _ANY_WORD
+        if is_loose and not has_train and _TOPIC.search(name):
+            split, word = "train", None
         own = shard[1] if (shard := _SHARD.search(name)) and not _ANY_WORD.fullmatch(shard[1]) else ""
         # train_sft and train_gen are two splits, but train_algebra.json and train_geometry.json are one.
-        if re.match("(train|test|val[a-z]*)_[a-z]", own) or (own and is_pushed and name.startswith("data/")):
+        is_saved = re.search(r"(^|/)data[/-]", name) and re.match("(train|test|val[a-z]*)_[a-z]", own)
+        if is_saved or (own and is_pushed and name.startswith("data/")):
             split = own
         elif word and len(purposes) > 1 and (purpose := _PURPOSE.match(name, word.end())):
             split += f"_{purpose[1]}"
+        if word and is_loose and name.count("/", word.end()) > 1:  # trainset/math/a.json is of a subset
+            word = None
         subset = name[: word.start() if word else None].rpartition("/")[0] or "default"
         catalogue.setdefault(subset, {}).setdefault(split, []).append(name)
     return catalogue
@@ -95,18 +104,14 @@ def _card_splits(config: dict[str, Any], names: list[str]) -> dict[str, list[str
             if format_of(name) and PurePosixPath(name).is_relative_to(folder):
                 splits.setdefault(kind_of(str(PurePosixPath(name).relative_to(folder))), []).append(name)
         return splits
-    for entry in _as_list(config["data_files"]):
+    for entry in as_list(config["data_files"]):
         split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        patterns = [re.sub(r"\*\*(?=[^/])", "**/*", str(folder / path)) for path in _as_list(paths)]
+        patterns = [re.sub(r"\*\*(?=[^/])", "**/*", str(folder / path)) for path in as_list(paths)]
         found = {name for p in patterns for name in filter(re.compile(glob_translate(p)).match, names)}
         # A file that is named outright stays listed, so that its absence is an error.
         found |= {pattern for pattern in patterns if not glob.has_magic(pattern) and format_of(pattern)}
         splits.setdefault(str(split), []).extend(sorted(found))
     return {split: files for split, files in splits.items() if not set(files).isdisjoint(names)}
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def choose(catalogue: Catalogue, place: str, wanted: list[str], held_out: bool, note: Note) -> list[str]:

@@ -32,7 +32,7 @@ def prepare() -> None:
 
 
 def kernel() -> Kernel:
-    return FlashKernel()
+    return CpuFlashKernel()
 
 
 def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
@@ -48,7 +48,7 @@ def _batched(rows: Tensor, count: int) -> Tensor:
     return rows.unflatten(0, (count, -1)).transpose(1, 2)
 
 
-class FlashKernel:
+class CpuFlashKernel:
     """torch's CPU flash attention has no variable-length form, so it runs once per run of equal blocks.
 
     It runs in fp32, since on small blocks its bf16 form is several times slower, even with bf16 arithmetic.

@@ -35,7 +35,7 @@ def prepare() -> None:
 
 
 def kernel() -> Kernel:
-    return FlashKernel() if torch.cuda.get_device_capability() >= (8, 0) else TiledKernel()
+    return CudaFlashKernel() if torch.cuda.get_device_capability() >= (8, 0) else TiledKernel()
 
 
 def _aligned(rows: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def _flash_takes(query: Tensor) -> bool:
     return query.dtype in FLASH_DTYPES and query.shape[2] <= LARGEST_FLASH_HEAD
 
 
-class FlashKernel(TiledKernel):
+class CudaFlashKernel(TiledKernel):
     """Calls the aten operators, since torch's varlen_attn drops the log-sum-exp's gradient."""
 
     def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:

@@ -53,10 +53,8 @@ def _ascend_defaults(config: Config) -> dict[str, str]:
     # The controller's limit passes first, and shows stacks. torch's watchdog must come last.
     seconds = ceil(60 * config.run.hang_timeout_minutes) + 30
     shortest, longest = _HCCL_CONNECT_RANGE_S
-    defaults = {
-        "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, shortest), longest)),
-        "HCCL_EXEC_TIMEOUT": str(seconds),
-    }
+    to_connect = min(max(seconds, shortest), longest)
+    defaults = {"HCCL_CONNECT_TIMEOUT": str(to_connect), "HCCL_EXEC_TIMEOUT": str(seconds)}
     # Roles in different layouts are several processes on one NPU, and its default ports serve only one.
     if config.rl.use_integrated_worker and layouts_may_differ(config):
         defaults |= {"HCCL_NPU_SOCKET_PORT_RANGE": "auto", "HCCL_HOST_SOCKET_PORT_RANGE": "auto"}

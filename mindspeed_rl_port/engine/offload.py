@@ -12,7 +12,7 @@ from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.devices.memory import keep_activations_on_host
 from mindspeed_rl_port.engine.engine import Engine
 from mindspeed_rl_port.engine.optimizer import take_step
-from mindspeed_rl_port.memory.working_sizes import SWAP_ELEMENTS
+from mindspeed_rl_port.memory.working_sizes import SWAP_ELEMENTS, in_buckets
 
 PARTS = ("param", "grad", "optimizer")
 
@@ -69,7 +69,7 @@ class Offloader:
         """Only one slice's moments are on the device at a time."""
         for group in list(adam.param_groups):
             view = group
-            for weights in _slices(group["params"]):
+            for weights in in_buckets(((w, w.numel()) for w in group["params"]), SWAP_ELEMENTS):
                 view = group | {"params": weights}  # a copy, since fused Adams count steps in the group
                 self._host_copy.move_to_device(_moments(adam, weights))
                 with replacing(adam, param_groups=[view]):
@@ -91,15 +91,3 @@ class Offloader:
 def _moments(adam: torch.optim.Optimizer, weights: Iterable[Tensor]) -> list[Tensor]:
     values = (value for weight in weights for value in adam.state.get(weight, {}).values())
     return [value for value in values if isinstance(value, Tensor) and value.dim()]
-
-
-def _slices(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    taken: list[Tensor] = []
-    size = 0
-    for weight in weights:
-        if taken and size + weight.numel() > SWAP_ELEMENTS:
-            yield taken
-            taken, size = [], 0
-        taken.append(weight)
-        size += weight.numel()
-    yield taken

@@ -72,16 +72,19 @@ class Grader(AbstractContextManager["Grader"]):
                 for response, label, row in zip(responses, labels, rows, strict=True)
                 for name in self._names
             ]
-            while futures.wait(jobs, _SECONDS_BETWEEN_CHECKS).not_done:
+            outcomes = []
+            for job in jobs:
                 check()
-            outcomes = [job.result() for job in jobs]
+                while futures.wait([job], _SECONDS_BETWEEN_CHECKS).not_done:
+                    check()
+                outcomes.append(job.result())  # raises at once if no process can start
         except BaseException:
             self.close()
             raise
         scores = np.full((len(responses), len(self._names)), np.nan)
         causes: dict[int, str] = {}
-        for job, outcome in enumerate(outcomes):
-            sample, verifier = divmod(job, len(self._names))
+        for number, outcome in enumerate(outcomes):
+            sample, verifier = divmod(number, len(self._names))
             if isinstance(outcome, str):
                 cause = textwrap.shorten(outcome, 200, placeholder="...")
                 causes.setdefault(sample, f"{self._names[verifier]} {cause}")

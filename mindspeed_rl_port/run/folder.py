@@ -8,7 +8,8 @@ from mindspeed_rl_port.memory.disk import disk_warnings
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import check_same_run
 from mindspeed_rl_port.run.stopping import how_to_resume
-from mindspeed_rl_port.storage.checkpoints import Checkpoint
+from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
+from mindspeed_rl_port.storage.ownership import exported_iteration
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.weights.export import export
 
@@ -36,7 +37,8 @@ def final_checkpoint(job: Job, folder: RunFolder) -> Checkpoint | None:
 
 def introduce(job: Job, folder: RunFolder, device: str) -> None:
     config, examples, ranks = job.config, job.examples, job.config.actor.layout.num_ranks
-    job.note(*disk_warnings(config, job.shapes, folder.path, folder.saved_bytes))
+    saved = sum(checkpoint.size for checkpoint in list_checkpoints(folder.path)[0])
+    job.note(*disk_warnings(config, job.shapes, folder.path, saved))
     job.note_inputs()
     if config.run.no_save_optim:
         job.note("no_save_optim: checkpoints hold no optimizer state, so resuming will not be exact.")
@@ -50,7 +52,7 @@ def conclude(job: Job, folder: RunFolder) -> None:
     if not (last := final_checkpoint(job, folder)):
         job.note(f"Stopped ahead of exit_duration_in_mins. {how_to_resume(job.config)}")
         return
-    if folder.exported != last.iteration:
+    if exported_iteration(folder.path) != last.iteration:
         job.display.phase("export")
         with folder.replacing_weights(last.iteration) as draft:
             export(last.path / "actor", draft)

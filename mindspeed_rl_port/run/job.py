@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 
 from mindspeed_rl_port.cluster.logs import own_terminal
 from mindspeed_rl_port.config.hccl import hccl_notices
@@ -15,7 +14,7 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import verdict
 from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.rollout.backend import choose_backend
-from mindspeed_rl_port.run.identity import Identity, identify
+from mindspeed_rl_port.run.identity import identify
 from mindspeed_rl_port.run.pins import pin_inputs
 from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
 from mindspeed_rl_port.run.stopping import Stopping
@@ -33,12 +32,12 @@ class Job:
         cleanup.enter_context(own_terminal())
         self.stopping = cleanup.enter_context(Stopping(config.run.exit_duration_in_mins))
         self.display = cleanup.enter_context(Display(config.run.train_iters))
-        self.timer = PhaseTimer(self.display.phase)
+        self.timer, self.check_stop = PhaseTimer(self.display.phase), self.stopping.abandon_if_signalled
         self.note(*runtime_environment(config)[1], *device_notices(config, device))
         if config.on_policy:
             config, choice = choose_backend(config, device)
             self.note(choice)
-        config, self._pins = pin_inputs(config, continued, self.note)
+        config, pins = pin_inputs(config, continued, self.note)
         self.config, rl = config, config.rl
         self.continued = continued  # another run's checkpoint, which this one goes on from
 
@@ -49,7 +48,7 @@ class Job:
             self.note(verdict(config, self.shapes, device))
 
         self.tokenizer = load_tokenizer(config)
-        self.examples = load_examples(config, self.tokenizer, self._pins.reading)
+        self.examples = load_examples(config, self.tokenizer, pins.reading)
         self.grader: Grader | None = None
         if config.on_policy and rl.rule_reward:
             limits = rl.verifier_parallel, rl.verifier_timeout
@@ -62,11 +61,9 @@ class Job:
         # Read now, since `load` may be gone by the time of a save.
         self.generation = generation_settings(config.actor, self.tokenizer)
         self.stop_ids: list[int] = self.generation["eos_token_id"]
-
-    @cached_property
-    def identity(self) -> Identity:
-        identity = identify(self.config, self.sources, self.examples, self.stop_ids)
-        return identity | {"pins": self._pins.as_json()}
+        if config.trains:  # now, since the user's code may be edited while the workers start
+            self.identity = identify(config, self.sources, self.examples, self.stop_ids)
+            self.identity["pins"] = pins.as_json()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -74,9 +71,6 @@ class Job:
         self.check_stop()
         with self.timer(name):
             yield
-
-    def check_stop(self) -> None:
-        self.stopping.abandon_if_signalled()
 
     def note(self, *texts: str) -> None:
         for text in texts:

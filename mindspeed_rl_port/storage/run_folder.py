@@ -62,15 +62,6 @@ class RunFolder(ExitStack[None]):
                 "Set `megatron_training.save` to a folder that you can write."
             ) from error
 
-    @property
-    def exported(self) -> int | None:
-        """The iteration whose weights are in hf/."""
-        return exported_iteration(self.path)
-
-    @property
-    def saved_bytes(self) -> int:
-        return sum(checkpoint.size for checkpoint in checkpoints.list_checkpoints(self.path)[0])
-
     def fall_back(self, error: DamagedError) -> None:
         """Goes back to the checkpoint before the one that a reader found damaged, or refuses to go on."""
         if not (self.checkpoint and error.checkpoint == self.checkpoint.path):
@@ -217,7 +208,7 @@ class RunFolder(ExitStack[None]):
 
     def _set_later_weights_aside(self, iteration: int) -> None:
         """Their checkpoint is gone, so hf/ is the only copy."""
-        if (exported := self.exported) is None or exported <= iteration:
+        if (exported := exported_iteration(self.path)) is None or exported <= iteration:
             return
         found = self._ownership.find_files()
         logs = [file for name in found if name not in ("hf", "checkpoints") for file in found[name]]

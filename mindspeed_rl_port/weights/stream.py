@@ -2,14 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, in_buckets
 from mindspeed_rl_port.models.architecture import layer_number
 from mindspeed_rl_port.models.shards import Shard, ShardSlice
 
@@ -36,7 +36,10 @@ def stream_tensors(
         for piece in pieces:
             holders[piece.cut][piece].append(rank)
 
-    for cuts in _buckets(holders):
+    sizes_of = {cut: sum(math.prod(p.shape) * p.dtype.itemsize for p in holders[cut]) for cut in holders}
+    # Layer by layer, whichever ranks hold its experts: vLLM keeps a layer's tensors until it has them all.
+    in_order = sorted(sizes_of.items(), key=lambda item: layer_number(item[0].names[0]))
+    for cuts in in_buckets(in_order, BUCKET_BYTES):
         messages: dict[tuple[int, torch.dtype], list[_Piece]] = defaultdict(list)
         received = {}
         for piece, ranks in (item for cut in cuts for item in holders[cut].items()):
@@ -57,18 +60,3 @@ def stream_tensors(
             assert len(holders[cut]) == cut.count
             pieces = sorted(holders[cut], key=lambda piece: piece.number)
             yield from cut.assemble([received[piece] for piece in pieces])
-
-
-def _buckets(pieces_of: dict[ShardSlice, dict[_Piece, list[int]]]) -> Iterable[list[ShardSlice]]:
-    """A tensor above the limit gets a bucket to itself."""
-    bucket: list[ShardSlice] = []
-    filled = 0
-    # Layer by layer, whichever ranks hold its experts: vLLM keeps a layer's tensors until it has them all.
-    for cut, pieces in sorted(pieces_of.items(), key=lambda item: layer_number(item[0].names[0])):
-        size = sum(math.prod(piece.shape) * piece.dtype.itemsize for piece in pieces)
-        if bucket and filled + size > BUCKET_BYTES:
-            yield bucket
-            bucket, filled = [], 0
-        bucket.append(cut)
-        filled += size
-    yield bucket

@@ -55,4 +55,5 @@ def read_torch_file(path: Path) -> dict[Any, Any]:
         pickling = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
         return dict(torch.load(path, "cpu", pickling, weights_only=False, mmap=True))
     except Exception as error:  # a bad pickle can raise anything
-        raise UserError(f"{path} cannot be read ({error}). Copy it again.") from error
+        fix = "Use a host with more memory than its size" if "allocate mem" in str(error) else "Copy it again"
+        raise UserError(f"{path} cannot be read ({error}). {fix}.") from error

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from mindspeed_rl_port.verify.compare import gradient_errors
+from mindspeed_rl_port.verify.errors import gradient_errors
 
 TOLERANCE = 1e-4
 

@@ -42,10 +42,8 @@ class NamedRole(NamedTuple):
         return f"rl_config.{ROLES[self.name].resource}.num_npus"
 
     def keys(self, *names: str) -> dict[str, Any]:
-        return {
-            self.ranks_key if name == "num_ranks" else f"{self.section}.{name}": self.config.value_of(name)
-            for name in names
-        }
+        places = {name: self.ranks_key if name == "num_ranks" else f"{self.section}.{name}" for name in names}
+        return {place: self.config.value_of(name) for name, place in places.items()}
 
 
 def look_up(keys: Keys, subject: NamedRole | Config) -> dict[str, Any]:

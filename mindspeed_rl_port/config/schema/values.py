@@ -12,13 +12,13 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _split_commas(value: Any) -> Any:
     """`16,17` is one string in YAML, and a lone `16` is an int."""
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else _as_list(value)
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else as_list(value)
 
 
 def _three_weights(weights: tuple[float, ...]) -> tuple[float, ...]:
@@ -44,8 +44,8 @@ Positive = Annotated[float, Field(gt=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-Floats = Annotated[tuple[Float, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Floats = Annotated[tuple[Float, ...], BeforeValidator(as_list)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_split_commas)]
 Split = Annotated[tuple[NonNegative, ...], BeforeValidator(_split_commas), AfterValidator(_three_weights)]
 ColumnMap = Annotated[dict[str, str], BeforeValidator(_column_map)]

@@ -42,10 +42,9 @@ class Sampler:
         return batch.unfinished() if batch else {}
 
     def sleep(self) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._model = self._batch = None
+
+    close = sleep
 
     def _check_room(self) -> None:
         weights = sum(map(math.prod, self._source.shapes.values()))

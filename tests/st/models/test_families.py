@@ -25,7 +25,8 @@ from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.builder import build_chunks
-from mindspeed_rl_port.verify.compare import gradient_errors, ragged_batch
+from mindspeed_rl_port.verify.compare import ragged_batch
+from mindspeed_rl_port.verify.errors import gradient_errors
 from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.recorded_run import policy_folder, record, run_config

@@ -18,6 +18,12 @@ from tests.support.resumable import ROWS, differing, resumable_config, run, run_
 
 DATED = "{{ strftime_now('%d %b') }}: {% for message in messages %}{{ message.content }}{% endfor %}"
 REWARD = "def score(response, label, row):\n    return len(response)\n"
+EDITS_ITSELF = """
+def score(response, label, row):
+    if "EDITED = 1\\n" not in open(__file__).read():
+        open(__file__, "a").write("EDITED = 1\\n")
+    return len(response)
+"""
 
 
 def lines(rows):
@@ -34,6 +40,15 @@ def test_a_run_from_before_rows_were_dropped_keeps_its_data_order(tmp_path, monk
         assert [row.get(name, 0) for row in found] == pytest.approx(
             [row.get(name, 0) for row in expected], rel=1e-4
         )
+
+
+def test_a_reward_that_is_edited_while_the_workers_start_counts_as_changed(tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text(EDITS_ITSELF)
+    config = resumable_config(tmp_path, "ray_grpo", rl={"verifier_function": [f"{reward}:score"]})
+    run_until(config, 1)
+    with pytest.raises(UserError, match=r"the code of .*reward.py:score changed"):
+        run(config)
 
 
 def test_a_run_keeps_its_commits_when_main_moves(tmp_path, monkeypatch):

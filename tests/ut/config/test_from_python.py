@@ -59,6 +59,7 @@ def counted(response, label, row, pattern):
 functions = [
     lambda response, label, row: TABLE[0] * (response in WORDS),
     lambda response, label, row: scaled(1),
+    lambda response, label, row: helper.scaled(1),
     lambda response, label, row: fibonacci(len(response)),
     capturing(2), functools.partial(counted, pattern=PATTERN), Judge(Colour.RED), Length,
 ]
@@ -82,8 +83,17 @@ def run_script(folder, text, hash_seed):
 
 def test_functions_reach_the_graders_and_count_by_code_and_values(tmp_path):
     first = run_script(tmp_path / "first", SCRIPT, 1)
-    assert list(first) == ["lambda", "lambda_2", "lambda_3", "closure", "counted", "Judge", "Length"]
-    assert [score for score, _ in first.values()] == [2] * 7
+    assert list(first) == [
+        "lambda",
+        "lambda_2",
+        "lambda_3",
+        "lambda_4",
+        "closure",
+        "counted",
+        "Judge",
+        "Length",
+    ]
+    assert [score for score, _ in first.values()] == [2] * 8
     moved = "# a comment\n\n" + SCRIPT.replace("    lambda", "  lambda")
     assert run_script(tmp_path / "moved", moved, 2) == first
     edits = {"5.0": "6.0", "SCALE = 2": "SCALE = 3", "n < 2": "n < 3", "capturing(2)": "capturing(3)"}

@@ -109,6 +109,20 @@ def test_whatever_changes_the_examples_is_noticed(start, name):
     assert tokenised and second[:2] != first[:2]
 
 
+def test_a_file_that_a_card_moves_to_another_split_is_noticed(start):
+    def prompts_by_split(train, test):
+        splits = [{"split": "train", "path": train}, {"split": "test", "path": test}]
+        config = {"config_name": "x", "data_files": splits}
+        Path("set/README.md").write_text(f"---\nconfigs:\n- {config}\n---\n")
+        return [len(part) for part in start(data_path="set", valid_data_path="set")[0][:2]]
+
+    Path("set").mkdir()
+    for name, row in zip("abc", ROWS[2:], strict=True):
+        write(f"set/{name}.json", [row])
+    assert prompts_by_split(["a.json", "b.json"], ["c.json"]) == [2, 1]
+    assert prompts_by_split(["a.json"], ["b.json", "c.json"]) == [1, 2]
+
+
 def test_other_code_starts_afresh(start, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "cache.py"))
     for code in ("1", "2"):
@@ -170,7 +184,7 @@ def test_the_entry_that_was_used_longest_ago_makes_room(start, monkeypatch):
 def test_a_slow_first_start_shows_its_progress_in_whole_lines(start, monkeypatch, capsys):
     monkeypatch.setattr(row_source, "PROGRESS_SECONDS", 0)
     start()
-    lines = capsys.readouterr().err.split("\n")
+    lines = capsys.readouterr().out.split("\n")
     assert {"Checked 5 rows, up to rows.json, row 5.", "Tokenised 2 rows, up to rows.json, row 3."} < set(
         lines
     )

@@ -210,6 +210,27 @@ def test_the_parts_of_one_split_stay_together(tmp_path):
     assert labels(repository(tmp_path / "b", *shards, "data/hard-00000-of-00001.json")) == shards
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["algebra.json", "hypothesis_testing.json"],
+        ["algebra.json", "expression_evaluation.json"],
+        ["easy.json", "unitTest.json"],
+        ["train_code-00000-of-00001.json", "train_math-00000-of-00001.json"],
+        ["train-00000-of-00001.json", "train_extra-00000-of-00001.json"],
+    ],
+)
+def test_files_that_the_first_release_trained_on_together_still_are(tmp_path, parts):
+    assert labels(repository(tmp_path, *parts)) == parts
+
+
+def test_folders_below_a_loose_word_stay_subsets(tmp_path):
+    folder = repository(tmp_path, "trainset/code/a.json", "trainset/math/b.json")
+    assert labels(f"{folder}:trainset/math") == ["trainset/math/b.json"]
+    with pytest.raises(UserError, match="has the subsets trainset/code, trainset/math"):
+        read(folder)
+
+
 def test_a_glob_reads_what_it_matches(tmp_path):
     names, notes = ["a/train.json", "b/c/train.json", "b/test.json", "x[1].json"], []
     folder = repository(tmp_path, *names, "b/state.json")

@@ -217,3 +217,13 @@ def test_the_first_releases_files_still_load_and_damage_shows(tokenizer):
     Path("old_packed_labels_document.idx").unlink()
     with pytest.raises(UserError, match=r"Cannot read old_packed_labels_document\.idx"):
         load(tokenizer, "old")
+
+
+def test_an_index_whose_documents_were_never_ended_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    builder = IndexedDatasetBuilder("open_packed_input_ids_document.bin")
+    for ids in ([5, 6], [7]):
+        builder.add_item(torch.tensor(ids))
+    builder.finalize("open_packed_input_ids_document.idx")
+    rows = indexed.read_rows(indexed.find_fields("open"))
+    assert [row["input_ids"].tolist() for row in rows] == [[5, 6], [7]]

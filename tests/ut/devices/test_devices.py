@@ -41,7 +41,9 @@ def machine(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kernel", [cpu.FlashKernel, cuda.FlashKernel, npu.FusionKernel, tiled.TiledKernel])
+@pytest.mark.parametrize(
+    "kernel", [cpu.CpuFlashKernel, cuda.CudaFlashKernel, npu.FusionKernel, tiled.TiledKernel]
+)
 def test_every_kernel_passes_the_start_up_check(stand_ins, kernel, dtype):
     check_kernel(kernel(), CPU, dtype)
 
@@ -105,7 +107,7 @@ def test_the_flash_stand_in_has_the_real_traps(stand_ins):
 
 @pytest.mark.parametrize(
     ("kernel", "blocks", "size"),
-    [(npu.FusionKernel, 1100, 8), (cuda.FlashKernel, 3, 12), (cuda.FlashKernel, 3, 264)],
+    [(npu.FusionKernel, 1100, 8), (cuda.CudaFlashKernel, 3, 12), (cuda.CudaFlashKernel, 3, 264)],
 )
 def test_inputs_beyond_a_kernels_limits_still_work(stand_ins, kernel, blocks, size):
     query, key, value = torch.randn(3, 2 * blocks, 2, size, generator=torch.Generator().manual_seed(0)).half()

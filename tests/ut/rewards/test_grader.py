@@ -163,6 +163,17 @@ def test_a_verifier_that_cannot_load_is_refused_at_once(reward, tmp_path, name, 
         Grader([name.format(folder=tmp_path)], [1.0], 1, 30)
 
 
+def test_a_verifier_that_no_longer_loads_is_not_tried_for_every_sample(tmp_path):
+    (tmp_path / "once.py").write_text(
+        f"import os, pathlib\nloads = pathlib.Path({str(tmp_path)!r}, 'loads')\n"
+        "with loads.open('a') as file:\n    file.write('x')\nassert loads.read_text() == 'x'\n"
+        "def reward(response, label, row):\n    os._exit(1)\n"
+    )
+    with Grader([f"{tmp_path}/once.py:reward"], [1.0], 1, 30) as grader, pytest.raises(UserError):
+        grade(grader, ["18"] * 40)
+    assert len((tmp_path / "loads").read_text()) <= 3
+
+
 def test_load_function_keeps_files_of_one_name_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     for folder in "ab":
