@@ -99,7 +99,8 @@ def _unchecked(*args: Any) -> dict[str, float]:
 
 def _outline(name: str, fields: dict[str, Any]) -> WeightSource:
     hf = read_architecture(fields, name)
-    return _Outline("", hf, tensor_shapes(hf, value_head=name in ("critic", "reward")), {}, 0, None, ())
+    shapes = tensor_shapes(hf, value_head=name in ("critic", "reward"))
+    return _Outline("", fields, hf, shapes, drawn={}, seed=0, notices=[])
 
 
 def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.commands import eplb
+from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.rollout import vllm as vllm_engine
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify.reference import Reference
@@ -34,9 +34,9 @@ class BalancingByLoad(OnStandIn):
     """Asks vllm-ascend for what the rules refuse."""
 
     def __init__(self, *args):
-        options = vllm_engine.vllm_options
+        options = vllm_platform.vllm_options
         dynamic = {"enable_eplb": True, "eplb_config": {"step_interval": 4}}
-        vllm_engine.vllm_options = lambda *given: options(*given) | dynamic
+        vllm_platform.vllm_options = lambda *given: options(*given) | dynamic
         super().__init__(*args)
 
 

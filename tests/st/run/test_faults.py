@@ -13,7 +13,7 @@ import torch
 from mindspeed_rl_port.cluster.launch import Cluster, ForkedCluster
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.errors import RunError, Stopped, WorkerDiedError
-from mindspeed_rl_port.loops import launch as train
+from mindspeed_rl_port.loops import launch
 from mindspeed_rl_port.loops.offline import Objective
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS
 from mindspeed_rl_port.rollout.builtin import batch
@@ -204,7 +204,7 @@ def test_a_signal_cuts_a_rollout_short_and_none_of_it_is_used(tmp_path, cluster)
     sampling = {"ignore_eos": True, "max_tokens": 40}
     config = run_config(tmp_path, "ray_grpo", run={"train_iters": 3}, sampling=sampling)
     with pytest.raises(Stopped), cluster() as workers:
-        train.train(config, workers, SignalsMidRollout)
+        launch.train(config, workers, SignalsMidRollout)
     assert [int((tmp_path / f"longest-{number}").read_text()) for number in (1, 2)] == [40, DECODING_STEPS]
     assert iterations(tmp_path / "run") == [1]
     assert [file.name for file in tmp_path.glob("run/rollouts/*")] == ["iter_0000001.jsonl"]
@@ -255,7 +255,7 @@ def test_a_signal_that_also_closes_the_output_still_saves(tmp_path, monkeypatch,
         os.dup2(writer, 2)
         os.kill(os.getpid(), number)
 
-    monkeypatch.setattr(train, "run", run)
+    monkeypatch.setattr(launch, "train", lambda config, cluster: run(config))
     monkeypatch.setattr(Monitor, "log", close_and_signal)
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL))
@@ -284,7 +284,7 @@ def test_with_resume_never_no_message_advises_the_same_command(tmp_path, capsys)
             run_with([fault], tmp_path, layout={"dp": 1}, resume="never", max_restarts=0)
     run_with([], tmp_path, layout={"dp": 1}, resume="never", exit_duration_in_mins=1e-6)
     assert "run again without resume=never" in capsys.readouterr().out
-    with patch.object(train, "train", side_effect=Stopped(signal.SIGTERM)):
+    with patch.object(launch, "train", side_effect=Stopped(signal.SIGTERM)):
         assert main(["train", "--config-dir", str(tmp_path / "run"), "--config-name", "config"]) == 143
     assert "run again without resume=never" in capsys.readouterr().err
 
