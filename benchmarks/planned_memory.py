@@ -76,6 +76,10 @@ class LiveTensors(TorchDispatchMode):
 
 
 class Measured(Probe):
+    def __init__(self, *args):
+        gc.freeze()  # hides the tensors of whatever else the fork server has imported
+        super().__init__(*args)
+
     def backward(self, *args):
         self._live = LiveTensors()
         with self._live:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mindspeed_rl_port.cluster import launch
+from mindspeed_rl_port.cluster import launch, ray_session
 from mindspeed_rl_port.devices.select import is_here
 from tests.support.gloo_worker import Worker
 from tests.support.paths import ROOT
@@ -13,7 +13,8 @@ from tests.support.paths import ROOT
 def head_without_a_device():
     """A private cluster that claims an NPU stands for a running one, whose NPUs are on other nodes."""
     os.environ.update(RAY_ADDRESS="local", RAY_OVERRIDE_RESOURCES='{"NPU": 1}')
-    launch.running_cluster = lambda: "running"
+    found = iter(["running"])  # only the first look finds it, so that joining starts the private one
+    ray_session.running_cluster = lambda: next(found, None)
     with launch.open_cluster("auto") as cluster:
         (place,) = cluster.start(Worker, 1).call_all("place")
         assert cluster.device == "npu" and place["pid"] != os.getpid()

@@ -213,8 +213,8 @@ def test_keys_with_no_effect_on_the_device_are_named(kind, impl, idle):
 
 @pytest.mark.slow
 def test_doctor_reports_versions_devices_and_kernels():
-    program = "import sys; from mindspeed_rl_port.commands.doctor import main; sys.exit(main(sys.argv[1:]))"
-    done = subprocess.run([sys.executable, "-c", program, "--device", "cpu"], capture_output=True, text=True)
+    command = [sys.executable, "-m", "mindspeed_rl_port", "doctor", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True)
     rows = {line[:20].strip(): line[20:] for line in done.stdout.splitlines()}
     assert (done.returncode, done.stderr) == (0, "")
     assert rows["torch"].startswith(torch.__version__.partition("+")[0])
