@@ -13,6 +13,9 @@ PYTEST = python -m pytest --numprocesses 2 --dist worksteal
 # Gradients against transformers under TP, SP and CP, a GRPO run against plain torch, and a run that learns.
 FAST_SYSTEM_TESTS = tests/st/engine/test_layouts.py::test_default_settings \
 	'tests/st/loops/test_on_policy.py::test_grpo[pp2-dp2]' tests/st/loops/test_learning.py
+# These fuzz, search or wait, and take as long as the other unit tests together.
+LONG_UNIT_TESTS = hardware data/test_input_properties.py memory/test_plan.py commands/test_foreign_text.py \
+	config/test_files.py
 
 .PHONY: demo test test-fast lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 .PHONY: test-gpu-simulated test-npu-simulated wheelhouse install-wheelhouse
@@ -24,7 +27,7 @@ test: dev-env
 	. .venv-dev/bin/activate && $(PYTEST)
 
 test-fast: dev-env
-	. .venv-dev/bin/activate && $(PYTEST) $(FAST_SYSTEM_TESTS) tests/ut
+	. .venv-dev/bin/activate && $(PYTEST) $(FAST_SYSTEM_TESTS) tests/ut $(LONG_UNIT_TESTS:%=--ignore tests/ut/%)
 
 test-vllm:
 	tests/with_vllm_cpu.sh
