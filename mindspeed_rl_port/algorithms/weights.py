@@ -13,8 +13,10 @@ def weighted(
     Dr. GRPO divides by a fixed length. Samples at the places `left_out` still count in the others' weights.
     """
     lengths = [sample.num_scored for sample in samples]
-    if fixed_length or token_level:
-        weights = [1 / (len(lengths) * fixed_length or sum(lengths))] * len(lengths)
+    if fixed_length:
+        weights = [1 / (len(lengths) * fixed_length)] * len(lengths)
+    elif token_level:
+        weights = [1 / sum(lengths)] * len(lengths)
     else:
         responses = sum(length > 0 for length in lengths)
         weights = [1 / (responses * max(length, 1)) for length in lengths]

@@ -153,7 +153,7 @@ class _Digester(_Pickler):
         # The first two parts hold a function's file and a class's random id. The third is its state.
         if isinstance(item, type):
             return tuple, (item.__bases__,), *reduced[2:3]
-        reduced[2][1].update(__module__=None, _cloudpickle_submodules=None)  # those follow earlier imports
+        reduced[2][1].update(__module__=None, _cloudpickle_submodules=None)  # neither is a part of its code
         return tuple, (item.__code__,), reduced[2]
 
     def persistent_id(self, item: Any) -> Any:

@@ -117,7 +117,7 @@ def _layouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> li
 
 def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> Iterator[tuple[float, Keys]]:
     """The run's own settings and other engines, with their costs. A change has to pay for itself."""
-    if not config.on_policy or not config.may_use_vllm:
+    if not config.may_use_vllm:
         yield 0, _OFFLOAD if config.on_policy else {}
         return
     own = config.generate

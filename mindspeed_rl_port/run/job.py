@@ -32,7 +32,7 @@ class Job:
         cleanup.enter_context(own_terminal())
         self.stopping = cleanup.enter_context(Stopping(config.run.exit_duration_in_mins))
         self.display = cleanup.enter_context(Display(config.run.train_iters))
-        self.timer, self.check_stop = PhaseTimer(self.display.phase), self.stopping.abandon_if_signalled
+        self.timer = PhaseTimer(self.display.phase)
         self.note(*runtime_environment(config)[1], *device_notices(config, device))
         if config.on_policy:
             config, choice = choose_backend(config, device)
@@ -71,6 +71,9 @@ class Job:
         self.check_stop()
         with self.timer(name):
             yield
+
+    def check_stop(self) -> None:
+        self.stopping.abandon_if_signalled()
 
     def note(self, *texts: str) -> None:
         for text in texts:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
+from mindspeed_rl_port.config.schema.values import as_list
 from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.families import family_of
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
@@ -32,8 +33,7 @@ def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -
     folder = description_folder(actor)
     own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
     named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
-    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
-    stops = {token for ids in lists for token in ids if token is not None}
+    stops = {token for ids in named for token in as_list(ids) if token is not None}
     own.pop("_from_model_config", None)  # it lets transformers prefer config.json
     special = {key: model[key] for key in ("bos_token_id", "pad_token_id") if model.get(key) is not None}
     return (own or special) | {"eos_token_id": sorted(stops)}
