@@ -10,6 +10,7 @@ from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
 from mindspeed_rl_port.agents.policy import Agent, play, single_turn
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.data.replies import reply_text
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import Rollout
@@ -36,7 +37,7 @@ class Collector:
         with self.job.phase("rollout"):
             played = play(self.agent, attempts, greedy, self.rollout, self.job.check_stop)
         episodes = [
-            Episode(first + index // size, prompt, turns, self._text(turns[-1]))
+            Episode(first + index // size, prompt, turns, self._text(prompt, turns[-1]))
             for index, ((prompt, _), turns) in enumerate(zip(attempts, played, strict=True))
         ]
         episodes = self._with_model_rewards(self._graded(episodes))
@@ -46,9 +47,9 @@ class Collector:
         seeds = np.random.SeedSequence([self.job.config.generate.sampling_config.seed, iteration, group])
         return list(map(int, seeds.generate_state(size, np.uint64)))
 
-    def _text(self, turn: Turn) -> str:
-        ids = turn.ids[:-1] if turn.finish_reason == "stop" else turn.ids  # not every stop token is special
-        return str(self.job.tokenizer.decode(ids.tolist(), skip_special_tokens=True))
+    def _text(self, prompt: Prompt, turn: Turn) -> str:
+        ids = turn.ids[:-1] if turn.ids[-1] in self.job.stop_ids else turn.ids  # not every EOS is special
+        return reply_text(self.job.tokenizer, prompt, ids.tolist())
 
     def _graded(self, episodes: list[Episode]) -> list[Episode]:
         if not self.job.grader:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.data.columns import Message
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Tokenizer
+from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.errors import UserError
 
 _PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.

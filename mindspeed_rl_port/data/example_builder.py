@@ -1,76 +1,29 @@
-"""From a data path to examples of any length. Training and preprocessing both start here."""
+"""From rows to examples of any length. Training and preprocessing both start here."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from datetime import datetime
-from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, with_date
-from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns, EmptyError, folded, has_text
+from mindspeed_rl_port.data.columns import Columns
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, Tokenizer
-from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
-from mindspeed_rl_port.data.selection import Selection
+from mindspeed_rl_port.data.row_reader import Reading, RowKind, RowReader
+from mindspeed_rl_port.data.row_source import Row, with_progress
 from mindspeed_rl_port.data.templates import prompt_format
-from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
 from mindspeed_rl_port.errors import UserError
 
 Built = TypeVar("Built")
 MOST_DEPTH = 64  # of a row that verifiers get
-RowKind = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
 
 
-@dataclass(frozen=True)
-class Reading:
-    """What decides the examples besides the files and the settings. A run keeps it from its first start."""
-
-    now: datetime = field(default_factory=lambda: datetime.now())
-    every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
-
-
-class ExampleBuilder:
+class ExampleBuilder(RowReader):
     def __init__(
         self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
     ) -> None:
-        reading = reading or Reading()
-        if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
-            raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
-        self.notices: list[str] = []
-        self.fields = FieldFormat(tokenizer)
-        self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
-        self._own_format = prompt_format(tokenizer, settings, reading.now)
+        super().__init__(tokenizer, settings, kind, reading)
+        self._own_format = prompt_format(tokenizer, settings, self.reading.now)
         self._plain_format = ChatFormat(tokenizer, False)
-
-    def find(self, name: str, held_out: bool = False) -> RowSource:
-        """The files behind a data path. None of them is read yet."""
-        settings = self._settings
-        columns = chain(*USUAL_COLUMNS.values(), LABEL_COLUMNS, settings.dataset_additional_keys)
-        known = {folded(column) for column in (*columns, *settings.map_keys.values()) if column}
-        source = RowSource(name, known, self.note, held_out)
-        own = PAIR_FIELDS if self._kind == "pair" else SEQUENCE_FIELDS
-        wanted = {*own, *settings.dataset_additional_keys}
-        source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
-        return source
-
-    def select(self, source: RowSource) -> Selection:
-        """The rows to use. A broken file shows here, before the slow work of tokenising."""
-        settings, check = self._settings, None if self.reading.every_row else self._check_filled
-        selection = Selection(source, check, settings.keep_duplicates)
-        # As an additional key, `labels` stands for the answer, whatever its column is called.
-        extra = (key for key in settings.dataset_additional_keys if key != "labels")
-        named = dict.fromkeys(extra, "dataset_additional_keys")
-        if not source.fields:
-            named |= {column: f"map_keys.{key}" for key, column in settings.map_keys.items() if column}
-        for column in () if source.is_generated else named:
-            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, selection.columns)):
-                raise UserError(
-                    f"{source.name} has no column '{column}', which {named[column]} names. "
-                    f"It has {', '.join(sorted(selection.columns))}."
-                )
-        selection.report(self.note)
-        return selection
 
     def fingerprint(self) -> list[object] | None:
         """All that decides the tokens, besides the files and the code. None if that cannot be known."""
@@ -92,8 +45,8 @@ class ExampleBuilder:
             return self.fields.prompt(row.values, needs_label)
         columns, chat = self.read(row)
         _check_depth(row.values, MOST_DEPTH)
-        text, ids = chat.prompt(columns.prompt())
-        return Prompt(ids, text, columns.label(needs_label), dict(row.values))
+        text, ids = chat.prompt(messages := columns.prompt())
+        return Prompt(ids, text, columns.label(needs_label), dict(row.values), messages, row.place)
 
     def demonstration(self, row: Row) -> Demonstration:
         if row.origin == "tokenised":
@@ -109,35 +62,7 @@ class ExampleBuilder:
         return Pair(chat.prompt(prompt)[1], chat.reply(chosen), chat.reply(rejected))
 
     def read(self, row: Row) -> tuple[Columns, ChatFormat]:
-        if row.origin == "generated":
-            return Columns(row.values, {}), self._plain_format
-        return Columns(row.values, self._settings.map_keys), self._own_format
-
-    def _check_filled(self, row: Row) -> None:
-        """Raises EmptyError, at a small part of the cost of building the row."""
-        if row.origin == "tokenised":
-            return self.fields.check_filled(row.values, self._kind == "labelled prompt")
-        columns, _ = self.read(row)
-        if self._kind == "pair":
-            messages, *replies = columns.pair()
-        elif self._kind == "demonstration":
-            conversation = columns.demonstration()
-            replies = [m for m in conversation if m["role"] == "assistant"]
-            messages = [m for m in conversation if m["role"] != "assistant"]
-        else:
-            messages, replies = columns.prompt(), []
-            if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
-                self.note("Some labels are lists. An answer is right if it matches any one of their items.")
-        asked = [m for m in messages if m["role"] != "system"] or messages
-        if asked and not any(map(has_text, asked)):
-            raise EmptyError("the prompt is empty. Fill it in or remove the row.")
-        # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
-        if not all(map(has_text, replies)):
-            self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
-
-    def note(self, text: str) -> None:
-        if text not in self.notices:  # a source is read more than once
-            self.notices.append(text)
+        return self.columns(row), self._plain_format if row.origin == "generated" else self._own_format
 
 
 def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:

@@ -1,11 +1,13 @@
 """What each kind of training takes from a row. A prompt is never empty, nor is a response."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mindspeed_rl_port.data.messages import Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,6 +24,9 @@ class Prompt:
     text: str  # as the model sees it, template included
     label: str
     row: Mapping[str, Any]  # every column of the file, for verifiers
+    messages: Sequence[Message] = ()  # what the template was given. Preprocessed data has none
+    place: str = ""  # for error messages: "train.jsonl, line 3"
+    source: str = ""  # the row's data_source, or else its file's stem
 
 
 @dataclass(frozen=True, eq=False)

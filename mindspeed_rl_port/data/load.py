@@ -17,8 +17,9 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.data import cache
-from mindspeed_rl_port.data.example_builder import ExampleBuilder, Reading, RowKind, build_each
+from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
 from mindspeed_rl_port.data.examples import Demonstration, Example, Pair, Prompt, Tokenizer
+from mindspeed_rl_port.data.row_reader import Reading, RowKind
 from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.errors import UserError
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mindspeed_rl_port.config.preprocess import PreprocessConfig
-from mindspeed_rl_port.data.example_builder import ExampleBuilder, RowKind, build_each
+from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
 from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.indexed import Fields, write_rows
+from mindspeed_rl_port.data.row_reader import RowKind
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, sequence_fields
 from mindspeed_rl_port.errors import RunError, UserError

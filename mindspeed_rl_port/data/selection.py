@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from mindspeed_rl_port.data.columns import EmptyError
+from mindspeed_rl_port.data.cells import EmptyError
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.errors import Note, UserError
 

@@ -13,7 +13,7 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from mindspeed_rl_port.data.columns import Cells, folded
+from mindspeed_rl_port.data.cells import Cells, folded
 from mindspeed_rl_port.data.text import LONGEST_ROW, open_bytes, open_text, too_long
 from mindspeed_rl_port.errors import Note, UserError
 

@@ -13,9 +13,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat, plain_content
-from mindspeed_rl_port.data.columns import Message
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Tokenizer
 from mindspeed_rl_port.data.json_rows import read_json
+from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.errors import UserError
 
 CONTENT = "{{content}}"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mindspeed_rl_port.data.columns import EmptyError
+from mindspeed_rl_port.data.cells import EmptyError
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Prompt, Tokenizer
 from mindspeed_rl_port.data.indexed import Fields
 from mindspeed_rl_port.errors import UserError

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.section import Section
-from mindspeed_rl_port.data.example_builder import Reading
 from mindspeed_rl_port.data.folders import hub_repository, pin_data_set
+from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.errors import Note
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
 from mindspeed_rl_port.weights.source import pin_model

@@ -7,7 +7,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.data.example_builder import ExampleBuilder, RowKind, build_each
+from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
+from mindspeed_rl_port.data.row_reader import RowKind
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints, Sample

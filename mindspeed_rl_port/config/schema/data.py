@@ -1,5 +1,7 @@
 """The keys on a run's data."""
 
+from typing import Any
+
 from pydantic import Field, ValidationInfo, field_validator
 
 from mindspeed_rl_port.config.schema.section import ByContent, Section
@@ -17,6 +19,8 @@ class RowSettings(Section):
     prompt_type_path: ByContent[str | None] = None
     prompt_type: ByContent[str | None] = None  # unset: the tokenizer's chat template
     enable_thinking: ByContent[bool | None] = None  # unset: as the template has it
+    system_prompt: ByContent[str | None] = None  # for rows that bring none
+    chat_template_kwargs: ByContent[dict[str, Any]] = Field(default_factory=dict)  # a row's own win
     seq_length: ByContent[Size | None] = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
 
     @field_validator("prompt_type")

@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data import cache, indexed, row_source
-from mindspeed_rl_port.data.example_builder import ExampleBuilder, Reading
+from mindspeed_rl_port.data.example_builder import ExampleBuilder
 from mindspeed_rl_port.data.load import load_examples
+from mindspeed_rl_port.data.row_reader import Reading
 from simulator.tiny_tokenizer import CHATML, save_tiny_tokenizer
 
 ROWS = [{"question": "q" * (n + 1), "answer": n, "chosen": "y", "rejected": "n"} for n in (0, 0, 1, 2, 3)]

@@ -53,7 +53,8 @@ def run(name, rows, *overrides):
 
 
 def contents(examples):
-    return [{k: np.asarray(v).tolist() for k, v in vars(e).items() if k != "row"} for e in examples]
+    of_the_file = ("row", "messages", "place", "source")
+    return [{k: np.asarray(v).tolist() for k, v in vars(e).items() if k not in of_the_file} for e in examples]
 
 
 def system(text):

@@ -1,0 +1,96 @@
+"""From a data path to the rows that a run uses, and their columns."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain
+from typing import Literal
+
+from mindspeed_rl_port.config.schema.data import RowSettings
+from mindspeed_rl_port.data.cells import EmptyError, folded
+from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns
+from mindspeed_rl_port.data.examples import Tokenizer
+from mindspeed_rl_port.data.messages import has_text
+from mindspeed_rl_port.data.row_source import Row, RowSource
+from mindspeed_rl_port.data.selection import Selection
+from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
+from mindspeed_rl_port.errors import UserError
+
+RowKind = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What decides the examples besides the files and the settings. A run keeps it from its first start."""
+
+    now: datetime = field(default_factory=lambda: datetime.now())
+    every_row: bool = False  # copies and empty rows too, as in a run that began before they were dropped
+
+
+class RowReader:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
+    ) -> None:
+        reading = reading or Reading()
+        if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
+            raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
+        self.notices: list[str] = []
+        self.fields = FieldFormat(tokenizer)
+        self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
+
+    def find(self, name: str, held_out: bool = False) -> RowSource:
+        """The files behind a data path. None of them is read yet."""
+        settings = self._settings
+        columns = chain(*USUAL_COLUMNS.values(), LABEL_COLUMNS, settings.dataset_additional_keys)
+        known = {folded(column) for column in (*columns, *settings.map_keys.values()) if column}
+        source = RowSource(name, known, self.note, held_out)
+        own = PAIR_FIELDS if self._kind == "pair" else SEQUENCE_FIELDS
+        wanted = {*own, *settings.dataset_additional_keys}
+        source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
+        return source
+
+    def select(self, source: RowSource) -> Selection:
+        """The rows to use. A broken file shows here, before the slow work of tokenising."""
+        settings, check = self._settings, None if self.reading.every_row else self._check_filled
+        selection = Selection(source, check, settings.keep_duplicates)
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        extra = (key for key in settings.dataset_additional_keys if key != "labels")
+        named = dict.fromkeys(extra, "dataset_additional_keys")
+        if not source.fields:
+            named |= {column: f"map_keys.{key}" for key, column in settings.map_keys.items() if column}
+        for column in () if source.is_generated else named:
+            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, selection.columns)):
+                raise UserError(
+                    f"{source.name} has no column '{column}', which {named[column]} names. "
+                    f"It has {', '.join(sorted(selection.columns))}."
+                )
+        selection.report(self.note)
+        return selection
+
+    def columns(self, row: Row) -> Columns:
+        return Columns(row.values, {} if row.origin == "generated" else self._settings.map_keys)
+
+    def _check_filled(self, row: Row) -> None:
+        """Raises EmptyError, at a small part of the cost of building the row."""
+        if row.origin == "tokenised":
+            return self.fields.check_filled(row.values, self._kind == "labelled prompt")
+        columns = self.columns(row)
+        if self._kind == "pair":
+            messages, *replies = columns.pair()
+        elif self._kind == "demonstration":
+            conversation = columns.demonstration()
+            replies = [m for m in conversation if m["role"] == "assistant"]
+            messages = [m for m in conversation if m["role"] != "assistant"]
+        else:
+            messages, replies = columns.prompt(), []
+            if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
+                self.note("Some labels are lists. An answer is right if it matches any one of their items.")
+        asked = [m for m in messages if m["role"] != "system"] or messages
+        if asked and not any(map(has_text, asked)):
+            raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+        # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
+        if not all(map(has_text, replies)):
+            self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
+
+    def note(self, text: str) -> None:
+        if text not in self.notices:  # a source is read more than once
+            self.notices.append(text)
