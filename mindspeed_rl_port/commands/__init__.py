@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 
 COMMANDS = {
     "train": "Train with the algorithm that the config's stage names.",
+    "eval": "Score the model in `load` on the held-out rows, and save every answer.",
     "check": "Validate and explain a config, without opening its model or data.",
     "plan": "Estimate memory in each phase, and say whether it fits the hardware.",
     "verify": "Compare the config's layout with plain transformers, in log-probs and every gradient.",

@@ -81,6 +81,8 @@ def _run(command: str, arguments: list[str], algorithm: str | None) -> int:
     if command == "train":
         controller.run("train", config)
         return 0
+    if command == "eval":
+        return int(importlib.import_module(f"{__package__}.eval").run(config))
     validate(config, require_inputs=command == "check")
     if command == "check":
         return check.run(config)
