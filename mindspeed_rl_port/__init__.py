@@ -3,4 +3,5 @@
 from mindspeed_rl_port.api import Result, evaluate, train
 from mindspeed_rl_port.errors import RunError, UserError
 
+__version__ = "0.1.0"  # as in pyproject.toml. A checkout that is not installed has no metadata
 __all__ = ["Result", "RunError", "UserError", "evaluate", "train"]

@@ -11,6 +11,7 @@ COMMANDS = {
 }
 # These take no config. Each is a module here with `main(argv)`, imported only when it runs.
 TOOLS = {
+    "init": "Write a small config, a reward and a few rows to start from.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Rebuild a run's report.html.",
     "preprocess": "Tokenise a data set into .bin/.idx files.",

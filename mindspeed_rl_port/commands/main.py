@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from typing import TextIO, cast
 
-from mindspeed_rl_port import controller
+from mindspeed_rl_port import __version__, controller
 from mindspeed_rl_port.commands import COMMANDS, TOOLS, check, parser_of, plan
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
@@ -53,8 +53,10 @@ def _parse_options(command: str, arguments: list[str], algorithm: str | None) ->
     parser = parser_of(command)
     if algorithm:
         parser.prog, parser.description = os.path.basename(sys.argv[0]), f"Train with {algorithm.upper()}."
-    parser.add_argument("--config-name", required=True, metavar="NAME", help="a preset, or your NAME.yaml")
-    parser.add_argument("--config-dir", metavar="DIR", help="a folder to search before the presets")
+    parser.add_argument("--config-name", required=True, metavar="NAME", help="your file, or a preset")
+    parser.add_argument(
+        "--config-dir", metavar="DIR", help="searched before the working folder, ./configs and the presets"
+    )
     if command == "verify":
         parser.add_argument("--tiny", action="store_true", help="shrink the model, keeping heads and layout")
     parser.add_argument(
@@ -65,6 +67,7 @@ def _parse_options(command: str, arguments: list[str], algorithm: str | None) ->
 
 def _parse_command(arguments: list[str]) -> str:
     parser = argparse.ArgumentParser(prog="msrl", description="RL post-training for language models.")
+    parser.add_argument("--version", action="version", version=f"msrl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in (COMMANDS | TOOLS).items():
         commands.add_parser(name, help=summary)

@@ -1,6 +1,6 @@
-"""Find and read config files: a user's folder first, then the shipped presets."""
+"""Find and read config files: the user's folders first, then the shipped presets."""
 
-import json
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from hydra import compose, initialize
@@ -30,6 +30,7 @@ from mindspeed_rl_port.errors import UserError
 
 MOST_REFERENCES = 10_000  # of `${...}`, with those behind each one
 _PRIMARY = "_msrl_primary"
+_HERE = re.compile(r"(?<!\\)\$\{here\}")  # the folder of the file that says so
 _PACKAGE = Path(__file__).resolve().parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
@@ -52,29 +53,48 @@ def reading(place: object, advice: str = "") -> Iterator[None]:
 
 
 def search_path(config_dir: str | Path | None) -> list[Path]:
+    """--config-dir, the working folder, ./configs and the presets. In a checkout the last two are one."""
+    folders = [*_starting_points(config_dir), Path("configs").resolve(), PRESETS]
+    return list(dict.fromkeys(filter(os.path.isdir, folders)))
+
+
+def _starting_points(config_dir: str | Path | None) -> list[Path]:
     if config_dir is None:
-        return [PRESETS]
+        return [Path.cwd()]
     folder = Path(config_dir).expanduser().resolve()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
-    return [folder, PRESETS]
+    return [folder, Path.cwd()]
+
+
+def locate(name: str, config_dir: str | Path | None, what: str, group: str = "") -> Path:
+    """The file that a name or a path means. `group` is a folder for such files in each searched one."""
+    name = os.path.expanduser(name)
+    if name.startswith(("/", "./", "../")):  # a missing file must not turn into the preset of its name
+        return find(name, _starting_points(config_dir), what)
+    places = [place for folder in search_path(config_dir) for place in (folder / group, folder)]
+    if group:
+        places.remove(PRESETS)  # those are of another kind
+    return find(name, list(dict.fromkeys(filter(os.path.isdir, places))), what)
 
 
 def find(name: str, folders: Sequence[Path], what: str) -> Path:
-    stem = name.removesuffix(".yaml")
-    for folder in folders:
-        if (file := _yaml_file(folder, name)).is_file():
-            return file
-    names = sorted({file.stem for folder in folders for file in folder.glob("*.yaml")})
-    nearest = get_close_matches(stem, names, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"There are: {', '.join(names) or 'none'}."
+    if file := _yaml_file(folders, name):
+        return file
+    stem = re.sub(r"(?i)\.ya?ml$", "", name)
+    if os.path.isabs(name):
+        raise UserError(f"There is no {what} {stem}.yaml.")
+    names = {file.stem.lower(): file.stem for folder in folders for file in folder.glob("*.yaml")}
+    nearest = get_close_matches(stem.lower(), names, n=1)
+    listed = ", ".join(sorted(names.values())) or "none"
+    advice = f"Did you mean {names[nearest[0]]}?" if nearest else f"There are: {listed}."
     raise UserError(f"No {what} {stem}.yaml in {' or '.join(map(str, folders))}. {advice}")
 
 
-def _yaml_file(folder: Path, name: str) -> Path:
+def _yaml_file(folders: Sequence[Path], name: str) -> Path | None:
     suffixes = [""] if name.lower().endswith((".yaml", ".yml")) else [".yaml", ".yml", ".YAML", ".YML"]
-    files = [folder / f"{name}{suffix}" for suffix in suffixes]
-    return next(filter(Path.is_file, files), files[0])
+    files = (folder / f"{name}{suffix}" for folder in folders for suffix in suffixes)
+    return next(filter(os.path.isfile, files), None)
 
 
 def read_mapping(file: Path) -> dict[str, Any]:
@@ -86,40 +106,48 @@ def read_mapping(file: Path) -> dict[str, Any]:
     return {str(key): value for key, value in (content or {}).items()}
 
 
-class _Folder(ConfigSource):
-    """Has Hydra read every file, included ones too, with `read_mapping`."""
+def read_settings(file: Path) -> dict[str, Any]:
+    """One file, with its folder in place of `${here}`. Its other references are resolved after merging."""
+    folder = yaml_text.escaped(str(file.parent.resolve()))
+    return dict(yaml_text.map_texts(read_mapping(file), lambda _, text: _HERE.sub(lambda _: folder, text)))
+
+
+class _Folders(ConfigSource):
+    """Has Hydra read every file, included ones too, with `read_settings`."""
+
+    searched: ClassVar[Sequence[Path]] = ()  # not in Hydra's search path, whose grammar refuses some names
 
     @staticmethod
     def scheme() -> str:
         return "msrl"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = _yaml_file(Path(self.path), config_path)
-        content = read_mapping(file)
+        file = find(config_path, self.searched, "config")
+        content = read_settings(file)
         package = re.search(r"(?m)\A(?:\s*#.*\n)*?\s*#\s*@package +(\S+)", yaml_text.read_text(file)[:512])
         header = {"package": package[1] if package else None}
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), header)
 
     def is_config(self, config_path: str) -> bool:
-        return _yaml_file(Path(self.path), config_path).is_file()
+        return _yaml_file(self.searched, config_path) is not None
 
     def is_group(self, config_path: str) -> bool:
-        return Path(self.path, config_path).is_dir()
+        return any(os.path.isdir(folder / config_path) for folder in self.searched)
 
     def available(self) -> bool:
         return True
 
     def list(self, config_path: str, results_filter: object) -> list[str]:
-        return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
+        return sorted(file.stem for folder in self.searched for file in (folder / config_path).glob("*.yaml"))
 
 
 def read(file: Path, folders: Sequence[Path]) -> Any:
     """The sections of a file in one of `folders`, with its `defaults` merged in and `${...}` left as is."""
-    Plugins.instance().register(_Folder)
-    path = ",".join(json.dumps(f"msrl://{folder}", ensure_ascii=False) for folder in folders)
+    Plugins.instance().register(_Folders)
     store = ConfigStore.instance()
     with (
         reading(file),
+        replacing(_Folders, searched=folders),
         warnings.catch_warnings(action="ignore"),  # Hydra asks for `_self_`; without it the file comes last
         # Hydra keeps its state in singletons, which the caller's own Hydra application may be using.
         replacing(GlobalHydra.instance(), hydra=None),
@@ -131,14 +159,16 @@ def read(file: Path, folders: Sequence[Path]) -> Any:
         # Only a primary config may extend the search path, which can import code. So the user's is included.
         store.store(name=_PRIMARY, node={"defaults": [file.name]})
         try:
-            return OmegaConf.to_container(compose(_PRIMARY, [f"hydra.searchpath=[{path}]"]))
+            return OmegaConf.to_container(compose(_PRIMARY, ["hydra.searchpath=[msrl://folders]"]))
         except (AssertionError, AttributeError, TypeError, IndexError):  # how Hydra meets odd entries
             raise ValueError("`defaults` should list files, as in `- model: [qwen3_8b]`.") from None
 
 
 def read_block(name: str, folders: Sequence[Path]) -> Any:
-    file = find(name, [folder / "model" for folder in folders], "model block")
-    blocks = read_mapping(file)
+    file = find(
+        name, [folder / "model" for folder in folders if os.path.isdir(folder / "model")], "model block"
+    )
+    blocks = read_settings(file)
     if name not in blocks:
         raise UserError(f"{file} should have one top key, `{name}:`, with the model's keys under it.")
     return blocks[name]

@@ -21,12 +21,10 @@ def load_config(
     overrides: Sequence[str] = (),
     algorithm: str | None = None,
 ) -> Config:
-    """Load NAME.yaml from `config_dir` or the shipped presets. `algorithm`, if given, beats `stage`."""
-    folders = files.search_path(config_dir)
-    is_path = "/" in name  # then it is relative to --config-dir, or else to the working folder
-    file = files.find(name, [Path.cwd()] if is_path and config_dir is None else folders, "config")
-    if is_path:
-        folders = [file.parent, *folders]
+    """Load a file by its path, or by its name on the search path. `algorithm`, if given, beats `stage`."""
+    file, folders = files.locate(name, config_dir, "config"), files.search_path(config_dir)
+    if "/" in name or file.parent != files.PRESETS:  # what a user's file includes is first sought beside it
+        folders = list(dict.fromkeys([file.parent, *folders]))
     tables = to_tables(files.read(file, folders))
     edits = _parse_overrides(overrides, tables)
     _add_blocks(tables, edits, folders)

@@ -44,10 +44,8 @@ def load_job(
     name: str, config_dir: str | None, overrides: Sequence[str]
 ) -> tuple[PreprocessConfig, list[str]]:
     """The job, and what to tell the user about it."""
-    *own, presets = files.search_path(config_dir)
-    folders = [place for folder in own for place in (folder / "datasets", folder)] + [presets / "datasets"]
-    file = files.find(name, [Path.cwd()] if "/" in name and not own else folders, "data set config")
-    values = {key.replace("-", "_"): value for key, value in files.read_mapping(file).items()}
+    file = files.locate(name, config_dir, "data set config", group="datasets")
+    values = {key.replace("-", "_"): value for key, value in files.read_settings(file).items()}
     for override in overrides:
         key, equals, text = override.lstrip("+").partition("=")
         if not equals:

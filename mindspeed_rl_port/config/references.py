@@ -5,7 +5,7 @@ A variable may hold a secret, so whatever a run stores names the variable instea
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from mindspeed_rl_port.config.files import reading
+from mindspeed_rl_port.config.yaml_text import escaped, map_texts
 
 References = Mapping[tuple[str, str], str]  # a key's name and its text -> that text with `${oc.env:NAME}`
 
@@ -47,13 +48,13 @@ def find_references(written: dict[str, Any], resolved: dict[str, Any]) -> Refere
                     if _VARIABLE.search(text) and OmegaConf.create([text])[0] == value:
                         found.update({(holder, value): text for holder in (name, *_FOLLOWERS.get(name, ()))})
 
-    with_marks = _map_texts(written, lambda _, text: _VARIABLE.sub(r"\1msrl.mark", text))
+    with_marks = map_texts(written, lambda _, text: _VARIABLE.sub(r"\1msrl.mark", text))
     visit(OmegaConf.create(with_marks), resolved, "")
     return found
 
 
 def as_written(sections: dict[str, Any], references: References) -> Any:
-    return _map_texts(sections, lambda key, text: references.get((key, text), escaped(text)))
+    return map_texts(sections, lambda key, text: references.get((key, text), escaped(text)))
 
 
 def function_as_written(spec: str, references: References) -> str:
@@ -67,20 +68,6 @@ def expand_variables(text: str, place: object) -> str:
     """Only text that names a variable is read as a config's value."""
     with reading(place):
         return str(OmegaConf.create({"text": text}).text) if _VARIABLE.search(text) else text
-
-
-def _map_texts(node: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """A copy with `change(key, text)` in place of each text. A list's items have the list's key."""
-    if isinstance(node, dict):
-        return {name: _map_texts(item, change, name) for name, item in node.items()}
-    if isinstance(node, list | tuple):
-        return [_map_texts(item, change, key) for item in node]
-    return change(key, node) if isinstance(node, str) else node
-
-
-def escaped(text: str) -> str:
-    """A backslash is special only where it leads up to `${`."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _with_variables(marked: str) -> str:

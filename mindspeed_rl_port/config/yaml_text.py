@@ -6,7 +6,7 @@ tabs and every encoding but UTF-8, and writes out aliases without a limit.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,20 @@ def parse(text: str, name: str) -> Any:
     if len(documents) > 1:
         raise ValueError("it holds several documents. Remove the `---` between them.")
     return documents[0] if documents else None
+
+
+def map_texts(node: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """A copy with `change(key, text)` in place of each text. A list's items have the list's key."""
+    if isinstance(node, dict):
+        return {name: map_texts(item, change, name) for name, item in node.items()}
+    if isinstance(node, list | tuple):
+        return [map_texts(item, change, key) for item in node]
+    return change(key, node) if isinstance(node, str) else node
+
+
+def escaped(text: str) -> str:
+    """A backslash is special only where it leads up to `${`."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _refuse(problem: str, mark: Any) -> yaml.YAMLError:
