@@ -41,11 +41,16 @@ class Progress:
 
     def __init__(self) -> None:
         self.ids, self.log_probs, self.finished = array("i"), array("f"), False
+        self.stopped = False  # by a stop token or a stop string
 
     def extend(self, ids: Iterable[int], log_probs: Iterable[float], finished: bool) -> None:
         self.ids.extend(ids)
         self.log_probs.extend(log_probs)
         self.finished = finished
+
+    def add(self, token: int, log_prob: float, stops: bool, is_last: bool) -> None:
+        self.extend([token], [log_prob], stops or is_last)
+        self.stopped = stops
 
 
 class Backend(Protocol):
@@ -58,6 +63,7 @@ class Backend(Protocol):
         """Up to DECODING_STEPS tokens for each running request. Returns those that finished, by ticket.
 
         `assignments` are this rank's new requests, which may be none. Equal contexts come side by side.
+        `stop_ids` are the model's own, and the config may name other stops.
         """
 
     def abort(self) -> dict[int, Progress]:

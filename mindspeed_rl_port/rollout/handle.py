@@ -30,7 +30,7 @@ class _Draft(Progress):
 
     def as_turn(self, stop_ids: Sequence[int]) -> Turn:
         ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
-        is_stopped = ids[-1] in stop_ids
+        is_stopped = self.stopped or ids[-1] in stop_ids  # under ignore_eos too
         return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
 
 
@@ -57,6 +57,7 @@ class Rollout:
 
     def submit(self, request: Request) -> int:
         """Returns a ticket. The request starts in a later step."""
+        assert all(request.stop), "an empty string would end every response at once"
         assert len(request.context) and (request.max_tokens is None or request.max_tokens > 0)
         ticket = next(self._tickets)
         self._drafts[ticket] = _Draft(request)
@@ -110,6 +111,7 @@ class Rollout:
             del self._ranks[ticket]
             draft = self._drafts[ticket]
             draft.extend(progress.ids, progress.log_probs, progress.finished)
+            draft.stopped = progress.stopped
             draft.versions.extend([self._version] * len(progress.ids))
             if draft.finished:
                 finished[ticket] = self._drafts.pop(ticket).as_turn(self._stop_ids)

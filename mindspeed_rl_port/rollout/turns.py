@@ -12,6 +12,7 @@ class Request:
     seed: int  # the tokens depend on this alone, never on the rank or on other requests
     greedy: bool = False
     max_tokens: int | None = None  # may lower sampling_config's
+    stop: tuple[str, ...] = ()  # besides sampling_config's
 
     @property
     def context_key(self) -> bytes:
@@ -24,7 +25,7 @@ class Turn:
     """One call of the policy."""
 
     context: Ints
-    ids: Ints  # as sampled, with the stop token
+    ids: Ints  # as sampled, with the token that stopped it
     log_probs: Floats  # at the sampling temperature, before top-k, top-p and min-p
     versions: Ints  # of the weights that drew each token
     finish_reason: Literal["stop", "length"]

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +18,7 @@ from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.expert_counts import ExpertCounts
+from mindspeed_rl_port.rollout.stops import Stops, StopStrings
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 # vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
@@ -42,6 +43,11 @@ def environment_for_vllm(config: Config, hf: PreTrainedConfig, kind: str, rank: 
     }
 
 
+class _Response(NamedTuple):
+    progress: Progress
+    stop_strings: StopStrings | None
+
+
 class VllmEngine:
     """Build it while the device is empty: vLLM sizes its KV cache by what it finds there."""
 
@@ -53,7 +59,8 @@ class VllmEngine:
         self._sampling, self._max_length = settings.sampling_config, config.max_sample_tokens
         self._peers, _ = dist.new_subgroups(settings.infer_tensor_parallel_size, backend="gloo")
         self._settings, self._kind, self._has_cache = settings, kind, True
-        self._unfinished: dict[int, Progress] = {}
+        self._stops = Stops(config)
+        self._unfinished: dict[int, _Response] = {}
 
         # A folder with no weights, and no generation_config.json to bring sampling defaults of its own.
         self._folder = tempfile.TemporaryDirectory(prefix="msrl-vllm-")
@@ -110,22 +117,22 @@ class VllmEngine:
     def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Tensor-parallel peers must run the same requests in the same order, so they pool theirs."""
         self._wake_cache()
-        engine = self._llm.llm_engine
+        engine, stop_ids = self._llm.llm_engine, self._stops.ids(stop_ids)
         shares: list[Sequence[Assignment]] = [()] * self._peers.size()
         dist.all_gather_object(shares, assignments, group=self._peers)
         for assignment in chain.from_iterable(shares):
             ticket, request, sampled = assignment
             prompt = {"prompt_token_ids": request.context.tolist() + sampled.tolist()}
             engine.add_request(str(ticket), prompt, self._parameters(assignment, stop_ids))
-            self._unfinished[ticket] = Progress()
+            self._unfinished[ticket] = _Response(Progress(), self._stops.strings(assignment))
         for _ in range(DECODING_STEPS):
             if not engine.has_unfinished_requests():  # a collective: a rank with none steps for its experts
                 break
             for output in engine.step():
-                (new,) = output.outputs
-                log_probs = [new.logprobs[place][token].logprob for place, token in enumerate(new.token_ids)]
-                self._unfinished[int(output.request_id)].extend(new.token_ids, log_probs, output.finished)
-        return self._hand_over([ticket for ticket, progress in self._unfinished.items() if progress.finished])
+                self._keep(output, stop_ids)
+        return self._hand_over(
+            [ticket for ticket, each in self._unfinished.items() if each.progress.finished]
+        )
 
     def abort(self) -> dict[int, Progress]:
         self._llm.llm_engine.abort_request(list(map(str, self._unfinished)))
@@ -146,9 +153,22 @@ class VllmEngine:
         destroy_distributed_environment()  # torch's process group goes with it
         self._folder.cleanup()
 
+    def _keep(self, output: Any, stop_ids: Sequence[int]) -> None:
+        """vLLM has no tokenizer, so we end a request at its stop string. Peers see the same tokens."""
+        (new,), (progress, strings) = output.outputs, self._unfinished[int(output.request_id)]
+        for place, token in enumerate(new.token_ids):
+            stops = token in stop_ids or bool(strings and strings.completed_by(token))
+            progress.add(token, new.logprobs[place][token].logprob, stops, is_last=False)
+            if stops:
+                break
+        if output.finished:
+            progress.finished = True
+        elif progress.stopped:
+            self._llm.llm_engine.abort_request([output.request_id])
+
     def _hand_over(self, tickets: Iterable[int]) -> dict[int, Progress]:
         """The first of the peers answers for them all."""
-        leaving = {ticket: self._unfinished.pop(ticket) for ticket in tickets}
+        leaving = {ticket: self._unfinished.pop(ticket).progress for ticket in tickets}
         return leaving if self._peers.rank() == 0 else {}
 
     def _wake_cache(self) -> None:
@@ -180,7 +200,7 @@ class VllmEngine:
             min_p=sampling.min_p,
             max_tokens=assignment.most_tokens(self._settings, self._max_length) - done,
             ignore_eos=True,  # our list is the only one
-            stop_token_ids=[] if sampling.ignore_eos else list(stop_ids),
+            stop_token_ids=list(stop_ids),
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,  # an abort returns nothing, so tokens are kept as they come

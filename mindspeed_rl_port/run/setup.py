@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, describe, locate, open_source
+from mindspeed_rl_port.weights.tokenizer import load_tokenizer, open_tokenizer
+
+__all__ = ["describe_roles", "load_tokenizer", "open_sources", "open_tokenizer"]
 
 
 def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
@@ -48,19 +51,3 @@ def open_sources(
                     "Use a model of the actor's family."
                 )
     return sources
-
-
-def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    return open_tokenizer(config.actor.tokenizer_name_or_path, config.generate.trust_remote_code)
-
-
-def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
-    folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
-    fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
-    # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
-    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
-        raise UserError(f"{location} has no tokenizer. {fix}")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
-    except Exception as error:  # each tokenizer back end raises its own types
-        raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error

@@ -84,7 +84,8 @@ def _for_comparison(config: Config) -> Config:
     """Dropout and the balance loss depend on the layout by their nature, so they are off."""
     actor = config.actor.with_keys(**_OPTIMIZER, hidden_dropout=0.0, moe_aux_loss_coeff=0.0)
     dtype = "bfloat16" if actor.bf16 else "float32"
-    generate = {"sampling_config": {"max_tokens": NEW_TOKENS}, "dtype": dtype, "max_model_len": None}
+    sampling = {"max_tokens": NEW_TOKENS, "stop": (), "stop_token_ids": ()}  # a tiny model has no tokenizer
+    generate = {"sampling_config": sampling, "dtype": dtype, "max_model_len": None}
     # The default budget follows max_tokens, which is about to change.
     default = max(config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET)
     rl = {"max_packing_token_size": config.rl.max_packing_token_size or default}

@@ -11,6 +11,7 @@ from mindspeed_rl_port.config.rules.base import NamedRole, Rule, Violation, Viol
 from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, passes
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
+from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
@@ -77,8 +78,9 @@ def _role_reports(role: NamedRole, hf_config: Fields | None, config: Config) -> 
             reports += [f"[model-block] {line}" for line in str(error).splitlines()]
     if hf_config is not None:
         reports += _reports(SHAPE_RULES, role, shape_of(hf_config))
-        if role.name == "actor" and expects_vllm(config):
-            reports += _reports(VLLM_SHAPE_RULES, config, shape_of(hf_config))
+        if role.name == "actor":
+            rules = (stop_tokens_exist, *(VLLM_SHAPE_RULES if expects_vllm(config) else ()))
+            reports += _reports(rules, config, shape_of(hf_config))
     return reports
 
 
@@ -97,6 +99,7 @@ def _warnings(config: Config) -> Iterator[str]:
             yield f"{key}={value} makes the result depend on the layout, and prompts are not shared."
     if not config.on_policy:
         return
+    yield from stop_warnings(config)
     room = config.max_sample_tokens - config.max_prompt_tokens
     if 0 < room < generate.sampling_config.max_tokens:
         yield (

@@ -1,11 +1,30 @@
 """The keys of generate_config."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from mindspeed_rl_port.config.schema.section import Neutral, Section
-from mindspeed_rl_port.config.schema.values import Fraction, Int, NonNegative, Positive, Seed, Size
+from mindspeed_rl_port.config.schema.values import (
+    Counts,
+    Fraction,
+    Int,
+    NonNegative,
+    Positive,
+    Seed,
+    Size,
+    as_list,
+)
+
+
+def _stop_strings(value: Any) -> Any:
+    """Unquoted, YAML reads `1.` as 1.0 and `No` as false, and the text is then lost."""
+    for string in (strings := as_list(value)):
+        if type(string) not in (str, int):
+            raise ValueError('should be strings in double quotes, such as ["</answer>", "\\n\\n"]')
+        if string == "":
+            raise ValueError("should have no empty string, which would end every response at once")
+    return strings
 
 
 class SamplingConfig(Section):
@@ -15,7 +34,9 @@ class SamplingConfig(Section):
     top_k: Int = -1  # 0 or less: off
     min_p: Fraction = 0.0
     seed: Seed = 0  # unset: the run's seed
-    ignore_eos: bool = False
+    ignore_eos: bool = False  # the two keys below still hold
+    stop: Annotated[tuple[str, ...], BeforeValidator(_stop_strings)] = ()
+    stop_token_ids: Counts = ()
 
 
 class VllmSettings(Section):

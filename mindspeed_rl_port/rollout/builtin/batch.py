@@ -17,6 +17,7 @@ from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progre
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
+from mindspeed_rl_port.rollout.stops import Stops, StopStrings
 
 FIRST_ANSWER_LENGTH = 64  # in the cache, which doubles it as answers grow
 
@@ -35,6 +36,7 @@ class _Row:
     uniforms: Floats  # one for each token that the response may have
     prompt: Span
     start: _Prefill | None  # gives the row's first hidden state. Decoding gives the others
+    stop_strings: StopStrings | None
     progress: Progress = field(default_factory=Progress)
 
     @property
@@ -43,7 +45,8 @@ class _Row:
 
 
 class RunningBatch:
-    def __init__(self, model: LeanModel, config: Config) -> None:
+    def __init__(self, model: LeanModel, config: Config, stops: Stops) -> None:
+        self._stops = stops
         self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
         stated, longest = config.generate.max_num_seqs, config.max_sample_tokens
         token_values = model.shape.layers * model.shape.cached_values(1, in_vllm=False)
@@ -64,7 +67,7 @@ class RunningBatch:
         return waiting | {row.assignment.ticket: row.progress for row in self._rows}
 
     @torch.inference_mode()
-    def step(self, assignments: Iterable[Assignment], stop_ids: Container[int]) -> dict[int, Progress]:
+    def step(self, assignments: Iterable[Assignment], stop_ids: Iterable[int]) -> dict[int, Progress]:
         self._waiting.extend(assignments)
         finished: dict[int, Progress] = {}
         prefilled = 0
@@ -74,7 +77,7 @@ class RunningBatch:
                 prefilled += self._prefill()
             if self._unfilled or not self._rows:
                 break
-            self._choose(self._hidden(), () if self._settings.sampling_config.ignore_eos else stop_ids)
+            self._choose(self._hidden(), self._stops.ids(stop_ids))
             finished |= self._drop_finished()
         return finished
 
@@ -103,7 +106,8 @@ class RunningBatch:
                 start = _Prefill(sampled, span, span.prompt_length)
                 self._unfilled.append(start)
             uniforms = 1 - np.random.default_rng(request.seed).random(most, np.float32)
-            rows.append(_Row(waiting.popleft(), uniforms, prompt.span, start))
+            assignment = waiting.popleft()
+            rows.append(_Row(assignment, uniforms, prompt.span, start, self._stops.strings(assignment)))
 
         reach = max(1 << max((row.length for row in rows), default=0).bit_length(), FIRST_ANSWER_LENGTH)
         size = size._replace(answer_length=min(size.answer_length, reach))
@@ -149,7 +153,8 @@ class RunningBatch:
         log_probs = scores.gather(1, tokens[:, None])[:, 0]
         for row, token, log_prob in zip(rows, tokens.tolist(), log_probs.tolist(), strict=True):
             row.start = None
-            row.progress.extend([token], [log_prob], token in stop_ids or row.length + 1 == len(row.uniforms))
+            stops = token in stop_ids or bool(row.stop_strings and row.stop_strings.completed_by(token))
+            row.progress.add(token, log_prob, stops, is_last=row.length + 1 == len(row.uniforms))
 
     def _drop_finished(self) -> dict[int, Progress]:
         """The last rows that go on move into the places of those that have finished."""

@@ -13,6 +13,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.batch import RunningBatch
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
+from mindspeed_rl_port.rollout.stops import Stops
 from mindspeed_rl_port.weights.source import WeightSource
 
 
@@ -22,6 +23,7 @@ class Sampler:
     def __init__(self, source: WeightSource, config: Config, place: torch.device) -> None:
         self._source, self._config, self._place = source, config, place
         self._dtype = getattr(torch, config.generate.dtype)
+        self._stops = Stops(config)
         self._model: LeanModel | None = None
         self._batch: RunningBatch | None = None
         self._check_room()  # before the long wait for the training weights
@@ -34,7 +36,7 @@ class Sampler:
 
     def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         assert self._model is not None
-        self._batch = self._batch or RunningBatch(self._model, self._config)
+        self._batch = self._batch or RunningBatch(self._model, self._config, self._stops)
         return self._batch.step(assignments, stop_ids)
 
     def abort(self) -> dict[int, Progress]:

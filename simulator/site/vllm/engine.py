@@ -46,8 +46,10 @@ class LLMEngine:
 
     def abort_request(self, request_ids: list[str]) -> None:
         """No output follows, so what the caller has not collected is lost."""
-        assert self.unfinished <= set(request_ids), "the stand-in aborts all requests or none"
-        self._decoders, self._waiting, self.unfinished = [], {}, set()
+        self.unfinished -= set(request_ids)
+        self._waiting = {name: request for name, request in self._waiting.items() if name in self.unfinished}
+        if not self.unfinished:
+            self._decoders = []
 
     def has_unfinished_requests(self) -> bool:
         """A collective of the whole engine, whose idle ranks go on stepping for their experts' sake."""
@@ -65,6 +67,7 @@ class LLMEngine:
         self._schedule()
         own = [output for decoder in self._decoders for output in next(decoder, [])]
         outputs = [output for share in gather(own, self._tp) for output in share]
+        outputs = [output for output in outputs if output.request_id in self.unfinished]  # not aborted
         self.unfinished -= {output.request_id for output in outputs if output.finished}
         return outputs
 

@@ -11,6 +11,7 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
 from tests.support.sampling import assert_partial_responses_are_exact
+from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
 from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
@@ -99,3 +100,11 @@ def test_partial_responses_have_the_log_probs_of_their_own_versions(ranks, freed
     sections = {"generate_config": generate | {"sampling_config": {"max_tokens": 40, "temperature": 0.7}}}
     with running_actor(make_config(model_folder("llama", **SIZES), sections=sections, dp=ranks)) as actor:
         assert_partial_responses_are_exact(actor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_responses_end_at_their_stops(ranks, freed_shared_memory):
+    generate = {"backend": "vllm", "infer_tensor_parallel_size": ranks, "sampling_config": SAMPLING}
+    config = make_config(model_folder("llama", **SIZES), sections={"generate_config": generate}, dp=ranks)
+    with running_actor(config) as actor:
+        assert_responses_end_at_their_stops(actor)
