@@ -39,7 +39,10 @@ def _run(config: Config) -> Iterator[str]:
     actor, run = config.actor, config.run
     precision = "bf16" if actor.bf16 else "fp32"
     yield f"{config.algorithm.upper()} in {precision} on device {run.device}, saved to {run.save}"
-    yield f"Model {actor.load}, data {config.data.data_path}"
+    paths, weights = list(config.data.train_paths), config.data.data_weights
+    if weights:
+        paths = [f"{path} ({100 * w / sum(weights):.3g}%)" for path, w in zip(paths, weights, strict=True)]
+    yield f"Model {actor.load}, data {', '.join(paths)}"
 
 
 def _layout(config: Config) -> Iterator[str]:

@@ -7,96 +7,98 @@ from typing import Any
 from mindspeed_rl_port.data.cells import (
     Cells,
     EmptyError,
+    UnwantedError,
     any_text,
     cell_text,
     folded,
+    is_filled,
     is_set,
+    look_up,
+    parsed,
     spreadsheet_label,
+    truth_of,
+)
+from mindspeed_rl_port.data.column_choice import (
+    CONVERSATION_COLUMNS,
+    LABEL_COLUMNS,
+    REPLY_COLUMNS,
+    USUAL_COLUMNS,
+    Choice,
 )
 from mindspeed_rl_port.data.messages import Message, read_history, read_messages
+from mindspeed_rl_port.data.saved_messages import begins_like_messages, saved_messages
 from mindspeed_rl_port.errors import UserError
-
-# For each key of `map_keys`, the columns tried when it is not set.
-USUAL_COLUMNS = {
-    "prompt": ("prompt", "question", "problem", "instruction", "messages", "conversations", "问题"),
-    "query": ("input",),
-    "system": ("system",),
-    "history": ("history",),
-    "response": ("response", "output", "completion", "answer", "labels", "答案"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-}
-LABEL_COLUMNS = (
-    "labels",
-    "reward_model.ground_truth",
-    "answer",
-    "response",
-    "output",
-    "label",
-    "ground_truth",
-    "答案",
-)
 
 
 class Columns:
-    """One row, read through `map_keys`."""
+    """One row, read through the columns that were chosen for its file."""
 
-    def __init__(self, values: Mapping[str, Any], map_keys: Mapping[str, str | None]) -> None:
+    def __init__(self, values: Mapping[str, Any], choice: Choice) -> None:
         self.values = values
-        self._map_keys = map_keys
-        self._spellings: dict[str, list[str]] = {}
-        for name in values:
-            self._spellings.setdefault(folded(name), []).append(name)
+        self.used: set[tuple[str, str]] = set()  # each `map_keys` key and column that has been read
+        self._choice, self._map_keys = choice, choice.survey.map_keys
+
+    def cell(self, column: str) -> Any:
+        return look_up(self.values, column)
+
+    def check_wanted(self) -> None:
+        if column := self._find("keep"):
+            if (is_wanted := truth_of(self._read("keep", column))) is None:
+                raise UserError(
+                    f"the column '{column}' must be true or false, not {self.cell(column)!r:.60}."
+                )
+            if not is_wanted:
+                raise UnwantedError(f"'{column}' is false")
 
     def prompt(self) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""
         column = self._require("prompt")
-        value, query = self._get(column), self._find("query")
+        value, query = self._messages_or_text("prompt", column), self._find("query")
         if isinstance(value, list):
             return self._with_context(read_messages(value, column))
         parts = [cell_text(value, column)]
         if query is not None and folded(query) != folded(column):
-            parts.append(cell_text(self._get(query), query))
+            extra = cell_text(self._read("query", query), query)
+            is_repeat = query == "context" and not self._map_keys.get("query") and extra.strip() in parts[0]
+            parts += [] if is_repeat else [extra]
         if not "".join(parts).strip():
             raise EmptyError(f"the column '{column}' is empty. Fill it in or remove the row.")
         return self._with_context([{"role": "user", "content": "\n".join(filter(None, parts))}])
 
     def label(self, required: bool) -> str:
         """The label as text. `required` says that a built-in verifier will compare answers with it."""
-        column = (self._require if required else self._find)("response", LABEL_COLUMNS)
+        column = self._require("response", "label") if required else self._find("response")
         if column is None:
             return ""
-        value = self._get(column)
+        value = self._read("response", column)
         is_wrapped = isinstance(value, dict) and folded(column) == "reward_model" and "ground_truth" in value
         if is_wrapped and (required or is_set(value["ground_truth"])):
             value = value["ground_truth"]
+        if required and column in REPLY_COLUMNS and _are_messages(self._messages_or_text("response", column)):
+            value = self._replies("response")[-1]["content"]
         if isinstance(value, str) and isinstance(self.values, Cells):
             value = spreadsheet_label(value, self.values.may_have_decimal_comma)
         if not required:
             return any_text(value[0] if isinstance(value, list) and len(value) == 1 else value, column)
         items = value if isinstance(value, list) else [value]
-        texts = [cell_text(item, column) for item in items if is_set(item) and item not in ([], {})]
-        if not (answers := [text for text in dict.fromkeys(texts) if text.strip()]):
+        texts = [cell_text(item, column) for item in items if is_filled(item)]
+        if not (answers := list(dict.fromkeys(texts))):
             raise EmptyError(f"the label '{column}' is empty. Fill it in or remove the row.")
         # Several right answers are marked as such, since the label [1, 2] may be an interval.
         return answers[0] if len(answers) == 1 else json.dumps({"any_of": answers}, ensure_ascii=False)
 
     def demonstration(self) -> list[Message]:
         """A conversation that holds at least one reply to learn."""
-        if "prompt" not in self._map_keys and isinstance(self._get("messages"), list):
-            # Chat data sets often repeat their first question in a `prompt` column.
-            messages = self._with_context(read_messages(self._get("messages"), "messages"))
-        else:
-            messages = self.prompt()
+        messages = self.prompt()
         replied = any(message["role"] == "assistant" for message in messages)
         is_complete = messages[-1]["role"] == "assistant" or (replied and self._find("response") is None)
         if is_complete and not self._map_keys.get("response"):
             return messages
-        return messages + self._replies(self._require("response"))
+        return messages + self._replies("response")
 
     def pair(self) -> tuple[list[Message], Message, Message]:
         """The shared conversation, the chosen reply and the rejected one."""
-        chosen, rejected = (self._replies(self._require(key)) for key in ("chosen", "rejected"))
+        chosen, rejected = self._replies("chosen"), self._replies("rejected")
         shared = chosen[:-1]
         if shared != rejected[:-1]:
             raise UserError("chosen and rejected differ before their last message. Only the last may differ.")
@@ -106,25 +108,14 @@ class Columns:
 
     def text(self, column: str) -> str:
         """Any column as text, for a format that holds nothing else."""
-        return any_text(value, column) if is_set(value := self._get(column)) else ""
+        return any_text(value, column) if is_set(value := self.cell(column)) else ""
 
-    def _get(self, column: str) -> Any:
-        """None if the row lacks it. `a.b` is also the key `b` within the column `a`."""
-        if column in self.values:
-            return self.values[column]
-        names = self._spellings.get(folded(column), [])
-        if len(names) > 1:
-            raise UserError(f"'{names[0]}' and '{names[1]}' could both be the column '{column}'. Rename one.")
-        if names or "." not in column:
-            return self.values[names[0]] if names else None
-        outer, _, key = column.rpartition(".")
-        return parent.get(key) if isinstance(parent := self._get(outer), dict) else None
-
-    def _replies(self, column: str) -> list[Message]:
-        value = self._get(column)
-        if not isinstance(value, list | dict):
+    def _replies(self, key: str) -> list[Message]:
+        column = self._require(key)
+        value = self._messages_or_text(key, column)
+        if not isinstance(value, list):
             return [{"role": "assistant", "content": cell_text(value, column)}]
-        messages = read_messages(value if isinstance(value, list) else [value], column)
+        messages = read_messages(value, column)
         if messages[-1]["role"] != "assistant":
             raise UserError(f"the column '{column}' must end with an assistant message.")
         return messages
@@ -133,27 +124,53 @@ class Columns:
         """Put the system and history columns before the messages. Their own system message wins."""
         own = 1 if messages[0]["role"] == "system" else 0
         system, earlier = messages[:own], []
-        if not own and (column := self._find("system")) and (text := cell_text(self._get(column), column)):
+        column = None if own else self._find("system")
+        if column and (text := cell_text(self._read("system", column), column)):
             system = [{"role": "system", "content": text}]
-        if (column := self._find("history")) and self._get(column):
-            earlier = read_history(self._get(column), column)
+        if column := self._find("history"):
+            turns = self._read("history", column)
+            turns = parsed(turns) if isinstance(turns, str) and parsed(turns) is not None else turns
+            if turns:
+                earlier = (read_messages if _are_messages(turns) else read_history)(turns, column)
         return system + earlier + messages[own:]
 
-    def _candidates(self, key: str, usual: tuple[str, ...]) -> tuple[str, ...]:
-        if key not in self._map_keys:
-            return usual or USUAL_COLUMNS[key]
-        column = self._map_keys[key]
-        return (column,) if column else ()
+    def _messages_or_text(self, key: str, column: str) -> Any:
+        value = self._read(key, column)
+        if isinstance(value, dict):
+            return [value]
+        if folded(column) in CONVERSATION_COLUMNS and isinstance(value, str) and _begins_like_json(value):
+            messages = parsed(value) if isinstance(parsed(value), list) else saved_messages(value)
+        elif begins_like_messages(value) and self._choice.holds_saved_messages(key, column):
+            messages = saved_messages(value)
+        else:
+            return value
+        if messages is None:
+            raise UserError(f"the column '{column}' holds messages as text, but this cell is not whole JSON.")
+        return messages
 
-    def _find(self, key: str, usual: tuple[str, ...] = ()) -> str | None:
-        return next((name for name in self._candidates(key, usual) if is_set(self._get(name))), None)
+    def _read(self, key: str, column: str) -> Any:
+        self.used.add((key, column))
+        return self.cell(column)
 
-    def _require(self, key: str, usual: tuple[str, ...] = ()) -> str:
-        if column := self._find(key, usual):
+    def _find(self, key: str) -> str | None:
+        columns = [column for column in self._choice.columns[key] if is_set(self.cell(column))]
+        return max(columns, key=lambda column: is_filled(self.cell(column)), default=None)
+
+    def _require(self, key: str, part: str = "") -> str:
+        if column := self._find(key):
             return column
-        tried = ", ".join(self._candidates(key, usual)) or "none, as map_keys turns it off"
+        usual = () if key in self._map_keys else LABEL_COLUMNS if part else USUAL_COLUMNS[key]
+        tried = ", ".join(self._choice.columns[key] or usual) or "none, as map_keys turns it off"
         present = ", ".join(repr(name) for name, value in self.values.items() if is_set(value))
         raise EmptyError(
-            f"found no {'label' if usual else key} (columns tried: {tried}). "
+            f"found no {part or key} (columns tried: {tried}). "
             f"The row has values in {present}. Fill it in, or name its column with map_keys.{key}."
         )
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _begins_like_json(text: str) -> bool:
+    return begins_like_messages(text) or "".join(text[:20].split()).startswith(("[{", "[]"))

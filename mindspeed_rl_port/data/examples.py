@@ -1,8 +1,11 @@
 """What each kind of training takes from a row. A prompt is never empty, nor is a response."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"  # transformers is slow to import
 Ids = NDArray[np.int32]
+RowKind = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,7 @@ class Demonstration:
     prompt: Ids
     response: Ids
     scored: NDArray[np.bool_]  # [response]: false on the turns of others; true at both ends
+    source: str = ""
 
     @classmethod
     def of(cls, ids: Ids, scored: NDArray[np.bool_]) -> Self:
@@ -51,6 +56,32 @@ class Pair:
     prompt: Ids
     chosen: Ids
     rejected: Ids
+    source: str = ""
 
 
 Example = Prompt | Demonstration | Pair
+
+
+class Totals:
+    """What a start needs to know of all its examples. It is cached with them, to save going through them."""
+
+    def __init__(self) -> None:
+        self.digest = ""  # of what the model and the verifiers are given, whatever kind of file held it
+        self.longest = 0  # tokens of a prompt in RL, or else of a prompt and its response
+        self.sources: Counter[str] = Counter()
+
+    def count(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """Passes them on. Checkpoints hold the digest, so the way in which it is made must stay."""
+        digest, encode = hashlib.sha256(), json.JSONEncoder(default=str).encode
+        for example in examples:
+            names = ("ids", "prompt", "response", "scored", "chosen", "rejected")
+            prompt, *replies = (getattr(example, name) for name in names if hasattr(example, name))
+            parts = [np.asarray(ids, "<i4").tobytes() for ids in (prompt, *replies)]
+            if isinstance(example, Prompt):
+                parts.append(encode([example.label, sorted(example.row.items())]).encode())
+            for part in parts:
+                digest.update(len(part).to_bytes(8, "little") + part)
+            self.longest = max(self.longest, len(prompt) + max(map(len, replies), default=0))
+            self.sources[example.source] += 1
+            yield example
+        self.digest = digest.hexdigest()[:32]

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.preprocess import PreprocessConfig
 from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
-from mindspeed_rl_port.data.examples import Tokenizer
+from mindspeed_rl_port.data.examples import RowKind, Tokenizer
 from mindspeed_rl_port.data.indexed import Fields, write_rows
-from mindspeed_rl_port.data.row_reader import RowKind
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, sequence_fields
 from mindspeed_rl_port.errors import RunError, UserError
@@ -37,7 +36,8 @@ def preprocess(job: PreprocessConfig, tokenizer: Tokenizer) -> list[str]:
             chosen = sequence_fields(pair.prompt, pair.chosen, side="chosen_")
             return chosen | sequence_fields(pair.prompt, pair.rejected, side="rejected_")
         if not is_prompts:
-            return sequence_fields(**vars(builder.demonstration(row)))
+            example = builder.demonstration(row)
+            return sequence_fields(example.prompt, example.response, example.scored)
         prompt, (columns, _) = builder.prompt(row), builder.read(row)
         texts = {"labels": prompt.label} | {key: columns.text(key) for key in extra}
         return builder.fields.prompt_fields(prompt, texts)
@@ -61,5 +61,5 @@ def preprocess(job: PreprocessConfig, tokenizer: Tokenizer) -> list[str]:
         raise RunError(f"Cannot write {prefix}_packed_*: {error}") from None
     if written < size:
         builder.note(f"Dropped {size - written} of {size} rows: {limit} tokens or more (seq_length).")
-    builder.note(f"Wrote {written} rows. Train on them with megatron_training.data_path={prefix}")
-    return builder.notices
+    done = f"Wrote {written} rows. Train on them with megatron_training.data_path={prefix}"
+    return [*builder.notices, *builder.summary, done]

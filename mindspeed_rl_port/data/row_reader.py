@@ -1,21 +1,21 @@
 """From a data path to the rows that a run uses, and their columns."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
-from typing import Literal
 
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.cells import EmptyError, folded
-from mindspeed_rl_port.data.columns import LABEL_COLUMNS, USUAL_COLUMNS, Columns
-from mindspeed_rl_port.data.examples import Tokenizer
-from mindspeed_rl_port.data.messages import has_text
+from mindspeed_rl_port.data.column_choice import LABEL_COLUMNS, USUAL_COLUMNS, Survey, choose
+from mindspeed_rl_port.data.column_report import FileColumns, describe_columns
+from mindspeed_rl_port.data.columns import Columns
+from mindspeed_rl_port.data.examples import RowKind, Tokenizer
+from mindspeed_rl_port.data.messages import Message, has_text
 from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
 from mindspeed_rl_port.errors import UserError
-
-RowKind = Literal["prompt", "labelled prompt", "demonstration", "pair"]  # what a row must hold
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class RowReader:
         reading = reading or Reading()
         if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
+        self.summary: list[str] = []  # the files and columns that are used
         self.notices: list[str] = []
+        self._files: dict[str, FileColumns] = {}
         self.fields = FieldFormat(tokenizer)
         self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
 
@@ -48,48 +50,78 @@ class RowReader:
         source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
         return source
 
-    def select(self, source: RowSource) -> Selection:
+    def select(self, source: RowSource, use: str = "Data") -> Selection:
         """The rows to use. A broken file shows here, before the slow work of tokenising."""
-        settings, check = self._settings, None if self.reading.every_row else self._check_filled
-        selection = Selection(source, check, settings.keep_duplicates)
-        # As an additional key, `labels` stands for the answer, whatever its column is called.
-        extra = (key for key in settings.dataset_additional_keys if key != "labels")
-        named = dict.fromkeys(extra, "dataset_additional_keys")
-        if not source.fields:
-            named |= {column: f"map_keys.{key}" for key, column in settings.map_keys.items() if column}
-        for column in () if source.is_generated else named:
-            if {folded(column), folded(column.split(".")[0])}.isdisjoint(map(folded, selection.columns)):
-                raise UserError(
-                    f"{source.name} has no column '{column}', which {named[column]} names. "
-                    f"It has {', '.join(sorted(selection.columns))}."
-                )
+        settings, is_old_run = self._settings, self.reading.every_row
+        surveys: dict[str, Survey] = defaultdict(
+            lambda: Survey({} if source.is_generated else settings.map_keys)
+        )
+        fields = dict.fromkeys(source.fields)
+
+        def survey(row: Row) -> None:
+            surveys[row.file].add(fields or row.values)
+
+        selection = Selection(source, survey, not is_old_run, settings.keep_duplicates)
+        if not source.is_generated:
+            self._check_named_columns(source, {k: v for s in surveys.values() for k, v in s.names.items()})
+        files = {file: FileColumns(choose(found, self._kind, is_old_run)) for file, found in surveys.items()}
+        self._files |= files
+        selection.narrow(self._check)
         selection.report(self.note)
+        self.summary.append(f"{use}: {source.name}, {selection.size:,} rows{', preprocessed' * bool(fields)}")
+        if source.files:
+            self.summary += describe_columns(source.name, files, self._kind, self.note)
         return selection
 
     def columns(self, row: Row) -> Columns:
-        return Columns(row.values, {} if row.origin == "generated" else self._settings.map_keys)
+        """Of a row that `select` gave."""
+        return Columns(row.values, self._files[row.file].choice)
 
-    def _check_filled(self, row: Row) -> None:
-        """Raises EmptyError, at a small part of the cost of building the row."""
+    def _check_named_columns(self, source: RowSource, columns: dict[str, str]) -> None:
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        extra = (key for key in self._settings.dataset_additional_keys if key != "labels")
+        named = dict.fromkeys(extra, "dataset_additional_keys")
+        if not source.fields:
+            named |= {column: f"map_keys.{key}" for key, column in self._settings.map_keys.items() if column}
+        for column in named:
+            if {folded(column), folded(column.split(".")[0])}.isdisjoint(columns):
+                raise UserError(
+                    f"{source.name} has no column '{column}', which {named[column]} names. "
+                    f"It has {', '.join(sorted(columns.values()))}."
+                )
+
+    def _check(self, row: Row) -> None:
+        """Raises EmptyError or UnwantedError, at a small part of the cost of building the row."""
         if row.origin == "tokenised":
-            return self.fields.check_filled(row.values, self._kind == "labelled prompt")
+            if not self.reading.every_row:
+                self.fields.check_filled(row.values, self._kind == "labelled prompt")
+            return
         columns = self.columns(row)
-        if self._kind == "pair":
-            messages, *replies = columns.pair()
-        elif self._kind == "demonstration":
-            conversation = columns.demonstration()
-            replies = [m for m in conversation if m["role"] == "assistant"]
-            messages = [m for m in conversation if m["role"] != "assistant"]
-        else:
-            messages, replies = columns.prompt(), []
-            if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
-                self.note("Some labels are lists. An answer is right if it matches any one of their items.")
+        try:
+            columns.check_wanted()
+            messages, replies = self._conversation(columns)
+        finally:
+            self._files[row.file].used.update(columns.used)
         asked = [m for m in messages if m["role"] != "system"] or messages
-        if asked and not any(map(has_text, asked)):
+        if asked and not any(map(has_text, asked)) and not self.reading.every_row:
             raise EmptyError("the prompt is empty. Fill it in or remove the row.")
         # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
         if not all(map(has_text, replies)):
             self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
+
+    def _conversation(self, columns: Columns) -> tuple[list[Message], list[Message]]:
+        """The messages that are given, and those that are learned."""
+        if self._kind == "pair":
+            messages, *replies = columns.pair()
+            return messages, replies
+        if self._kind == "demonstration":
+            conversation = columns.demonstration()
+            replies = [m for m in conversation if m["role"] == "assistant"]
+            return [m for m in conversation if m["role"] != "assistant"], replies
+        messages = columns.prompt()
+        if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
+            self.note("Some labels are lists. An answer is right if it matches any one of their items.")
+        return messages, []
 
     def note(self, text: str) -> None:
         if text not in self.notices:  # a source is read more than once

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,8 +22,10 @@ _SIGNATURES = {b"PAR1": "parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arr
 class Row:
     place: str  # for messages: "train.jsonl, line 3"
     values: dict[str, Any]
+    file: str = ""  # its path, or else the name of its data set
     # A generated row has standard columns and a rendered prompt. A tokenised one has arrays of ids.
     origin: Literal["file", "generated", "tokenised"] = "file"
+    from_arrow: bool = False  # where every object has every key, with nulls for those that it lacked
 
 
 class RowSource:
@@ -44,17 +47,19 @@ class RowSource:
     def __iter__(self) -> Iterator[Row]:
         if self.is_generated:
             for number, values in enumerate(builtin.builtin_rows(self.name), 1):
-                yield Row(f"{self.name}, row {number}", values, "generated")
+                yield Row(f"{self.name}, row {number}", values, self.name, "generated")
         for number, values in enumerate(indexed.read_rows(self.fields), 1):
-            yield Row(f"{self.name}, row {number}", values, "tokenised")
+            yield Row(f"{self.name}, row {number}", values, self.name, "tokenised")
         for path in self.files:
-            for place, record in self._records(path):
+            file = str(path)
+            for (place, record), from_arrow in self._records(path):
                 if not isinstance(record, dict):
                     raise UserError(f"{place}: expected an object of columns, not {record!r:.60}.")
                 if not all(map(_is_blank, record.values())):
-                    yield Row(place, record)
+                    yield Row(place, record, file, from_arrow=from_arrow)
 
-    def _records(self, path: Path) -> Iterator[tuple[str, Any]]:
+    def _records(self, path: Path) -> Iterator[tuple[tuple[str, Any], bool]]:
+        """Each with its place, and whether it comes from an Arrow table."""
         kind = format_of(path.name)
         try:
             with open_bytes(path) as file:
@@ -67,13 +72,14 @@ class RowSource:
             if kind is None:
                 raise UserError(f"{path} is not in a supported format ({SUFFIXES}). Convert it, or move it.")
             if kind == "JSON" or (kind == "CSV" and start.startswith((b'{"', b'[{"'))):
-                yield from read_json(path, self._note)
+                records = read_json(path, self._note)
             elif kind in ("CSV", "Excel"):
-                yield from (read_csv if kind == "CSV" else read_excel)(path, self._note, self._known)
+                records = (read_csv if kind == "CSV" else read_excel)(path, self._note, self._known)
             else:
                 from mindspeed_rl_port.data.arrow_rows import read_arrow  # pyarrow is slow to import
 
-                yield from read_arrow(path)
+                records = read_arrow(path)
+            yield from zip(records, repeat(kind in ("parquet", "Arrow")))
         except (UserError, RunError):
             raise
         except Exception as error:  # each codec and format has errors of its own

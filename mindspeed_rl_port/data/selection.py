@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from mindspeed_rl_port.data.cells import EmptyError
+from mindspeed_rl_port.data.cells import EmptyError, UnwantedError
 from mindspeed_rl_port.data.row_source import Row, RowSource, with_progress
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -15,28 +16,44 @@ _LEFT_OUT = -1
 
 
 class Selection:
-    """Numbers the distinct rows that pass `check`, in file order. With no `check`, every row counts."""
+    """Numbers the distinct rows in file order. `narrow` then leaves out those that fail a check."""
 
-    def __init__(self, source: RowSource, check: Callable[[Row], None] | None, keep_duplicates: bool) -> None:
+    def __init__(
+        self, source: RowSource, survey: Callable[[Row], None], finds_copies: bool, keeps_copies: bool
+    ) -> None:
+        """`survey` is given each row but the copies that are dropped."""
         self._source = source
         self.size = 0  # how many numbers there are
-        self.columns: set[str] = set()
         self._numbers = array("i")  # for each row. A copy that is kept has the number of its original
         self._copies = self._empty = 0
         self._first_empty = ""
+        self._unwanted: Counter[str] = Counter()  # by reason
         seen: dict[bytes, int] = {}
         for row in with_progress(source, "Checked"):
-            key = _digest(row) if check else b""
-            if key in seen:
-                self._copies += not keep_duplicates
-                self._numbers.append(seen[key] if keep_duplicates else _LEFT_OUT)
+            number = seen.setdefault(_digest(row), self.size) if finds_copies else self.size
+            if number < self.size and not keeps_copies:
+                self._copies += 1
+                self._numbers.append(_LEFT_OUT)
                 continue
-            self.columns.update(row.values)
-            self._numbers.append(self._number(row, check))
-            if check:
-                seen[key] = self._numbers[-1]
+            survey(row)
+            self._numbers.append(number)
+            self.size += number == self.size
         if not self._numbers:
             raise UserError(f"{source.name} has no rows. Name a file with data in it.")
+
+    def narrow(self, check: Callable[[Row], None]) -> None:
+        """A pass of its own, since how a row is read depends on the whole of its file."""
+        renumbered, size = array("i"), 0
+        numbers = (number for number in self._numbers if number != _LEFT_OUT)
+        for row, number in zip(with_progress(self.rows(), "Read"), numbers, strict=False):
+            if number == len(renumbered):  # and so is no copy
+                passes = self._passes(row, check)
+                renumbered.append(size if passes else _LEFT_OUT)
+                size += passes
+        if len(renumbered) < self.size:
+            raise UserError(f"{self._source.name} changed while it was read. Start again once it is whole.")
+        self._numbers = array("i", (n if n == _LEFT_OUT else renumbered[n] for n in self._numbers))
+        self.size = size
 
     def rows(self, start: int = 0, stop: int | None = None) -> Iterator[Row]:
         """Those with these numbers. So a row and its copies are never on two sides of a cut."""
@@ -46,8 +63,9 @@ class Selection:
         return (row for row, number in numbered if number in wanted)
 
     def report(self, note: Note) -> None:
-        name, distinct = self._source.name, self.size + self._empty
-        if self._empty > min(distinct / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * distinct)):
+        name, wanted = self._source.name, self.size + self._empty
+        distinct = wanted + self._unwanted.total()
+        if self._empty > min(wanted / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * wanted)):
             raise UserError(
                 f"{self._first_empty}\n{self._empty} of the {distinct} rows of {name} are empty like this "
                 "one, which is too many to drop."
@@ -62,19 +80,28 @@ class Selection:
                 f"{name}: dropped {self._empty} of {distinct} rows with an empty prompt, label or reply. "
                 f"The first is {self._first_empty}"
             )
+        for why, count in self._unwanted.items():
+            text = (
+                f"{name}: dropped {count} of {distinct} rows: {why}, which marks a reply as bad. "
+                "If it means something else, set map_keys.keep to null."
+            )
+            if not self.size:
+                raise UserError(text)
+            note(text)
 
-    def _number(self, row: Row, check: Callable[[Row], None] | None) -> int:
+    def _passes(self, row: Row, check: Callable[[Row], None]) -> bool:
         try:
-            if check:
-                check(row)
+            check(row)
+        except UnwantedError as error:
+            self._unwanted[str(error)] += 1
+            return False
         except EmptyError as error:
             self._empty += 1
             self._first_empty = self._first_empty or f"{row.place}: {error}"
-            return _LEFT_OUT
+            return False
         except UserError:
             pass  # shown when the row is built, which it may never be
-        self.size += 1
-        return self.size - 1
+        return True
 
 
 def _digest(row: Row) -> bytes:

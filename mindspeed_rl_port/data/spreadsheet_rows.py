@@ -3,17 +3,14 @@
 pandas needs to be told the header's line and the delimiter, and loses the line numbers for our messages.
 """
 
-import ast
 import csv
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from mindspeed_rl_port.data.cells import Cells, folded
+from mindspeed_rl_port.data.cells import Cells, folded, parsed
 from mindspeed_rl_port.data.text import LONGEST_ROW, open_bytes, open_text, too_long
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -137,12 +134,10 @@ def _value(cell: Any, name: str, place: str) -> Any:
     is_history = folded(name) == "history" and str(cell).startswith("[")
     if not is_history and not _STRUCTURE.match(str(cell)):
         return None if cell == "" else cell
-    for parse in (json.loads, ast.literal_eval):  # neither runs anything
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(cell.strip())
-            parts = value if isinstance(value, list) else [value]
-            is_ours = all(isinstance(p, dict) and p.keys() & {"role", "from", "ground_truth"} for p in parts)
-            return value if is_history or is_ours else cell
+    if (value := parsed(cell)) is not None:
+        parts = value if isinstance(value, list) else [value]
+        is_ours = all(isinstance(p, dict) and p.keys() & {"role", "from", "ground_truth"} for p in parts)
+        return value if is_history or is_ours else cell
     if cell.lstrip().startswith("["):
         raise UserError(f"{place}: the column '{name}' begins like a list, but is not whole JSON.")
     return cell

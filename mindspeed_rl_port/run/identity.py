@@ -3,10 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema.config import Config
@@ -20,6 +18,7 @@ from mindspeed_rl_port.weights.source import WeightSource
 
 Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
 
+TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
 _CODE = "the code of "
@@ -29,10 +28,7 @@ def identify(
     config: Config, sources: Mapping[str, WeightSource], examples: Splits, stop_ids: list[int]
 ) -> Identity:
     """Models, data and the user's code count by content, so they may move."""
-    digests = {
-        "the training data": _digest_examples(examples.train),
-        "the held-out data": _digest_examples(examples.valid),
-    }
+    digests = {TRAINING_DATA: examples.train_totals.digest, HELD_OUT_DATA: examples.valid_totals.digest}
     for name, source in sources.items():
         digests[f"the {name}'s model"] = _digest(_model_parts(source))
     rl = config.rl
@@ -43,6 +39,8 @@ def identify(
     settings = {key.place: _shown(key.value, config) for key in maths_keys(config)}
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
+    if config.data.data_weights:  # the same rows might be divided in another way
+        settings["the rows of each data set"] = show(examples.sizes)
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
     return {"settings": settings, "digests": digests}
 
@@ -82,11 +80,11 @@ def differences(earlier: Identity, now: Identity, config: Config) -> list[str]:
 
 def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
     """Whether the same weights might be evaluated differently."""
-    starts = [f"{SHARED}.stage", "the held-out data"]
+    starts = [f"{SHARED}.stage", HELD_OUT_DATA]
     if config.on_policy:
         starts += ["the reward", ROLES["reward"].section, "the stop tokens", "generate_config.max_model_len"]
         starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
-        starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos")]
+        starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos", "stop")]
         starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]
     else:
         starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLES["ref"].section]
@@ -118,21 +116,6 @@ def _digest(parts: Iterable[bytes]) -> str:
     for part in parts:
         digest.update(len(part).to_bytes(8, "little") + part)
     return digest.hexdigest()[:32]
-
-
-def _digest_examples(examples: Sequence[Any]) -> str:
-    """What the model and the verifiers are given, whatever kind of file held it."""
-    encode = json.JSONEncoder(default=str).encode
-
-    def parts() -> Iterator[bytes]:
-        for example in examples:
-            for name in ("ids", "prompt", "response", "scored", "chosen", "rejected"):
-                if (ids := getattr(example, name, None)) is not None:
-                    yield np.asarray(ids, "<i4").tobytes()
-            if hasattr(example, "label"):
-                yield encode([example.label, sorted(example.row.items())]).encode()
-
-    return _digest(parts())
 
 
 def _model_parts(source: WeightSource) -> Iterator[bytes]:

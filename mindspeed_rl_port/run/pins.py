@@ -48,8 +48,8 @@ def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tupl
     for model in (*(role.load for role in config.roles.values()), actor.tokenizer_name_or_path):
         if not Path(model).expanduser().is_dir():
             places |= {(key, model): pinned(model, pin_model, "model") for key in _MODEL_KEYS}
-    for data in (config.data.data_path, config.data.valid_data_path if config.run.eval_iters != 0 else None):
-        if data and (repository := hub_repository(data)):
+    for data in config.data.train_paths + (config.data.valid_paths if config.run.eval_iters != 0 else ()):
+        if repository := hub_repository(data):
             place = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
             places |= {(key, data): place for key in _DATA_KEYS}
     return _with_places(config, places), pins
@@ -67,9 +67,14 @@ def _stored(checkpoint: Checkpoint | None) -> Pins:
 
 
 def _with_places(config: Config, places: Places) -> Config:
+    def placed(key: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(placed(key, item) for item in value)
+        return places.get((key, value), value)
+
     def moved(section: S) -> S:
         changes: dict[str, Any] = {key: moved(part) for key, part in section if isinstance(part, Section)}
-        changes |= {key: new for (key, old), new in places.items() if getattr(section, key, None) == old}
+        changes |= {key: placed(key, value) for key, value in section if key in _MODEL_KEYS + _DATA_KEYS}
         return section.replace(**changes)
 
     references = {(key, places.get((key, old), old)): text for (key, old), text in config.references.items()}

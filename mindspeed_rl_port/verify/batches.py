@@ -1,14 +1,14 @@
 """The samples that `msrl verify` runs: random tokens in awkward lengths, or real text."""
 
 from collections.abc import Iterable, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, zip_longest
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
-from mindspeed_rl_port.data.row_reader import RowKind
+from mindspeed_rl_port.data.examples import RowKind
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints, Sample
@@ -34,7 +34,7 @@ def random_batch(config: Config, vocab_size: int) -> list[Sample]:
 
 
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
-    """The first rows of the training data, under the run's own template."""
+    """The first rows of the training data sets in turn, under the run's own template."""
     kinds: dict[str, RowKind] = {"dpo": "pair", "sft": "demonstration"}
     builder = ExampleBuilder(tokenizer, config.data, kinds.get(config.algorithm, "prompt"))
 
@@ -51,7 +51,8 @@ def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sampl
             ids = builder.prompt(row).ids
             return _with_long_response(ids, ids[:0])
 
-    rows = builder.select(builder.find(config.data.data_path)).rows()
+    sets = [builder.select(builder.find(path)).rows() for path in config.data.train_paths]
+    rows = (row for turn in zip_longest(*sets) for row in turn if row)
     return _samples(config, build_each(rows, text))
 
 

@@ -137,8 +137,8 @@ def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[Ro
 def _real_text(config: Config, vocab_size: int, note: Note) -> tuple[list[Sample], str]:
     """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
     batches = {"the built-in passages": passages_batch}
-    if path := config.data.data_path:
-        batches = {f"the first rows of {path}": rows_batch, **batches}
+    if paths := config.data.train_paths:
+        batches = {f"the first rows of {', '.join(paths)}": rows_batch, **batches}
     for name, batch in batches.items():
         try:
             samples = batch(config, load_tokenizer(config))

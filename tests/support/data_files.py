@@ -13,6 +13,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
+from mindspeed_rl_port.data.column_choice import Survey, choose
 from mindspeed_rl_port.data.columns import Columns
 from mindspeed_rl_port.data.example_builder import build_each
 from mindspeed_rl_port.data.row_source import RowSource
@@ -58,7 +59,9 @@ def save(path, content):
 
 def read(source, notes=None, held_out=False):
     def question_and_label(row):
-        columns = Columns(row.values, {})
+        survey = Survey({})
+        survey.add(row.values)
+        columns = Columns(row.values, choose(survey, "labelled prompt"))
         [message] = columns.prompt()
         return message["content"], columns.label(True)
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, ValidationInfo, field_validator
 
 from mindspeed_rl_port.config.schema.section import ByContent, Section
-from mindspeed_rl_port.config.schema.values import ColumnMap, Names, Size, Split
+from mindspeed_rl_port.config.schema.values import ColumnMap, Names, Size, Split, Weights, as_list
 
 PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
 
@@ -32,7 +32,26 @@ class RowSettings(Section):
 
 
 class DataConfig(RowSettings):
-    data_path: ByContent[str] = ""
-    valid_data_path: ByContent[str | None] = None
+    data_path: ByContent[str | tuple[str, ...]] = ""
+    valid_data_path: ByContent[str | tuple[str, ...] | None] = None
+    data_weights: Weights | None = None  # each data_path's share of the rows drawn. Unset: they are pooled
     split: ByContent[Split | None] = None  # train, valid and test weights
     no_shuffle: bool = False
+
+    @field_validator("data_path", "valid_data_path", mode="before")
+    @classmethod
+    def _are_paths(cls, value: Any) -> Any:
+        """Checked here, since pydantic would give an error for each of the two forms."""
+        is_list = isinstance(value, list | tuple)
+        paths = value if is_list else [] if value in (None, "") else [value]
+        if not all(type(path) in (str, int, float) and path != "" for path in paths):
+            raise ValueError("should be a path or a list of paths. Their weights go in data_weights")
+        return (tuple(map(str, paths)) or "") if is_list else value
+
+    @property
+    def train_paths(self) -> tuple[str, ...]:
+        return tuple(as_list(self.data_path or ()))
+
+    @property
+    def valid_paths(self) -> tuple[str, ...]:
+        return tuple(as_list(self.valid_data_path or ()))

@@ -45,6 +45,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Weights = Annotated[tuple[NonNegative, ...], BeforeValidator(_split_commas)]
 Floats = Annotated[tuple[Float, ...], BeforeValidator(as_list)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_split_commas)]
 Split = Annotated[tuple[NonNegative, ...], BeforeValidator(_split_commas), AfterValidator(_three_weights)]

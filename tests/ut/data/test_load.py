@@ -9,7 +9,6 @@ import pyarrow.parquet
 import pytest
 
 from mindspeed_rl_port.config.load import config_from_dict
-from mindspeed_rl_port.data.columns import Columns
 from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.order import batch_indices
 from mindspeed_rl_port.errors import UserError
@@ -134,7 +133,9 @@ def test_columns_are_recognised_or_mapped(load):
     assert summary(load([alpaca])) == [(earlier + turn("user", "Add\n1, 2") + REPLY, "3")]
     row, mapped = {"input": "1, 2", "question": "x", "sum": 3}, {"prompt": "input", "response": "sum"}
     assert summary(load([row], map_keys=mapped, prompt_type="empty")) == [("1, 2", "3")]
-    assert Columns(alpaca, {"query": "", "system": "", "history": ""}).prompt() == chat("Add")
+    assert load([alpaca], map_keys={"query": "", "system": "", "history": ""}).train[0].messages == chat(
+        "Add"
+    )
     with pytest.raises(UserError, match=r"no column 'sytem', which map_keys\.system names"):
         load([alpaca], map_keys={"system": "sytem"})
     with pytest.raises(UserError, match="no column 'level'"):
