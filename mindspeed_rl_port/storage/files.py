@@ -46,17 +46,20 @@ def write_json_lines(file: Path, mode: str, rows: Iterable[Mapping[str, Any]]) -
 
 
 def read_objects(file: Path) -> Iterator[dict[str, Any]]:
+    if file.is_file():
+        with file.open("rb") as lines:
+            yield from parse_objects(lines)
+
+
+def parse_objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """The whole lines of a JSONL file. A live or killed run may have left half of one."""
-    if not file.is_file():
-        return
-    with file.open("rb") as lines:
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield row
+    for line in lines:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(row, dict):
+            yield row
 
 
 def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, float]]]:

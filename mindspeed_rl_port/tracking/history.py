@@ -2,8 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 MOST_POINTS = 200
+
+
+class Reading(NamedTuple):
+    """A metric at one iteration."""
+
+    iteration: int
+    value: float
+    error: float | None = None  # the standard error, where one was logged
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class Point:
     total: float
     low: float
     high: float
+    error: float  # the largest standard error, or 0
 
     @property
     def mean(self) -> float:
@@ -23,7 +33,8 @@ class Point:
 
     def __add__(self, later: "Point") -> "Point":
         low, high = min(self.low, later.low), max(self.high, later.high)
-        return Point(self.first, later.last, self.count + later.count, self.total + later.total, low, high)
+        count, total = self.count + later.count, self.total + later.total
+        return Point(self.first, later.last, count, total, low, high, max(self.error, later.error))
 
 
 class Curve:
@@ -31,16 +42,21 @@ class Curve:
 
     def __init__(self) -> None:
         self.points: list[Point] = []
-        self.latest = math.nan
+        self.first: Reading | None = None
+        self.latest = Reading(0, math.nan)
+        self.highest: Reading | None = None
         self.not_finite = 0
         self._per_point = 1
 
-    def add(self, iteration: int, value: float) -> None:
-        self.latest = value
+    def add(self, iteration: int, value: float, error: float = math.nan) -> None:
+        self.latest = reading = Reading(iteration, value, error if math.isfinite(error) else None)
+        self.first = self.first or reading
         if not math.isfinite(value):
             self.not_finite += 1
             return
-        point = Point(iteration, iteration, 1, value, value, value)
+        if not self.highest or value > self.highest.value:
+            self.highest = reading
+        point = Point(iteration, iteration, 1, value, value, value, reading.error or 0)
         if len(self.points) == MOST_POINTS and self.points[-1].count == self._per_point:
             self.points = [a + b for a, b in zip(self.points[::2], self.points[1::2], strict=True)]
             self._per_point *= 2

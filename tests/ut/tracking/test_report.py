@@ -2,7 +2,6 @@ import json
 import math
 import re
 import sys
-from html.parser import HTMLParser
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -14,6 +13,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.tracking import monitor
 from mindspeed_rl_port.tracking.history import MOST_POINTS, Curve
 from mindspeed_rl_port.tracking.monitor import Monitor
+from tests.support.report_pages import Page
 
 HEALTHY = {
     "grpo/score/mean": 0.5,
@@ -35,21 +35,6 @@ HEALTHY = {
 }
 
 
-class Page(HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.attributes, self.texts = set(), set(), []
-        self.feed((folder / "report.html").read_text())
-        self.text = "|".join(self.texts)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, text):
-        self.texts += [text.strip()] if text.strip() else []
-
-
 def train(folder, rows, first=1, data_path="rows.jsonl", sampling=None, **rl):
     """Feeds a monitor as the loop does, and returns its notes."""
     run = {"load": "model", "data_path": data_path, "train_iters": 9}
@@ -67,7 +52,7 @@ def train(folder, rows, first=1, data_path="rows.jsonl", sampling=None, **rl):
 
 def test_the_page_shows_curves_time_and_tokens(tmp_path):
     assert train(tmp_path, [HEALTHY, HEALTHY | {"actor/grad_norm": math.inf}]) == []
-    page = Page(tmp_path)
+    page = Page(tmp_path / "report.html")
     titles = {"Reward", "Evaluation", "KL", "Entropy", "Response length (tokens)", "Gradient norm"}
     assert titles < set(page.texts)
     assert "rollout|6.00 s|75%|update|2.00 s|25%" in page.text
@@ -82,7 +67,7 @@ def test_what_the_model_wrote_stays_text(tmp_path):
     rows = [{"prompt": "<b>q", "response": text, "reward": None} for text in (written, "\ud83d\0\u202e")]
     (tmp_path / "rollouts" / "iter_0000001.jsonl").write_text("\n".join(map(json.dumps, rows)))
     train(tmp_path, [HEALTHY | {"eval/<script>": 1}], data_path="<iframe>")
-    page = Page(tmp_path)
+    page = Page(tmp_path / "report.html")
     assert {written, "<b>q", r"\ud83d\x00\u202e"} < set(page.texts)
     assert not page.tags & {"script", "img", "iframe", "link"}
     assert not page.attributes & {"src", "href", "onerror"}
@@ -114,11 +99,11 @@ def test_the_page_is_current_but_not_rewritten_for_each_fast_iteration(tmp_path,
     def rows():
         for _ in range(5):
             yield HEALTHY
-            shown.append(re.search(r"Iteration (\d+)", Page(tmp_path).text)[1])
+            shown.append(re.search(r"Iteration (\d+)", Page(tmp_path / "report.html").text)[1])
 
     train(tmp_path, rows())
     assert shown == ["1", "1", "1", "4", "4"]
-    assert "Iteration 5" in Page(tmp_path).text
+    assert "Iteration 5" in Page(tmp_path / "report.html").text
 
 
 def test_a_long_curve_stays_small_and_keeps_its_spike():
@@ -134,7 +119,7 @@ def test_a_long_curve_stays_small_and_keeps_its_spike():
 )
 def test_any_values_can_be_drawn(tmp_path, values):
     assert train(tmp_path, [{"actor/loss": value} for value in values]) == []
-    assert "Loss" in Page(tmp_path).texts
+    assert "Loss" in Page(tmp_path / "report.html").texts
 
 
 def test_someone_elses_page_is_kept(tmp_path):
@@ -163,7 +148,7 @@ def test_a_lasting_symptom_is_explained_without_flooding(tmp_path, symptom, word
     assert train(tmp_path, [HEALTHY, ill, ill, HEALTHY]) == []
     notes = train(tmp_path, [ill] * 110, first=5)
     assert [words in note for note in notes] == [True, True]
-    assert words in Page(tmp_path).text
+    assert words in Page(tmp_path / "report.html").text
     (tmp_path / "metrics.jsonl").unlink()
     assert len(train(tmp_path, [ill])) == 1  # wrong from the start
 
