@@ -1,8 +1,9 @@
 """From prompts to groups of scored episodes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.replies import reply_text
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rewards.forms import Answer
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.rollout.turns import Turn
 from mindspeed_rl_port.run.job import Job
@@ -29,19 +31,23 @@ class Collector:
         self, prompts: Sequence[Prompt], size: int, iteration: int, first: int = 0, greedy: bool = False
     ) -> list[Group]:
         """A group of `size` for each prompt, numbered from `first`. Seeds follow from these numbers alone."""
-        attempts = [
-            (prompt, seed)
-            for group, prompt in enumerate(prompts, first)
-            for seed in self._seeds(iteration, group, size)
-        ]
-        with self.job.phase("rollout"):
-            played = play(self.agent, attempts, greedy, self.rollout, self.job.check_stop)
-        episodes = [
-            Episode(first + index // size, prompt, turns, self._text(prompt, turns[-1]))
-            for index, ((prompt, _), turns) in enumerate(zip(attempts, played, strict=True))
-        ]
-        episodes = self._with_model_rewards(self._graded(episodes))
+        sampling = self._sampled(dict(enumerate(prompts, first)), size, iteration, greedy)
+        episodes = sorted(self._graded(sampling), key=lambda episode: episode.group)
+        episodes = self._with_model_rewards(episodes)
         return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
+
+    def _sampled(
+        self, prompts: dict[int, Prompt], size: int, iteration: int, greedy: bool
+    ) -> Iterator[Group]:
+        """Each group, as soon as its last episode ends."""
+        numbers = [group for group in prompts for _ in range(size)]
+        attempts = [(prompts[g], seed) for g in prompts for seed in self._seeds(iteration, g, size)]
+        ended: dict[int, dict[int, Episode]] = defaultdict(dict)
+        for index, turns in play(self.agent, attempts, greedy, self.rollout, self.job.check_stop):
+            group = numbers[index]
+            ended[group][index] = Episode(group, prompts[group], turns, self._text(prompts[group], turns[-1]))
+            if len(ended[group]) == size:
+                yield [episode for _, episode in sorted(ended.pop(group).items())]
 
     def _seeds(self, iteration: int, group: int, size: int) -> list[int]:
         seeds = np.random.SeedSequence([self.job.config.generate.sampling_config.seed, iteration, group])
@@ -51,16 +57,43 @@ class Collector:
         ids = turn.ids[:-1] if turn.ids[-1] in self.job.stop_ids else turn.ids  # not every EOS is special
         return reply_text(self.job.tokenizer, prompt, ids.tolist())
 
-    def _graded(self, episodes: list[Episode]) -> list[Episode]:
-        if not self.job.grader:
-            return episodes
-        with self.job.phase("rule_reward"):
-            labels, rows = [e.prompt.label for e in episodes], [e.prompt.row for e in episodes]
-            grades = self.job.grader.grade([e.reply for e in episodes], labels, rows, self.job.check_stop)
-        if failures := grades.failures:
-            self.job.note(f"{len(failures)} of {len(episodes)} samples are left out: {failures[0]}")
-        scores = [{name: float(s[i]) for name, s in grades.scores.items()} for i in range(len(episodes))]
-        return [replace(e, reward=float(grades.reward[i]), scores=scores[i]) for i, e in enumerate(episodes)]
+    def _graded(self, sampling: Iterator[Group]) -> list[Episode]:
+        """Verifiers work on the groups that have ended while the others are sampled."""
+        job, grader = self.job, self.job.grader
+        if not grader:
+            with job.phase("rollout"):
+                return list(chain.from_iterable(sampling))
+        try:
+            with job.phase("rollout"):
+                submitted = [(group, grader.submit(list(map(self._answer, group)))) for group in sampling]
+            with job.phase("rule_reward"):
+                return [
+                    replace(episode, reward=grade.reward, outcomes=grade.outcomes, cause=grade.cause)
+                    for group, calls in submitted
+                    for episode, grade in zip(group, grader.grades(calls, job.check_stop), strict=True)
+                ]
+        except BaseException:
+            grader.cancel()
+            raise
+
+    def _answer(self, episode: Episode) -> Answer:
+        prompt, turn, messages = episode.prompt, episode.turns[-1], list(episode.prompt.messages)
+        prefill = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        repeated = reply_text(self.job.tokenizer, prompt, [])  # a think block that the prompt left open
+        return Answer(
+            response=episode.reply,
+            label=prompt.label,
+            row=dict(prompt.row),
+            prompt=prompt.text,
+            messages=[
+                *messages,
+                {"role": "assistant", "content": prefill.removesuffix(repeated) + episode.reply},
+            ],
+            finish_reason=turn.finish_reason,
+            ids=turn.ids.tolist(),
+            source=prompt.source,
+            progress=(int(turn.versions[-1]), self.job.config.run.train_iters),
+        )
 
     def _with_model_rewards(self, episodes: list[Episode]) -> list[Episode]:
         if not self.reward_model:

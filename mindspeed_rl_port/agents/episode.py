@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rewards.outcomes import Outcome
 from mindspeed_rl_port.rollout.turns import Turn
 
 
@@ -15,8 +17,9 @@ class Episode:
     prompt: Prompt
     turns: tuple[Turn, ...]
     reply: str  # the last turn, as text
-    reward: float = 0.0  # NaN if a verifier failed
-    scores: Mapping[str, float] = field(default_factory=dict)  # by verifier, unweighted
+    reward: float = 0.0  # NaN if it failed, and is to be left out
+    outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # by verifier, unweighted
+    cause: str | None = None  # of its failure
 
     @property
     def num_sampled(self) -> int:
@@ -25,6 +28,34 @@ class Episode:
     @property
     def is_cut_off(self) -> bool:
         return self.turns[-1].finish_reason == "length"
+
+    def as_row(self) -> dict[str, Any]:
+        """What every log says of an episode."""
+        turn, outcomes = self.turns[-1], self.outcomes.items()
+        scores = {name: outcome.score for name, outcome in outcomes}
+        extras = {
+            f"{name}/{key}": value for name, outcome in outcomes for key, value in outcome.extras.items()
+        }
+        texts = {name: value for name, value in extras.items() if isinstance(value, str)}
+        return {
+            "group": self.group,
+            "prompt_ids": turn.context.tolist(),
+            "response_ids": turn.ids.tolist(),
+            "reward": self.reward,
+            "prompt": self.prompt.text,
+            "response": self.reply,
+            "label": self.prompt.label,
+            "source": self.prompt.source,
+            "scores": scores | {name: value for name, value in extras.items() if name not in texts},
+            "finish_reason": turn.finish_reason,
+        } | ({"remarks": texts} if texts else {})
+
+    def sampling(self) -> dict[str, Any]:
+        turn = self.turns[-1]
+        return {"sampler_log_probs": turn.log_probs.tolist(), "versions": turn.versions.tolist()}
+
+    def failure(self) -> dict[str, Any]:
+        return {"cause": self.cause, "place": self.prompt.place}
 
 
 Group = list[Episode]

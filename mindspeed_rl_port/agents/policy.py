@@ -1,7 +1,7 @@
 """An agent is an async function that calls the policy and ends. All of a batch's agents run at once."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,18 +42,22 @@ async def single_turn(prompt: Prompt, policy: Policy) -> None:
 
 def play(
     agent: Agent, attempts: Sequence[Attempt], greedy: bool, rollout: Rollout, check_stop: Callable[[], None]
-) -> list[tuple[Turn, ...]]:
-    """The turns of each attempt. Agents and the sampler take turns to run."""
+) -> Iterator[tuple[int, tuple[Turn, ...]]]:
+    """Each attempt's index and turns, as it ends. Agents and the sampler take turns to run."""
     awaited: dict[int, asyncio.Future[Turn]] = {}
 
     def submit(request: Request) -> asyncio.Future[Turn]:
         future = awaited[rollout.submit(request)] = asyncio.get_running_loop().create_future()
         return future
 
-    policies = [Policy(submit, seed, greedy) for _, seed in attempts]
+    ended: list[tuple[int, tuple[Turn, ...]]] = []
+
+    async def run_agent(index: int, prompt: Prompt, seed: int) -> None:
+        await agent(prompt, policy := Policy(submit, seed, greedy))
+        ended.append((index, tuple(policy.turns)))
 
     async def run_agents() -> None:
-        await asyncio.gather(*map(agent, (prompt for prompt, _ in attempts), policies))
+        await asyncio.gather(*(run_agent(index, *attempt) for index, attempt in enumerate(attempts)))
 
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         everyone = runner.get_loop().create_task(run_agents())
@@ -63,5 +67,6 @@ def play(
                 for ticket, turn in rollout.step().items():
                     awaited.pop(ticket).set_result(turn)
             runner.run(asyncio.wait([everyone], timeout=0 if rollout.unfinished else IDLE_SECONDS))
+            yield from ended
+            ended.clear()
         everyone.result()
-    return [tuple(policy.turns) for policy in policies]

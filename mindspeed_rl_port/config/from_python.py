@@ -40,10 +40,10 @@ class WrittenConfig:
             return value
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if key in DATA_KEYS and isinstance(value, list | tuple) and value and all(map(_is_data_set, value)):
+            return [self._data_set(item, key, f"{key}_{number}") for number, item in enumerate(value, 1)]
         if key in DATA_KEYS:
-            path = str(_write_rows(value, self.file.parent, place))
-            self.references[key, path] = f"{GIVEN}rows"
-            return path
+            return self._data_set(value, key, place)
         if key in FUNCTION_KEYS and callable(value):
             return self._name(value, place)
         if isinstance(value, Mapping):
@@ -56,6 +56,13 @@ class WrittenConfig:
             return self._plain(value.tolist(), place)
         hint = f" A function can stand only in {', '.join(FUNCTION_KEYS)}." * callable(value)
         raise UserError(f"{place} should be text, a number or a list, not {value!r:.60}.{hint}")
+
+    def _data_set(self, value: Any, key: str, stem: str) -> str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        path = str(_write_rows(value, self.file.parent, stem))
+        self.references[key, path] = f"{GIVEN}rows"
+        return path
 
     def _name(self, function: Callable[..., Any], place: str) -> str:
         """Equal functions get one name, so that `filter_groups_metric` can point at a verifier."""
@@ -75,6 +82,11 @@ class WrittenConfig:
 def _is_instance(value: Any, module: str, kind: str) -> bool:
     """Without importing the module, which takes seconds."""
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def _is_data_set(item: Any) -> bool:
+    """As opposed to a row."""
+    return isinstance(item, str | os.PathLike | list | tuple) or _is_instance(item, "datasets", "Dataset")
 
 
 def _write_rows(rows: Any, folder: Path, place: str) -> Path:

@@ -50,15 +50,8 @@ class Batch:
         """In the order of the first epoch."""
         order = list(dict.fromkeys(chain.from_iterable(self.steps)))
         for index in order if limit == "all" else order[:limit]:
-            episode, sample = self.episodes[index], self.samples[index]
-            yield {
-                "group": episode.group,
-                "prompt_ids": sample.prompt.tolist(),
-                "response_ids": sample.response.tolist(),
-                "reward": episode.reward,
-                "prompt": episode.prompt.text,
-                "response": episode.reply,
-            }
+            episode, advantage = self.episodes[index], self.samples[index].targets["advantage"]
+            yield episode.as_row() | episode.sampling() | {"advantage": np.mean(advantage, dtype=np.float64)}
 
 
 def with_log_probs(run: Run, batch: Batch) -> Batch:

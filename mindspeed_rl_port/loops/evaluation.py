@@ -1,47 +1,83 @@
 """Held-out evaluation of the policy's own answers."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mindspeed_rl_port.agents.collector import Collector
-from mindspeed_rl_port.agents.episode import Episode
-from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.agents.episode import Episode, Group
+from mindspeed_rl_port.agents.scores import by_verifier, means, report_failures
 from mindspeed_rl_port.run.run import Run
+from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 SHOWN = 6
 
 
-def evaluate_policy(collector: Collector, prompts: Sequence[Prompt]) -> tuple[Metrics, list[Episode]]:
+def evaluate_policy(collector: Collector, folder: RunFolder, iteration: int) -> tuple[Metrics, list[Episode]]:
     """With the greedy answers. All evaluations have iteration 0's seeds, to keep noise out of the curve."""
-    rl = collector.job.config.rl
+    job, k = collector.job, collector.job.config.rl.eval_samples
+    prompts = job.examples.valid
     answers = [answer for (answer,) in collector.collect(prompts, 1, iteration=0, greedy=True)]
-    failed = sum(math.isnan(answer.reward) for answer in answers)
-    metrics = {"eval/score": _mean_reward(answers), "eval/failed": failed}
-    if (k := rl.eval_samples) > 1:
-        groups = collector.collect(prompts, k, iteration=0)
-        metrics[f"eval/avg@{k}"] = _mean_reward(chain(*groups))
-        if rl.rule_reward:
-            solved = [any(e.scores[rl.verifier_function[0]] >= 1 for e in group) for group in groups]
-            metrics[f"eval/pass@{k}"] = float(np.mean(solved))
+    groups = collector.collect(prompts, k, iteration=0) if k > 1 else []
+    folder.log_samples("eval", iteration, _log_rows(answers, groups))
+    report_failures([*answers, *chain(*groups)], "held-out answers", "failed to be graded", job.note)
+
+    summarise: Callable[..., Metrics] = partial(_summary, [prompt.source for prompt in prompts])
+    metrics = summarise("eval/score", _counting_failures([answer.reward for answer in answers]))
+    metrics["eval/failed"] = sum(bool(answer.cause) for answer in answers)
+    metrics |= means(
+        (f"eval/verifier/{name}" if key is None else f"eval/verifier/{name}/{key}", value)
+        for (name, key), values in by_verifier(answers).items()
+        for value in (_counting_failures(values) if key is None else values)
+    )
+    if groups:
+        rewards = _counting_failures([[episode.reward for episode in group] for group in groups])
+        metrics |= summarise(f"eval/avg@{k}", rewards.mean(axis=1))
+        if job.grader:
+            metrics |= summarise(f"eval/pass@{k}", [any(map(_passes, group)) for group in groups])
     return metrics, answers
 
 
-def _mean_reward(episodes: Iterable[Episode]) -> float:
-    """A failed one counts as 0, or as the lowest reward if that is lower. Left out, it would flatter."""
-    rewards = np.array([episode.reward for episode in episodes])
-    return float(np.nan_to_num(rewards, nan=np.nanmin(rewards, initial=0)).mean())
+def _counting_failures(scores: Sequence[Any]) -> NDArray[np.float64]:
+    """A failed one counts as 0, or as the lowest score if that is lower. Left out, it would flatter."""
+    return np.nan_to_num(scores, nan=np.nanmin(scores, initial=0))
+
+
+def _passes(episode: Episode) -> bool:
+    """By the first verifier that applies."""
+    deciding = next((outcome for outcome in episode.outcomes.values() if outcome.score is not None), None)
+    return bool(deciding and not deciding.cause and (deciding.score or 0) >= 1)
+
+
+def _summary(sources: Sequence[str], name: str, by_prompt: Sequence[float]) -> Metrics:
+    """The standard error is over prompts, since the answers to one prompt are not independent."""
+    values = list(map(float, by_prompt))
+    metrics = {name: fmean(values)}
+    if len(values) > 1:
+        metrics[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
+    if len(set(sources)) > 1:
+        metrics |= means(zip((f"{name}/{source}" for source in sources), values, strict=True))
+    return metrics
+
+
+def _log_rows(answers: Sequence[Episode], groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for is_greedy, episodes in ((True, answers), (False, chain(*groups))):
+        for episode in episodes:
+            yield episode.as_row() | episode.failure() | {"greedy": is_greedy}
 
 
 def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics:
     """The first evaluation shows a few answers, and the last shows them beside its own."""
     job, shown = run.job, run.state.evaluation
-    metrics, answers = evaluate_policy(collector, job.examples.valid)
+    metrics, answers = evaluate_policy(collector, run.folder, iteration)
     rows = []
     for answer in answers[:SHOWN]:
         question = str(job.tokenizer.decode(answer.prompt.ids.tolist(), skip_special_tokens=True))

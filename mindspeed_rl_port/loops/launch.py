@@ -1,7 +1,6 @@
 """Training and evaluating, from a config to its result, in this process."""
 
 from contextlib import ExitStack
-from pathlib import Path
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.cluster.launch import Cluster
@@ -13,13 +12,21 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops import offline, on_policy
 from mindspeed_rl_port.loops.evaluation import evaluate_policy, show_again
 from mindspeed_rl_port.rollout.handle import Rollout
-from mindspeed_rl_port.run.folder import conclude, final_checkpoint, introduce, open_folder
+from mindspeed_rl_port.run.folder import (
+    conclude,
+    final_checkpoint,
+    introduce,
+    open_evaluation_folder,
+    open_folder,
+)
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.restarts import with_restarts
 from mindspeed_rl_port.run.resuming import starting_point
 from mindspeed_rl_port.run.run import start_run
 from mindspeed_rl_port.storage.checkpoints import scratch
 from mindspeed_rl_port.tracking.metrics import Metrics
+from mindspeed_rl_port.tracking.monitor import Monitor
+from mindspeed_rl_port.tracking.services import SERVICES
 
 
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:
@@ -46,7 +53,7 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
 
 
 def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> Metrics:
-    """Scores `load` on the held-out rows, as a run does before its first iteration. It leaves no file."""
+    """Scores `load` on the held-out rows, as a run does before its first iteration."""
     if config.algorithm == "dpo" and config.roles["ref"].load == config.actor.load:
         raise UserError(
             "DPO scores a model against its reference, which here is the model itself. "
@@ -59,21 +66,28 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
                 "There are no held-out rows to evaluate. Set megatron_training.valid_data_path, or give "
                 "data_path a validation share with split. eval_iters must not be 0."
             )
-        job.note_inputs()
-        folder = cleanup.enter_context(scratch(Path(config.run.save).expanduser().absolute().parent))
-        cluster.watch(60 * config.run.hang_timeout_minutes, folder, folder / "logs")  # every node reaches it
+        folder = cleanup.enter_context(open_evaluation_folder(job))
+        monitor = cleanup.enter_context(Monitor(job.config, folder.path, job.note))
+        stacks = cleanup.enter_context(scratch(folder.path))
+        cluster.watch(60 * config.run.hang_timeout_minutes, stacks, folder.path / "logs")
         cleanup.callback(cluster.stop_groups)
         roles = start_roles(job.config, job.sources, cluster, worker)
-        if not config.on_policy:
-            return offline.Objective(job, roles).evaluate()
-        rollout = Rollout(roles["actor"].group, job.stop_ids)
-        rollout.load(roles["actor"].weights(), 0)
-        return evaluate_policy(Collector(job, rollout, roles.get("reward")), job.examples.valid)[0]
+        if config.on_policy:
+            rollout = Rollout(roles["actor"].group, job.stop_ids)
+            rollout.load(roles["actor"].weights(), 0)
+            scores, _ = evaluate_policy(Collector(job, rollout, roles.get("reward")), folder, 0)
+        else:
+            scores = offline.Objective(job, roles).evaluate()
+        folder.log_metrics(0, scores)
+        monitor.log(0, scores)
+        job.display.scores(scores)
+        return scores
 
 
 def _for_evaluation(config: Config) -> Config:
-    """With the roles that a score depends on, none of them trained, and nothing from a run in `save`."""
+    """With the roles that a score depends on, none of them trained, and with no tracker and no resuming."""
     scoring = [name for name in ("actor", "reward" if config.on_policy else "ref") if name in config.roles]
     roles = {name: config.roles[name].replace(optimizer=OptimizerConfig()) for name in scoring}
     data = {"data_path": ""} if config.data.valid_data_path else {}
-    return config.replace(roles=roles, data=data, run={"resume": "never"}, trains=False)
+    trackers = {f"use_{name}": False for name in (*SERVICES, "tensorboard")}
+    return config.replace(roles=roles, data=data, rl=trackers, run={"resume": "never"}, trains=False)

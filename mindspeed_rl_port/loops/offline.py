@@ -14,7 +14,7 @@ from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Demonstration, Pair
 from mindspeed_rl_port.engine.engine import as_tokens
 from mindspeed_rl_port.engine.role import Role, with_outputs
-from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.metrics import Metrics
@@ -51,17 +51,31 @@ class Objective:
                 samples.append(Sample(group, example.prompt, example.rejected))
             else:
                 samples.append(Sample(group, example.prompt, example.response, example.scored))
-        if self._job.config.algorithm == "sft":
-            return weighted(samples, self._job.config.rl.token_level_loss)
-        with self._job.phase(ROLES["ref"].phase):
-            samples = with_outputs(samples, "ref_log_prob", self._roles["ref"])
-        return [sample.with_targets(weight=1 / len(examples)) for sample in samples]
+        if self._job.config.algorithm == "dpo":
+            with self._job.phase(ROLES["ref"].phase):
+                samples = with_outputs(samples, "ref_log_prob", self._roles["ref"])
+        return self._weighted(samples)
 
     def evaluate(self) -> Metrics:
-        log_probs = torch.from_numpy(np.concatenate(self._roles["actor"].infer(self._held_out)))
-        terms = self.loss(as_tokens(self._held_out, log_probs, torch.zeros_like(log_probs)))
+        scored = list(zip(self._held_out, self._roles["actor"].infer(self._held_out), strict=True))
+        sources = [example.source for example in self._job.examples.valid]
+        metrics = self._figures(scored, "")
+        for source in dict.fromkeys(sources) if len(set(sources)) > 1 else ():
+            own = [(sample, output) for sample, output in scored if sources[sample.group] == source]
+            metrics |= self._figures(own, f"/{source}")
+        return metrics
+
+    def _figures(self, scored: Sequence[tuple[Sample, Floats]], suffix: str) -> Metrics:
+        samples, outputs = zip(*scored, strict=True)
+        log_probs = torch.from_numpy(np.concatenate(outputs))
+        terms = self.loss(as_tokens(self._weighted(samples), log_probs, torch.zeros_like(log_probs)))
         names = {"loss": "eval/loss", "rewards/accuracies": "eval/accuracy"}
-        return {name: float(terms[term]) for term, name in names.items() if term in terms}
+        return {name + suffix: float(terms[term]) for term, name in names.items() if term in terms}
+
+    def _weighted(self, samples: Sequence[Sample]) -> list[Sample]:
+        if self._job.config.algorithm == "sft":
+            return weighted(samples, self._job.config.rl.token_level_loss)
+        return [sample.with_targets(weight=2 / len(samples)) for sample in samples]  # two to a pair
 
     @cached_property
     def _held_out(self) -> list[Sample]:

@@ -25,7 +25,7 @@ def train(run: Run) -> None:
             batch = with_log_probs(run, batch)  # the reference's, and the critic's values
             batch = with_advantages(run, batch)
             metrics |= update(run, batch, iteration) | batch.metrics
-            run.folder.log_rollouts(iteration, batch.log_rows(run.config.rl.log_rollouts))
+            run.folder.log_samples("rollouts", iteration, batch.log_rows(run.config.rl.log_rollouts))
         with job.phase("resharding_to_infer"):
             rollout.load(actor.weights(), iteration)
         run.record(iteration, metrics)

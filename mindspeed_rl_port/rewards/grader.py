@@ -1,133 +1,149 @@
-"""Scores responses in processes, each killed and replaced when its verifier hangs.
+"""Grades groups of answers in the background. Each call of a verifier is a thread that waits on a process."""
 
-A pool of threads schedules the work, and each thread waits on one process. Process pools will not do: the
-standard one and loky cannot end one task, and pebble (which is LGPL) leaves a killed verifier's own children
-running, loses its workers to a scheduler's SIGTERM, and runs the user's script again in each of them.
-"""
-
+import math
 import os
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Pipe, wait
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from mindspeed_rl_port.config.references import References, function_as_written
+from mindspeed_rl_port.config.schema.rl import RewardSettings
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.rewards.forms import Answer
+from mindspeed_rl_port.rewards.outcomes import Outcome, failure, timed_out
+from mindspeed_rl_port.rewards.processes import DiedError, Pool
 
-from mindspeed_rl_port.child import Child
-from mindspeed_rl_port.config.user_code import Portable
-from mindspeed_rl_port.errors import RunError, UserError
-from mindspeed_rl_port.signals import shielding_children
-
-_MOST_AUTOMATIC_WORKERS = 8
+MOST_AUTOMATIC_PROCESSES = 8
+AUTOMATIC_CONCURRENCY = 128
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60.0
+_GRACE_SECONDS = 2.0  # for a process to report that an async call is late, before it counts as stuck
 _SECONDS_BETWEEN_CHECKS = 0.2
+
+Calls = list[list["futures.Future[list[Outcome]]"]]  # for each verifier, those that cover a group, in order
 
 
 @dataclass(frozen=True)
-class Grades:
-    reward: NDArray[np.float64]  # [samples], the weighted sum; NaN where any verifier failed
-    scores: dict[str, NDArray[np.float64]]  # each verifier's unweighted [samples]; NaN where it failed
-    failures: list[str]  # one cause per failed sample, in order
+class Grade:
+    reward: float = 0.0  # the weighted sum. NaN if it failed, and there is no verifier_failure_score
+    outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # by the verifiers' stored names
+    cause: str | None = None  # of its failure
 
 
 class Grader(AbstractContextManager["Grader"]):
-    """Runs every verifier on every sample. `timeout` is in seconds, for one verifier on one sample."""
-
-    def __init__(
-        self, names: Sequence[str], weights: Sequence[float], parallel: int | None, timeout: float
-    ) -> None:
-        assert len(names) == len(weights)
-        self._names, self._weights, self._timeout = list(names), np.array(weights, np.float64), timeout
-        self._size = parallel or min(os.cpu_count() or 1, _MOST_AUTOMATIC_WORKERS)
-        self._threads = futures.ThreadPoolExecutor(self._size)
-        self._closing, self._wake_threads = Pipe(duplex=False)
-        self._idle = [self._start()]  # so that a verifier that cannot load is refused at once
+    def __init__(self, settings: RewardSettings, references: References, has_reward_model: bool) -> None:
+        self._settings, self._has_reward_model = settings, has_reward_model
+        self._stored_names = [function_as_written(name, references) for name in settings.verifier_function]
+        self._pool = Pool(settings.verifier_function)
+        try:
+            process = self._pool.take()  # so that a verifier that cannot load is refused at once
+        except BaseException:
+            self._pool.close()
+            raise
+        self._traits = process.traits
+        self._pool.give_back(process)
+        self._make_threads()
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self.cancel()
 
-    def close(self) -> None:
-        """Gives up on all work, and ends every process. A later `grade` starts new ones."""
-        self._wake_threads.send(None)
-        self._threads.shutdown(cancel_futures=True)
-        while self._idle:
-            self._idle.pop().stop()
-        self._closing.recv()
-        self._threads = futures.ThreadPoolExecutor(self._size)
+    def require_columns(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Some row must have each column that a function names. Reads only as far as it takes to know."""
+        missing = {column: name for name, traits in self._traits.items() for column in traits.columns}
+        present: set[str] = set()
+        for row in rows:
+            present.update(row)
+            if present >= missing.keys():
+                return
+        for column in sorted(missing.keys() - present):
+            raise UserError(
+                f"The verifier '{missing[column]}' has TRL's form, so its parameter `{column}` asks for a "
+                f"column of that name. The data has {', '.join(sorted(present))}. Rename one of the two."
+            )
 
-    def grade(
-        self,
-        responses: Sequence[str],
-        labels: Sequence[str],
-        rows: Sequence[Mapping[str, Any]],
-        check: Callable[[], None] = lambda: None,
-    ) -> Grades:
-        """`check` is called again and again while verifiers run, and may raise to give up on them."""
-        try:
-            jobs = [
-                self._threads.submit(self._score, name, response, label, dict(row))
-                for response, label, row in zip(responses, labels, rows, strict=True)
-                for name in self._names
+    def submit(self, group: Sequence[Answer]) -> Calls:
+        return [
+            [
+                self._threads[name].submit(self._with_retries, name, answers)
+                for answers in ([group] if self._traits[name].takes_group else [[each] for each in group])
             ]
-            outcomes = []
-            for job in jobs:
+            for name in self._settings.verifier_function
+        ]
+
+    def grades(self, calls: Calls, check: Callable[[], None] = lambda: None) -> list[Grade]:
+        """Waits for them. `check` is called again and again meanwhile, and may raise to give up."""
+        for call in chain(*calls):
+            check()
+            while futures.wait([call], _SECONDS_BETWEEN_CHECKS).not_done:
                 check()
-                while futures.wait([job], _SECONDS_BETWEEN_CHECKS).not_done:
-                    check()
-                outcomes.append(job.result())  # raises at once if no process can start
-        except BaseException:
-            self.close()
-            raise
-        scores = np.full((len(responses), len(self._names)), np.nan)
-        causes: dict[int, str] = {}
-        for number, outcome in enumerate(outcomes):
-            sample, verifier = divmod(number, len(self._names))
-            if isinstance(outcome, str):
-                cause = textwrap.shorten(outcome, 200, placeholder="...")
-                causes.setdefault(sample, f"{self._names[verifier]} {cause}")
-            else:
-                scores[sample, verifier] = outcome
-        if responses and len(causes) == len(responses):
-            raise RunError(f"All {len(responses)} samples failed to be graded. The first: {causes[0]}")
-        reward = (scores * self._weights).sum(axis=1)
-        return Grades(reward, dict(zip(self._names, scores.T, strict=True)), list(causes.values()))
+            call.result()  # raises at once if no process can start
+        by_verifier = [chain.from_iterable(call.result() for call in own) for own in calls]
+        return list(map(self._grade, zip(*by_verifier, strict=True)))
 
-    def _score(self, *request: Any) -> Any:
-        """The score, or the cause of failure."""
-        process = self._take_process()
-        outcome = self._ask(process, request, self._timeout)
-        self._idle.append(process)
-        return outcome
+    def cancel(self) -> None:
+        """Gives up on all work, and ends every process. Later work starts new ones."""
+        executors = {self._plain_threads, *self._threads.values()}
+        for threads in executors:
+            threads.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
+        for threads in executors:
+            threads.shutdown()
+        self._pool = Pool(self._settings.verifier_function)
+        self._make_threads()
 
-    def _take_process(self) -> Child:
-        with suppress(IndexError):
-            while (process := self._idle.pop()).poll() is not None:  # its death is not this sample's fault
-                process.stop()
-            return process
-        return self._start()
+    def _make_threads(self) -> None:
+        """Their number is the limit on calls at once. A call keeps its place while it waits to try again."""
+        parallel = self._settings.verifier_parallel
+        in_flight = self._settings.verifier_concurrency or parallel or AUTOMATIC_CONCURRENCY
+        self._plain_threads = futures.ThreadPoolExecutor(
+            parallel or min(os.cpu_count() or 1, MOST_AUTOMATIC_PROCESSES)
+        )
+        self._threads = {
+            name: futures.ThreadPoolExecutor(in_flight) if traits.is_async else self._plain_threads
+            for name, traits in self._traits.items()
+        }
 
-    def _start(self) -> Child:
-        with shielding_children():
-            process = Child("mindspeed_rl_port.rewards.worker")
-        if problem := self._ask(process, list(map(Portable, self._names)), None):
-            subject = "" if process.returncode is None else f"Loading {', '.join(self._names)}, a process "
-            process.stop()
-            raise UserError(f"rl_config.verifier_function: {subject}{problem}")
-        return process
+    def _with_retries(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:
+        call = self._among_others if self._traits[name].is_async else self._alone
+        outcomes, pause = call(name, answers), FIRST_PAUSE_SECONDS
+        for _ in range(self._settings.verifier_retries):
+            if (asked := outcomes[0].retry_after) is None:
+                break
+            # Chance keeps calls that were refused together from coming back together.
+            if self._pool.closed.wait(min(asked + pause * random.uniform(0.5, 1), LONGEST_PAUSE_SECONDS)):
+                break
+            outcomes, pause = call(name, answers), min(2 * pause, LONGEST_PAUSE_SECONDS)
+        return outcomes
 
-    def _ask(self, process: Child, request: object, timeout: float | None) -> Any:
-        """The process's reply. Without one the process is stopped, and this returns why."""
+    def _among_others(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:
+        seconds = self._settings.verifier_timeout * len(answers)
+        with suppress(DiedError, TimeoutError):
+            return self._pool.shared_by_calls_of(name).ask((name, answers, seconds), seconds + _GRACE_SECONDS)
+        # Some call blocked or ended their process. Alone, only that one fails.
+        return self._plain_threads.submit(self._alone, name, answers).result()
+
+    def _alone(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:
+        process, seconds = self._pool.take(), self._settings.verifier_timeout * len(answers)
         try:
-            process.connection.send(request)
-            if process.connection in wait([process.connection, self._closing], timeout):
-                return process.connection.recv()
-        except (EOFError, ConnectionError):
-            return f"died with exit code {process.stop()}"
-        except BaseException:
-            process.stop()
-            raise
-        process.stop()
-        return f"gave no score within {self._timeout:g} s (rl_config.verifier_timeout)"
+            return process.ask((name, answers, seconds), seconds)
+        except DiedError as death:
+            return [failure(str(death))] * len(answers)
+        except TimeoutError:
+            return [timed_out(seconds)] * len(answers)
+        finally:
+            self._pool.give_back(process)
+
+    def _grade(self, outcomes: Sequence[Outcome]) -> Grade:
+        failure_score = self._settings.verifier_failure_score
+        failure_score = math.nan if failure_score is None else failure_score
+        outcomes = [each._replace(score=failure_score) if each.cause else each for each in outcomes]
+        by_name = dict(zip(self._stored_names, outcomes, strict=True))
+        weighted = zip(self._settings.verifier_weight, outcomes, strict=True)
+        terms = [weight * outcome.score for weight, outcome in weighted if outcome.score is not None]
+        if not terms and not self._has_reward_model:
+            return Grade(failure_score, by_name, f"no verifier applies: {', '.join(by_name)} returned None")
+        causes = (f"{name} {outcome.cause}" for name, outcome in by_name.items() if outcome.cause)
+        return Grade(float(sum(terms)), by_name, next(causes, None))

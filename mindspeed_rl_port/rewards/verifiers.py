@@ -1,7 +1,5 @@
 """Maps the names in `verifier_function` to functions."""
 
-import inspect
-
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rewards import maths, plain, shape
@@ -33,9 +31,4 @@ def load_verifier(name: str) -> Verifier:
         raise UserError(
             f"Unknown verifier '{name}'. Use one of {', '.join(BUILT_IN)}, or path/to/file.py:name."
         )
-    function = load_function(name)
-    try:
-        inspect.signature(function).bind("response", "label", {})
-    except TypeError:
-        raise UserError(f"The verifier '{name}' must take three arguments: response, label, row.") from None
-    return function
+    return load_function(name)

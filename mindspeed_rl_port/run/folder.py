@@ -9,7 +9,7 @@ from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import check_same_run
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
-from mindspeed_rl_port.storage.ownership import exported_iteration
+from mindspeed_rl_port.storage.ownership import exported_iteration, folder_for_evaluation
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.weights.export import export
 
@@ -25,9 +25,24 @@ def open_folder(job: Job) -> RunFolder:
                 "weights."
             )
         check_same_run(job, continued)
+    if settings.metric_for_best_checkpoint and not job.examples.valid:
+        raise UserError(
+            "metric_for_best_checkpoint is set, but no rows are held out to evaluate. "
+            "Set megatron_training.valid_data_path, or give data_path a validation share with split."
+        )
     kept = [Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)]
     options = settings.resume, config.rl.use_tensorboard, kept, partial(check_same_run, job)
     return RunFolder(settings.save, config.to_yaml(), *options, note=job.note)
+
+
+def open_evaluation_folder(job: Job) -> RunFolder:
+    config = job.config
+    path = folder_for_evaluation(Path(config.run.save).expanduser().absolute())
+    folder = RunFolder(path, config.to_yaml(), resume="never", tensorboard=False, note=job.note)
+    folder.mark_as_evaluation()
+    job.note_inputs()
+    job.note(f"Evaluating {config.actor.load} on {len(job.examples.valid)} held-out rows. Writing to {path}")
+    return folder
 
 
 def final_checkpoint(job: Job, folder: RunFolder) -> Checkpoint | None:

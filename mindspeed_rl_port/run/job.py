@@ -51,8 +51,9 @@ class Job:
         self.examples = load_examples(config, self.tokenizer, pins.reading)
         self.grader: Grader | None = None
         if config.on_policy and rl.rule_reward:
-            limits = rl.verifier_parallel, rl.verifier_timeout
-            self.grader = cleanup.enter_context(Grader(rl.verifier_function, rl.verifier_weight, *limits))
+            self.grader = cleanup.enter_context(Grader(rl, config.references, "reward" in config.roles))
+            for prompts in filter(len, (self.examples.train, self.examples.valid)):
+                self.grader.require_columns(prompt.row for prompt in prompts)
         for name in (rl.policy_loss, rl.adv_estimator):
             if ":" in name:
                 load_function(name)

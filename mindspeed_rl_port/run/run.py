@@ -8,12 +8,12 @@ from dataclasses import asdict
 from typing import Any
 
 from mindspeed_rl_port.cluster.launch import Cluster
-from mindspeed_rl_port.data.order import batch_indices
+from mindspeed_rl_port.config.criterion import criterion_of
 from mindspeed_rl_port.engine.links import describe_links
 from mindspeed_rl_port.engine.role import Role, start_roles, worker_groups
 from mindspeed_rl_port.engine.training_state import seed_dropout
 from mindspeed_rl_port.engine.worker import Worker
-from mindspeed_rl_port.errors import Stopped
+from mindspeed_rl_port.errors import Stopped, UserError
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import sources_at
 from mindspeed_rl_port.run.saving import Saver
@@ -69,11 +69,9 @@ class Run:
 
     def next_examples(self) -> list[Any]:
         """The next global_batch_size rows of the training data."""
-        examples, settings = self.job.examples.train, self.config.run
-        size, shuffle = settings.global_batch_size, not self.config.data.no_shuffle
-        rows = batch_indices(len(examples), self.state.position, size, settings.seed, shuffle)
-        self.state.position += size
-        return [examples[row] for row in rows]
+        examples = self.job.examples.batch_at(self.state.position, self.config)
+        self.state.position += len(examples)
+        return examples
 
     def record(self, iteration: int, metrics: Metrics) -> None:
         timings = self.job.timer.pop() | {"timing/all": time.perf_counter() - self._began}
@@ -106,6 +104,15 @@ class Run:
         if iteration > 0 or self._evaluate:
             self._log(iteration, metrics)
         self.saver.note_iteration(iteration, metrics, asdict(self.state))
+        self._check_criterion(iteration, [name for name in metrics if name.startswith("eval/")])
+
+    def _check_criterion(self, iteration: int, evaluated: list[str]) -> None:
+        """Only an evaluation shows which sources and verifiers' keys there are."""
+        if evaluated and (metric := criterion_of(self.config).metric) not in evaluated:
+            problem = f"metric_for_best_checkpoint is {metric}, but evaluation gave {', '.join(evaluated)}."
+            if iteration == 0:
+                raise UserError(f"{problem} Name one of those.")
+            self.job.note(f"{problem} This iteration cannot be the best.")
 
     def _log(self, iteration: int, metrics: Metrics) -> None:
         metrics = metrics | throughput(metrics)

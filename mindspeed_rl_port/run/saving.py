@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from mindspeed_rl_port.config.criterion import criterion_of, usual_criterion
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.engine.training_state import restore_optimizer, save_engine
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory, write_failure
@@ -28,6 +29,7 @@ class Saver:
         self._saved_at = time.monotonic()
         self._best = best_checkpoint(list_checkpoints(folder.path)[0])
         self._scores_from = 0  # the first iteration that was evaluated as the next will be
+        self._criterion = criterion_of(job.config)
         self._origins = origins(job.config)
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
 
@@ -35,7 +37,9 @@ class Saver:
         own = checkpoint is self._folder.checkpoint
         self._job.note(f"Resuming after iteration {checkpoint.iteration}, from {checkpoint.path}")
         self._scores_from = checkpoint.state.get("scores_from", 0)
-        if changes_scores(checkpoint.state["identity"], self._job.identity, self._job.config):
+        job, usual = self._job, usual_criterion(self._job.config)
+        has_new_criterion = checkpoint.state.get("scored_by", str(usual)) != str(self._criterion)
+        if has_new_criterion or changes_scores(checkpoint.state["identity"], job.identity, job.config):
             if self._best:
                 self._job.note(
                     f"Evaluation has changed, so {self._best.path} is no longer kept as the best. "
@@ -53,7 +57,7 @@ class Saver:
 
     def note_iteration(self, iteration: int, metrics: Metrics, loop_state: Mapping[str, Any]) -> None:
         self._steps_noted = self._steps()
-        score = metrics.get("eval/score", -metrics.get("eval/loss", math.nan))
+        score = self._criterion.score(metrics)
         state = {
             "trainer": loop_state,
             "optimizer_steps": self._steps_noted,
@@ -61,6 +65,7 @@ class Saver:
             "identity": self._job.identity,
             "origins": self._origins,
             "scores_from": self._scores_from,
+            "scored_by": str(self._criterion),
         }
         if iteration > 0 or self._settings.train_iters == 0:
             self._unsaved = iteration, score if math.isfinite(score) else None, state

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.storage.checkpoints import FOLDER, STATE, checkpoint_folders
 from mindspeed_rl_port.storage.files import iteration_of, write_atomically
+from mindspeed_rl_port.storage.lock import LOCK
 
 FORMAT = 1
 MARKER = ".msrl-run.json"
@@ -19,12 +20,15 @@ PATTERNS = {
     "config": "config.yaml",
     "metrics": "metrics.jsonl",
     "rollouts": "rollouts/iter_*.jsonl",
+    "failed": "rollouts/failed_*.jsonl",
+    "eval": "eval/iter_*.jsonl",
     "tensorboard": "tensorboard/events.out.tfevents.*.msrl",
     "report": "report.html",
     "logs": "logs/*rank_[0-9]*.log",
     "hf": "hf",
     "checkpoints": f"{FOLDER}/iter_*",
 }
+EVALUATION_ONLY = "evaluation only"  # among what a marker lists as written, if no run trained here
 _MODEL_FILES = ("config.json", "latest_checkpointed_iteration.txt")
 OTHER_FOLDER = "set `megatron_training.save` to another folder."
 
@@ -107,6 +111,15 @@ class Ownership:
             else:
                 file.rename(target)
         return aside
+
+
+def folder_for_evaluation(save: Path) -> Path:
+    """`save`, unless that holds a run, or a file of the user's that would be overwritten."""
+    is_occupied = any(any(save.glob(pattern)) for pattern in (*PATTERNS.values(), LOCK))
+    if not is_occupied or EVALUATION_ONLY in _read_marker(save).written:
+        return save
+    numbered = (save / "evaluations" / str(number) for number in itertools.count(1))
+    return next(folder for folder in numbered if not folder.exists())
 
 
 def exported_iteration(folder: Path) -> int | None:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,16 @@ from mindspeed_rl_port.storage import checkpoints
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, scratch
 from mindspeed_rl_port.storage.files import flush, iteration_of, write_atomically, write_json_lines
 from mindspeed_rl_port.storage.lock import hold_lock
-from mindspeed_rl_port.storage.ownership import MARKER, Marker, Ownership, exported_iteration
+from mindspeed_rl_port.storage.ownership import (
+    EVALUATION_ONLY,
+    MARKER,
+    PATTERNS,
+    Marker,
+    Ownership,
+    exported_iteration,
+)
+
+SampleLog = Literal["rollouts", "failed", "eval"]  # keys of PATTERNS
 
 
 class RunFolder(ExitStack[None]):
@@ -38,7 +48,7 @@ class RunFolder(ExitStack[None]):
         self.checkpoint: Checkpoint | None = None  # the newest
         self._note, self._accept = note, accept
         self._config = config_yaml.encode()
-        self._rollouts_failing = False
+        self._failing: set[Path] = set()  # folders of samples
         try:
             with ExitStack() as cleanup:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -80,7 +90,9 @@ class RunFolder(ExitStack[None]):
             metrics.touch()
             lines = metrics.read_bytes().splitlines(keepends=True)
             write_atomically(metrics, b"".join(line for line in lines if iteration_of(line) <= last_recorded))
-            for file in self._rollouts_after(last):
+            for file in self._samples_after(last, "rollouts", "failed") + self._samples_after(
+                last_recorded, "eval"
+            ):
                 file.unlink()
 
     @contextmanager
@@ -132,20 +144,25 @@ class RunFolder(ExitStack[None]):
         with self._writing():
             write_json_lines(self.path / "metrics.jsonl", "a", [{"iteration": iteration, **metrics}])
 
-    def log_rollouts(self, iteration: int, rows: Iterable[Mapping[str, Any]]) -> None:
+    def log_samples(self, kind: SampleLog, iteration: int, rows: Iterable[Mapping[str, Any]]) -> None:
         """A run can do without these. Each iteration tries again, and a failure is noted once."""
-        if not (rows := list(rows)):
+        if (first := next(rows := iter(rows), None)) is None:
             return
-        folder = self.path / "rollouts"
+        file = self.path / PATTERNS[kind].replace("*", f"{iteration:07d}")
         try:
-            self._ownership.claim("rollouts")
-            folder.mkdir(exist_ok=True)
-            write_json_lines(folder / f"iter_{iteration:07d}.jsonl", "w", rows)
-            self._rollouts_failing = False
+            self._ownership.claim(kind)
+            file.parent.mkdir(exist_ok=True)
+            write_json_lines(file, "w", chain([first], rows))
+            self._failing.discard(file.parent)
         except Exception as error:
-            if not self._rollouts_failing:
-                self._note(f"Cannot write to {folder}: {write_failure(error)}. Training goes on.")
-            self._rollouts_failing = True
+            if file.parent not in self._failing:
+                self._note(f"Cannot write to {file.parent}: {write_failure(error)}. Training goes on.")
+            self._failing.add(file.parent)
+
+    def mark_as_evaluation(self) -> None:
+        """A later evaluation may then move these files aside, as it would never do to a run's."""
+        with self._writing():
+            self._ownership.claim(EVALUATION_ONLY)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -154,8 +171,9 @@ class RunFolder(ExitStack[None]):
         except OSError as error:
             raise RunError(f"Cannot write to the run folder {self.path}: {write_failure(error)}") from error
 
-    def _rollouts_after(self, iteration: int) -> list[Path]:
-        numbers = {file: file.stem.removeprefix("iter_") for file in self._ownership.find_files()["rollouts"]}
+    def _samples_after(self, iteration: int, *kinds: SampleLog) -> list[Path]:
+        found = self._ownership.find_files()
+        numbers = {file: file.stem.partition("_")[2] for kind in kinds for file in found[kind]}
         return [file for file, number in numbers.items() if number.isdecimal() and int(number) > iteration]
 
     def _resume(self, damaged: list[DamagedError]) -> None:
@@ -169,7 +187,7 @@ class RunFolder(ExitStack[None]):
             aside = checkpoints.set_damaged_aside(error.checkpoint)
             self._note(f"{error} It is left out, and kept as {aside.name}. Using {checkpoint.path.name}.")
             # What `rewind` takes back would be wanted if the checkpoint were repaired.
-            for file in (self.path / "metrics.jsonl", *self._rollouts_after(checkpoint.iteration)):
+            for file in (self.path / "metrics.jsonl", *self._samples_after(checkpoint.iteration, "rollouts")):
                 with suppress(OSError):
                     shutil.copy(file, aside / file.name)
 
@@ -203,7 +221,9 @@ class RunFolder(ExitStack[None]):
     def _set_earlier_run_aside(self, resume: str) -> None:
         if ours := [file for files in self._ownership.find_files().values() for file in files]:
             reason = "`resume: never`" if resume == "never" else "it has no checkpoint to resume from"
-            self._note(f"Moved the earlier run to {self._ownership.set_aside(ours)} ({reason}).")
+            was_evaluation = EVALUATION_ONLY in self._ownership.marker.written
+            what, why = ("evaluation", "") if was_evaluation else ("run", f" ({reason})")
+            self._note(f"Moved the earlier {what} to {self._ownership.set_aside(ours)}{why}.")
         self._ownership.marker = Marker()
 
     def _set_later_weights_aside(self, iteration: int) -> None:

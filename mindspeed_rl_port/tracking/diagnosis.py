@@ -8,6 +8,7 @@ from mindspeed_rl_port.tracking.display import REWARD_METRICS
 
 IN_A_ROW = 3  # iterations; a symptom that is there from the first one is reported at once
 REPEAT_AFTER = 100  # iterations
+MANY_FAILED = 0.25
 MOST_CUT_OFF = 0.5
 MOST_LOGPROB_ERROR = 1.05
 
@@ -47,7 +48,14 @@ class Diagnosis:
             is_flat = metrics["critic/score/max"] == metrics.get("critic/score/min")
         else:
             is_flat = metrics.get("reward/flat_groups", 0) >= 1
-        if is_flat:
+        if (failed := metrics.get("reward/failed_ratio", 0)) >= MANY_FAILED:
+            yield (
+                "failed",
+                f"The verifiers failed on {failed:.0%} of the samples. rollouts/failed_*.jsonl has each "
+                "cause, with its line and row. Mend the function, or raise rl_config.verifier_timeout if it "
+                "is slow and verifier_retries if it calls a service.",
+            )
+        elif is_flat:
             mean = "".join(f" (mean {metrics[name]:.3g})" for name in REWARD_METRICS if name in metrics)
             yield (
                 "flat",

@@ -119,6 +119,17 @@ class Display:
         minutes, seconds = divmod(round(fmean(self._recent_seconds) * (self._total - iteration)), 60)
         return f"ETA {minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
 
+    def scores(self, metrics: Mapping[str, float]) -> None:
+        """A line for each, with its standard error."""
+        names = [name for name in metrics if name.removesuffix("_stderr") not in metrics.keys() - {name}]
+        width = max(map(len, names))
+        for name in names:
+            error = metrics.get(f"{name}_stderr")
+            value = format(metrics[name], "g" if name == "eval/failed" else ".4f")
+            self.note(
+                f"{name:<{width}}  {value}" + ("" if error is None else f" (standard error {error:.4f})")
+            )
+
     def table(self, title: str, headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         cells = [[self._cell(value) for value in row] for row in rows]
         if not cells:
@@ -151,7 +162,7 @@ class Display:
 
 def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
     rewards = [("reward", name, ".3f") for name in REWARD_METRICS if name in metrics]
-    evaluations = [name for name in metrics if name.startswith("eval/") and name != "eval/failed"]
+    evaluations = [name for name in metrics if re.fullmatch(r"eval/(?!failed$)[^/]*(?<!_stderr)", name)]
     failures = filter(metrics.get, ("reward/failed", "eval/failed"))
     shown = [
         *(rewards or [("loss", "actor/loss", ".4f")]),

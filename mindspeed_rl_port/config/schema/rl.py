@@ -72,7 +72,20 @@ class CommonRLSettings(Section):
     ref_forward_micro_batch_size: Neutral[Size | None] = None
 
 
-class RLConfig(CommonRLSettings):
+class RewardSettings(Section):
+    rule_reward: bool = True
+    verifier_function: Annotated[Names, Field(min_length=1)] = ("final_answer",)
+    verifier_weight: Floats = ()  # unset: 1 for each verifier
+    verifier_failure_score: Float | None = None  # unset: the sample is left out
+    verifier_parallel: Neutral[Size | None] = None  # calls of plain functions at once, each in a process
+    verifier_concurrency: Neutral[Size | None] = None  # calls of each async function at once
+    verifier_timeout: Neutral[Positive] = 30.0
+    verifier_retries: Neutral[Count] = 0
+    reward_model_weight: Float = 1.0
+    reward_resource: Neutral[Resource] = Resource()
+
+
+class RLConfig(RewardSettings, CommonRLSettings):
     n_samples_per_prompt: Size = 1
     max_prompt_length: ByContent[Annotated[Int, Field(ge=2)]] = 512
     mini_batch_size: Size = 0  # prompts. unset: the whole batch, which also caps it
@@ -101,14 +114,6 @@ class RLConfig(CommonRLSettings):
     cliprange_value: NonNegative = 0.5
     critic_warmup: Count = 0
     critic_resource: Neutral[Resource] = Resource()
-
-    rule_reward: bool = True
-    verifier_function: Annotated[Names, Field(min_length=1)] = ("final_answer",)
-    verifier_weight: Floats = ()  # unset: 1 for each verifier
-    verifier_parallel: Neutral[Size | None] = None
-    verifier_timeout: Neutral[Positive] = 30.0
-    reward_model_weight: Float = 1.0
-    reward_resource: Neutral[Resource] = Resource()
 
     overlong_buffer_enable: bool = False
     overlong_buffer: Count = 0

@@ -20,6 +20,7 @@ class SavingSettings(Section):
     save_interval: Neutral[Count] = 0  # iterations. 0: off
     save_interval_minutes: Neutral[NonNegative] = 30.0  # 0: off
     keep_checkpoints: Neutral[Size] = 2  # besides the best by evaluation
+    metric_for_best_checkpoint: Neutral[str | None] = None  # unset: eval/score, or else eval/loss
     no_save_optim: Neutral[bool] = False
     exit_duration_in_mins: Neutral[Positive | None] = None
 

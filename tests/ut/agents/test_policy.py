@@ -39,10 +39,11 @@ def attempts(*firsts):
     return [(SimpleNamespace(ids=np.array([first, 1])), 100 + first) for first in firsts]
 
 
-def test_single_turns_are_all_asked_before_the_first_step_and_come_back_in_order():
+def test_single_turns_are_all_asked_before_the_first_step_and_each_comes_back_as_it_ends():
     rollout = Sums()
     played = play(single_turn, attempts(1, 2, 3), True, rollout, lambda: None)
-    assert [[turn.ids.tolist() for turn in turns] for turns in played] == [[[2]], [[3]], [[4]]]
+    seen = [(index, turn.ids.tolist(), rollout.unfinished) for index, (turn,) in played]
+    assert seen == [(2, [4], 2), (1, [3], 1), (0, [2], 0)]
     assert [(request.seed, request.greedy) for request in rollout.requests] == [
         (101, True),
         (102, True),
@@ -61,7 +62,7 @@ def test_an_agent_may_wait_for_other_things_and_each_turn_has_its_own_seed():
     seeds = []
     for firsts in ((3, 2), (3,)):
         rollout = Sums()
-        turns = play(agent, attempts(*firsts), False, rollout, lambda: None)[0]
+        turns = dict(play(agent, attempts(*firsts), False, rollout, lambda: None))[0]
         assert [turn.context.tolist() for turn in turns] == [[3, 1], [3, 1, 4], [3, 1, 4, 8]]
         assert len({request.seed for request in rollout.requests}) == sum(firsts)
         assert {request.max_tokens for request in rollout.requests} == {5}
@@ -75,7 +76,7 @@ def test_an_agents_error_and_a_stop_both_end_the_others_quietly(caplog):
         raise KeyError("odd")
 
     with pytest.raises(KeyError, match="odd"):
-        play(failing, attempts(1, 2, 3), False, Sums(), lambda: None)
+        list(play(failing, attempts(1, 2, 3), False, Sums(), lambda: None))
 
     rollout = Sums()
 
@@ -84,7 +85,7 @@ def test_an_agents_error_and_a_stop_both_end_the_others_quietly(caplog):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        play(single_turn, attempts(1, 2, 3), False, rollout, stop_after_a_step)
+        list(play(single_turn, attempts(1, 2, 3), False, rollout, stop_after_a_step))
     assert rollout.waiting_at_each_step == [3] and not caplog.records
 
 

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from mindspeed_rl_port.config.user_code import load_function
-from mindspeed_rl_port.errors import RunError, UserError
-from mindspeed_rl_port.rewards.grader import Grader
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.rewards.forms import Answer
+from tests.support.grading import grader_of, rewards, scores
 from tests.support.paths import ROOT
 
 REWARD = """
@@ -45,8 +46,8 @@ def reward(tmp_path):
     return f"{tmp_path}/mine.py:reward"
 
 
-def grade(grader, responses, row=None):
-    return grader.grade(responses, ["18"] * len(responses), [row or {}] * len(responses))
+def grade(grader, responses, row=None, check=lambda: None):
+    return grader.grades(grader.submit([Answer(response, "18", row or {}) for response in responses]), check)
 
 
 def eventually(condition):
@@ -61,54 +62,70 @@ def are_gone(pids):
 
 
 def test_reward_is_the_weighted_sum(reward):
-    with Grader(["final_answer", reward], [2.0, 0.5], None, 30) as grader:
+    with grader_of(["final_answer", reward], weight=[2.0, 0.5]) as grader:
         grades = grade(grader, ["18", "#### 18", "row", "torch"], {"bonus": 3})
-        assert grade(grader, []).reward.shape == (0,)
-    assert grades.reward.tolist() == [2.5, 2.0, 1.5, 0.0]
-    assert grades.scores["final_answer"].tolist() == [1, 1, 0, 0]
-    assert grades.scores[reward].tolist() == [1, 0, 3, 0]
-    assert grades.failures == []
+    assert rewards(grades) == [2.5, 2.0, 1.5, 0.0]
+    assert scores(grades, "final_answer") == [1, 1, 0, 0]
+    assert scores(grades, reward) == [1, 0, 3, 0]
+    assert not any(each.cause for each in grades)
 
 
 def test_hangs_do_not_exhaust_the_pool_when_called_from_a_thread(reward):
-    with Grader([reward], [1.0], 2, 1) as grader, ThreadPoolExecutor(1) as thread:
+    with grader_of([reward], parallel=2, timeout=1) as grader, ThreadPoolExecutor(1) as thread:
         grades = thread.submit(grade, grader, ["hang", "hang", "hang", "raise", "18"]).result()
-        assert grade(grader, ["17", "18"]).reward.tolist() == [0, 1]
-    np.testing.assert_array_equal(grades.reward, [np.nan] * 4 + [1])
-    assert ["within 1 s" in cause for cause in grades.failures] == [True, True, True, False]
-    assert "ValueError: bad sample" in grades.failures[3]
+        assert rewards(grade(grader, ["17", "18"])) == [0, 1]
+    np.testing.assert_array_equal(rewards(grades), [np.nan] * 4 + [1])
+    assert ["within 1 s" in each.cause for each in grades[:4]] == [True, True, True, False]
+    assert grades[3].cause.endswith("raised ValueError: bad sample (mine.py, line 11)")
 
 
 def test_a_failure_voids_the_sample_even_at_weight_zero(reward):
-    with Grader(["final_answer", reward], [1.0, 0.0], 1, 30) as grader:
-        grades = grade(grader, ["die", "nan", "inf", "none", "text", "18"])
-        with pytest.raises(RunError, match=r"All 2 samples.*bad sample"):
-            grade(grader, ["raise", "none"])
-    np.testing.assert_array_equal(grades.reward, [np.nan] * 5 + [1])
-    assert grades.scores["final_answer"].tolist() == [0] * 5 + [1]
-    causes = ["exit code 7", "returned nan", "returned inf", "returned None", "returned '1'"]
-    assert all(part in cause for part, cause in zip(causes, grades.failures, strict=True))
+    with grader_of(["final_answer", reward], weight=[1.0, 0.0], parallel=1) as grader:
+        grades = grade(grader, ["die", "nan", "inf", "text", "18"])
+    np.testing.assert_array_equal(rewards(grades), [np.nan] * 4 + [1])
+    assert scores(grades, "final_answer") == [0] * 4 + [1]
+    causes = ["exit code 7", "returned nan", "returned inf", "returned '1'"]
+    assert all(part in each.cause for part, each in zip(causes, grades[:4], strict=True))
+
+
+def test_a_failure_score_stands_for_the_verifier_that_failed(reward):
+    with grader_of([reward, "final_answer"], weight=[2.0, 1.0], failure_score=-0.25) as grader:
+        grades = grade(grader, ["raise", "die", "none", "18"])
+    assert rewards(grades) == [-0.5, -0.5, 0, 3]
+    assert scores(grades, reward) == [-0.25, -0.25, None, 1]
+    assert [bool(each.cause) for each in grades] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, np.nan), ({"failure_score": -1}, -1), ({"has_reward_model": True}, 0)]
+)
+def test_a_sample_to_which_nothing_applies_has_failed(reward, options, expected):
+    with grader_of([reward], **options) as grader:
+        (found,) = grade(grader, ["none"])
+    np.testing.assert_equal(found.reward, expected)
+    assert ("no verifier applies" in str(found.cause)) == (expected != 0)
 
 
 def test_samples_are_graded_at_the_same_time(reward, tmp_path):
     (tmp_path / "meeting").mkdir()
-    with Grader([reward], [1.0], 2, 30) as grader:
-        grades = grader.grade(["meet"] * 2, ["a", "b"], [{"folder": tmp_path / "meeting"}] * 2)
-    assert grades.reward.tolist() == [1, 1]
+    with grader_of([reward], parallel=2) as grader:
+        calls = grader.submit([Answer("meet", label, {"folder": tmp_path / "meeting"}) for label in "ab"])
+        assert rewards(grader.grades(calls)) == [1, 1]
 
 
 def test_start_up_does_not_count_against_the_timeout(tmp_path):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(1.2)\n" + REWARD)
-    with Grader([f"{tmp_path}/slow.py:reward"], [1.0], 1, 1) as grader:
-        np.testing.assert_array_equal(grade(grader, ["die", "18"]).reward, [np.nan, 1])
+    with grader_of([f"{tmp_path}/slow.py:reward"], parallel=1, timeout=1) as grader:
+        np.testing.assert_array_equal(rewards(grade(grader, ["die", "18"])), [np.nan, 1])
 
 
 def test_a_hung_verifier_does_not_outlive_a_killed_trainer(reward, tmp_path):
     pid_file = tmp_path / "pid"
     script = tmp_path / "train.py"  # It has no __main__ guard, so importing it again would not end.
     script.write_text(
-        "from mindspeed_rl_port.rewards.grader import Grader\n"
-        f"Grader([{reward!r}], [1], 1, 600).grade(['hang'], [''], [{{'pid_file': {str(pid_file)!r}}}])"
+        "from tests.support.grading import Answer, grader_of\n"
+        f"grader = grader_of([{reward!r}], timeout=600)\n"
+        f"grader.grades(grader.submit([Answer('hang', row={{'pid_file': {str(pid_file)!r}}})]))"
     )
     root = str(ROOT)
     with subprocess.Popen([sys.executable, script], env={**os.environ, "PYTHONPATH": root}) as trainer:
@@ -119,9 +136,8 @@ def test_a_hung_verifier_does_not_outlive_a_killed_trainer(reward, tmp_path):
 
 
 def test_a_hung_verifiers_own_children_end_with_it(reward, tmp_path):
-    rows = [{"pid_file": tmp_path / "pid"}, {}]
-    with Grader([reward], [1.0], 1, 2) as grader:
-        assert "within 2 s" in grader.grade(["hang", "18"], ["18"] * 2, rows).failures[0]
+    with grader_of([reward], timeout=2) as grader:
+        assert "within 2 s" in grade(grader, ["hang"], {"pid_file": tmp_path / "pid"})[0].cause
         assert eventually(lambda: are_gone((tmp_path / "pid").read_text()))
 
 
@@ -132,20 +148,21 @@ def test_a_batch_that_is_given_up_leaves_nothing_for_the_next(reward, tmp_path):
         if pid_file.exists() and pid_file.read_text():
             raise KeyboardInterrupt
 
-    with Grader([reward], [1.0], 1, 600) as grader:
+    with grader_of([reward], parallel=1, timeout=600) as grader:
         with pytest.raises(KeyboardInterrupt):
-            grader.grade(["hang"] * 9, [""] * 9, [{"pid_file": pid_file}] * 9, give_up)
+            grade(grader, ["hang"] * 9, {"pid_file": pid_file}, give_up)
+        grader.cancel()
         assert eventually(lambda: are_gone(pid_file.read_text()))
-        assert grade(grader, ["17", "18"]).reward.tolist() == [0, 1]
+        assert rewards(grade(grader, ["17", "18"])) == [0, 1]
 
 
 def test_a_process_that_died_while_idle_fails_no_sample(reward, tmp_path):
-    with Grader([reward], [1.0], 1, 30) as grader:
+    with grader_of([reward], parallel=1) as grader:
         grade(grader, ["18"], {"pid_file": tmp_path / "pid"})
         process = psutil.Process(int((tmp_path / "pid").read_text().split()[0]))
         process.kill()
-        assert eventually(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
-        assert grade(grader, ["18"]).reward.tolist() == [1]
+        assert eventually(lambda: not process.is_running())
+        assert rewards(grade(grader, ["18"])) == [1]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +177,7 @@ def test_a_process_that_died_while_idle_fails_no_sample(reward, tmp_path):
 def test_a_verifier_that_cannot_load_is_refused_at_once(reward, tmp_path, name, message):
     (tmp_path / "dies.py").write_text("import os\nos._exit(3)")
     with pytest.raises(UserError, match=message):
-        Grader([name.format(folder=tmp_path)], [1.0], 1, 30)
+        grader_of([name.format(folder=tmp_path)])
 
 
 def test_a_verifier_that_no_longer_loads_is_not_tried_for_every_sample(tmp_path):
@@ -169,7 +186,7 @@ def test_a_verifier_that_no_longer_loads_is_not_tried_for_every_sample(tmp_path)
         "with loads.open('a') as file:\n    file.write('x')\nassert loads.read_text() == 'x'\n"
         "def reward(response, label, row):\n    os._exit(1)\n"
     )
-    with Grader([f"{tmp_path}/once.py:reward"], [1.0], 1, 30) as grader, pytest.raises(UserError):
+    with grader_of([f"{tmp_path}/once.py:reward"], parallel=1) as grader, pytest.raises(UserError):
         grade(grader, ["18"] * 40)
     assert len((tmp_path / "loads").read_text()) <= 3
 

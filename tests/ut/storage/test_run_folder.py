@@ -25,7 +25,7 @@ def run(path, name="first", resume="auto", **options):
     notes = []
     with opened(path, f"name: {name}\n", resume, notes.append, **options) as folder:
         folder.log_metrics(1, {"actor/loss": 0.5})
-        folder.log_rollouts(1, [{"response": name}])
+        folder.log_samples("rollouts", 1, [{"response": name}])
         with folder.replacing_weights(1) as draft:
             (draft / "model.safetensors").write_text(name)
     return notes
@@ -64,7 +64,9 @@ def test_metrics_are_strict_json_and_readable_during_the_run(tmp_path):
 def test_rollouts_keep_any_text_on_one_line(tmp_path):
     text = "十八\n\u2028\x85\x1b\ud83d"
     with opened(tmp_path) as folder:
-        folder.log_rollouts(12, iter([{"response": text, "response_ids": [1, 2], "reward": math.nan}]))
+        folder.log_samples(
+            "rollouts", 12, iter([{"response": text, "response_ids": [1, 2], "reward": math.nan}])
+        )
     rows = read_lines(tmp_path / "rollouts" / "iter_0000012.jsonl")
     assert rows == [{"response": text, "response_ids": [1, 2], "reward": None}]
 
@@ -153,7 +155,7 @@ def test_resuming_takes_back_what_was_logged_after_the_checkpoint(tmp_path):
     with opened(tmp_path) as folder:
         for iteration in (1, 2, 3):
             folder.log_metrics(iteration, {"loss": iteration})
-            folder.log_rollouts(iteration, [{"response": "old"}])
+            folder.log_samples("rollouts", iteration, [{"response": "old"}])
             if iteration == 1:
                 save(folder, 1)
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -210,7 +212,7 @@ def test_a_checkpoint_saved_before_its_evaluation_is_amended_in_place(tmp_path):
 def test_rollouts_that_are_deleted_or_blocked_never_end_a_run(tmp_path):
     def log(*iterations):
         for iteration in iterations:
-            folder.log_rollouts(iteration, [{"response": "text"}])
+            folder.log_samples("rollouts", iteration, [{"response": "text"}])
 
     rollouts, notes = tmp_path / "rollouts", []
     with opened(tmp_path, note=notes.append) as folder:
@@ -252,7 +254,7 @@ def copy_of_a_run(tmp_path):
     with opened(tmp_path / "run", "name: first\n") as folder:
         for iteration in (1, 2):
             folder.log_metrics(iteration, {"loss": iteration})
-            folder.log_rollouts(iteration, [{"response": "old"}])
+            folder.log_samples("rollouts", iteration, [{"response": "old"}])
         with folder.draft_checkpoint() as draft:
             (draft / "actor").mkdir()
             (draft / "actor/.metadata").write_text("places")
