@@ -1,0 +1,43 @@
+"""Grading by a mock judge that takes 1 s and refuses a fifth of the calls: python -m benchmarks.judge"""
+
+import os
+import time
+from pathlib import Path
+
+from benchmarks.tables import print_table
+from mindspeed_rl_port.config.schema.rl import RewardSettings
+from mindspeed_rl_port.rewards.forms import Answer
+from mindspeed_rl_port.rewards.grader import Grader
+from simulator.services import judge_by_length, serving
+
+GROUPS, GROUP, RETRIES, SEEDS = 64, 8, 8, 5
+JUDGE = f"{Path(__file__).parents[1] / 'examples' / 'llm_judge.py'}:judge"
+
+
+def measure(seed: int) -> list[object]:
+    """From the start of the grading process. A refusal takes as long as a verdict."""
+    settings = RewardSettings(verifier_function=(JUDGE,), verifier_weight=(1.0,), verifier_retries=RETRIES)
+    texts = ["x" * length for length in range(GROUP)]
+    group = [Answer(text, messages=[{"role": "assistant", "content": text}]) for text in texts]
+    with serving(judge_by_length, seconds=1, refused_share=0.2, seed=seed) as service:
+        os.environ.update(JUDGE_URL=service.url, JUDGE_MODEL="mock")
+        start = time.perf_counter()
+        with Grader(settings, {}, has_reward_model=False) as grader:
+            submitted = [grader.submit(group) for _ in range(GROUPS)]
+            rewards = [grade.reward for calls in submitted for grade in grader.grades(calls)]
+            seconds = time.perf_counter() - start
+    lost = sum(reward != len(text) / 10 for reward, text in zip(rewards, texts * GROUPS, strict=True))
+    return [
+        seed,
+        len(rewards),
+        f"{seconds:.1f}",
+        lost,
+        service.calls,
+        service.refused,
+        service.most_in_flight,
+    ]
+
+
+if __name__ == "__main__":
+    headers = ["Seed", "Samples", "Seconds", "Lost or wrong", "Calls", "Refused", "Most in flight"]
+    print_table(headers, [measure(seed) for seed in range(SEEDS)])
