@@ -14,7 +14,7 @@ GROUPS, GROUP, RETRIES, SEEDS = 64, 8, 8, 5
 JUDGE = f"{Path(__file__).parents[1] / 'examples' / 'llm_judge.py'}:judge"
 
 
-def measure(seed: int) -> list[object]:
+def measure(seed: int) -> dict[str, object]:
     """From the start of the grading process. A refusal takes as long as a verdict."""
     settings = RewardSettings(verifier_function=(JUDGE,), verifier_weight=(1.0,), verifier_retries=RETRIES)
     texts = ["x" * length for length in range(GROUP)]
@@ -27,17 +27,15 @@ def measure(seed: int) -> list[object]:
             rewards = [grade.reward for calls in submitted for grade in grader.grades(calls)]
             seconds = time.perf_counter() - start
     lost = sum(reward != len(text) / 10 for reward, text in zip(rewards, texts * GROUPS, strict=True))
-    return [
-        seed,
-        len(rewards),
-        f"{seconds:.1f}",
-        lost,
-        service.calls,
-        service.refused,
-        service.most_in_flight,
-    ]
+    return {
+        "Samples": len(rewards),
+        "Seconds": f"{seconds:.1f}",
+        "Lost or wrong": lost,
+        "Calls": service.calls,
+        "Refused": service.refused,
+        "Most in flight": service.most_in_flight,
+    }
 
 
 if __name__ == "__main__":
-    headers = ["Seed", "Samples", "Seconds", "Lost or wrong", "Calls", "Refused", "Most in flight"]
-    print_table(headers, [measure(seed) for seed in range(SEEDS)])
+    print_table([measure(seed) for seed in range(SEEDS)])

@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.loops.launch import evaluate
-from tests.support.recorded_run import QUESTIONS, STOPS, policy_folder, run_config, write_rows
+from tests.support.recorded_run import QUESTIONS, STOPS, policy_folder, read_rows, run_config, write_rows
 from tests.support.resumable import run
 from tests.support.tiny import TIMEOUT_S, Probe
 from tests.support.user_functions import checksum
@@ -48,8 +49,16 @@ def test_a_policy_scores_as_its_greedy_answers_do_and_needs_no_training_data(tmp
         ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather"), True
     )
     config = run_config(tmp_path, "ray_ppo", run=held_out(tmp_path, data_path=None), dp=2, **overlap)
-    assert scores(config) == {"eval/score": pytest.approx(sum(rewards) / len(rewards)), "eval/failed": 0}
-    assert not (tmp_path / "run").exists()
+    found = scores(config)
+    assert found == {
+        "eval/score": pytest.approx(np.mean(rewards)),
+        "eval/score_stderr": pytest.approx(np.std(rewards, ddof=1) / len(rewards) ** 0.5),
+        "eval/failed": 0,
+        "eval/verifier/tests.support.user_functions:checksum": pytest.approx(np.mean(rewards)),
+    }
+    assert read_rows(tmp_path / "run" / "metrics.jsonl") == [{"iteration": 0, **found}]
+    assert [row["reward"] for row in read_rows(tmp_path / "run" / "eval" / "iter_0000000.jsonl")] == rewards
+    assert not (tmp_path / "run" / "checkpoints").exists() and not (tmp_path / "run" / "hf").exists()
 
 
 def test_a_run_in_save_is_neither_scored_nor_changed(tmp_path):
@@ -68,7 +77,8 @@ def test_a_run_in_save_is_neither_scored_nor_changed(tmp_path):
 
     before = files()
     assert scores(config) == {"eval/loss": pytest.approx(sum(losses) / len(losses), rel=1e-5)}
-    assert files() == before
+    assert {path: content for path, content in files().items() if "evaluations" not in path.parts} == before
+    assert read_rows(tmp_path / "run" / "evaluations" / "1" / "metrics.jsonl")[0]["eval/loss"] > 0
 
 
 def test_without_held_out_rows_it_says_what_to_set(tmp_path):
@@ -84,7 +94,24 @@ def test_an_answer_that_a_verifier_fails_on_counts_against_the_score(tmp_path, w
     run = {"valid_data_path": write_rows(tmp_path / "valid.jsonl", rows)}
     rl = {"verifier_function": [f"{tmp_path}/reward.py:as_labelled"], "eval_samples": 2}
     found = scores(run_config(tmp_path, "ray_grpo", run=run, rl=rl))
-    assert found == {"eval/score": expected, "eval/failed": 4, "eval/avg@2": expected, "eval/pass@2": 3 / 8}
+    assert {name: value for name, value in found.items() if "_stderr" not in name} == {
+        "eval/score": expected,
+        "eval/failed": 4,
+        f"eval/verifier/{tmp_path}/reward.py:as_labelled": expected,
+        "eval/avg@2": expected,
+        "eval/pass@2": 3 / 8,
+    }
+    first = tmp_path / "run" / "eval" / "iter_0000000.jsonl"
+    assert [row["greedy"] for row in read_rows(first) if row["cause"]] == [True] * 4 + [False] * 8
+
+    found = scores(run_config(tmp_path, "ray_grpo", run=run, rl=rl | {"verifier_failure_score": 2}))
+    assert (found["eval/score"], found["eval/failed"], found["eval/pass@2"]) == (
+        (3 + wrong + 8) / 8,
+        4,
+        3 / 8,
+    )
+    assert read_rows(first)[4]["reward"] == 2
+    assert read_rows(tmp_path / "run" / "previous" / "1" / "eval" / first.name)[4]["reward"] is None
 
 
 def test_dpo_is_not_scored_against_itself(tmp_path):
@@ -97,8 +124,27 @@ class Hangs(Probe):
         time.sleep(600)
 
 
-def test_a_rank_that_hangs_is_shown_and_no_file_is_left(tmp_path):
+def test_a_rank_that_hangs_is_shown(tmp_path):
     config = run_config(tmp_path, "sft", run=held_out(tmp_path, hang_timeout_minutes=0.2))
     with ForkedCluster(TIMEOUT_S) as cluster, pytest.raises(RunError, match=r"(?s)did not finish.* in infer"):
         evaluate(config, cluster, Hangs)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["train.jsonl", "valid.jsonl"]
+    assert not read_rows(tmp_path / "run" / "metrics.jsonl")
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_each_source_has_the_figures_that_it_gives_alone(tmp_path, stage):
+    rows = [{"question": question, "chosen": question[::-1], "rejected": "no"} for question in QUESTIONS]
+    rows = (
+        rows if stage == "dpo" else [{"question": row["question"], "answer": row["chosen"]} for row in rows]
+    )
+    files = [write_rows(tmp_path / "few.jsonl", rows[:2]), write_rows(tmp_path / "many.jsonl", rows[2:])]
+    reference = {"ref_model": str(policy_folder(seed=1))} if stage == "dpo" else {}
+
+    def evaluated(paths):
+        with ForkedCluster(TIMEOUT_S) as cluster:
+            return evaluate(run_config(tmp_path, stage, run={"valid_data_path": paths, **reference}), cluster)
+
+    together = evaluated(files)
+    for name, value in evaluated(files[0]).items():
+        assert together[f"{name}/few"] == pytest.approx(value, rel=1e-5)
+    assert together["eval/loss/few"] != together["eval/loss/many"]
