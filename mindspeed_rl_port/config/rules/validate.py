@@ -9,6 +9,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config
 from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES
 from mindspeed_rl_port.config.rules.base import NamedRole, Rule, Violation, Violations, look_up
 from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, passes
+from mindspeed_rl_port.config.rules.evaluation import best_metric
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
@@ -32,7 +33,8 @@ def validate(
     reports = []
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
-    reports += _reports((*RUN_RULES, *(ON_POLICY_RULES if config.on_policy else OFFLINE_RULES)), config)
+    algorithm_rules = ON_POLICY_RULES if config.on_policy else OFFLINE_RULES
+    reports += _reports((*RUN_RULES, *algorithm_rules, best_metric), config)
     if expects_vllm(config):
         reports += _reports(VLLM_RULES, config)
     if require_inputs:

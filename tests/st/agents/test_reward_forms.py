@@ -28,7 +28,8 @@ def ours(response, label, row):
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     assert data_source in ("maths", "code")
-    return {"score": near(solution_str, ground_truth, extra_info["level"]), "length": len(solution_str), "why": "so"}
+    score = near(solution_str, ground_truth, extra_info["level"])
+    return {"score": score, "length": len(solution_str), "why": "so"}
 
 async def trls(prompts, completions, reward_model, extra_info, **kwargs):
     assert len(completions) == 3 and prompts[0][0]["role"] == "user"
@@ -133,7 +134,7 @@ def test_when_most_samples_fail_the_warning_is_the_true_cause(tmp_path, config_w
     assert "All rewards are equal" not in output and "failed on 75% of the samples" in output
     assert (
         "3 x" in output
-        and "KeyError: '3' (rewards.py, line 23)" in output
+        and "KeyError: '3' (rewards.py, line 24)" in output
         and "train.jsonl, line 4" in output
     )
     failed = read_rows(recording.folder / "run" / "rollouts" / "failed_0000001.jsonl")
