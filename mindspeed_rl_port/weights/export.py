@@ -20,6 +20,7 @@ from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.source import description_folder, read_json
+from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers, tokenizer_files
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
 _SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp")
@@ -43,7 +44,7 @@ def write_description(
     name: str,
     role: RoleConfig,
     architecture: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: Any,
     generation: Mapping[str, Any],
     folder: Path,
 ) -> None:
@@ -58,9 +59,11 @@ def write_description(
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
-    tokenizer.save_pretrained(folder)
+    for file, content in (tokenizer if isinstance(tokenizer, dict) else tokenizer_files(tokenizer)).items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(content)
     if name == "actor":
-        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+        (folder / "generation_config.json").write_bytes(as_json(dict(generation)))
 
 
 def _add_older_spellings(file: Path) -> None:
@@ -86,6 +89,9 @@ def export(role_folder: Path, target: Path) -> None:
     try:
         write_weights(sizes, lambda name: files.read(name, ()).to(dtypes[name]), target, BUCKET_BYTES)
         shutil.copytree(role_folder, target, ignore=_SHARDED_FILES, dirs_exist_ok=True)
+        stored = read_json(target / SETTINGS) or {}
+        if (settings := for_older_readers(stored)) != stored:  # in a checkpoint of an earlier release
+            (target / SETTINGS).write_bytes(as_json(settings))
     except (OSError, SafetensorError) as error:
         # copytree lists every file's failure. The first will do.
         cause = OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error
