@@ -216,7 +216,7 @@ def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> l
     """Leaving out a tensor that the model was trained with would silently change it."""
     first = config.num_hidden_layers
     extra_layers = tuple(f"model.layers.{first + i}." for i in range(getattr(config, "num_mtp_layers", 0)))
-    harmless = ("lm_head.weight", "rotary_emb.inv_freq", "weight_scale_inv")
+    harmless = ("lm_head.weight", "rotary_emb.inv_freq", "_scale_inv")
     if unknown := sorted(n for n in names if not n.startswith(extra_layers) and not n.endswith(harmless)):
         raise UserError(
             f"{place} holds {unknown[0]}, which this {config.model_type} architecture has no place for."
