@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from mindspeed_rl_port.config.hardware import CHOICES, GIB, KNOWN, Hardware, find_hardware
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import UserError
@@ -12,7 +13,7 @@ from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.memory.estimate import Estimate, device_count, estimate, gib, verdict
 from mindspeed_rl_port.memory.proposals import MOST_RANKS, cached_samples, propose, wanted_samples
 from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
-from mindspeed_rl_port.run.architectures import architectures_of
+from mindspeed_rl_port.run.architectures import architectures_of, config_file
 
 _COLUMNS = {
     "param": "weights",
@@ -30,6 +31,8 @@ def run(config: Config) -> int:
         raise UserError(f"megatron_training.hardware={config.run.hardware}: use {CHOICES}.")
     architectures = architectures_of(config)
     validate(config, architectures)
+    if config.actor.load and has_block(config.actor) and not config_file(config.actor):
+        print(f"The sizes are the model block's. Training checks that {config.actor.load} has them.")
     shapes = {name: shape_of(fields) for name, fields in architectures.items()}
     found = estimate(config, shapes, hardware)
     per_node = hardware.per_node if hardware else 8

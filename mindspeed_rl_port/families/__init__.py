@@ -15,6 +15,9 @@ _IMPLIED = {
     "qk_layernorm": "qwen3",
     "add_qkv_bias": "qwen2",
 }
+_FIXED = {"hidden_act": "silu", "attention_dropout": 0.0, "partial_rotary_factor": 1.0}
+# The other types change their frequencies with the length of the batch, so packing would change the result.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @cache
@@ -29,6 +32,26 @@ def family_of(model_type: object, place: str = "config.json") -> type[Shape]:
         return family
     choices = ", ".join(all_families())
     raise UserError(f"{place}: model_type {model_type!r} is not supported. Use one of {choices}.")
+
+
+def refuse_unsupported(fields: Fields, place: str) -> None:
+    """Names a family, or the fields of a config.json, that we would get wrong."""
+    family = family_of(fields.get("model_type"), place)
+    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    given = {**fields, **rope}
+    problems = [
+        f"{name}={given[name]!r} (only {value!r} works)"
+        for name, value in {**_FIXED, **family.fixed}.items()
+        if given.get(name, value) not in (value, None)
+    ]
+    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
+        problems.append(f"rope_type={rope_type!r} (only {', '.join(_ROPE_TYPES)} work)")
+    quantization = fields.get("quantization_config") or {}
+    is_block_fp8 = quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
+    if quantization and not is_block_fp8:
+        problems.append(f"quantization_config={quantization!r} (only block-wise fp8 is read)")
+    if problems:
+        raise UserError(f"{place}: unsupported in a {family.model_type} model: {'; '.join(problems)}.")
 
 
 def family_of_block(block: Fields) -> type[Shape]:

@@ -10,37 +10,20 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import family_of
+from mindspeed_rl_port.families import family_of, refuse_unsupported
 
 Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by their published names
 VALUE_HEAD = "score.weight"
-_FIXED = {"hidden_act": "silu", "attention_dropout": 0.0, "partial_rotary_factor": 1.0}
-# The other types change their frequencies with the length of the batch, so packing would change the result.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig:
     """Refuses, by name, a family or field that we would get wrong."""
     fields = copy.deepcopy(dict(fields))
-    model_type = fields.pop("model_type", None)
+    model_type = fields.get("model_type")
     fixed = family_of(model_type, place).fixed
-    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    given = {**AutoConfig.for_model(model_type).to_dict(), **fields, **rope}  # a default can be at fault too
-    problems = [
-        f"{name}={given[name]!r} (only {value!r} works)"
-        for name, value in {**_FIXED, **fixed}.items()
-        if given.get(name, value) not in (value, None)
-    ]
-    if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
-        problems.append(f"rope_type={rope_type!r} (only {', '.join(_ROPE_TYPES)} work)")
-    quantization = fields.pop("quantization_config", None) or {}
-    is_block_fp8 = quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
-    if quantization and not is_block_fp8:
-        problems.append(f"quantization_config={quantization!r} (only block-wise fp8 is read)")
-    if problems:
-        raise UserError(f"{place}: unsupported in a {model_type} model: {'; '.join(problems)}.")
-    # We run transformers' own classes, never a repository's code.
-    fields.pop("auto_map", None)
+    refuse_unsupported(AutoConfig.for_model(model_type).to_dict() | fields, place)  # defaults count too
+    for name in ("model_type", "quantization_config", "auto_map"):  # we never run a repository's code
+        fields.pop(name, None)
     fields |= fixed  # other readers have other defaults
     try:
         return AutoConfig.for_model(model_type, **fields)
