@@ -13,7 +13,7 @@ COMMANDS = {
 TOOLS = {
     "init": "Write a small config, a reward and a few rows to start from.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
-    "report": "Rebuild a run's report.html.",
+    "report": "Rebuild a run's report.html, or compare several runs on one page.",
     "preprocess": "Tokenise a data set into .bin/.idx files.",
     "eplb": "Make an expert map from token counts.",
     "doctor": "Test this machine's devices and kernels.",

@@ -16,7 +16,7 @@ EVERY_FUSION = RoleConfig().with_keys(
 
 def main(argv: Sequence[str]) -> int:
     parser = parser_of("doctor", allow_abbrev=True)
-    parser.add_argument("--device", choices=("auto", "cpu", "cuda", "npu"), default="auto")
+    parser.add_argument("--device", type=str.lower, choices=("auto", "cpu", "cuda", "npu"), default="auto")
     requested = parser.parse_args(argv).device
     _row("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in PACKAGES.split():

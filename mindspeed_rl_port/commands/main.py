@@ -15,6 +15,7 @@ from mindspeed_rl_port.commands import COMMANDS, TOOLS, check, parser_of, plan
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.config.rules.validate import validate
+from mindspeed_rl_port.config.unknown_keys import advice
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.errors import RunError, Stopped, UserError, is_disk_full, write_failure
 from mindspeed_rl_port.tracking.display import BestEffortStream, PlainStream, printable
@@ -27,8 +28,8 @@ def main(argv: Sequence[str] | None = None, algorithm: str | None = None) -> int
     arguments = ["train"] if algorithm else []
     arguments += sys.argv[1:] if argv is None else argv
     sys.excepthook = lambda kind, error, trace: _tell("".join(traceback.format_exception(error)))
-    # Training's display needs the terminal for its progress bar, and escapes what it shows.
-    is_plain = sys.stdout and arguments[:1] != ["train"]
+    # A run's display needs the terminal for its progress bar, and escapes what it shows.
+    is_plain = sys.stdout and arguments[:1] not in (["train"], ["eval"])
     try:
         with redirect_stdout(cast(TextIO, PlainStream(sys.stdout))) if is_plain else nullcontext():
             return _run(_parse_command(arguments[:1]), arguments[1:], algorithm)
@@ -62,7 +63,13 @@ def _parse_options(command: str, arguments: list[str], algorithm: str | None) ->
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="section.key=value", help="beats the files"
     )
-    return parser.parse_intermixed_args(arguments)
+    args, others = parser.parse_known_intermixed_args(arguments)
+    if others:  # TRL takes its settings as flags
+        flags = [other.partition("=")[0] for other in others if other.startswith("-")]
+        hints = [f"\n{flag}: {hint}" for flag in flags if (hint := advice(flag.lstrip("-")))]
+        problem = f"unrecognized arguments: {' '.join(others)}. Write a setting as section.key=value."
+        parser.error(problem + "".join(hints))
+    return args
 
 
 def _parse_command(arguments: list[str]) -> str:

@@ -35,6 +35,10 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
+class NotFoundError(UserError):
+    """No searched folder has the file."""
+
+
 @contextmanager
 def reading(place: object, advice: str = "") -> Iterator[None]:
     """Report what the libraries that parse and check a file raise as the user's mistake at `place`."""
@@ -83,12 +87,12 @@ def find(name: str, folders: Sequence[Path], what: str) -> Path:
         return file
     stem = re.sub(r"(?i)\.ya?ml$", "", name)
     if os.path.isabs(name):
-        raise UserError(f"There is no {what} {stem}.yaml.")
+        raise NotFoundError(f"There is no {what} {stem}.yaml.")
     names = {file.stem.lower(): file.stem for folder in folders for file in folder.glob("*.yaml")}
-    nearest = get_close_matches(stem.lower(), names, n=1)
+    nearest = get_close_matches(stem.lower(), names, n=1, cutoff=0.8)
     listed = ", ".join(sorted(names.values())) or "none"
     advice = f"Did you mean {names[nearest[0]]}?" if nearest else f"There are: {listed}."
-    raise UserError(f"No {what} {stem}.yaml in {' or '.join(map(str, folders))}. {advice}")
+    raise NotFoundError(f"No {what} {stem}.yaml in {' or '.join(map(str, folders))}. {advice}")
 
 
 def _yaml_file(folders: Sequence[Path], name: str) -> Path | None:

@@ -9,10 +9,12 @@ from mindspeed_rl_port.config.mindspeed.keys import canonical
 from mindspeed_rl_port.config.references import find_references
 from mindspeed_rl_port.config.resolve import Resolver
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED
+from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS
 from mindspeed_rl_port.config.schema.section import nest
-from mindspeed_rl_port.config.sections import Tables, apply_overrides, block_name, check_keys, to_tables
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.config.sections import WEIGHTS, Tables, apply_overrides, block_name, to_tables
+from mindspeed_rl_port.errors import UserError, fail_on
+
+_MAPPINGS = ("map_keys", "chat_template_kwargs")
 
 
 def load_config(
@@ -29,7 +31,6 @@ def load_config(
     edits = _parse_overrides(overrides, tables)
     _add_blocks(tables, edits, folders)
     apply_overrides(tables, edits)
-    check_keys(tables)
     paths: dict[tuple[str, ...], Any] = {}
     for section, table in tables.items():  # a block's name may hold dots
         paths |= {(*section.split(".", 1), *key.split(".")): value for key, value in table.items()}
@@ -46,28 +47,35 @@ def config_from_dict(sections: Mapping[str, Any], algorithm: str | None = None) 
     """The Config that a file with these sections would give."""
     tables = to_tables(sections)
     _add_blocks(tables, {}, files.search_path(None))
-    check_keys(tables)
     return Resolver(tables).config(algorithm, "config", "")
 
 
 def _parse_overrides(overrides: Sequence[str], tables: Tables) -> Tables:
     edits: Tables = {}
+    problems = []
     for override in overrides:
-        path, equals, text = override.lstrip("+").partition("=")
-        if path.startswith("~"):  # Hydra's way to remove a key
-            path, equals, text = path[1:], "=", "null"
-        if not equals or path == "model":
-            example = f"{SHARED}.model={text}" if equals else "rl_config.epochs=2"
-            raise UserError(f"Override {override}: write section.key=value, such as {example}.")
-        section, *keys = path.split(".")
-        with files.reading(f"override {override}"):
-            value = files.parse_value(path.rpartition(".")[2], text)
-        if len(keys) == 2 and canonical(keys[0]) == "map_keys":  # one entry joins those already there
-            earlier = {**tables.get(section, {}), **edits.get(section, {})}.get("map_keys")
-            value = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): value}
-        for name, table in to_tables(nest({(section, *keys): value})).items():
-            edits.setdefault(name, {}).update(table)
+        try:
+            for name, table in _parse_override(override, tables, edits).items():
+                edits.setdefault(name, {}).update(table)
+        except UserError as error:
+            problems.append(str(error))
+    fail_on(problems)
     return edits
+
+
+def _parse_override(override: str, tables: Tables, edits: Tables) -> Tables:
+    path, equals, text = override.lstrip("+").partition("=")
+    if path.startswith("~"):  # Hydra's way to remove a key
+        path, equals, text = path[1:], "=", "null"
+    if not equals:
+        raise UserError(f"Override {override}: write section.key=value, such as rl_config.epochs=2.")
+    section, *keys = path.split(".")
+    with files.reading(f"override {override}"):
+        value = files.parse_value(path.rpartition(".")[2], text)
+    if len(keys) == 2 and canonical(keys[0]) in _MAPPINGS:  # one entry joins those already there
+        earlier = {**tables.get(section, {}), **edits.get(section, {})}.get(canonical(keys[0]))
+        value = {**(earlier if isinstance(earlier, dict) else {}), keys.pop(): value}
+    return to_tables(nest({(section, *keys): value}))
 
 
 def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
@@ -77,4 +85,7 @@ def _add_blocks(tables: Tables, edits: Tables, folders: Sequence[Path]) -> None:
     edited = {section.removeprefix("model.") for section in edits if section.startswith("model.")}
     for name in sorted(name for name in selected | edited if name):
         if f"model.{name}" not in tables and "${" not in name:
-            tables |= to_tables({"model": {name: files.read_block(name, folders)}})
+            try:
+                tables |= to_tables({"model": {name: files.read_block(name, folders)}})
+            except files.NotFoundError as error:
+                raise UserError(f"model={name} should name a model block. {WEIGHTS}\n{error}") from None

@@ -5,11 +5,20 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
+from mindspeed_rl_port.config.choices import choices_in, respelled
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
+from mindspeed_rl_port.config.mindspeed.model_blocks import EVERY_FAMILY
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
-from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS, Resource, RLConfig
+from mindspeed_rl_port.config.schema.rl import (
+    ADVANTAGE_ESTIMATORS,
+    ON_POLICY_KEYS,
+    POLICY_LOSSES,
+    VERIFIER_NAMES,
+    Resource,
+    RLConfig,
+)
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
 from mindspeed_rl_port.config.schema.section import Section, nest
@@ -20,6 +29,18 @@ S = TypeVar("S", bound=Section)
 _UNSET: tuple[Any, ...] = (None, "", [])
 _DTYPE_ALIASES = {"auto": None, "bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _DTYPE_ALIASES |= {"half": "float16", "float": "float32"}  # torch's names
+_CHOICES = choices_in(RoleSection, RLConfig, GenerateConfig, ProfilerConfig)
+_CHOICES["dtype"] += _DTYPE_ALIASES
+_CHOICES["stage"] += [prefix + name for prefix in ("", "ray_") for name in get_args(Algorithm)]
+_OTHER_CHOICES = {  # of keys whose type is any text
+    **EVERY_FAMILY,
+    **{key: refusal.allowed for key, refusal in REFUSALS[SHARED].items()},
+    "adv_estimator": ADVANTAGE_ESTIMATORS,
+    "filter_groups_metric": VERIFIER_NAMES,
+    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss"),
+    "policy_loss": POLICY_LOSSES,
+    "verifier_function": VERIFIER_NAMES,
+}
 
 
 def torchrun_world_size() -> int | None:
@@ -35,7 +56,9 @@ class Resolver:
     """Reads only the sections that the run uses, so a role that it lacks raises nothing."""
 
     def __init__(self, tables: Tables) -> None:
-        self.tables = tables
+        self.tables = {
+            name: respelled(table, {**_OTHER_CHOICES, **_CHOICES}) for name, table in tables.items()
+        }
         self.hints: list[str] = []
         self.warnings: list[str] = []
         self.stated: Table = {}
@@ -57,6 +80,7 @@ class Resolver:
         trained = [role for name, role in roles.items() if ROLES[name].trained]
         exact = not any(role.value_of(key) for role in trained for key in LAYOUT_DEPENDENT_TERMS)
         resources = {ROLES[name].resource: Resource(num_npus=roles[name].layout.num_ranks) for name in roles}
+        self._warn_of_other_meanings()
         if self.offline:
             self.hints += [key for key in ON_POLICY_KEYS if self._states("rl_config", key)]
             if self.tables["generate_config"].keys() - {"trust_remote_code"}:
@@ -74,6 +98,15 @@ class Resolver:
             stated=self.stated,
             warnings=self.warnings,
         )
+
+    def _warn_of_other_meanings(self) -> None:
+        """Keys that MindSpeed-RL's files may hold to no effect, and that do have one in TRL."""
+        if not self.offline and self._states("rl_config", "beta"):
+            self.warnings.append(
+                "rl_config.beta is DPO's. The weight of the KL term is rl_config.init_kl_coef."
+            )
+        if self.stated.keys() & {"lora_r", "lora_alpha"}:
+            self.warnings.append("LoRA is not supported yet, so all of the weights are trained.")
 
     def _algorithm(self, launched_as: str | None) -> Algorithm:
         stage = {**self.tables.get(SHARED, {}), **self.tables.get("actor_config", {})}.get("stage")

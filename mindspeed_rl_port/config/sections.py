@@ -1,13 +1,14 @@
 """Config sections as flat tables of dotted keys, and the command-line overrides that edit them."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from typing import Any
 
-from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, canonical, key_space, suggestion
+from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, canonical, key_space
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED
-from mindspeed_rl_port.errors import UserError, fail_on, show
+from mindspeed_rl_port.config.unknown_keys import refuse_unknown
+from mindspeed_rl_port.errors import UserError, show
 
+WEIGHTS = f"A model's folder or hub id goes in {SHARED}.load."
 Table = dict[str, Any]
 Tables = dict[str, Table]  # by section; the block NAME is the section "model.NAME"
 
@@ -33,38 +34,35 @@ def _flatten(section: str, values: Mapping[Any, Any], prefix: str = "") -> Table
 
 
 def to_tables(sections: Mapping[str, Any]) -> Tables:
+    """Raises one error for all the keys that are unknown."""
     tables: Tables = {}
+    unknown: Table = {}
     for name, values in sections.items():
         section = canonical(str(name))
-        if section == "model":
-            for block, keys in _mapping("model", values).items():
-                tables[f"model.{block}"] = _flatten(SHARED, _mapping(f"model.{block}", keys))
+        if section == "model" and isinstance(values, Mapping | None):
+            for block, keys in (values or {}).items():
+                if isinstance(keys, Mapping | None):
+                    tables[f"model.{block}"] = _flatten(SHARED, keys or {})
+                else:
+                    unknown[f"model.{block}"] = keys
         elif section in SECTIONS:
             tables[section] = _flatten(section, _mapping(section, values))
         else:
-            raise _unknown_section(section)
+            unknown[section] = values
+    for section, table in tables.items():
+        known = KNOWN[key_space(section)]
+        unknown |= {f"{section}.{key}": value for key, value in table.items() if key not in known}
+    refuse_unknown(unknown)
     return tables
-
-
-def _unknown_section(name: str) -> UserError:
-    is_key = any(key.split(".")[0] == name for keys in KNOWN.values() for key in keys)
-    nearest = get_close_matches(name, SECTIONS, n=1)
-    if is_key or not nearest:
-        return UserError(f"{name} is not a section ({', '.join(SECTIONS)}). {suggestion(SHARED, name)}")
-    return UserError(f"Unknown section {name}. Did you mean {nearest[0]}?")
-
-
-def check_keys(tables: Tables) -> None:
-    places = [(section, key) for section, table in tables.items() for key in table]
-    unknown = [(section, key) for section, key in places if key not in KNOWN[key_space(section)]]
-    fail_on([f"Unknown key {section}.{key}. {suggestion(section, key)}" for section, key in unknown])
 
 
 def block_name(tables: Tables, section: str) -> str | None:
     """The model block that a role section selects, if any."""
     name = {**tables.get(SHARED, {}), **tables.get(section, {})}.get("model")
     if not isinstance(name, str | None):
-        raise UserError(f"model={show(name)} should be the name of one model block, such as qwen3_8b.")
+        raise UserError(
+            f"model={show(name)} should be the name of one model block, such as qwen3_8b. {WEIGHTS}"
+        )
     return name
 
 

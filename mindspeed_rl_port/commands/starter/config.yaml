@@ -22,4 +22,4 @@ rl_config:
 
 generate_config:
   sampling_config:
-    max_tokens: 16
+    max_tokens: 32

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mindspeed_rl_port.config.mindspeed.keys import THEIRS_ALONE
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import MATHRULER_VERIFIERS
@@ -14,7 +15,8 @@ class Difference(NamedTuple):
 
 
 def differences(config: Config) -> list[Difference]:
-    if config.algorithm == "sft":  # it has none
+    """Empty for SFT, which MindSpeed-RL lacks, and for a file that shows no sign of coming from there."""
+    if config.algorithm == "sft" or THEIRS_ALONE.isdisjoint(config.stated):
         return []
     own = (_defaults, _losses, _ignored_keys) if config.on_policy else (_preference_loss,)
     return [difference for topic in (*own, _model, _run) for difference in topic(config)]

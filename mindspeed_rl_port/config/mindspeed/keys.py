@@ -3,7 +3,6 @@
 Nested keys are dotted here (`sampling_config.top_k`). To honour a key, move it from a table to the schema.
 """
 
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.config.schema.data import DataConfig
@@ -111,6 +110,14 @@ FIELDS = {  # each honoured key, and the path to its field. Four have none, and 
 _IDLE = (HARDWARE_HINTS, FEATURE_SETTINGS, SETTLED)
 HINTS = {space: {key for table in _IDLE for key in table.get(space, "").split()} for space in FIELDS}
 KNOWN = {space: {*FIELDS[space], *HINTS[space], *REFUSALS.get(space, ())} for space in FIELDS}
+# A file with one of these was written for MindSpeed-RL, since nobody needs them here.
+THEIRS_ALONE = {key for space in KNOWN for key in KNOWN[space]}.difference(*FIELDS.values(), ["optimizer"])
+THEIRS_ALONE |= {
+    "no_pad_to_seq_lengths",
+    "reset_attention_mask",
+    "reset_position_ids",
+    "variable_seq_lengths",
+}
 
 
 def key_space(section: str) -> str:
@@ -121,20 +128,3 @@ def key_space(section: str) -> str:
 def canonical(key: str) -> str:
     """Hyphens equal underscores, and num_gpus equals num_npus."""
     return ".".join("num_npus" if part == "num_gpus" else part for part in key.replace("-", "_").split("."))
-
-
-def suggestion(section: str, key: str) -> str:
-    """Where a key that `section` does not know belongs, or the nearest key."""
-    spaces = sorted(KNOWN, key=lambda space: space != key_space(section))
-    places = [(known, space) for space in spaces for known in sorted(KNOWN[space])]
-    for known, space in places:
-        if key == known or known.startswith(f"{key}."):
-            return f"It belongs at {space}.{known}."
-    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1, cutoff=0.8):
-        return f"Did you mean {section}.{nearest[0]}?"
-    leaves = {known.rpartition(".")[2]: f"{space}.{known}" for known, space in reversed(places)}
-    if nearest := get_close_matches(key.rpartition(".")[2], leaves, n=1, cutoff=0.85):
-        return f"Did you mean {leaves[nearest[0]]}?"
-    if nearest := get_close_matches(key, KNOWN[spaces[0]], n=1):
-        return f"Did you mean {section}.{nearest[0]}?"
-    return "docs/configuration.md lists the keys."

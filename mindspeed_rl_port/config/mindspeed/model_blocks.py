@@ -32,7 +32,7 @@ _ROPE_FIELDS = {
 _OPTIONAL_ROPE_KEYS = ("beta_fast", "beta_slow", "rope_scaling_mscale", "rope_scaling_mscale_all_dim")
 
 # Block key -> the values that a family can express. Leaving the key out always works.
-_EVERY_FAMILY: dict[str, tuple[Any, ...]] = {
+EVERY_FAMILY: dict[str, tuple[Any, ...]] = {
     "normalization": ("RMSNorm",),
     "swiglu": (True,),
     "position_embedding_type": ("rope",),
@@ -78,7 +78,7 @@ def hf_config_from_block(role: RoleConfig) -> dict[str, Any] | None:
 
 
 def _inexpressible(block: Fields, family: type[Shape], noop: tuple[int, ...]) -> Iterator[str]:
-    name, values = family.model_type, _EVERY_FAMILY | family.block_values()
+    name, values = family.model_type, EVERY_FAMILY | family.block_values()
     # A bias that the family's config.json has a field for goes there, and is judged there.
     for field, key in (("attention_bias", "attention_bias"), ("mlp_bias", "disable_bias_linear")):
         if field in family.fixed:

@@ -1,6 +1,7 @@
 """Installed outside the checkout, `msrl` finds its presets and trains."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from tests.support.recorded_run import Recording, policy_folder
 SHIPPED = ("mindspeed_rl_port", "configs", "pyproject.toml", "setup.py", "README.md", "LICENSE")
 
 
-def test_a_wheel_trains_a_preset(tmp_path):
+def test_a_wheel_trains_a_preset_and_what_init_writes(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for name in SHIPPED:
@@ -20,12 +21,20 @@ def test_a_wheel_trains_a_preset(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
     shutil.rmtree(source)
 
-    settings = {"load": policy_folder(), "save": "run", "train_iters": 1, "eval_iters": 1}
-    command = [sys.executable, site / "bin" / "msrl", "train", "--config-name", "grpo_smollm2_135m_cpu"]
-    command += [f"megatron_training.{key}={value}" for key, value in settings.items()]
     environment = os.environ | {"PYTHONPATH": str(site)}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert f"Config: {site}" in done.stdout
+
+    def msrl(*arguments):
+        command = [sys.executable, site / "bin" / "msrl", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    settings = {"load": policy_folder(), "save": "run", "train_iters": 1, "eval_iters": 1}
+    overrides = [f"megatron_training.{key}={value}" for key, value in settings.items()]
+    assert f"Config: {site}" in msrl("train", "--config-name", "grpo_smollm2_135m_cpu", *overrides)
     assert Recording(tmp_path).metrics[1]["train/samples"] == 64
     assert (tmp_path / "run" / "report.html").exists()
+
+    next_command = shlex.split(msrl("init", "my start").splitlines()[-1])
+    msrl(*next_command[1:], f"megatron_training.load={policy_folder()}", "megatron_training.train_iters=1")
+    assert Recording(tmp_path / "my start").metrics[1]["train/samples"] == 32

@@ -211,3 +211,11 @@ def test_the_overrides_are_valid_and_remove_their_differences(tmp_path, settings
     validate(restored)
     assert len(overrides) > 2
     assert not [fix for _, fix in differences(restored) if fix]
+
+
+@pytest.mark.parametrize("name", ["grpo_smollm2_135m_cpu", "grpo_qwen3_235b_a22b_A2", "dpo_qwen3_30b_a3b_A3"])
+def test_only_a_file_with_keys_of_theirs_is_compared_with_mindspeed_rl(capsys, name):
+    assert main(["check", "--config-name", name]) == 0
+    assert "MindSpeed-RL" not in capsys.readouterr().out
+    assert main(["check", "--config-name", name, "megatron_training.no_shared_storage=true"]) == 0
+    assert "differ from MindSpeed-RL" in capsys.readouterr().out
