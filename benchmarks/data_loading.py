@@ -1,4 +1,7 @@
-"""Time and memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...] [--dapo]"""
+"""Time and memory to load generated prompts: python benchmarks/data_loading.py [ROWS ...] [--dapo]
+
+The time is all that a start spends on its data, with the digest by which a run is resumed.
+"""
 
 import argparse
 import json
@@ -56,13 +59,13 @@ def measure(file: Path, rows: int, tokenizer_name: str) -> str:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     run = {"load": tokenizer_name, "data_path": str(file)}
     config = config_from_dict({"megatron_training": run, "rl_config": {"n_samples_per_prompt": 2}}, "grpo")
-    before, start = psutil.Process().memory_info().rss, time.process_time()
+    before, start, clock = psutil.Process().memory_info().rss, time.process_time(), time.perf_counter()
     train = load_examples(config, tokenizer).train
-    seconds = time.process_time() - start
+    seconds, elapsed = time.process_time() - start, time.perf_counter() - clock
     extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     return (
         f"{rows:>9,} rows  {len(train):>9,} kept  {file.stat().st_size / 2**20:4.0f} MiB file  "
-        f"{len(train[0].ids)} tokens in the first  {seconds:6.1f} CPU s  "
+        f"{len(train[0].ids)} tokens in the first  {elapsed:6.1f} s  {seconds:6.1f} CPU s  "
         f"{seconds / rows * 1e6:4.0f} us a row  {extra / 2**20:4.0f} MiB extra at peak"
     )
 

@@ -1,4 +1,4 @@
-"""`msrl check`: say what a valid config means. Imports no torch and opens no model or data."""
+"""`msrl check`: say what a valid config means. Imports no torch and reads no weights or data."""
 
 from collections.abc import Iterator
 from math import ceil
@@ -9,6 +9,7 @@ from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import LayoutConfig
+from mindspeed_rl_port.run.positions import architectures_at_hand, beyond_positions
 
 
 def run(config: Config) -> int:
@@ -25,6 +26,8 @@ def run(config: Config) -> int:
         )
     for title, lines in topics.items():
         print(f"\n{title}", *(f"  {line}" for line in lines), sep="\n")
+    for warning in beyond_positions(config, architectures_at_hand(config)):
+        print(f"\n{warning}")
     print("\nThe config is valid.")
     if not all(has_block(role) for role in config.roles.values()):
         print("With no model block, the layout is checked against the model's sizes when the run starts.")

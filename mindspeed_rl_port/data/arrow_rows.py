@@ -1,5 +1,6 @@
 """Rows from parquet and Arrow files."""
 
+import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -39,7 +40,14 @@ def _batches(file: IO[bytes]) -> Iterable[Any]:
     if start == b"ARROW1":
         reader = pyarrow.ipc.open_file(file)
         return map(reader.get_batch, range(reader.num_record_batches))
-    return pyarrow.ipc.open_stream(file)
+    return _streams(file)
+
+
+def _streams(file: IO[bytes]) -> Iterator[Any]:
+    """Files that were joined with `cat` hold several, and pyarrow stops after the first."""
+    while file.read(1):
+        file.seek(-1, io.SEEK_CUR)
+        yield from pyarrow.ipc.open_stream(file)
 
 
 def _size(batch: Any) -> int:

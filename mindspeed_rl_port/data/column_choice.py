@@ -27,11 +27,10 @@ USUAL_COLUMNS = {
 _ANSWERS = ("labels", "reward_model.ground_truth", "answer", "ground_truth", "答案")
 _OTHER_ANSWERS = (
     *(f"{word}_answer" for word in ("final", "gold", "golden", "correct", "expected", "reference")),
-    *("answers", "golden_answers", "gold", "label", "target", "solution"),
+    *("answers.text", "answers", "golden_answers", "gold", "label", "target", "solution"),
 )
 REPLY_COLUMNS = ("response", "output", "completion")
 LABEL_COLUMNS = (*_ANSWERS, *_OTHER_ANSWERS, *REPLY_COLUMNS)
-_FIRST_RELEASES_LABELS = (*_ANSWERS, "label", "response", "output")
 
 
 class Survey:
@@ -100,12 +99,16 @@ class Choice:
 
 
 def choose(survey: Survey, kind: RowKind, as_first_release: bool = False) -> Choice:
-    """With `as_first_release`, a run that began then gains no label or filter that it did without."""
+    """`as_first_release` is for a run that began then. Each of its rows still takes any column of a key that
+    has a value, though never a reply for a missing label, and it gains no label or filter that it lacked.
+    """
     columns: dict[str, tuple[str, ...]] = {}
 
     def settle(key: str, candidates: Iterable[str]) -> None:
-        named = survey.map_keys.get(key)
-        columns[key] = (named,) if named else () if key in survey.map_keys else survey.first_of(candidates)
+        if key in survey.map_keys:
+            columns[key] = (named,) if (named := survey.map_keys[key]) else ()
+        else:
+            columns[key] = tuple(candidates) if as_first_release else survey.first_of(candidates)
 
     def holding(forms: set[str], candidates: Iterable[str]) -> list[str]:
         return [column for column in candidates if survey.forms(column) <= forms]
@@ -113,7 +116,8 @@ def choose(survey: Survey, kind: RowKind, as_first_release: bool = False) -> Cho
     text, (system, *other_systems) = {"text", "truth", "0 or 1"}, USUAL_COLUMNS["system"]
     settle("prompt", _prompt_candidates(survey, kind))
     # A column called `prompt` is complete, so a context beside it is for the verifier or a repeat.
-    lacks_context = {"question", "instruction", "query", "问题"} & set(map(folded, columns["prompt"]))
+    asked_in = next(filter(survey.forms, columns["prompt"]), "")
+    lacks_context = folded(asked_in) in ("question", "instruction", "query", "问题")
     settle("query", ["input", *holding(text, ["context"] if lacks_context else [])])
     settle("system", [system, *holding(text, other_systems)])
     for key in ("history", "chosen", "rejected"):
@@ -133,17 +137,17 @@ def choose(survey: Survey, kind: RowKind, as_first_release: bool = False) -> Cho
 def _prompt_candidates(survey: Survey, kind: RowKind) -> list[str]:
     """Chat data sets often repeat their first question in a `prompt` column."""
     has_reply = any(map(survey.forms, USUAL_COLUMNS["response"]))
-    whole = CONVERSATION_COLUMNS[: 1 if has_reply else None] if kind == "demonstration" else ()
-    first = [column for column in whole if survey.forms(column) & {"nested", "saved messages"}]
+    whole = ["messages"] if has_reply else CONVERSATION_COLUMNS
+    forms = {"nested"} if has_reply else {"nested", "saved messages"}
+    first = [column for column in whole if survey.forms(column) & forms and kind == "demonstration"]
     return list(dict.fromkeys([*first, *USUAL_COLUMNS["prompt"]]))
 
 
 def _label_candidates(survey: Survey, kind: RowKind, as_first_release: bool) -> list[str]:
-    answers, replies = [*_ANSWERS, *_OTHER_ANSWERS], list(REPLY_COLUMNS)
-    if as_first_release and not any(map(survey.forms, _FIRST_RELEASES_LABELS)):
-        return []
     is_required = kind == "labelled prompt"
-    judged = replies if is_required else replies[:2]
+    answers = [*_ANSWERS, *(["label"] if as_first_release else _OTHER_ANSWERS)]
+    replies = [column for column in REPLY_COLUMNS if column != "completion" or not as_first_release]
+    judged = [column for column in replies if column != "completion" or is_required]
     if survey.forms("label") <= {"truth", "0 or 1"} and any(map(survey.forms, judged)):
         answers.remove("label")  # it says whether the reply is right
     # Even where all the answers are missing, replies must not take their place.

@@ -81,7 +81,6 @@ def _is_likely(name: str, kind: RowKind) -> bool:
     return bool(
         any(name in USUAL_COLUMNS[key] for key in keys)
         or _IN_PROMPTS.fullmatch(name)
-        or _MEDIA.fullmatch(name)
         or (kind != "pair" and name in LABEL_COLUMNS)
         or (kind == "demonstration" and _IN_REPLIES.fullmatch(name))
     )

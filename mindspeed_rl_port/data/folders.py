@@ -61,6 +61,8 @@ def find_files(source: str, held_out: bool, note: Note) -> list[Path]:
         raise UserError(
             f"There is no {Path(source).absolute()}. Name a file ({SUFFIXES}), a folder or glob of them, "
             "a hub id or the prefix of preprocessed .bin/.idx files."
+            + " Write a list as [a,b]."
+            * ("," in source)
         )
     # In a user's own folder, an unknown file may be part of the data, so it is refused later, not skipped.
     names = _listing(path)

@@ -71,6 +71,15 @@ def cached_listing(pinned: str, kind: Kind) -> list[str] | None:
         return None
 
 
+def cached_file(repository: str, kind: Kind, file: str) -> Path | None:
+    """From the cache alone, with no call to the hub."""
+    with suppress(HubError):
+        name, revision = _parts(repository)
+        if isinstance(path := client.try_to_load_from_cache(name, file, None, revision, kind), str):
+            return Path(path)
+    return None
+
+
 def _parts(repository: str) -> tuple[str, str]:
     match = REPOSITORY.fullmatch(repository)
     if not match or ".." in repository or "--" in match["name"]:

@@ -5,11 +5,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from mindspeed_rl_port.data.cells import folded
+from mindspeed_rl_port.data.saved_messages import begins_like_messages
 from mindspeed_rl_port.data.text import LONGEST_ROW, open_text, too_long
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -20,13 +22,14 @@ _GAP = re.compile("[\\s,\ufeff\x1a]*")
 _WRAPPERS = ("data", "rows", "records", "examples", "items")
 
 
-def read_json(path: Path, note: Note) -> Iterator[tuple[str, Any]]:
+def read_json(path: Path, note: Note, known: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    """`known` holds the folded column names by which a table is told from a row."""
     with open_text(path, note) as file:
         values = _values(file, path)
         top = list(islice(values, 2))
-        match top:
-            case [(place, only, _)] if place.startswith("line") and (table := _table_rows(only)):
-                top = [(f"row {number}", row, len(str(row))) for number, row in enumerate(table, 1)]
+        is_one_object = len(top) == 1 and top[0][0].startswith("line")
+        if is_one_object and (table := _table_rows(top[0][1], known, lambda text: note(f"{path}: {text}"))):
+            top = [(f"row {number}", row, len(str(row))) for number, row in enumerate(table, 1)]
         for place, value, length in chain(top, values):
             if length > LONGEST_ROW:
                 raise too_long(f"{path}, {place}")
@@ -70,20 +73,46 @@ def _values(file: TextIO, path: Path) -> Iterator[tuple[str, Any, int]]:
         yield f"row {next(rows)}" if in_array else f"line {line}", value, end - start
 
 
-def _table_rows(table: Any) -> Iterable[Any] | None:
-    """The rows of {"version": 1, "data": [...]}, or of a data frame as pandas' `to_json` writes it."""
+def _table_rows(table: Any, known: Collection[str], note: Note) -> Iterable[Any] | None:
+    """The rows of {"version": 1, "data": [...]}, or of a data frame. None if the object is itself a row."""
     if not isinstance(table, dict) or not table:
         return None
-    if all(isinstance(column, dict) for column in table.values()):
-        if all(map(str.isdigit, table)):
-            return table.values()
-        index = dict.fromkeys(chain(*table.values()))
-        if index and all(map(str.isdigit, index)):
+    parts, has_columns = list(table.values()), _names_a_column(table, known)
+    if all(isinstance(part, dict) for part in parts):
+        if all(map(str.isdigit, table)) or (
+            not has_columns and all(_names_a_column(p, known) for p in parts)
+        ):
+            return parts
+        index = dict.fromkeys(chain(*parts))
+        if index and (all(map(str.isdigit, index)) or (has_columns and not any(map(_is_message, parts)))):
             return ({name: column.get(key) for name, column in table.items()} for key in index)
-    lists = [table[key] for key in _WRAPPERS if isinstance(table.get(key), list)]
-    if len(lists) != 1 or table.keys() & {"prompt", "question", "problem"}:
+    if all(isinstance(part, list) and part for part in parts):
+        if has_columns and len(set(map(len, parts))) == 1 and not any(_is_message(part[0]) for part in parts):
+            return (dict(zip(table, cells, strict=True)) for cells in zip(*parts, strict=True))
+        if table.keys() - {"index"} == {"columns", "data"} and all(
+            isinstance(r, list) for r in table["data"]
+        ):
+            names = list(map(str, table["columns"]))
+            return (_without_repeats(list(zip(names, cells, strict=True))) for cells in table["data"])
+    keys = [key for key in _WRAPPERS if isinstance(table.get(key), list)]
+    if len(keys) != 1 or table.keys() & {"prompt", "question", "problem"}:
         return None
-    return lists[0] if all(isinstance(row, dict) and "role" not in row for row in lists[0]) else None
+    if not all(isinstance(row, dict) and "role" not in row for row in table[keys[0]]):
+        return None
+    for key, part in table.items():
+        if key != keys[0] and isinstance(part, list) and any(isinstance(row, dict) for row in part):
+            note(f"reading the rows under '{keys[0]}', not the {len(part)} under '{key}'.")
+    return list(table[keys[0]])
+
+
+def _names_a_column(record: dict[str, Any], known: Collection[str]) -> bool:
+    return any(folded(name) in known for name in record)
+
+
+def _is_message(value: Any) -> bool:
+    return begins_like_messages(value) or (
+        isinstance(value, dict) and _names_a_column(value, ("role", "from"))
+    )
 
 
 def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:

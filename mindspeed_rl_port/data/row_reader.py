@@ -68,7 +68,8 @@ class RowReader:
         self._files |= files
         selection.narrow(self._check)
         selection.report(self.note)
-        self.summary.append(f"{use}: {source.name}, {selection.size:,} rows{', preprocessed' * bool(fields)}")
+        size = f"{selection.size:,} {'preprocessed ' * bool(fields)}row{'s' * (selection.size != 1)}"
+        self.summary.append(f"{use}: {source.name}, {size}")
         if source.files:
             self.summary += describe_columns(source.name, files, self._kind, self.note)
         return selection

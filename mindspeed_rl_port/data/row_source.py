@@ -72,7 +72,7 @@ class RowSource:
             if kind is None:
                 raise UserError(f"{path} is not in a supported format ({SUFFIXES}). Convert it, or move it.")
             if kind == "JSON" or (kind == "CSV" and start.startswith((b'{"', b'[{"'))):
-                records = read_json(path, self._note)
+                records = read_json(path, self._note, self._known)
             elif kind in ("CSV", "Excel"):
                 records = (read_csv if kind == "CSV" else read_excel)(path, self._note, self._known)
             else:

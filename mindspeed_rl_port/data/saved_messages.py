@@ -5,7 +5,9 @@ from typing import Any
 
 from mindspeed_rl_port.data.cells import folded, parsed
 
-_MESSAGES = re.compile(r"""(?i)\s*(\[\s*)?\{\s*["'](role|content|from|value|name|tool_calls)["']\s*:""")
+_MESSAGES = re.compile(
+    r"""(?is)\s*(\[\s*)?\{\s*["']((value|name|tool_calls)["'].*["'](role|from)|role|from|content)["']\s*:"""
+)
 _REPLY_ROLES = ("assistant", "gpt", "model")
 _ROLES = ("system", "developer", "user", "human", *_REPLY_ROLES)
 

@@ -48,20 +48,21 @@ def _spellings(rows: RowSource) -> dict[str, Spellings]:
         names = _with_folders(f"/{place.partition('@')[0]}" if is_hub else place)
         split = [":".join([name, *parts[:count]]) for name in names for count in range(len(parts) + 1)]
         return dict.fromkeys(map(str, rows.files), (*split, rows.name))
-    # Only their endings tell a.csv from a.jsonl.
-    endings = {stem: file.name for file, stem in stems.items()}
-    return {
-        str(file): (*_with_folders(stem), endings[stem], os.path.join(os.path.dirname(stem), endings[stem]))
-        for file, stem in stems.items()
-    }
+    spellings = {}
+    for file, stem in stems.items():
+        whole = stem + str(file).removeprefix(_without_endings(file))  # only that tells a.csv from a.jsonl
+        spellings[str(file)] = (*_with_folders(stem), os.path.basename(whole), whole)
+    return spellings
+
+
+def _without_endings(file: Path) -> str:
+    plain = file.with_suffix("") if format_of(file.stem) else file  # a.jsonl.gz has two
+    return str(plain.with_suffix("") if format_of(plain.name) else plain)
 
 
 def _stems(files: Sequence[Path]) -> dict[Path, str]:
     """Each path without its endings. Files that are numbered from 0 or 1 are shards, and lose that too."""
-    stems = {}
-    for file in files:
-        plain = file.with_suffix("") if format_of(file.stem) else file  # a.jsonl.gz has two
-        stems[file] = str(plain.with_suffix("") if format_of(plain.name) else plain)
+    stems = {file: _without_endings(file) for file in files}
     numbered = {file: match for file, stem in stems.items() if (match := _NUMBERED.fullmatch(stem))}
     sizes = Counter(match["stem"] for match in numbered.values())
     sharded = {

@@ -10,7 +10,7 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from mindspeed_rl_port.data.cells import Cells, folded, parsed
+from mindspeed_rl_port.data.cells import Cells, folded, is_filled, parsed
 from mindspeed_rl_port.data.text import LONGEST_ROW, open_bytes, open_text, too_long
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -33,7 +33,8 @@ def read_csv(path: Path, note: Note, known: Collection[str]) -> Iterator[tuple[s
                 all(_records(file, path, start, dialect))
         except _StrayQuoteError:  # many programs write TSV with no quoting, so a cell may open with a quote
             dialect["quoting"] = csv.QUOTE_NONE
-        yield from _rows(_records(file, path, start, dialect), delimiter)
+        _note_rows_above(path, csv.reader(top[:start], delimiter=delimiter), note)
+        yield from _rows(_noting_merged(_records(file, path, start, dialect), delimiter, note), delimiter)
 
 
 def read_excel(path: Path, note: Note, known: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -57,8 +58,33 @@ def read_excel(path: Path, note: Note, known: Collection[str]) -> Iterator[tuple
         _, sheet, start = max(headers, key=lambda header: header[0], default=(0, sheets[0], 1))
         if others := {other.title for _, other, _ in headers} - {sheet.title}:
             note(f"{path}: reading the sheet {sheet.title}, not {', '.join(sorted(others))}.")
+        _note_rows_above(path, islice(sheet.iter_rows(values_only=True), start - 1), note)
         rows = enumerate(sheet.iter_rows(min_row=start), start)
         yield from _rows((f"{path}, row {number}", list(map(value, cells))) for number, cells in rows)
+
+
+def _note_rows_above(path: Path, above: Iterable[Sequence[Any]], note: Note) -> None:
+    """A title has one cell. A line with more may be a row, under a header that was not recognised."""
+    if count := sum(sum(map(is_filled, cells)) > 1 for cells in above):
+        note(
+            f"{path}: left out {count} row(s) above the header, which is the first line with two known "
+            "column names. If the table starts higher up, name its columns with map_keys."
+        )
+
+
+def _noting_merged(records: Records, delimiter: str, note: Note) -> Records:
+    """Two stray quotes make one cell of all the rows between them, and that is a valid file too."""
+    between_cells, is_noted = re.compile(rf"\{delimiter}(?! )"), False
+    for place, cells in records:
+        lines = delimiter.join(cells).split("\n")
+        if len(lines) > 1 < len(cells) and not is_noted:
+            is_noted = all(len(between_cells.findall(line)) == len(cells) - 1 for line in lines if line)
+            if is_noted:
+                note(
+                    f"{place}: quotes make one row of {len(lines)} lines, each of which looks like a row. "
+                    "If they are rows, put quotes around the cells that hold a quote, and double it."
+                )
+        yield place, cells
 
 
 def _rows(records: Records, delimiter: str = "") -> Iterator[tuple[str, Any]]:
@@ -66,9 +92,14 @@ def _rows(records: Records, delimiter: str = "") -> Iterator[tuple[str, Any]]:
     names = [str(name).strip() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{place}: two columns are called '{repeated[0]}'. Rename one.")
+    in_order = sorted(names)
     for place, cells in records:
         stripped = [str(cell).strip() for cell in cells]
-        if not any(stripped) or stripped == names:  # files joined with `cat` repeat the header
+        if not any(stripped):
+            continue
+        # Files joined with `cat` repeat the header, perhaps in another order.
+        if sorted(stripped) == in_order:
+            names = stripped
             continue
         if delimiter and (any(stripped[len(names) :]) or len(cells) == 1 < sum(map(bool, names))):
             raise UserError(

@@ -1,7 +1,10 @@
 """Warns of samples that are longer than a model was made for. Imports no torch."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Fields
 
@@ -23,6 +26,22 @@ def beyond_positions(
         for limit, name in role_by_limit.items()
         if 0 < limit < tokens
     ]
+
+
+def architectures_at_hand(config: Config) -> dict[str, Fields]:
+    """Those that need no download. The start of a run explains a config.json that cannot be read."""
+    found: dict[str, Fields] = {}
+    for name, role in config.roles.items():
+        file = Path(role.load, "config.json").expanduser()
+        if not file.is_file():
+            from mindspeed_rl_port.data import hub  # its client is slow to import
+
+            file = hub.cached_file(role.load, "model", "config.json") or file.parent / "hf/config.json"
+        try:
+            found[name] = dict(json.loads(file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            found[name] = (has_block(role) and hf_config_from_block(role)) or {}
+    return found
 
 
 def _positions(fields: Fields) -> int:

@@ -7,7 +7,7 @@ from mindspeed_rl_port.config.references import References, escaped, expand_vari
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.run.identity import differences
+from mindspeed_rl_port.run.identity import HELD_OUT_DATA, STOP_TOKENS, TRAINING_DATA, differences
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.weights.per_rank import is_per_rank
@@ -15,6 +15,13 @@ from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.torch_dist import open_checked
 
 _PATH_KEYS = ("load", "tokenizer_name_or_path")
+_READ_DIFFERENTLY = (
+    "\nAn earlier release began this run. If you have changed nothing, the cause may be that this release "
+    "corrects how some rows are read: the files of a split, the label's column, a context or system_prompt "
+    "column, messages saved as text, tools, masked turns, or the token that ends a reply. With allow_changes "
+    "the run keeps its weights, optimizer and position, goes on with the corrected rows, and shows how it "
+    "reads them. To keep the columns that it used before, name them in megatron_training.map_keys."
+)
 
 
 def origins(config: Config) -> dict[str, dict[str, str]]:
@@ -69,6 +76,8 @@ def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
         raise UserError(
             f"{checkpoint.path} comes from a different run:{listed}\n"
             f"Set megatron_training.{anew}. To go on with these changes, set resume to allow_changes."
+            + _READ_DIFFERENTLY
+            * _may_be_read_differently(checkpoint, changed)
         )
     for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
         if open_checked(checkpoint.path / name).shapes != sources[name].shapes:
@@ -78,6 +87,13 @@ def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
             )
     if changed:
         job.note(f"Going on with these changes (resume: allow_changes):{listed}")
+
+
+def _may_be_read_differently(checkpoint: Checkpoint, changed: list[str]) -> bool:
+    is_of_first_release = "pins" not in checkpoint.state["identity"]
+    return is_of_first_release and any(
+        c.startswith((TRAINING_DATA, HELD_OUT_DATA, STOP_TOKENS)) for c in changed
+    )
 
 
 def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSource]:

@@ -114,8 +114,18 @@ UNTIDY = {
     "table.tsv.zst": pyarrow.compress(table("\t").encode(), "zstd", asbytes=True),
     **{
         f"pandas-{orient}.json": pandas.DataFrame(ROWS, index=[10, 2, 5]).to_json(orient=orient)
-        for orient in ("columns", "index", "records", "table")
+        for orient in ("columns", "index", "records", "table", "split")
     },
+    **{
+        f"named-{orient}.json": pandas.DataFrame(ROWS, index=list("cab")).to_json(orient=orient)
+        for orient in ("columns", "index")
+    },
+    "lists.json": json.dumps(pandas.DataFrame(ROWS).to_dict("list")),
+    "joined.arrow": arrow("stream", ROWS[:1]) + arrow("stream", ROWS[1:]),
+    "joined-and-swapped.csv": table(rows=CLEAN[:1])
+    + table(header=("answer", "question"), rows=[row[::-1] for row in CLEAN[1:]]),
+    "messages-as-text.jsonl": json.dumps([{"prompt": json.dumps(user(q)), "answer": a} for q, a in CLEAN]),
+    "verl-as-text.parquet": arrow("parquet", [{k: json.dumps(v) for k, v in row.items()} for row in VERL]),
     "book.xlsx": workbook(
         Sums=[["Question"], [], [None, "Question", "Answer"], *([1, *row] for row in CLEAN)]
     ),

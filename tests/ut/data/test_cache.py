@@ -61,7 +61,8 @@ def start(tmp_path, monkeypatch):
             [{k: np.asarray(v).tolist() for k, v in vars(e).items()} for e in part]
             for part in (splits.train, splits.valid)
         ]
-        return (*parts, splits.notices, tokenizer.eos_token), bool(built)
+        totals = [vars(splits.train_totals), vars(splits.valid_totals), splits.sizes]
+        return (*parts, splits.summary + splits.notices, tokenizer.eos_token, totals), bool(built)
 
     return start
 
@@ -77,7 +78,10 @@ def test_a_second_start_tokenises_nothing_and_says_the_same(start, algorithm):
 
     settings = {"prompt_type": "qwen", "seq_length": 60, "edit": as_a_base_model}
     first, tokenised = start(algorithm, **settings)
-    assert tokenised and len(first[2]) > 1 and first[3] == "<|im_end|>"
+    assert tokenised and first[3] == "<|im_end|>"
+    assert all(
+        text in "".join(first[2]) for text in ("prompt = 'question'", "as the model sees", "dropped 1 of")
+    )
     assert start(algorithm, TOMORROW, **settings) == (first, False)
 
 
@@ -88,6 +92,8 @@ CHANGES = {  # the first start's settings, and then other settings or an edit
     "template file": (MINE, lambda: write_template("b")),
     ".bin": ({"data_path": "ids"}, lambda: write_preprocessed(31)),
     "a glob's files": ({"data_path": "r*.json"}, lambda: write("r2.json", [ROWS[0] | {"answer": 9}])),
+    "a listed file": ({"data_path": ["ids", "rows.json"]}, lambda: write("rows.json", ROWS[:3])),
+    "a list's order": ({"data_path": ["rows.json", "ids"]}, {"data_path": ["ids", "rows.json"]}),
     "chat template": ({}, {"template": "x" + CHATML}),
     "date": ({"template": DATED}, {"reading": TOMORROW}),
     "every row": ({}, {"reading": Reading(TODAY.now, every_row=True)}),
@@ -108,6 +114,20 @@ def test_whatever_changes_the_examples_is_noticed(start, name):
     assert start(**settings) == (first, False)
     second, tokenised = start(**settings | (change() or {} if callable(change) else change))
     assert tokenised and second[:2] != first[:2]
+
+
+def test_other_weights_are_shown_as_they_are(start):
+    for weights, shown in (([1, 3], "25% from"), ([1, 4], "20% from")):
+        assert shown in "".join(start(data_path=["rows.json", "ids"], data_weights=weights)[0][2])
+
+
+def test_a_second_start_goes_through_no_training_example(start, monkeypatch):
+    """Its digest, its length and its source are cached too, since 100,000 examples take seconds to open."""
+    config = config_from_dict({"megatron_training": {"load": "model", "data_path": "rows.json"}})
+    first = load_examples(config, AutoTokenizer.from_pretrained("tokenizer"))
+    monkeypatch.setattr(cache.StoredItems, "__getitem__", lambda *_: pytest.fail("an example was opened"))
+    second = load_examples(config, AutoTokenizer.from_pretrained("tokenizer"))
+    assert (second.train_totals.digest, second.longest) == (first.train_totals.digest, 23)
 
 
 def test_a_file_that_a_card_moves_to_another_split_is_noticed(start):
@@ -167,7 +187,7 @@ def test_a_damaged_or_foreign_entry_is_replaced(start, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_costs_only_a_notice(start):
     Path("cache").write_text("a file")
-    (train, _, notices, _), _ = start()
+    (train, _, notices, *_), _ = start()
     assert len(train) == 4 and "Set MSRL_CACHE" in notices[-1]
 
 

@@ -1,0 +1,36 @@
+"""A run's examples, and the batch that is due at each position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.data.examples import Totals
+from mindspeed_rl_port.data.order import batch_indices, mixed_indices
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Sequence[Any]  # examples, all of one type. The data sets lie one after another
+    valid: Sequence[Any]
+    sizes: list[int]  # how many of `train` each data set gave
+    train_totals: Totals
+    valid_totals: Totals
+    summary: list[str]  # for the user: the files and columns that were used, and one row
+    notices: list[str]  # for the user: rows dropped, cut or unused, and columns passed over
+
+    @property
+    def sources(self) -> list[str]:
+        """Those of the training examples."""
+        return list(self.train_totals.sources)
+
+    @property
+    def longest(self) -> int:
+        return max(self.train_totals.longest, self.valid_totals.longest)
+
+    def batch_at(self, position: int, config: Config) -> list[Any]:
+        """The global_batch_size training examples that follow the first `position` of the run."""
+        draw = position, config.run.global_batch_size, config.run.seed, not config.data.no_shuffle
+        weights = config.data.data_weights
+        rows = mixed_indices(self.sizes, weights, *draw) if weights else batch_indices(len(self.train), *draw)
+        return [self.train[row] for row in rows]
