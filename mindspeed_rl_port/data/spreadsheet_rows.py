@@ -74,7 +74,8 @@ def _note_rows_above(path: Path, above: Iterable[Sequence[Any]], note: Note) -> 
 
 def _noting_merged(records: Records, delimiter: str, note: Note) -> Records:
     """Two stray quotes make one cell of all the rows between them, and that is a valid file too."""
-    between_cells, is_noted = re.compile(rf"\{delimiter}(?! )"), False
+    # In prose, a space or the end of the line follows a comma.
+    between_cells, is_noted = re.compile(rf"\{delimiter}(?=[^ ])"), False
     for place, cells in records:
         lines = delimiter.join(cells).split("\n")
         if len(lines) > 1 < len(cells) and not is_noted:

@@ -77,7 +77,11 @@ def test_a_table_in_one_object_may_be_longer_than_a_row(tmp_path, form):
     with pytest.raises(UserError, match="broken JSON"):
         read(save(tmp_path / "a.json", text[:-1]))
     with pytest.raises(UserError, match="line 1: the row is over the limit"):
-        read(save(tmp_path / "a.json", json.dumps({"question": [row["question"] for row in rows]})))
+        read(
+            save(
+                tmp_path / "a.json", json.dumps({"question": [row["question"] for row in rows], "answer": 1})
+            )
+        )
 
 
 def test_an_array_on_one_line_is_never_held_whole(tmp_path):
