@@ -34,17 +34,18 @@ class Answer(NamedTuple):
     reward: float | None
     advantage: float | None
     scores: dict[str, float | None]  # None where the verifier does not apply
+    remarks: dict[str, str]  # text that a verifier returned, such as a judge's reasons
     greedy: bool
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> Self:
         texts: dict[str, Any] = {name: _as_text(row.get(name)) for name in _TEXT_FIELDS}
-        scores = row["scores"] if isinstance(row.get("scores"), dict) else {}
         return cls(
             **texts,
             reward=_as_number(row.get("reward")),
             advantage=_as_number(row.get("advantage")),
-            scores={name: _as_number(score) for name, score in scores.items()},
+            scores={name: _as_number(score) for name, score in _entries(row.get("scores"))},
+            remarks={name: _as_text(remark) for name, remark in _entries(row.get("remarks"))},
             greedy=bool(row.get("greedy")),
         )
 
@@ -174,6 +175,10 @@ def _read_logs(folder: Path, files: Iterable[tuple[int, str]]) -> list[Log]:
 def _first_lines(file: BinaryIO) -> Iterator[bytes]:
     lines = iter(lambda: file.readline(MOST_BYTES - file.tell()), b"")
     return islice(lines, MOST_LINES)
+
+
+def _entries(value: object) -> Iterable[tuple[str, object]]:
+    return value.items() if isinstance(value, dict) else ()
 
 
 def _as_text(value: object) -> str:

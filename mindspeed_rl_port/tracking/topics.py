@@ -21,8 +21,6 @@ SECTIONS = {
         "Reward": "|".join(REWARD_METRICS),
         "Evaluation": r"eval/(?!loss$|failed$)[^/]+(?<!_stderr)",
         "Failed samples": r"(reward|eval)/failed",
-    },
-    "By source and verifier": {
         "Reward by source": r"reward/source/(?P<name>.*)",
         "Evaluation by source": r"eval/score/(?P<name>.*)",
         r"Held-out \g<kind> by source": r"eval/(?P<kind>loss|accuracy|avg@\d+|pass@\d+)/(?P<name>.*)",

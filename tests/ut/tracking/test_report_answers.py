@@ -24,7 +24,7 @@ def test_a_group_shows_its_best_and_worst_first_with_all_that_is_known_of_them(t
         row(0, "fair", 0.5, **known),
         row(1, "same", 1, label=0),
         row(0, "worst", -1, **known | {"finish_reason": "length", "advantage": -1.25}),
-        row(0, "best", 2, **known, scores=scores, advantage=1.5),
+        row(0, "best", 2, **known, scores=scores, advantage=1.5, remarks={"judge/why": "Tidy."}),
         row(1, "", 1, label=0),
         row(0, "good", 1, **known),
     ]
@@ -32,7 +32,7 @@ def test_a_group_shows_its_best_and_worst_first_with_all_that_is_known_of_them(t
     assert page_of(tmp_path).between("Group 0", "Details").split("|Group 1|") == [
         '4 answers|Source|sums|Prompt|q0|Label|["4", "四"]|'
         "Best|Reward|2|Advantage|+1.5|Stopped|"
-        "exact|1|dir/judge.py:score|does not apply|dir/judge.py:score/style|0.25|best|"
+        "exact|1|dir/judge.py:score|does not apply|dir/judge.py:score/style|0.25|best|judge/why|Tidy.|"
         "Worst|Reward|-1|Advantage|-1.25|Cut off at the length limit|worst|"
         "2 other answers|Reward|1|Stopped|good|Reward|0.5|Stopped|fair",
         "2 of its 4 answers, all with the same reward|Prompt|q1|Label|0|"
@@ -128,8 +128,9 @@ def test_every_field_and_name_stays_text(tmp_path):
     config = {"megatron_training": {"stage": text, "data_path": [text], "train_iters": text, text: text}}
     write_run(folder, [{pattern.format(text): 1 for pattern in patterns}], **config)
     fields = ("group", "prompt", "response", "label", "source", "finish_reason", "cause", "place")
+    answer = dict.fromkeys(fields, text) | {"scores": {text: 1}, "remarks": {text: text}, "greedy": True}
     for name in (TRAINED, FAILED, BEFORE, AFTER):
-        write_rows(folder / name, [dict.fromkeys(fields, text) | {"scores": {text: 1}, "greedy": True}])
+        write_rows(folder / name, [answer])
     page = page_of(folder)
     assert "img" not in page.tags
     assert not page.attributes & {"src", "onerror"}
@@ -162,7 +163,7 @@ def test_the_page_stops_growing_with_the_logs(tmp_path):
         sources = {f"reward/source/{number:04}{'s' * 300 * scale}": 1 for number in range(600 * scale)}
         folder = write_run(tmp_path / str(scale), [sources, *[REWARD] * 400 * scale])
         scores = {f"{number:03}": 1 for number in range(20 * scale)}
-        fields = {"scores": scores, "greedy": True, "label": "y" * 7000 * scale}
+        fields = {"scores": scores, "remarks": scores, "greedy": True, "label": "y" * 7000 * scale}
         rows = [row(i // 8, "x" * 7000 * scale, i % 8, cause=f"{i:04}", **fields) for i in range(100 * scale)]
         for name in (TRAINED, FAILED, BEFORE):
             write_rows(folder / name, rows)
