@@ -1,155 +1,230 @@
-"""Turns conversations into token ids, through the tokenizer's chat template or as plain text."""
+"""Turns conversations into examples: the text that a writer gives, with the loss on the assistant's part."""
 
-import json
-import re
-from datetime import datetime
-from functools import cached_property
-from itertools import takewhile
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mindspeed_rl_port.data.examples import Demonstration, Ids, Tokenizer
-from mindspeed_rl_port.data.messages import Message
+from mindspeed_rl_port.data import thinking
+from mindspeed_rl_port.data.conversation import Conversation, UnwritableError
+from mindspeed_rl_port.data.encoder import Encoder, shared_length
+from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Tokenizer
+from mindspeed_rl_port.data.messages import Message, has_text, needs_template, split_prefill
+from mindspeed_rl_port.data.writers import LAST_REASONING, PLACEHOLDER, PlainWriter, TemplateWriter
 from mindspeed_rl_port.errors import UserError
 
-_PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.
-_TODAY = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
+NO_QUESTION = "the first reply has no text before it. Start with a user or system message."
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where a reply lies in a text, without the token that ends its turn."""
+
+    start: int
+    stop: int
 
 
 class ChatFormat:
-    """How conversations are written. Without `templated`, contents are joined, with EOS after each reply."""
+    def __init__(self, tokenizer: Tokenizer, writer: PlainWriter) -> None:
+        self._tokenizer, self._writer, self._encoder = tokenizer, writer, Encoder(tokenizer)
 
-    def __init__(
-        self, tokenizer: Tokenizer, templated: bool, thinking: bool | None = None, now: datetime | None = None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._templated = templated
-        self._options: dict[str, Any] = {} if thinking is None else {"enable_thinking": thinking}
-        self._now = now or datetime.now()
-        self._added_ids = set(tokenizer.added_tokens_decoder)
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """The conversation as the template gets it. The methods below take it in this form."""
+        return self._writer.adapted(conversation)
 
-    def prompt(self, messages: list[Message]) -> tuple[str, Ids]:
+    def prompt(self, conversation: Conversation) -> tuple[str, Ids]:
         """The text and ids that the model continues. A final assistant message is its reply's start."""
-        if messages[-1]["role"] == "assistant":
-            pieces = self._prompt_pieces(messages[:-1], messages[-1]["content"])
-        else:
-            pieces = self._prompt_pieces(messages, "")
-        if not len(ids := self._ids(pieces)):
+        pieces = self._prompt_pieces(conversation)
+        if not len(ids := self._encoder.ids(*pieces)):
             raise UserError("the prompt has no tokens. Fill it in or remove the row.")
         return "".join(pieces), ids
 
-    def reply(self, message: Message) -> Ids:
-        """A single answer, tokenised on its own and ended with EOS."""
-        if _needs_template(message):
-            raise UserError(
-                "a reply with tool_calls or reasoning_content must be written out in its content."
-            )
-        return np.append(self._ids([message["content"]]), np.int32(self._eos_id()))
-
-    def demonstration(self, messages: list[Message]) -> Demonstration:
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        messages = messages[: turns[-1] + 1]
-        if len(turns) == 1 and not _needs_template(messages[-1]):
-            if len(messages) == 1:
-                raise UserError("the reply has no message before it. Add the question.")
-            response, (_, prompt) = self.reply(messages[-1]), self.prompt(messages[:-1])
-            return Demonstration(prompt, response, np.ones(len(response), dtype=np.bool_))
-        ids, scored = self._scored_ids(messages, turns)
+    def demonstration(self, conversation: Conversation) -> Demonstration:
+        conversation = conversation.through_last_reply()
+        if len(conversation.messages) == 1:
+            raise UserError("the reply has no message before it. Add the question.")
+        text, spans = self._written(conversation, conversation.learned_replies())
+        if len(conversation.replies) == 1 and not needs_template(conversation.messages[-1]):
+            prompt, response = self._prompt_ids(text, spans[0].start), self._reply_ids(text, spans[0])
+            return Demonstration(prompt, response, np.ones(len(response), np.bool_))
+        endings = [self._encoder.added_token_at(text, span.stop) for span in spans]
+        places = [(s.start, end.end() if end else s.stop) for s, end in zip(spans, endings, strict=True)]
+        ids, replies = self._encoder.ids_within(text[: places[-1][1]], places)
+        scored = np.zeros(len(ids), np.bool_)
+        scored[np.r_[tuple(replies)]] = True
+        if not endings[-1]:  # With no end-of-turn token, the model must still learn to stop.
+            ids, scored = self._encoder.with_eos(ids), np.append(scored, True)
         if scored[0]:
-            raise UserError("the first reply has no text before it. Start with a user or system message.")
-        return Demonstration.of(np.array(ids, np.int32), np.array(scored))
+            raise UserError(NO_QUESTION)
+        return Demonstration.of(ids, scored)
 
-    def _prompt_pieces(self, messages: list[Message], prefill: str) -> list[str]:
-        return [self._render(messages, open_reply=True) + prefill]
+    def pair(self, prompt: Conversation, chosen: Message, rejected: Message) -> Pair:
+        history, prefill = split_prefill(prompt.messages)
+        written = []
+        for reply in (chosen, rejected):
+            prompt.of([reply]).learned_replies()
+            if prefill:
+                reply = prefill | reply | {"content": prefill["content"] + reply["content"]}
+            text, [span] = self._written(prompt.of([*history, reply]), [len(history)])
+            written.append((text, span))
+        texts = [text for text, _ in written]
+        if texts[0] == texts[1] and chosen != rejected:
+            raise UnwritableError("chosen and rejected differ only in what the template leaves out.")
+        start = min(shared_length(*texts), *(span.start for _, span in written))
+        if prefill:
+            [begun] = self._prompt_pieces(prompt)
+            start = len(begun) if all(text.startswith(begun) for text in texts) else start
+        replies = [self._reply_ids(text, replace(span, start=start)) for text, span in written]
+        return Pair(self._prompt_ids(texts[0], start), *replies)
 
-    def _scored_ids(self, messages: list[Message], turns: list[int]) -> tuple[list[int], list[bool]]:
-        """The whole conversation's ids, and which are an assistant's, its end-of-turn tokens included."""
-        text = self._render(messages, open_reply=False)
-        encoding = self._encode(text, return_offsets_mapping=True)
-        ids, offsets = encoding["input_ids"], np.array(encoding["offset_mapping"]).reshape(-1, 2)
-        scored = [False] * len(ids)
+    def _opening(self, conversation: Conversation, turn: int) -> str:
+        """The prompt that asks for the reply at `turn`."""
+        return self._writer.write(conversation.of(conversation.messages[:turn]), True) if turn else ""
+
+    def _prompt_ids(self, text: str, start: int) -> Ids:
+        if not len(ids := self._encoder.ids(text[:start])):
+            raise UserError(NO_QUESTION)
+        return ids
+
+    def _reply_ids(self, text: str, span: Span) -> Ids:
+        """With the template's end-of-turn token, or else with EOS."""
+        ending = self._encoder.added_token_at(text, span.stop)
+        reply = text[span.start : ending.start(1) if ending else span.stop]
+        # Plain text has each part tokenised on its own, as MindSpeed-RL does it.
+        context = text[: span.start] if isinstance(self._writer, TemplateWriter) else ""
+        last = self._encoder.added_ids[ending[1]] if ending else self._encoder.eos_id()
+        return np.append(self._encoder.ids_after(context, reply), np.int32(last))
+
+    def _prompt_pieces(self, conversation: Conversation) -> list[str]:
+        history, prefill = split_prefill(conversation.messages)
+        asked, findings = conversation.of(history), conversation.findings
+        opening = self._writer.write(asked, open_reply=True)
+        if prefill and prefill.get("tool_calls"):
+            findings.append("the prompt ends with a prefilled reply, whose tool_calls are left out.")
+        if prefill and has_text(prefill) and not _continues_thought(opening, prefill):
+            return [self._prefilled(conversation, opening)]
+        findings += self._writer.left_out(asked, opening, open_reply=True)
+        content = prefill["content"] if prefill else ""
+        if thinking.opens(content) and opening.endswith(thinking.NO_THOUGHT):
+            findings.append("a prefilled <think> takes the place of the template's empty think block.")
+            opening = opening.removesuffix(thinking.NO_THOUGHT)
+        return [opening + (thinking.without_opening(content) if thinking.open_block(opening) else content)]
+
+    def _prefilled(self, conversation: Conversation, opening: str) -> str:
+        """As transformers' continue_final_message, which refuses a message that the template rewrites."""
+        *history, prefill = conversation.messages
+        # The space shows whether the template trims the end of a message.
+        begun = conversation.of([*history, prefill | {"content": f"{prefill['content']}{PLACEHOLDER} "}])
+        text = self._writer.write(begun, open_reply=False)
+        head, found, tail = text.rpartition(PLACEHOLDER)
+        if not found:
+            raise UnwritableError("the chat template leaves out the prefilled reply.")
+        conversation.findings.extend(self._writer.left_out(begun, text, open_reply=False))
+        _note_other_opening(conversation, opening, head)
+        return head if tail.startswith(" ") else head.rstrip()
+
+    def _written(self, conversation: Conversation, turns: list[int]) -> tuple[str, list[Span]]:
+        """The text of a conversation that ends with a reply, and where the replies at `turns` lie in it."""
+        messages, findings = conversation.messages, conversation.findings
+        text = self._writer.write(conversation, open_reply=False)
+        left_out, spans = self._writer.left_out(conversation, text, open_reply=False), []
         for turn in turns:
-            start, stop = self._reply_span(messages, turn, text)
-            first = int(np.searchsorted(offsets[:, 1], start, side="right"))
-            end = after = int(np.searchsorted(offsets[:, 0], stop))
-            while after < len(ids) and not text[slice(*offsets[after])].strip():
-                after += 1
-            if after < len(ids) and ids[after] in self._added_ids:
-                end = after + 1
-            elif turn == turns[-1]:  # With no end-of-turn token, the model must still learn to stop.
-                ids, scored, end = [*ids[:end], self._eos_id()], [*scored[:end], True], end + 1
-            scored[first:end] = [True] * (end - first)
-        return ids, scored
+            opening = self._opening(conversation, turn)
+            span = self._span(conversation, turn, text, opening)
+            if turn + 1 == len(messages):
+                if _is_rest_of_reply(opening, messages[turn]) and opening.startswith(text[: span.start]):
+                    left_out = [finding for finding in left_out if finding != LAST_REASONING]
+                    text, span = _with_reply(text, span, opening, messages[turn]["content"])
+                _note_other_opening(conversation, opening, text)
+                before, reply = text[: span.start], text[span.start : span.stop]
+                text, span = _with_reply(text, span, before, self._continuing(conversation, before, reply))
+            elif _never_closes("", text[span.start : span.stop]):
+                findings.append(_NEVER_CLOSED)
+            if has_text(messages[turn]) and not text[span.start : span.stop].strip():
+                findings.append("a reply of which the template writes nothing carries no loss.")
+            else:
+                spans.append(span)
+        findings += left_out
+        if not spans:
+            raise UnwritableError(
+                "the chat template writes nothing of the reply, which has only tool_calls or reasoning."
+            )
+        rest = text[spans[-1].stop :].strip()
+        if rest and rest != self._tokenizer.eos_token and not self._encoder.added_token_at(rest, 0):
+            findings.append(
+                "the template ends a reply with text that is no token. EOS ends the last instead."
+            )
+        return text, spans
 
-    def _reply_span(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-        """Where a reply lies in the whole conversation's text.
+    def _continuing(self, conversation: Conversation, prompt: str, reply: str) -> str:
+        """The reply, without a second <think> if its prompt has opened the block."""
+        block = thinking.open_block(prompt)
+        if _never_closes(block, reply):
+            conversation.findings.append(_NEVER_CLOSED)
+        if block and thinking.opens(reply) and not conversation.as_released:
+            conversation.findings.append("the reply's <think> is left out, since the prompt opens the block.")
+            return thinking.without_opening(reply)
+        return reply
 
-        Rendering turn by turn would not do: a template may write a turn differently once others
-        follow it. So the whole is rendered again with only this reply replaced.
+    def _span(self, conversation: Conversation, turn: int, text: str, opening: str) -> Span:
+        """`opening` is the prompt that asks for this reply. What the template adds to that is the model's."""
+        follows_opening = bool(turn) and text.startswith(opening)
+        if follows_opening and turn + 1 == len(conversation.messages):
+            closing = self._writer.closing(conversation)
+            if closing and text.endswith(closing):
+                return Span(len(opening), len(text) - len(closing))
+        span = self._probed_span(conversation, turn, text)
+        return replace(span, start=len(opening)) if follows_opening else span
+
+    def _probed_span(self, conversation: Conversation, turn: int, text: str) -> Span:
+        """The whole is written again, with only this reply replaced.
+
+        Writing turn by turn would not do: a template may write a turn differently once others follow it.
         """
-        stand_in = {"role": "assistant", "content": _PLACEHOLDER}
-        probe = self._render([*messages[:turn], stand_in, *messages[turn + 1 :]], open_reply=False)
-        head, found, tail = probe.rpartition(_PLACEHOLDER)
-        if not found or not text.endswith(tail):
-            raise UserError(
-                f"cannot find message {turn + 1} in the chat template's text. Use another template."
+        messages, stand_in = conversation.messages, {"role": "assistant", "content": PLACEHOLDER}
+        probe = self._writer.write(
+            conversation.of([*messages[:turn], stand_in, *messages[turn + 1 :]]), False
+        )
+        head, found, tail = probe.rpartition(PLACEHOLDER)
+        start = self._encoder.token_start(text, shared_length(head, text))
+        if found and text.endswith(tail):
+            return Span(start, len(text) - len(tail))
+        # A call may end with a token of its own, as in Llama 3.1, or change how later calls begin, as in R1.
+        ending = self._encoder.last_added_token(
+            self._writer.write(conversation.of(messages[: turn + 1]), False)
+        )
+        if not found or not ending or ending not in text[start:]:
+            raise UnwritableError(
+                "a reply cannot be found in the chat template's text. Use another template."
             )
-        start = sum(takewhile(bool, map(str.__eq__, head, text)))  # the length of what they share
-        # What the template adds after the generation prompt, such as an empty think block, is the model's.
-        if turn and text.startswith(opening := self._render(messages[:turn], open_reply=True)):
-            start = min(start, len(opening))
-        return start, len(text) - len(tail)
-
-    def _render(self, messages: list[Message], open_reply: bool) -> str:
-        if not self._templated:
-            ending = {"assistant": str(self._tokenizer.eos_token or "")}
-            return "".join(plain_content(message) + ending.get(message["role"], "") for message in messages)
-        if not self._tokenizer.chat_template:
-            raise UserError(
-                "the tokenizer has no chat template. Set prompt_type=empty to use the text as it is."
-            )
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=open_reply, **self._options, **self._dated
-            )
-        except Exception as error:  # A template may raise anything at a conversation that it dislikes.
-            raise UserError(f"the tokenizer's chat template refused these messages: {error}") from None
-        return str(text)
-
-    @cached_property
-    def _dated(self) -> dict[str, Any]:
-        """A template that prints today's date gets one date written in. The tokenizer keeps its own."""
-        template = self._tokenizer.get_chat_template()
-        return {} if (dated := with_date(template, self._now)) == template else {"chat_template": dated}
-
-    def _ids(self, pieces: list[str]) -> Ids:
-        """Each piece is tokenised on its own."""
-        return np.array([i for piece in pieces if piece for i in self._encode(piece)["input_ids"]], np.int32)
-
-    def _encode(self, text: str, **options: Any) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"the text holds half a character, {text[error.start]!r}. Remove it.") from None
-        return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
-
-    def _eos_id(self) -> int:
-        eos = self._tokenizer.eos_token_id
-        if not isinstance(eos, int):
-            raise UserError("the tokenizer has no EOS token to end an answer. Set eos_token in its config.")
-        return eos
+        return Span(start, text.index(ending, start))
 
 
-def with_date(template: str, now: datetime) -> str:
-    return _TODAY.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), template)
+_NEVER_CLOSED = "a think block is opened, but the reply never closes it with </think>."
 
 
-def plain_content(message: Message) -> str:
-    if _needs_template(message):
-        raise UserError("tool_calls and reasoning_content need a chat template. Unset prompt_type.")
-    return str(message["content"])
+def _never_closes(open_block: str, reply: str) -> bool:
+    return thinking.opens(open_block + reply) and thinking.CLOSE not in reply
 
 
-def _needs_template(message: Message) -> bool:
-    return bool(message.get("tool_calls") or message.get("reasoning_content"))
+def _is_rest_of_reply(opening: str, message: Message) -> bool:
+    """Whether it is what a model writes after a prompt that opens the think block."""
+    is_inside = thinking.begins_inside(message["content"]) and not needs_template(message)
+    return is_inside and bool(thinking.open_block(opening))
+
+
+def _continues_thought(opening: str, prefill: Message) -> bool:
+    """A template would take such a prefill for a finished answer, and put a think block of its own first."""
+    content = prefill["content"]
+    return (thinking.opens(content) and thinking.is_open(content)) or _is_rest_of_reply(opening, prefill)
+
+
+def _with_reply(text: str, span: Span, prompt: str, reply: str) -> tuple[str, Span]:
+    return prompt + reply + text[span.stop :], Span(len(prompt), len(prompt) + len(reply))
+
+
+def _note_other_opening(conversation: Conversation, opening: str, text: str) -> None:
+    if thinking.open_block(opening) and not text.startswith(opening.rstrip()):
+        conversation.findings.append(
+            "the chat template writes the last reply without the <think> with which it ends a prompt. "
+            "The text follows the template, so it has no open block."
+        )

@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mindspeed_rl_port.config.schema.data import RowSettings
-from mindspeed_rl_port.data.chat import ChatFormat, with_date
+from mindspeed_rl_port.data.cells import is_filled
+from mindspeed_rl_port.data.chat import ChatFormat
 from mindspeed_rl_port.data.columns import Columns
-from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, Tokenizer
-from mindspeed_rl_port.data.row_reader import Reading, RowKind, RowReader
+from mindspeed_rl_port.data.conversation import Conversation, UnwritableError, row_options, run_options
+from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, RowKind, Tokenizer
+from mindspeed_rl_port.data.messages import Message, with_standard_keys
+from mindspeed_rl_port.data.row_reader import Reading, RowReader
 from mindspeed_rl_port.data.row_source import Row, with_progress
 from mindspeed_rl_port.data.templates import prompt_format
+from mindspeed_rl_port.data.tool_calls import without_nulls
+from mindspeed_rl_port.data.writers import PlainWriter, with_date
 from mindspeed_rl_port.errors import UserError
 
 Built = TypeVar("Built")
 MOST_DEPTH = 64  # of a row that verifiers get
+
+
+@dataclass
+class _Tally:
+    notice: int  # its place among the notices
+    first: str
+    rows: int = 0
 
 
 class ExampleBuilder(RowReader):
@@ -22,8 +36,10 @@ class ExampleBuilder(RowReader):
         self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
     ) -> None:
         super().__init__(tokenizer, settings, kind, reading)
-        self._own_format = prompt_format(tokenizer, settings, self.reading.now)
-        self._plain_format = ChatFormat(tokenizer, False)
+        self._own_format = prompt_format(tokenizer, settings, self.reading)
+        self._plain_format = ChatFormat(tokenizer, PlainWriter(tokenizer))
+        self._options = run_options(settings)
+        self._tallies: dict[str, _Tally] = {}
 
     def fingerprint(self) -> list[object] | None:
         """All that decides the tokens, besides the files and the code. None if that cannot be known."""
@@ -42,35 +58,100 @@ class ExampleBuilder(RowReader):
     def prompt(self, row: Row) -> Prompt:
         needs_label = self._kind == "labelled prompt"
         if row.origin == "tokenised":
-            return self.fields.prompt(row.values, needs_label)
-        columns, chat = self.read(row)
+            return self.fields.prompt(self._already_written(row), needs_label)
+        columns = self.columns(row)
         _check_depth(row.values, MOST_DEPTH)
-        text, ids = chat.prompt(messages := columns.prompt())
-        return Prompt(ids, text, columns.label(needs_label), dict(row.values), messages, row.place)
+        with self._writing(row, columns, columns.prompt()) as (chat, conversation):
+            text, ids = chat.prompt(conversation)
+        return Prompt(
+            ids, text, columns.label(needs_label), dict(row.values), conversation.messages, row.place
+        )
 
     def demonstration(self, row: Row) -> Demonstration:
         if row.origin == "tokenised":
-            return self.fields.demonstration(row.values)
-        columns, chat = self.read(row)
-        return chat.demonstration(columns.demonstration())
+            return self.fields.demonstration(self._already_written(row))
+        columns = self.columns(row)
+        with self._writing(row, columns, columns.demonstration()) as (chat, conversation):
+            return chat.demonstration(conversation)
 
     def pair(self, row: Row) -> Pair:
         if row.origin == "tokenised":
-            return self.fields.pair(row.values)
-        columns, chat = self.read(row)
-        prompt, chosen, rejected = columns.pair()
-        return Pair(chat.prompt(prompt)[1], chat.reply(chosen), chat.reply(rejected))
+            return self.fields.pair(self._already_written(row))
+        columns = self.columns(row)
+        prompt, *replies = columns.pair()
+        with self._writing(row, columns, [*prompt, *replies]) as (chat, conversation):
+            *prompt, chosen, rejected = conversation.messages
+            return chat.pair(conversation.of(prompt), chosen, rejected)
 
     def read(self, row: Row) -> tuple[Columns, ChatFormat]:
-        return self.columns(row), self._plain_format if row.origin == "generated" else self._own_format
+        return self.columns(row), self._own_format
+
+    @contextmanager
+    def _writing(
+        self, row: Row, columns: Columns, messages: list[Message]
+    ) -> Iterator[tuple[ChatFormat, Conversation]]:
+        """The row's format, and its conversation as that takes it. Counts what the format then finds."""
+        if row.origin == "generated":
+            self._already_written(row)
+            chat, conversation = self._plain_format, Conversation(messages)
+        else:
+            chat, conversation = self._own_format, self._conversation_of(row, columns, messages)
+        try:
+            yield chat, chat.adapted(conversation)
+        except UnwritableError as error:
+            self._count("Dropped {}: ", error.cause, f"{row.place}{': ' * bool(error.detail)}{error.detail}")
+            raise
+        for finding in dict.fromkeys(conversation.findings):
+            self._count("In {}, ", finding, row.place)
+
+    def _conversation_of(self, row: Row, columns: Columns, messages: list[Message]) -> Conversation:
+        system = self._settings.system_prompt
+        if system and not any(message["role"] in ("system", "developer") for message in messages):
+            messages = [{"role": "system", "content": system}, *messages]
+        if self.reading.every_row:
+            return Conversation(messages, self._options, as_released=True)
+        tools = next(filter(is_filled, map(columns.cell, ("tools", "functions"))), None)
+        cells = [messages, columns.cell("chat_template_kwargs"), tools]
+        messages, keywords, tools = without_nulls(cells) if row.from_arrow else cells
+        findings: list[str] = []
+        options = self._options | row_options(keywords, tools, findings)
+        return Conversation(list(map(with_standard_keys, messages)), options, findings)
+
+    def _already_written(self, row: Row) -> dict[str, Any]:
+        """The values of a preprocessed or built-in row, which no template is applied to."""
+        for key in ("system_prompt", "chat_template_kwargs"):
+            if getattr(self._settings, key):
+                self._count(
+                    "In {}, ", f"{key} has no effect, since the prompt is written already.", row.place
+                )
+        return row.values
+
+    def _count(self, start: str, finding: str, place: str) -> None:
+        """The notice is rewritten each time, since a caller may stop building at any row."""
+        if finding not in self._tallies:
+            self._tallies[finding] = _Tally(len(self.notices), place.removesuffix("."))
+            self.notices.append("")
+        tally = self._tallies[finding]
+        tally.rows += 1
+        rows = f"{tally.rows:,} row{'s' * (tally.rows > 1)}"
+        self.notices[tally.notice] = f"{start.format(rows)}{finding} The first is {tally.first}."
 
 
 def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:
+    """Passes over the rows that the template cannot write, which the builder counts, unless all are such."""
+    first_unwritable, is_any_built = "", False
     for row in with_progress(rows, "Tokenised"):
         try:
             yield build(row)
+            is_any_built = True
+        except UnwritableError as error:
+            first_unwritable = first_unwritable or f"{row.place}: {error}"
         except UserError as error:
             raise UserError(f"{row.place}: {error}") from None
+        except RecursionError:
+            raise UserError(f"{row.place}: the row is nested too deeply.") from None
+    if first_unwritable and not is_any_built:
+        raise UserError(f"{first_unwritable}\nNo other row is left. Mend the rows, or use another template.")
 
 
 def _check_depth(value: dict | list, levels: int) -> None:

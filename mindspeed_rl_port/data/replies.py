@@ -1,10 +1,31 @@
 """A sampled reply as the text that verifiers, logs and people read."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from mindspeed_rl_port.data.examples import Prompt, Tokenizer
+from mindspeed_rl_port.data.messages import split_prefill
+from mindspeed_rl_port.data.thinking import open_block
+
+# The names of tokens that give a reply its structure. Some tokenizers mark them as special.
+TAG = re.compile(r"think|thought|reason|answer|solution|tool|function|python_tag", re.IGNORECASE)
 
 
 def reply_text(tokenizer: Tokenizer, prompt: Prompt, ids: Sequence[int]) -> str:
-    """`ids` were sampled after `prompt`, and come without the token that ended the turn."""
-    return str(tokenizer.decode(list(ids), skip_special_tokens=True))
+    """`ids` were sampled after `prompt`, and come without the token that ended the turn.
+
+    The text begins with any think block that the prompt left open, so it is a whole reply.
+    """
+    shown = _shown_ids(tokenizer)
+    sampled = tokenizer.decode([i for i in ids if i in shown], skip_special_tokens=False)
+    _, prefill = split_prefill(prompt.messages)
+    return open_block(prompt.text, prefill["content"] if prefill else "") + str(sampled)
+
+
+@lru_cache(maxsize=2)
+def _shown_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """A model may have more embeddings than its tokenizer has tokens, and sample one that has no text."""
+    special = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    special.update(tokenizer.all_special_ids)
+    return frozenset(i for text, i in tokenizer.get_vocab().items() if i not in special or TAG.search(text))
