@@ -84,7 +84,7 @@ def test_named_prompts(tokenizer, settings, prompt, response):
 
 
 def test_a_named_prompt_agrees_with_the_same_chat_template(tokenizer):
-    roles = ["system", "user", "assistant", "user", "assistant", "tool", "assistant"]
+    roles = ["system", "user", "assistant", "user", "user", "assistant"]
     rows = [{"messages": [{"role": role, "content": str(i)} for i, role in enumerate(roles)], "labels": 1}]
     for algorithm in ("sft", "grpo"):
         named = load(tokenizer, rows, algorithm, prompt_type="qwen")
