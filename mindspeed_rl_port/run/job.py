@@ -9,6 +9,9 @@ from mindspeed_rl_port.config.runtime_env import runtime_environment
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.load import load_examples
+from mindspeed_rl_port.data.row_reader import Reading
+from mindspeed_rl_port.data.stop_tokens import turn_endings
+from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.devices.select import device_notices
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import verdict
@@ -16,12 +19,14 @@ from mindspeed_rl_port.rewards.grader import Grader
 from mindspeed_rl_port.rollout.backend import choose_backend
 from mindspeed_rl_port.run.identity import identify
 from mindspeed_rl_port.run.pins import pin_inputs
+from mindspeed_rl_port.run.positions import beyond_positions
 from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
 from mindspeed_rl_port.run.stopping import Stopping
 from mindspeed_rl_port.storage.checkpoints import Checkpoint
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 from mindspeed_rl_port.weights.export import generation_settings
+from mindspeed_rl_port.weights.tokenizer_files import tokenizer_files
 
 
 class Job:
@@ -62,9 +67,20 @@ class Job:
         # Read now, since `load` may be gone by the time of a save.
         self.generation = generation_settings(config.actor, self.tokenizer)
         self.stop_ids: list[int] = self.generation["eos_token_id"]
+        if not (config.on_policy and pins.reading.every_row):  # a run of the first release samples as it did
+            self._stop_at_turn_endings(pins.reading)
+        self.tokenizer_files = tokenizer_files(self.tokenizer)
         if config.trains:  # now, since the user's code may be edited while the workers start
             self.identity = identify(config, self.sources, self.examples, self.stop_ids)
             self.identity["pins"] = pins.as_json()
+
+    def _stop_at_turn_endings(self, reading: Reading) -> None:
+        """A base model's EOS is not the token with which its template ends a reply."""
+        chat = prompt_format(self.tokenizer, self.config.data, reading)
+        if added := sorted(turn_endings(self.tokenizer, chat, self.examples.train) - set(self.stop_ids)):
+            self.stop_ids = self.generation["eos_token_id"] = sorted(self.stop_ids + added)
+            tokens = " and ".join(self.tokenizer.convert_ids_to_tokens(added))
+            self.note(f"A reply ends with {tokens}, so sampling and the exported model also stop there.")
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -82,4 +98,6 @@ class Job:
 
     def note_inputs(self) -> None:
         of_models = (notice for source in self.sources.values() for notice in source.notices)
-        self.note(*dict.fromkeys((*self.examples.notices, *of_models)))
+        self.note(*self.examples.summary, *dict.fromkeys((*self.examples.notices, *of_models)))
+        fields = {name: source.fields for name, source in self.sources.items()}
+        self.note(*beyond_positions(self.config, fields, self.examples.longest))
