@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES
 from mindspeed_rl_port.config.rules.base import NamedRole, Rule, Violation, Violations, look_up
+from mindspeed_rl_port.config.rules.data import DATA_RULES
 from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, passes
 from mindspeed_rl_port.config.rules.evaluation import best_metric
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
@@ -34,7 +35,7 @@ def validate(
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
     algorithm_rules = ON_POLICY_RULES if config.on_policy else OFFLINE_RULES
-    reports += _reports((*RUN_RULES, *algorithm_rules, best_metric), config)
+    reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric), config)
     if expects_vllm(config):
         reports += _reports(VLLM_RULES, config)
     if require_inputs:

@@ -5,6 +5,7 @@ import pytest
 
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules import algorithm as algorithm_rules
+from mindspeed_rl_port.config.rules import data as data_rules
 from mindspeed_rl_port.config.rules import engine as engine_rules
 from mindspeed_rl_port.config.rules import layout as layout_rules
 from mindspeed_rl_port.config.rules import rollout as rollout_rules
@@ -153,7 +154,7 @@ def test_accepted(settings):
 
 
 def test_every_rule_has_a_case():
-    modules = (algorithm_rules, engine_rules, layout_rules, rollout_rules)
+    modules = (algorithm_rules, data_rules, engine_rules, layout_rules, rollout_rules)
     tables = [table for module in modules for name, table in vars(module).items() if name.endswith("_RULES")]
     names = {rule.__name__.replace("_", "-") for table in tables for rule in table}
     functions = [item for module in modules for item in vars(module).values() if isgeneratorfunction(item)]

@@ -4,11 +4,15 @@ import json
 import random
 from collections import Counter
 from fractions import Fraction
+from pathlib import Path
 
+import datasets
 import pytest
 
 from mindspeed_rl_port.commands.main import main
+from mindspeed_rl_port.config.from_python import WrittenConfig
 from mindspeed_rl_port.config.load import load_config
+from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.order import batch_indices, mixed_indices
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.pins import pin_inputs
@@ -160,6 +164,15 @@ def test_a_list_is_written_as_an_override_checked_and_saved(tmp_path, capsys):
 def test_anything_else_than_paths_is_refused(paths):
     with pytest.raises(UserError, match="should be a path or a list of paths"):
         data_config(paths)
+
+
+def test_a_list_from_python_may_hold_paths_rows_and_data_sets(tmp_path):
+    sets = [Path(write("a.jsonl", rows("a"))), rows("b", 2), datasets.Dataset.from_list(rows("c"))]
+    run = {"load": "model", "data_path": sets, "valid_data_path": [rows("d"), rows("e")]}
+    written = WrittenConfig({"megatron_training": run}, tmp_path)
+    splits = load_examples(load_config(str(written.file)), tokenizer())
+    assert [prompt.row for prompt in splits.train] == rows("a") + rows("b", 2) + rows("c")
+    assert splits.sources == ["a", "data_path_2", "data_path_3"] and len(set(sources(splits.valid))) == 2
 
 
 def test_verify_takes_rows_from_every_set():
