@@ -20,7 +20,10 @@ def number(value: float) -> str:
 
 
 def with_error(value: float, error: float | None) -> str:
-    return number(value) if error is None else f"{number(value)} ± {error:.2g}"
+    if error is None:
+        return number(value)
+    two_digits = float(f"{error:.2g}")
+    return f"{number(value)} ± {number(two_digits)}"
 
 
 class Series(NamedTuple):

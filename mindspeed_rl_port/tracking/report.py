@@ -96,9 +96,9 @@ def _text(text: str, longest: int = LONGEST_TEXT) -> str:
     return text
 
 
-def _name(name: str) -> str:
-    half = LONGEST_NAME // 2
-    return printable(f"{name[:half]}...{name[-half:]}" if len(name) > LONGEST_NAME else name, keep="")
+def _name(name: str, longest: int = LONGEST_NAME) -> str:
+    half = longest // 2
+    return printable(f"{name[:half]}...{name[-half:]}" if len(name) > longest else name, keep="")
 
 
 def _yaml(config: object) -> str:

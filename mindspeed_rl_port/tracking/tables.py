@@ -20,7 +20,8 @@ def run_names(folders: Sequence[Path]) -> list[str]:
     names = []
     for folder in folders:
         others = [other.parts for other in folders if other != folder]
-        endings = (folder.parts[-depth:] for depth in range(1, len(folder.parts) + 1))
+        least = 3 if folder.parent.name in ("evaluations", "previous") else 1  # these only have numbers
+        endings = (folder.parts[-depth:] for depth in range(least, len(folder.parts) + 1))
         unique = next(end for end in endings if all(other[-len(end) :] != end for other in others))
         names.append(str(Path(*unique)))
     return names
@@ -108,7 +109,7 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 def setting_text(value: Any) -> str:
     if value is None:
         return NOT_SET
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return value if value and isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def time_by_phase(run: RunLog) -> list[tuple[float, str]]:

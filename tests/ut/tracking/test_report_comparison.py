@@ -64,6 +64,11 @@ def test_many_runs_can_be_told_apart():
     assert len({(line["style"], line["class"]) for line in lines}) == 20
 
 
+def test_a_numbered_folder_is_named_after_its_run():
+    write_run(Path("sft/evaluations/1"), [{"eval/loss": 1234, "eval/loss_stderr": 271}], first=0)
+    assert "|sft/evaluations/1|Evaluation|0|1234 ± 270|" in compare("sft", "sft/evaluations/1").text
+
+
 def test_the_summary_and_the_settings_that_differ():
     page = compare(*RUNS)
     assert page.between("Summary", "Settings that differ") == (
