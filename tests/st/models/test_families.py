@@ -173,6 +173,13 @@ def test_the_exported_config_also_has_the_older_spellings(tmp_path, scaled):
     assert torch.equal(language_model(target)(ids).logits, language_model(folder)(ids).logits)
 
 
+@pytest.mark.parametrize(("family", "sizes"), [("qwen3_moe", {"tp": 2}), ("deepseek_v3", {"dp": 2, "ep": 2})])
+def test_fused_experts_match_transformers(tmp_path, family, sizes):
+    language_model(model_folder(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in tensors_in(tmp_path)
+    assert_matches(tmp_path, updates=1, sp=True, **sizes)
+
+
 def test_the_multi_token_prediction_layer_is_skipped(tmp_path):
     folder = shutil.copytree(model_folder("deepseek_v3", num_nextn_predict_layers=1), tmp_path / "model")
     save_file(
