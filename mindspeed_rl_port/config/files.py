@@ -180,7 +180,12 @@ def read_block(name: str, folders: Sequence[Path]) -> Any:
 
 def parse_value(key: str, text: str) -> Any:
     """An override's value, typed as it would be in a file."""
+    # The shell has taken the quotes off a sentence, whose `: ` and ` #` YAML would act on.
+    if key.replace("-", "_") == "system_prompt" and not re.fullmatch(r"(?s)null|\".*\"|'.*'", text):
+        return text
     value = yaml_text.parse(text, "the value")
+    if yaml_text.holds_text(key) and isinstance(value, list):
+        return yaml_text.parse(f"{key}: {text}", "the value")[key]
     return text if yaml_text.holds_text(key) and isinstance(value, int | float) else value
 
 

@@ -15,7 +15,9 @@ import yaml
 MOST_BYTES = 2**18
 MOST_DEPTH = 32
 MOST_VALUES = 10_000  # with every alias written out
-_TEXT_KEYS = re.compile(r"load|save|ref_model|input|output_prefix|.*_(path|dir|project|exp_name)")
+_TEXT_KEYS = re.compile(
+    r"load|save|ref_model|input|output_prefix|system_prompt|.*_(path|dir|project|exp_name)"
+)
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -109,8 +111,9 @@ class _Loader(yaml.SafeLoader):
             if (spelling := key.value.replace("-", "_")) in seen:
                 raise _refuse(f"found duplicate key {key.value}", key.start_mark)
             seen.add(spelling)
-            if holds_text(key.value) and value.tag in (f"{_TAG}int", f"{_TAG}float"):
-                value.tag = f"{_TAG}str"
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if holds_text(key.value) and item.tag in (f"{_TAG}int", f"{_TAG}float"):
+                    item.tag = f"{_TAG}str"
         return super().construct_mapping(node, deep)
 
     def construct_text(self, node: yaml.ScalarNode) -> str:

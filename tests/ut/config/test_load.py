@@ -134,6 +134,17 @@ def test_override_forms(load):
     assert config.data.map_keys == {"prompt": "q", "response": "a"}
 
 
+@pytest.mark.parametrize("sentence", ["Answer: briefly", "You are #1", "No", "[INST] hi", '"A" or B'])
+def test_a_sentence_in_an_override_stays_as_it_is(load, sentence):
+    assert load(LEGACY, f"megatron_training.system_prompt={sentence}").data.system_prompt == sentence
+
+
+def test_overrides_of_a_list_of_paths_and_of_one_template_variable(load):
+    overrides = ("megatron_training.data_path=[2024_01, b]", "megatron_training.chat_template_kwargs.b=2")
+    data = load("megatron_training: {chat_template_kwargs: {a: 1}}", *overrides).data
+    assert (data.data_path, data.chat_template_kwargs) == (("2024_01", "b"), {"a": 1, "b": 2})
+
+
 def test_a_users_folder_is_searched_before_the_presets(tmp_path, monkeypatch):
     shipped, mine = tmp_path / "shipped, it's", tmp_path / "my 配置"
     for folder, layers in ((shipped, 1), (mine, 2)):
