@@ -59,6 +59,7 @@ install-wheelhouse:
 benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).planning
 	$(BENCHMARK).context_traffic
+	$(BENCHMARK).judge
 	$(BENCHMARK).throughput --device $(DEVICE)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
 
