@@ -10,7 +10,7 @@ from mindspeed_rl_port.rewards.forms import Answer
 from mindspeed_rl_port.rewards.grader import Grader
 from simulator.services import judge_by_length, serving
 
-GROUPS, GROUP, RETRIES, SEEDS = 64, 8, 8, 5
+GROUPS, GROUP, RETRIES, SEEDS = 64, 8, 12, 10
 JUDGE = f"{Path(__file__).parents[1] / 'examples' / 'llm_judge.py'}:judge"
 
 

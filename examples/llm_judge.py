@@ -4,7 +4,7 @@ export JUDGE_URL=http://127.0.0.1:8000/v1 JUDGE_MODEL=my-judge    # and JUDGE_AP
 
 rl_config:
   verifier_function: [examples/llm_judge.py:judge]
-  verifier_retries: 8       # a refusal (429) or an outage raises, and is tried again
+  verifier_retries: 12      # a refusal (429) or an outage raises, and is tried again
   verifier_concurrency: 64  # calls in flight
 """
 

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 import yaml
 
+from mindspeed_rl_port.config.sections import to_tables
 from mindspeed_rl_port.config.user_code import GIVEN, GivenFunction
 from mindspeed_rl_port.errors import UserError
 
@@ -32,7 +33,11 @@ class WrittenConfig:
         self.file = folder / "python.yaml"
         self.functions: dict[str, GivenFunction] = {}  # by the name that stands in the file
         self.references: dict[tuple[str, str], str] = {}  # what a run stores in place of the rows' paths
-        self.file.write_text(yaml.safe_dump(self._plain(sections, "")))
+        try:
+            self.file.write_text(yaml.safe_dump(self._plain(sections, "")))
+        except UserError:  # for a key such as TRL's `reward_funcs`, the name is the fault to report
+            to_tables({name: keys for name, keys in sections.items() if name != "defaults"})
+            raise
 
     def _plain(self, value: Any, place: str) -> Any:
         key = place.rpartition(".")[2]

@@ -20,6 +20,7 @@ from mindspeed_rl_port.rewards.processes import DiedError, Pool
 MOST_AUTOMATIC_PROCESSES = 8
 AUTOMATIC_CONCURRENCY = 128
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 60.0
+PAUSE_GROWTH = 1.5  # less than the usual 2, since a whole batch waits for its unluckiest call
 _GRACE_SECONDS = 2.0  # for a process to report that an async call is late, before it counts as stuck
 _SECONDS_BETWEEN_CHECKS = 0.2
 
@@ -113,9 +114,9 @@ class Grader(AbstractContextManager["Grader"]):
             if (asked := outcomes[0].retry_after) is None:
                 break
             # Chance keeps calls that were refused together from coming back together.
-            if self._pool.closed.wait(min(asked + pause * random.uniform(0.5, 1), LONGEST_PAUSE_SECONDS)):
+            if self._pool.closed.wait(min(asked + pause * random.uniform(0.8, 1.2), LONGEST_PAUSE_SECONDS)):
                 break
-            outcomes, pause = call(name, answers), min(2 * pause, LONGEST_PAUSE_SECONDS)
+            outcomes, pause = call(name, answers), min(PAUSE_GROWTH * pause, LONGEST_PAUSE_SECONDS)
         return outcomes
 
     def _among_others(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:

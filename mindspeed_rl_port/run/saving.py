@@ -132,7 +132,7 @@ class Saver:
             for name, role in self._roles.items():
                 role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
                 write_description(
-                    name, role.settings, role.architecture, job.tokenizer, job.generation, draft / name
+                    name, role.settings, role.architecture, job.tokenizer_files, job.generation, draft / name
                 )
             return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
 
