@@ -26,9 +26,11 @@ USUAL_COLUMNS = {
 # In RL, a column that names the right answer comes before one that may hold any model's reply.
 _ANSWERS = ("labels", "reward_model.ground_truth", "answer", "ground_truth", "答案")
 _OTHER_ANSWERS = (
+    "label",
     *(f"{word}_answer" for word in ("final", "gold", "golden", "correct", "expected", "reference")),
-    *("answers.text", "answers", "golden_answers", "gold", "label", "target", "solution"),
+    *("answers.text", "answers", "golden_answers", "gold", "target", "solution"),
 )
+_FIRST_RELEASES_ANSWERS = ("labels", "reward_model.ground_truth", "answer", "label", "ground_truth", "答案")
 REPLY_COLUMNS = ("response", "output", "completion")
 LABEL_COLUMNS = (*_ANSWERS, *_OTHER_ANSWERS, *REPLY_COLUMNS)
 
@@ -145,9 +147,10 @@ def _prompt_candidates(survey: Survey, kind: RowKind) -> list[str]:
 
 def _label_candidates(survey: Survey, kind: RowKind, as_first_release: bool) -> list[str]:
     is_required = kind == "labelled prompt"
-    answers = [*_ANSWERS, *(["label"] if as_first_release else _OTHER_ANSWERS)]
+    answers = list(_FIRST_RELEASES_ANSWERS if as_first_release else _ANSWERS + _OTHER_ANSWERS)
     replies = [column for column in REPLY_COLUMNS if column != "completion" or not as_first_release]
-    judged = [column for column in replies if column != "completion" or is_required]
+    is_kto = is_required and survey.forms("label") == {"truth"}
+    judged = [column for column in replies if column != "completion" or is_kto]
     if survey.forms("label") <= {"truth", "0 or 1"} and any(map(survey.forms, judged)):
         answers.remove("label")  # it says whether the reply is right
     # Even where all the answers are missing, replies must not take their place.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
+from mindspeed_rl_port.config.user_code import GIVEN
 from mindspeed_rl_port.data import cache
 from mindspeed_rl_port.data.example_builder import ExampleBuilder
 from mindspeed_rl_port.data.examples import RowKind, Tokenizer
@@ -36,7 +37,8 @@ def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None 
     files = [source.all_files for source in own + held_out]
     files.append([Path(os.path.expanduser(data.prompt_type_path))] if data.prompt_type_path else [])
     fingerprint = builder.fingerprint()
-    find_entry = partial(cache.entry_for, list(chain(*files)), [fingerprint, limits, files, names])
+    settings = _without_temporary_folders(ascii([fingerprint, limits, files, names]), config)
+    find_entry = partial(cache.entry_for, list(chain(*files)), settings)
     entry = find_entry() if fingerprint else None
     if entry and (cached := cache.read(entry)):
         train, rest = cached
@@ -52,6 +54,14 @@ def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None 
     except OSError as error:
         builder.note(f"Cannot cache the examples ({error}). Set MSRL_CACHE to another folder.")
     return replace(rest, train=train, notices=builder.notices)
+
+
+def _without_temporary_folders(text: str, config: Config) -> str:
+    """Rows that are given in Python are written to another folder by each call."""
+    for (_, path), written in config.references.items():
+        if written == f"{GIVEN}rows":
+            text = text.replace(os.path.dirname(path), GIVEN)
+    return text
 
 
 def _row_kind(config: Config) -> RowKind:

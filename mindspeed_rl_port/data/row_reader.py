@@ -1,12 +1,13 @@
 """From a data path to the rows that a run uses, and their columns."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
 
 from mindspeed_rl_port.config.schema.data import RowSettings
-from mindspeed_rl_port.data.cells import EmptyError, folded
+from mindspeed_rl_port.data.cells import Cells, EmptyError, folded
 from mindspeed_rl_port.data.column_choice import LABEL_COLUMNS, USUAL_COLUMNS, Survey, choose
 from mindspeed_rl_port.data.column_report import FileColumns, describe_columns
 from mindspeed_rl_port.data.columns import Columns
@@ -16,6 +17,8 @@ from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.data.selection import Selection
 from mindspeed_rl_port.data.tokenised import PAIR_FIELDS, SEQUENCE_FIELDS, FieldFormat
 from mindspeed_rl_port.errors import UserError
+
+_TOTAL = re.compile(r"(?i)((grand |sub)?totals?|合计|总计):?")
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,11 @@ class RowReader:
         finally:
             self._files[row.file].used.update(columns.used)
         asked = [m for m in messages if m["role"] != "system"] or messages
-        if asked and not any(map(has_text, asked)) and not self.reading.every_row:
-            raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+        if asked and not self.reading.every_row:
+            if not any(map(has_text, asked)):
+                raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+            if isinstance(row.values, Cells) and _TOTAL.fullmatch(str(asked[-1].get("content")).strip()):
+                raise EmptyError("it holds the table's totals, and no prompt.")
         # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
         if not all(map(has_text, replies)):
             self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")

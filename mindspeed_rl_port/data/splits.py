@@ -26,6 +26,7 @@ _ANY_WORD = re.compile(
     r"(?:(?P<train>train(ing)?|训练集)|(?P<validation>val(id(ation)?)?|dev|验证集)"
     r"|(?P<test>test(ing)?|eval(uation)?|h[eo]ld[-_]?out|测试集))(?:sets?|data(?:set)?|split)?(?-i:(?![a-z]))"
 )
+_WITHIN_A_WORD = re.compile("(?P<validation>val(id(ate|ation)?)?|dev|验证)|(?P<test>(test|eval)s?|测试)")
 _SHARD = re.compile(r"(?:^|/)(\w+)(?:/data)?-\d{5}-of-\d{5}")  # as push_to_hub and save_to_disk name a split
 _TOPIC = re.compile(r"[a-z]([_ -](testing|evaluation)|Test)\b")  # as in hypothesis_testing.json
 _PURPOSE = re.compile("[_-](sft|gen|prefs)(?![a-z])")
@@ -43,17 +44,30 @@ def _word(name: str) -> re.Match[str] | None:
     return _PLAIN_WORD.search(name) or _ANY_WORD.search(name)
 
 
+def _by_twin(name: str, listed: set[str]) -> str:
+    """gsm8ktest.json is held out if gsm8ktrain.json lies beside it, though latest.json is not."""
+    for word in _WITHIN_A_WORD.finditer(name := name.lower()):
+        if any(
+            name[: word.start()] + train + name[word.end() :] in listed
+            for train in ("train", "训练", "训练集")
+        ):
+            return str(word.lastgroup)
+    return "train"
+
+
 def by_name(names: list[str]) -> Catalogue:
     """A word such as `test` gives the split, and the folders above it the subset."""
     catalogue: Catalogue = {}
     is_pushed = any(name.startswith("data/train-00000-of-") for name in names)
     purposes = set(_PURPOSE.findall("/".join(names)))
+    listed = {name.lower() for name in names}
     has_train = any(word.lastgroup == "train" for word in map(_word, names) if word)
     for name in names:
         split, word = kind_of(name), _word(name)
         is_loose = word is not None and word.re is _ANY_WORD
         if is_loose and not has_train and _TOPIC.search(name):
             split, word = "train", None
+        split = _by_twin(name, listed) if split == "train" else split
         own = shard[1] if (shard := _SHARD.search(name)) and not _ANY_WORD.fullmatch(shard[1]) else ""
         # train_sft and train_gen are two splits, but train_algebra.json and train_geometry.json are one.
         is_saved = re.search(r"(^|/)data[/-]", name) and re.match("(train|test|val[a-z]*)_[a-z]", own)

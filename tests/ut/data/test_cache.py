@@ -5,11 +5,13 @@ import os
 from datetime import datetime
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from mindspeed_rl_port.config.load import config_from_dict
+from mindspeed_rl_port.config.from_python import WrittenConfig
+from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.data import cache, indexed, row_source
 from mindspeed_rl_port.data.example_builder import ExampleBuilder
 from mindspeed_rl_port.data.load import load_examples
@@ -94,11 +96,19 @@ CHANGES = {  # the first start's settings, and then other settings or an edit
     "a glob's files": ({"data_path": "r*.json"}, lambda: write("r2.json", [ROWS[0] | {"answer": 9}])),
     "a listed file": ({"data_path": ["ids", "rows.json"]}, lambda: write("rows.json", ROWS[:3])),
     "a list's order": ({"data_path": ["rows.json", "ids"]}, {"data_path": ["ids", "rows.json"]}),
+    "system prompt": ({"system_prompt": "a"}, {"system_prompt": "b"}),
+    "template's options": (
+        {"template": "{{ mood }}" + CHATML, "chat_template_kwargs": {"mood": "a"}},
+        {"chat_template_kwargs": {"mood": "b"}},
+    ),
     "chat template": ({}, {"template": "x" + CHATML}),
     "date": ({"template": DATED}, {"reading": TOMORROW}),
     "every row": ({}, {"reading": Reading(TODAY.now, every_row=True)}),
     "vocabulary": ({}, {"edit": lambda tokenizer: tokenizer.add_tokens(["qq"])}),
-    "EOS": ({"algorithm": "sft"}, {"edit": lambda tokenizer: setattr(tokenizer, "eos_token", "<unk>")}),
+    "EOS": (
+        {"algorithm": "sft", "prompt_type": "empty"},
+        {"edit": lambda tokenizer: setattr(tokenizer, "eos_token", "<unk>")},
+    ),
     "special tokens": ({}, {"edit": lambda tokenizer: setattr(tokenizer, "split_special_tokens", True)}),
     "algorithm": ({"algorithm": "sft"}, {"algorithm": "dpo"}),
     "columns": ({}, {"map_keys": {"response": "chosen"}}),
@@ -128,6 +138,16 @@ def test_a_second_start_goes_through_no_training_example(start, monkeypatch):
     monkeypatch.setattr(cache.StoredItems, "__getitem__", lambda *_: pytest.fail("an example was opened"))
     second = load_examples(config, AutoTokenizer.from_pretrained("tokenizer"))
     assert (second.train_totals.digest, second.longest) == (first.train_totals.digest, 23)
+
+
+@pytest.mark.parametrize("given", [list, datasets.Dataset.from_list])
+def test_rows_from_python_are_cached_by_what_they_hold(start, tmp_path, given):
+    for call, (rows, kept) in enumerate([(ROWS, 1), (ROWS, 1), (ROWS[:3], 2)]):
+        (folder := tmp_path / f"call {call}").mkdir()
+        written = WrittenConfig({"megatron_training": {"load": "model", "data_path": given(rows)}}, folder)
+        config = load_config(str(written.file)).replace(references=written.references)
+        splits = load_examples(config, AutoTokenizer.from_pretrained("tokenizer"))
+        assert ([prompt.row for prompt in splits.train], len(entries())) == (rows[1:], kept)
 
 
 def test_a_file_that_a_card_moves_to_another_split_is_noticed(start):

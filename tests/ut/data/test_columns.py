@@ -221,6 +221,7 @@ def test_verls_rows_keep_every_column_and_type():
         ({"solution": "$4$"}, "$4$"),
         ({"solution": "So it is 4.", "answer": "4"}, "4"),
         ({"completion": "4"}, "4"),
+        ({"completion": "It is 1", "label": 1}, "1"),
         ({"completion": [ASSISTANT]}, "a"),
         ({"answers": {"text": ["4", "4"], "answer_start": [0, 9]}}, "4"),
     ],

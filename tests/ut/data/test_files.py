@@ -174,6 +174,10 @@ def test_a_folder_keeps_its_splits_apart(tmp_path):
     ("train", "held_out"),
     [
         ("trainset.jsonl", "testset.jsonl"),
+        ("gsm8ktrain.jsonl", "gsm8ktest.jsonl"),
+        ("train.jsonl", "evals.jsonl"),
+        ("train.jsonl", "validate.jsonl"),
+        ("训练.jsonl", "测试.jsonl"),
         ("TrainData.json", "DevData.json"),
         ("gsmTrain.json", "gsmTest.json"),
         ("training_set.json", "testing_set.json"),

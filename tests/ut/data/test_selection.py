@@ -131,8 +131,9 @@ def test_many_empty_rows_stop_the_run(load, rows, most):
         load(with_gaps(most + 1))
 
 
-def test_a_total_row_is_no_held_out_row(load, prompts, tmp_path):
-    rows = [*map(row, range(4)), row(6, question=None)]
+@pytest.mark.parametrize("title", [None, "Total", "Grand total:", "合计"])
+def test_a_total_row_is_no_held_out_row(load, prompts, tmp_path, title):
+    rows = [*map(row, range(4)), row(6, question=title)]
     assert prompts(load(rows, suffix=".csv", split="3,1").valid) == "q3"
     assert prompts(load(rows, valid_data_path=write(tmp_path / "valid.csv", rows[3:])).valid) == "q3"
 
