@@ -131,7 +131,8 @@ class ChatFormat:
             opening = self._opening(conversation, turn)
             span = self._span(conversation, turn, text, opening)
             if turn + 1 == len(messages):
-                if _is_rest_of_reply(opening, messages[turn]) and opening.startswith(text[: span.start]):
+                lacks_opening = opening.startswith(text[: span.start]) and not text.startswith(opening)
+                if lacks_opening and _is_rest_of_reply(opening, messages[turn]):
                     left_out = [finding for finding in left_out if finding != LAST_REASONING]
                     text, span = _with_reply(text, span, opening, messages[turn]["content"])
                 _note_other_opening(conversation, opening, text)
@@ -203,7 +204,7 @@ _NEVER_CLOSED = "a think block is opened, but the reply never closes it with </t
 
 
 def _never_closes(open_block: str, reply: str) -> bool:
-    return thinking.opens(open_block + reply) and thinking.CLOSE not in reply
+    return thinking.opens(open_block + reply) and thinking.is_open(open_block + reply)
 
 
 def _is_rest_of_reply(opening: str, message: Message) -> bool:

@@ -84,7 +84,7 @@ class SlotFormat(ChatFormat):
 
         def reply_ids(reply: Message) -> Ids:
             prompt.of([reply]).learned_replies()
-            if prefill:
+            if prefill and not prompt.as_released:
                 return self._answer_ids("", self._continuing(prompt, text, plain_content(reply)), True)
             return self._exchange(prompt.of([*history, reply]), [text], len(history))[1]
 

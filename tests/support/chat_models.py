@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import string
 from functools import cache
 from importlib.metadata import distribution
 
@@ -42,6 +43,16 @@ def tokenizer_for(template, **settings):
     backend.add_tokens(TAGS)
     settings = {"bos_token": BOS, "eos_token": EOS, "chat_template": template} | settings
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+
+
+def sentencepiece_like(template):
+    """It puts a space before the start of each text, as Llama 2's does."""
+    backend = Tokenizer(
+        models.BPE({symbol: i for i, symbol in enumerate("▁\n" + string.ascii_lowercase)}, [])
+    )
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
 def load_rows(folder, tokenizer, rows, algorithm, reading=None, **settings):
