@@ -1,6 +1,6 @@
 """Turns conversations into examples: the text that a writer gives, with the loss on the assistant's part."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,23 +9,18 @@ from mindspeed_rl_port.data.conversation import Conversation, UnwritableError
 from mindspeed_rl_port.data.encoder import Encoder, shared_length
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair, Tokenizer
 from mindspeed_rl_port.data.messages import Message, has_text, needs_template, split_prefill
-from mindspeed_rl_port.data.writers import LAST_REASONING, PLACEHOLDER, PlainWriter, TemplateWriter
+from mindspeed_rl_port.data.spans import ReplyFinder, Span
+from mindspeed_rl_port.data.writers import LAST_REASONING, PLACEHOLDER, PlainWriter
 from mindspeed_rl_port.errors import UserError
 
 NO_QUESTION = "the first reply has no text before it. Start with a user or system message."
-
-
-@dataclass(frozen=True)
-class Span:
-    """Where a reply lies in a text, without the token that ends its turn."""
-
-    start: int
-    stop: int
+_NEVER_CLOSED = "a think block is opened, but the reply never closes it with </think>."
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, writer: PlainWriter) -> None:
         self._tokenizer, self._writer, self._encoder = tokenizer, writer, Encoder(tokenizer)
+        self._finder = ReplyFinder(writer, self._encoder)
 
     def adapted(self, conversation: Conversation) -> Conversation:
         """The conversation as the template gets it. The methods below take it in this form."""
@@ -60,8 +55,8 @@ class ChatFormat:
     def pair(self, prompt: Conversation, chosen: Message, rejected: Message) -> Pair:
         history, prefill = split_prefill(prompt.messages)
         written = []
+        prompt.check_unmarked(chosen, rejected)
         for reply in (chosen, rejected):
-            prompt.of([reply]).learned_replies()
             if prefill:
                 reply = prefill | reply | {"content": prefill["content"] + reply["content"]}
             text, [span] = self._written(prompt.of([*history, reply]), [len(history)])
@@ -76,10 +71,6 @@ class ChatFormat:
         replies = [self._reply_ids(text, replace(span, start=start)) for text, span in written]
         return Pair(self._prompt_ids(texts[0], start), *replies)
 
-    def _opening(self, conversation: Conversation, turn: int) -> str:
-        """The prompt that asks for the reply at `turn`."""
-        return self._writer.write(conversation.of(conversation.messages[:turn]), True) if turn else ""
-
     def _prompt_ids(self, text: str, start: int) -> Ids:
         if not len(ids := self._encoder.ids(text[:start])):
             raise UserError(NO_QUESTION)
@@ -89,8 +80,7 @@ class ChatFormat:
         """With the template's end-of-turn token, or else with EOS."""
         ending = self._encoder.added_token_at(text, span.stop)
         reply = text[span.start : ending.start(1) if ending else span.stop]
-        # Plain text has each part tokenised on its own, as MindSpeed-RL does it.
-        context = text[: span.start] if isinstance(self._writer, TemplateWriter) else ""
+        context = text[: span.start] if self._writer.is_one_text else ""
         last = self._encoder.added_ids[ending[1]] if ending else self._encoder.eos_id()
         return np.append(self._encoder.ids_after(context, reply), np.int32(last))
 
@@ -128,19 +118,21 @@ class ChatFormat:
         text = self._writer.write(conversation, open_reply=False)
         left_out, spans = self._writer.left_out(conversation, text, open_reply=False), []
         for turn in turns:
-            opening = self._opening(conversation, turn)
-            span = self._span(conversation, turn, text, opening)
+            opening = self._finder.opening(conversation, turn)
+            span = self._finder.span(conversation, turn, text, opening)
             if turn + 1 == len(messages):
                 lacks_opening = opening.startswith(text[: span.start]) and not text.startswith(opening)
                 if lacks_opening and _is_rest_of_reply(opening, messages[turn]):
+                    # As the template has it, the reply would lose its reasoning or close no open block.
                     left_out = [finding for finding in left_out if finding != LAST_REASONING]
                     text, span = _with_reply(text, span, opening, messages[turn]["content"])
                 _note_other_opening(conversation, opening, text)
-                before, reply = text[: span.start], text[span.start : span.stop]
-                text, span = _with_reply(text, span, before, self._continuing(conversation, before, reply))
-            elif _never_closes("", text[span.start : span.stop]):
+                prompt = text[: span.start]
+                reply = self._continuing(conversation, prompt, span.of(text))
+                text, span = _with_reply(text, span, prompt, reply)
+            elif _never_closes("", span.of(text)):
                 findings.append(_NEVER_CLOSED)
-            if has_text(messages[turn]) and not text[span.start : span.stop].strip():
+            if has_text(messages[turn]) and not span.of(text).strip():
                 findings.append("a reply of which the template writes nothing carries no loss.")
             else:
                 spans.append(span)
@@ -165,42 +157,6 @@ class ChatFormat:
             conversation.findings.append("the reply's <think> is left out, since the prompt opens the block.")
             return thinking.without_opening(reply)
         return reply
-
-    def _span(self, conversation: Conversation, turn: int, text: str, opening: str) -> Span:
-        """`opening` is the prompt that asks for this reply. What the template adds to that is the model's."""
-        follows_opening = bool(turn) and text.startswith(opening)
-        if follows_opening and turn + 1 == len(conversation.messages):
-            closing = self._writer.closing(conversation)
-            if closing and text.endswith(closing):
-                return Span(len(opening), len(text) - len(closing))
-        span = self._probed_span(conversation, turn, text)
-        return replace(span, start=len(opening)) if follows_opening else span
-
-    def _probed_span(self, conversation: Conversation, turn: int, text: str) -> Span:
-        """The whole is written again, with only this reply replaced.
-
-        Writing turn by turn would not do: a template may write a turn differently once others follow it.
-        """
-        messages, stand_in = conversation.messages, {"role": "assistant", "content": PLACEHOLDER}
-        probe = self._writer.write(
-            conversation.of([*messages[:turn], stand_in, *messages[turn + 1 :]]), False
-        )
-        head, found, tail = probe.rpartition(PLACEHOLDER)
-        start = self._encoder.token_start(text, shared_length(head, text))
-        if found and text.endswith(tail):
-            return Span(start, len(text) - len(tail))
-        # A call may end with a token of its own, as in Llama 3.1, or change how later calls begin, as in R1.
-        ending = self._encoder.last_added_token(
-            self._writer.write(conversation.of(messages[: turn + 1]), False)
-        )
-        if not found or not ending or ending not in text[start:]:
-            raise UnwritableError(
-                "a reply cannot be found in the chat template's text. Use another template."
-            )
-        return Span(start, text.index(ending, start))
-
-
-_NEVER_CLOSED = "a think block is opened, but the reply never closes it with </think>."
 
 
 def _never_closes(open_block: str, reply: str) -> bool:

@@ -57,6 +57,11 @@ class Conversation:
             self.findings.append("a reply has a weight other than 0 or 1. Any weight above 0 counts as 1.")
         return [index for index, weight in weights.items() if weight > 0]
 
+    def check_unmarked(self, *pair: Message) -> None:
+        """A pair is compared whole, so neither of its replies can go without a loss."""
+        if not self.as_released and any(weight_of(reply) <= 0 for reply in pair):
+            raise UnwritableError("chosen or rejected is marked as not to be learned.")
+
 
 def run_options(settings: RowSettings) -> dict[str, Any]:
     """The template's keywords for a row that brings none."""

@@ -5,10 +5,11 @@ A run resumes only on the examples that it began with, so the runs of that relea
 
 import numpy as np
 
-from mindspeed_rl_port.data.chat import ChatFormat, Span
+from mindspeed_rl_port.data.chat import ChatFormat
 from mindspeed_rl_port.data.conversation import Conversation
 from mindspeed_rl_port.data.examples import Demonstration, Ids, Pair
 from mindspeed_rl_port.data.messages import Message, needs_template, split_prefill
+from mindspeed_rl_port.data.spans import Span
 
 
 class ReleasedFormat(ChatFormat):
@@ -38,7 +39,8 @@ class ReleasedFormat(ChatFormat):
     def _written(self, conversation: Conversation, turns: list[int]) -> tuple[str, list[Span]]:
         text, spans = self._writer.write(conversation, open_reply=False), []
         for turn in turns:
-            span, opening = self._probed_span(conversation, turn, text), self._opening(conversation, turn)
+            span = self._finder.probed_span(conversation, turn, text)
+            opening = self._finder.opening(conversation, turn)
             start = min(span.start, len(opening)) if turn and text.startswith(opening) else span.start
             spans.append(Span(start, span.stop))
         return text, spans

@@ -80,10 +80,10 @@ class SlotFormat(ChatFormat):
 
     def pair(self, prompt: Conversation, chosen: Message, rejected: Message) -> Pair:
         history, prefill = split_prefill(prompt.messages)
+        prompt.check_unmarked(chosen, rejected)
         text, ids = self.prompt(prompt)
 
         def reply_ids(reply: Message) -> Ids:
-            prompt.of([reply]).learned_replies()
             if prefill and not prompt.as_released:
                 return self._answer_ids("", self._continuing(prompt, text, plain_content(reply)), True)
             return self._exchange(prompt.of([*history, reply]), [text], len(history))[1]

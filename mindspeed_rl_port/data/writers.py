@@ -31,6 +31,8 @@ LAST_REASONING = (
 class PlainWriter:
     """Joins the contents, with EOS after each reply."""
 
+    is_one_text = False  # a prompt and its single reply are tokenised apart, as MindSpeed-RL does it
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
@@ -55,6 +57,8 @@ class PlainWriter:
 
 class TemplateWriter(PlainWriter):
     """Learns what a template can write by trying it, since its source does not say."""
+
+    is_one_text = True
 
     def __init__(self, tokenizer: Tokenizer, now: datetime) -> None:
         super().__init__(tokenizer)
