@@ -68,8 +68,8 @@ class ChatFormat:
         if prefill:
             [begun] = self._prompt_pieces(prompt)
             start = len(begun) if all(text.startswith(begun) for text in texts) else start
-        replies = [self._reply_ids(text, replace(span, start=start)) for text, span in written]
-        return Pair(self._prompt_ids(texts[0], start), *replies)
+        better, worse = (self._reply_ids(text, replace(span, start=start)) for text, span in written)
+        return Pair(self._prompt_ids(texts[0], start), better, worse)
 
     def _prompt_ids(self, text: str, start: int) -> Ids:
         if not len(ids := self._encoder.ids(text[:start])):

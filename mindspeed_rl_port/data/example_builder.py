@@ -111,8 +111,9 @@ class ExampleBuilder(RowReader):
         if self.reading.every_row:
             return Conversation(messages, self._options, as_released=True)
         tools = next(filter(is_filled, map(columns.cell, ("tools", "functions"))), None)
-        cells = [messages, columns.cell("chat_template_kwargs"), tools]
-        messages, keywords, tools = without_nulls(cells) if row.from_arrow else cells
+        keywords = columns.cell("chat_template_kwargs")
+        if row.from_arrow:
+            messages, keywords, tools = without_nulls([messages, keywords, tools])
         findings: list[str] = []
         options = self._options | row_options(keywords, tools, findings)
         return Conversation(list(map(with_standard_keys, messages)), options, findings)

@@ -29,7 +29,7 @@ class ReplyFinder:
         return self.writer.write(earlier, open_reply=True) if turn else ""
 
     def span(self, conversation: Conversation, turn: int, text: str, opening: str) -> Span:
-        """What the template adds after the reply's `opening`, such as an empty think block, is the model's."""
+        """What the template adds after `opening`, such as an empty think block, is the model's."""
         follows_opening = bool(turn) and text.startswith(opening)
         if follows_opening and turn + 1 == len(conversation.messages):
             closing = self.writer.closing(conversation)

@@ -35,7 +35,7 @@ def calls_in(value: Any) -> list[Call] | None:
         if isinstance(call, dict) and call.get("name") and not call.get("function"):
             identifier = {"id": call["id"]} if call.get("id") else {}
             names = ("arguments", "parameters", "args", "input")
-            arguments = next((call[name] for name in names if call.get(name) is not None), {})
+            arguments: Any = next((call[name] for name in names if call.get(name) is not None), {})
             call = {**identifier, "function": {"name": call["name"], "arguments": arguments}}
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
