@@ -1,11 +1,13 @@
 """Verifiers of competition maths answers. math-verify is imported only by those that use it."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from mindspeed_rl_port.rewards.plain import best_of_answers, expected_answer, last_box
+from mindspeed_rl_port.rewards.equivalence import equivalent
+from mindspeed_rl_port.rewards.extraction import expected_answer, last_box
+from mindspeed_rl_port.rewards.notation import normalised
+from mindspeed_rl_port.rewards.plain import reads_an_answer
 from mindspeed_rl_port.rewards.shape import is_framed
 
 # Words and marks that Minerva's normalisation (Lewkowycz et al. 2022, appendix D) ignores.
@@ -16,9 +18,10 @@ _UNITS = (
 _IGNORED = re.compile(
     _UNITS + r'|\\[lc]?dots|\\text\{(?:s|\.|)\}(?:\^[23])?|\\mathrm\{th\}|\^\{?\\circ\}?|\\;|,\\!|\{,\}|"'
 )
+_OR = re.compile(r"\bor\b")
 
 
-@best_of_answers
+@reads_an_answer
 def boxed_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     box = last_box(response)
     return float(box is not None and equivalent(box, expected_answer(label)))
@@ -28,7 +31,7 @@ def framed_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     return boxed_accuracy(response, label, row) if is_framed(response) else 0.0
 
 
-@best_of_answers
+@reads_an_answer
 def graded_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     """1 if right, -0.5 if wrong, -1 without an answer, 0 if the comparison fails or takes a second."""
     from math_verify.errors import TimeoutException
@@ -42,32 +45,26 @@ def graded_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
         return 0.0
 
 
-@best_of_answers
+@reads_an_answer
 def answer_line_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
-    lines = re.findall(r"(?i)answer\s*:\s*([^\n]+)", response[-300:])
-    return 1.0 if lines and _minerva_form(lines[-1]) == _minerva_form(expected_answer(label)) else -1.0
+    lines = re.findall(r"(?i)answer\s*:\s*([^\n]+)", _without_markup(response[-300:]))
+    expected = _without_markup(expected_answer(label))
+    # Minerva's form keeps only one of the guesses in "$18$ or $19$".
+    if not lines or len(_OR.findall(lines[-1])) > len(_OR.findall(expected)):
+        return -1.0
+    return 1.0 if _minerva_form(lines[-1]) == _minerva_form(expected) else -1.0
 
 
-@best_of_answers
+@reads_an_answer
 def closing_box_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     # A wrong answer earns 0.1 back per tool call, and rollouts here make none.
     return 1.0 if last_box(response[-100:]) == expected_answer(label) else -1.0
 
 
-def equivalent(answer: str, expected: str, seconds: int | None = None) -> bool:
-    """Whether two LaTeX answers are the same. `seconds` uses a signal, so it needs the main thread."""
-    if answer == expected:
-        return True
-    from math_verify import parse, verify
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns when the caller keeps the time.
-    # Its own timeout reads as a wrong answer, so it is off unless it may raise.
-    raises = seconds is not None
-    gold, given = (
-        parse(f"\\boxed{{{text.strip('$')}}}", parsing_timeout=seconds, raise_on_error=raises)
-        for text in (expected, answer)
-    )
-    return bool(verify(gold, given, timeout_seconds=seconds, raise_on_error=raises))
+def _without_markup(text: str) -> str:
+    """Markdown's bold, a line's full stop and LaTeX's other delimiters, which Minerva's form would keep."""
+    text = re.sub(r"(?m)\*\*|(?<!\.)\.(?=\**$)", "", normalised(text))
+    return re.sub(r"(?:\$\$|(?<!\\)\\[(\[])\n?|(?<!\\)\\[)\]]", "$", text)
 
 
 def _minerva_form(answer: str) -> str:

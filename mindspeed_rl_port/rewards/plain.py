@@ -1,132 +1,65 @@
-"""Finds and compares plain final answers: a number or a short text."""
+"""The verifier of plain final answers: a number, a choice's letter or a short text."""
 
 import json
 import re
-import unicodedata
 from collections.abc import Callable, Mapping
-from decimal import Decimal
-from fractions import Fraction
 from functools import wraps
 from typing import Any
 
+from mindspeed_rl_port.rewards.extraction import Marked, after_reasoning, expected_answer, marked_answer
+from mindspeed_rl_port.rewards.notation import comparable, lines_of, normalised, undecorated
+from mindspeed_rl_port.rewards.quantities import SCALES, bare_quantity
+from mindspeed_rl_port.rewards.sentences import concluded_quantity, stated_quantity
+
 Verifier = Callable[[str, str, Mapping[str, Any]], float]
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)])-)?{_DIGITS}(?:/{_DIGITS})?")
-# What may follow a number that is the answer: a unit or prose, but no more maths and no second guess.
-_AFTER_NUMBER = re.compile(
-    r"(?!,?\s+or\s+-?\d)(?:[.,;:!?)\"']*(?:\s*$|\s+[^\W\d]|\s+\(|\.\s|[^\x00-\x7f])|/?[A-Za-z]{2})"
+_LETTER = re.compile(r"\(?([A-Ja-j])\)?")
+# A letter, and perhaps its option's text: "(B) Paris", "B. Paris", "Option B". "A cat" chooses nothing.
+_CHOSEN = re.compile(
+    r"(?i:(?:option|choice|选项) ?)?[(\[\"']? ?([A-Ja-j])(?: ?[)\]\"'.:,]|$| (?:\(|- \w{3}|because|is ))"
 )
-_OPENING_NUMBER = re.compile(rf"\s*({_NUMBER.pattern})(?:[.,!]? *(?:\n|$)|[.,!] )")
-# In order of trust. "A: " needs its capital and a line of its own; "#### Step 2" is a heading.
-_MARKERS = (
-    re.compile(r"(?<!#)####(?!#)\s*(?!\s|Step\b)([^\n]+)"),
-    re.compile(r"<answer>((?:(?!<answer>).)+?)</answer>", re.DOTALL),
-    re.compile(r"(?:^ *A:|(?i:\banswer(?:\**\s*:| is\b:?)))[\s*]*([^\n]+)", re.MULTILINE),
+_OTHER_LETTER = re.compile(
+    r"(?:\b(?i:or|and|maybe)|[,/或和])(?i: option)? ?\(?([A-J])\b(?! [a-z])|\(([A-J])\)"
 )
+_EXPLANATION = re.compile(r"(?:[.!] |。|,? (?:because|since) | \()(?!(?i:or|maybe|perhaps)\b)")
 
 
-def best_of_answers(verifier: Verifier) -> Verifier:
-    """A list of right answers arrives as the label {"any_of": [...]}, and the best match counts."""
+def reads_an_answer(verifier: Verifier) -> Verifier:
+    """The verifier sees none of the reasoning, and one right answer at a time.
+
+    A list of right answers arrives as the label {"any_of": [...]}, and the best match counts.
+    """
 
     @wraps(verifier)
     def best(response: str, label: str, row: Mapping[str, Any]) -> float:
         answers = json.loads(label)["any_of"] if label.startswith('{"any_of": ["') else [label]
-        return max(verifier(response, answer, row) for answer in answers)
+        readings = _readings(after_reasoning(response), row)
+        return max(verifier(reading, answer, row) for reading in readings for answer in answers)
 
     return best
 
 
-@best_of_answers
+@reads_an_answer
 def final_answer(response: str, label: str, row: Mapping[str, Any]) -> float:
     """1 if the response's final answer is the label's, as a number if that is one, else as text."""
-    response = response.rpartition("</think>")[2]
-    expected = _undecorated(expected_answer(label))
-    marked = marked_answer(response)
-    if not _NUMBER.fullmatch(expected):
-        given = response.strip().rpartition("\n")[2] if marked is None else marked
-        return float(_comparable(given) == _comparable(expected) != "")
-    number = _unmarked_number(response) if marked is None else _stated_number(marked)
-    return float(number is not None and _same_number(number, expected))
+    expected, marked = expected_answer(label), marked_answer(response)
+    if quantity := bare_quantity(expected):
+        given = concluded_quantity(response) if marked is None else stated_quantity(marked)
+        return float(given is not None and given.matches(quantity))
+    text = (marked or Marked("".join(lines_of(normalised(response))[-1:]))).answer
+    if letter := _LETTER.fullmatch(undecorated(expected)):
+        return float(_chosen_letter(undecorated(text)) == letter[1].upper())
+    readings = (text, _EXPLANATION.split(undecorated(text), maxsplit=1)[0])
+    return float(comparable(expected) in set(map(comparable, readings)) - {""})
 
 
-def expected_answer(label: str) -> str:
-    """The answer in a label, which may be bare or a whole worked solution."""
-    return marked_answer(label) or label.strip()
+def _readings(reply: str, row: Mapping[str, Any]) -> set[str]:
+    """If the row itself speaks of millions, its label may count in them, and "4 million" is then also 4."""
+    return {reply, *(reply.replace(word, "") for word in SCALES if word in reply and word in str(row))}
 
 
-def marked_answer(text: str) -> str | None:
-    """The answer that the text itself points out, in a box or after a marker."""
-    box = last_box(text)
-    if box is not None:
-        return box
-    for marker in _MARKERS:
-        found = list(marker.finditer(text))
-        # Markdown headings look like GSM8K's marker, but are words with more text below them.
-        if found and not (found[-1][0].startswith("####") and _is_heading(found[-1], text)):
-            return found[-1][1].strip()
-    return None
-
-
-def last_box(text: str) -> str | None:
-    """The content of the last \\boxed{...}, or None if there is none or it is never closed."""
-    openings = list(re.finditer(r"\\boxed\s*\{", text))
-    if not openings:
+def _chosen_letter(answer: str) -> str | None:
+    if not (chosen := _CHOSEN.match(answer.strip("*_! "))):
         return None
-    rest, depth = text[openings[-1].end() :], 1
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[: brace.start()].strip()
-    return None
-
-
-def _is_heading(marker: re.Match[str], text: str) -> bool:
-    return bool(re.match(r"(\d\. )?[*\s]*[^\W\d]", marker[1]) and text[marker.end() :].strip())
-
-
-def _undecorated(text: str) -> str:
-    """Drop what does not change an answer: currency, emphasis, LaTeX wrappers and spacing."""
-    text = re.sub(r"[\u00b2\u00b3]", r"^\g<0>", text)  # Normalising would turn five squared into 52.
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("{,}", ",")
-    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 ", text)
-    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)  # A mixed number's whole part is no numerator.
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    text = re.sub(r"\\?[$%]|[\u20ac\u00a3\u00a5\u00b0`]|\*\*|\\[!,;()\[\]]|\^\{?\\circ\}?", "", text)
-    return text.replace("\\ ", " ").strip().rstrip(".")
-
-
-def _comparable(text: str) -> str:
-    text = re.sub(r"[\u2018\u2019]", "'", _undecorated(text))
-    return re.sub(r"\s+", "", text).strip("\"\u201c\u201d'*.!\u3002").casefold()
-
-
-def _stated_number(answer: str) -> str | None:
-    """The number that a marked answer gives, as in "18 eggs" or "x = 9 * 2 = 18"."""
-    clause = re.split(r"[.,;]\s+(?!or\b)(?=[^\W\d])", _undecorated(answer))[0]
-    text = clause.rpartition("=")[2]
-    number = _NUMBER.search(text)
-    if number is None or re.search(r"[\\^<>\u221a]", text[: number.start()]):
-        return None
-    return number[0] if _AFTER_NUMBER.match(text, number.end()) else None
-
-
-def _unmarked_number(response: str) -> str | None:
-    """The number that the response opens with, if it stands alone, else its last number."""
-    text = _undecorated(response)
-    opening = _OPENING_NUMBER.match(text)
-    if opening and not text.startswith("1. "):  # That opens a list.
-        return opening[1]
-    numbers = _NUMBER.findall(text)
-    return numbers[-1] if numbers else None
-
-
-def _same_number(left: str, right: str) -> bool:
-    (a, b), (c, d) = _ratio(left), _ratio(right)
-    return b != 0 and d != 0 and a * d == c * b
-
-
-def _ratio(number: str) -> tuple[Fraction, Fraction]:
-    top, _, bottom = number.replace(",", "").partition("/")
-    # Through Decimal, because int() refuses the thousands of digits that a looping model writes.
-    return Fraction(Decimal(top)), Fraction(Decimal(bottom or "1"))
+    others = {"".join(groups) for groups in _OTHER_LETTER.findall(answer)}
+    return chosen[1].upper() if others <= {chosen[1].upper()} else None

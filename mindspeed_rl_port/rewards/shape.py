@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mindspeed_rl_port.rewards.plain import last_box
+from mindspeed_rl_port.rewards.extraction import last_box
 
 _PARTS = ("<think>", "</think>", "<answer>", "</answer>", "\\boxed")
 _STEP = re.compile(

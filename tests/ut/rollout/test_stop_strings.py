@@ -89,6 +89,7 @@ def test_ids_that_have_no_text_do_not_part_a_string():
         ),
         ("[]", ()),
         ("null", ()),
+        ('""', ()),
     ],
 )
 def test_stop_strings_are_read_and_stored_as_they_were_written(tmp_path, written, strings):
@@ -106,7 +107,6 @@ def with_sampling(**keys):
 @pytest.mark.parametrize(
     ("keys", "problem"),
     [
-        ({"stop": ""}, "no empty string"),
         ({"stop": ["a", ""]}, "no empty string"),
         ({"stop": [1.0]}, "in double quotes"),
         ({"stop": [{"Question": None}]}, "in double quotes"),
