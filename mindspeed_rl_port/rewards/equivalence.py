@@ -67,8 +67,6 @@ def _verified(answer: str, expected: str, seconds: int | None) -> bool:
 
 def _numerically_equal(roughly_equal: Any, left: Any, right: Any, *precisions: int) -> bool:
     """A decimal may stand for a value if it has six places and four digits or more, and all are right."""
-    from sympy import Float
-
     if not roughly_equal(left, right, *precisions):
         return False
     left, right = left.doit(), right.doit()
@@ -77,9 +75,9 @@ def _numerically_equal(roughly_equal: Any, left: Any, right: Any, *precisions: i
     if not (left.is_number and right.is_number):
         return False  # the symbolic comparison follows
     gap, size = abs((left - right).evalf(DIGITS)), abs(left.evalf(DIGITS))
-    if not (left.has(Float) or right.has(Float)):
+    if not any(atom.is_Float for atom in left.atoms() | right.atoms()):
         return bool(gap <= size / 10 ** (DIGITS - 10))
-    places = [_decimal_places(float(side)) for side in (left, right) if isinstance(side, Float)]
+    places = [_decimal_places(float(side)) for side in (left, right) if side.is_Float]
     is_rounded = bool(places) and gap < 0.99 / 10 ** max(min(places), 6) and gap <= size / 2000
     return bool(is_rounded or gap <= size / 10**13)
 

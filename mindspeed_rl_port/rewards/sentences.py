@@ -49,6 +49,7 @@ _DENIED = re.compile(r"(?i)(?:\bnot|n't|\bnever|\bthan|\binstead of|≠|\\neq?|�
 _SCENE = re.compile(
     r"(?i)\b(?:in|for|after|over|per|within|during|on|at|across|from|each|every|all|by|with|among|out of|"
     r"above|the|these|those|his|her|their|first|last|next|day|week|month|year|step) $|第$"
+    r"|[a-z](?: ?\^\{?|_\{?)?$"  # as in m^2 and CO2
 )
 _COMPARES = re.compile(r" (?:more|less|fewer) than\b")
 _MATHS_BEFORE = re.compile(

@@ -119,6 +119,8 @@ RIGHT = [
     ("| Total | 18 |\n|---|---|", "18"),
     ("**Total:** 18", "18"),
     ("Total:18", "18"),
+    ("The area is 18 m².", "18"),
+    ("It gives 18 kg of CO2.", "18"),
     ("Answer: 18°C", "18"),
     (r"\boxed{18^{\text{th}}}", "18"),
     ('{"result": 18, "steps": 3}', "18"),
