@@ -20,7 +20,7 @@ from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.source import description_folder, read_json
-from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers, tokenizer_files
+from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
 _SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp")
@@ -44,7 +44,7 @@ def write_description(
     name: str,
     role: RoleConfig,
     architecture: PreTrainedConfig,
-    tokenizer: Any,
+    tokenizer_files: Mapping[str, bytes],
     generation: Mapping[str, Any],
     folder: Path,
 ) -> None:
@@ -59,7 +59,7 @@ def write_description(
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
-    for file, content in (tokenizer if isinstance(tokenizer, dict) else tokenizer_files(tokenizer)).items():
+    for file, content in tokenizer_files.items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(content)
     if name == "actor":

@@ -9,7 +9,7 @@ megatron_training:
   device: cpu                                # or cuda, npu
   bf16: false                                # most laptop CPUs have no bf16 arithmetic
   global_batch_size: 4                       # prompts in an iteration
-  train_iters: 12
+  train_iters: 8
 
 actor_config:
   lr: 2e-5                                   # a large model needs about 1e-6

@@ -8,6 +8,7 @@ import trl
 import yaml
 
 from mindspeed_rl_port.commands.main import main
+from mindspeed_rl_port.config.from_python import WrittenConfig
 from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, key_space
 from mindspeed_rl_port.config.other_trainers import OUR_KEYS
@@ -76,6 +77,12 @@ def test_keys_with_no_counterpart_share_a_line():
     explained, rest = str(error.value).splitlines()
     assert explained == "Unknown key trainer.test_freq. Use megatron_training.eval_interval."
     assert rest.startswith("Unknown key trainer.balance_batch, trainer.esi_redundant_time. docs/")
+
+
+def test_objects_under_trls_names_in_a_python_mapping_are_explained(tmp_path):
+    sections = {"reward_funcs": [len], "train_dataset": [{"prompt": "a"}], "peft_config": object()}
+    with pytest.raises(UserError, match=r"(?s)verifier_function.*data_path.*LoRA is not supported"):
+        WrittenConfig(sections, tmp_path)
 
 
 def test_a_flag_of_trl_points_to_our_key(capsys):
