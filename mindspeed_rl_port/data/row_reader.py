@@ -39,6 +39,7 @@ class RowReader:
         self.summary: list[str] = []  # the files and columns that are used
         self.notices: list[str] = []
         self._files: dict[str, FileColumns] = {}
+        self._mapped_among: dict[str, str] = {}  # the columns of all data sets that map_keys may apply to
         self.fields = FieldFormat(tokenizer)
         self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
 
@@ -53,20 +54,33 @@ class RowReader:
         source.fields = {key: file for key, file in source.fields.items() if key in wanted} or source.fields
         return source
 
-    def select(self, source: RowSource, use: str = "Data") -> Selection:
-        """The rows to use. A broken file shows here, before the slow work of tokenising."""
+    def select(self, source: RowSource, use: str = "Data", is_listed: bool = False) -> Selection:
+        """The rows to use. A broken file shows here, before the slow work of tokenising.
+
+        A data set that `is_listed` among others need not have the columns that `map_keys` names for those.
+        """
         settings, is_old_run = self._settings, self.reading.every_row
-        surveys: dict[str, Survey] = defaultdict(
-            lambda: Survey({} if source.is_generated else settings.map_keys)
-        )
+        map_keys = {} if source.is_generated or source.fields else dict(settings.map_keys)
+        surveys: dict[str, Survey] = defaultdict(lambda: Survey(map_keys))
         fields = dict.fromkeys(source.fields)
 
         def survey(row: Row) -> None:
             surveys[row.file].add(fields or row.values)
 
         selection = Selection(source, survey, not is_old_run, settings.keep_duplicates)
-        if not source.is_generated:
-            self._check_named_columns(source, {k: v for s in surveys.values() for k, v in s.names.items()})
+        present = {name: spelled for found in surveys.values() for name, spelled in found.names.items()}
+        # As an additional key, `labels` stands for the answer, whatever its column is called.
+        for column in () if source.is_generated else settings.dataset_additional_keys:
+            if column != "labels" and not _has(present, column):
+                raise _no_column(source.name, column, "dataset_additional_keys", present)
+        self._mapped_among |= present if map_keys else {}
+        for key, column in list(map_keys.items()):
+            if column and not _has(present, column):
+                if not is_listed:
+                    raise _no_column(source.name, column, f"map_keys.{key}", present)
+                self.note(f"{source.name} has no column '{column}', so map_keys.{key} does not apply to it.")
+                del map_keys[key]
+
         files = {file: FileColumns(choose(found, self._kind, is_old_run)) for file, found in surveys.items()}
         self._files |= files
         selection.narrow(self._check)
@@ -74,25 +88,18 @@ class RowReader:
         size = f"{selection.size:,} {'preprocessed ' * bool(fields)}row{'s' * (selection.size != 1)}"
         self.summary.append(f"{use}: {source.name}, {size}")
         if source.files:
-            self.summary += describe_columns(source.name, files, self._kind, self.note)
+            self.summary += describe_columns(source.name, files, self._kind, is_old_run, self.note)
         return selection
+
+    def check_map_keys(self) -> None:
+        """Once all are selected: a column that none of the listed data sets has is a mistake."""
+        for key, column in self._settings.map_keys.items():
+            if column and self._mapped_among and not _has(self._mapped_among, column):
+                raise _no_column("The data", column, f"map_keys.{key}", self._mapped_among)
 
     def columns(self, row: Row) -> Columns:
         """Of a row that `select` gave."""
         return Columns(row.values, self._files[row.file].choice)
-
-    def _check_named_columns(self, source: RowSource, columns: dict[str, str]) -> None:
-        # As an additional key, `labels` stands for the answer, whatever its column is called.
-        extra = (key for key in self._settings.dataset_additional_keys if key != "labels")
-        named = dict.fromkeys(extra, "dataset_additional_keys")
-        if not source.fields:
-            named |= {column: f"map_keys.{key}" for key, column in self._settings.map_keys.items() if column}
-        for column in named:
-            if {folded(column), folded(column.split(".")[0])}.isdisjoint(columns):
-                raise UserError(
-                    f"{source.name} has no column '{column}', which {named[column]} names. "
-                    f"It has {', '.join(sorted(columns.values()))}."
-                )
 
     def _check(self, row: Row) -> None:
         """Raises EmptyError or UnwantedError, at a small part of the cost of building the row."""
@@ -133,3 +140,12 @@ class RowReader:
     def note(self, text: str) -> None:
         if text not in self.notices:  # a source is read more than once
             self.notices.append(text)
+
+
+def _has(columns: dict[str, str], column: str) -> bool:
+    return folded(column) in columns or folded(column.partition(".")[0]) in columns
+
+
+def _no_column(data: str, column: str, key: str, columns: dict[str, str]) -> UserError:
+    names = ", ".join(sorted(columns.values()))
+    return UserError(f"{data} has no column '{column}', which {key} names. It has {names}.")

@@ -21,7 +21,7 @@ def describe_sources(use: str, rows: Counter[str]) -> list[str]:
 
 def describe_weights(names: Sequence[str], sizes: Sequence[int], weights: Sequence[float]) -> str:
     shares = (
-        f"{100 * weight / sum(weights):.3g}% from the {size:,} rows of {name}"
+        f"{100 * weight / sum(weights):.3g}% from the {size:,} row{'s' * (size != 1)} of {name}"
         for name, size, weight in zip(names, sizes, weights, strict=True)
     )
     return f"data_weights: each batch takes {', '.join(shares)}."

@@ -57,9 +57,9 @@ class Tokenising:
         divided = [self._divide(source) for source in own]
         training, validation = [first for first, _ in divided], [second for _, second in divided]
         if held_out:
-            validation = [
-                self._part(source, builder.select(source, "Validation data").rows()) for source in held_out
-            ]
+            selections = [builder.select(s, "Validation data", self._data.has_lists) for s in held_out]
+            validation = list(map(self._part, held_out, (selection.rows() for selection in selections)))
+        builder.check_map_keys()
         for source in held_out:
             if source.is_generated and not all(other.is_generated for other in own):
                 builder.note(f"Evaluation uses {source.name}. Set valid_data_path to use your own data.")
@@ -141,7 +141,8 @@ class Tokenising:
 
     def _divide(self, source: RowSource) -> tuple[_Part, _Part]:
         """The training and validation rows. `split` cuts in file order, before the length limits apply."""
-        data, note, selection = self._data, self._builder.note, self._builder.select(source)
+        data, note = self._data, self._builder.note
+        selection = self._builder.select(source, is_listed=data.has_lists)
         size = selection.size
         weights = list(accumulate(map(Fraction, data.split or (1,))))
         first, second = (round(size * weight / weights[-1]) for weight in [*weights, weights[-1]][:2])

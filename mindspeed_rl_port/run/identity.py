@@ -19,7 +19,6 @@ from mindspeed_rl_port.weights.source import WeightSource
 Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
-STOP_TOKENS = "the stop tokens"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
 _CODE = "the code of "
@@ -39,7 +38,7 @@ def identify(
             digests[_CODE + name] = _digest([code_of(spec)])
     settings = {key.place: _shown(key.value, config) for key in maths_keys(config)}
     if config.on_policy:
-        settings |= {STOP_TOKENS: str(stop_ids), "the reward model": show("reward" in config.roles)}
+        settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
     if config.data.data_weights:  # the same rows might be divided in another way
         settings["the rows of each data set"] = show(examples.sizes)
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
@@ -83,7 +82,7 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
     """Whether the same weights might be evaluated differently."""
     starts = [f"{SHARED}.stage", HELD_OUT_DATA]
     if config.on_policy:
-        starts += ["the reward", ROLES["reward"].section, STOP_TOKENS, "generate_config.max_model_len"]
+        starts += ["the reward", ROLES["reward"].section, "the stop tokens", "generate_config.max_model_len"]
         starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
         starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos", "stop")]
         starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]

@@ -7,7 +7,7 @@ from mindspeed_rl_port.config.references import References, escaped, expand_vari
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.run.identity import HELD_OUT_DATA, STOP_TOKENS, TRAINING_DATA, differences
+from mindspeed_rl_port.run.identity import HELD_OUT_DATA, TRAINING_DATA, differences
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.weights.per_rank import is_per_rank
@@ -18,9 +18,9 @@ _PATH_KEYS = ("load", "tokenizer_name_or_path")
 _READ_DIFFERENTLY = (
     "\nAn earlier release began this run. If you have changed nothing, the cause may be that this release "
     "corrects how some rows are read: the files of a split, the label's column, a context or system_prompt "
-    "column, messages saved as text, tools, masked turns, or the token that ends a reply. With allow_changes "
-    "the run keeps its weights, optimizer and position, goes on with the corrected rows, and shows how it "
-    "reads them. To keep the columns that it used before, name them in megatron_training.map_keys."
+    "column, or messages that were saved as text. With allow_changes the run keeps its weights, optimizer "
+    "and position, goes on with the corrected rows, and shows how it reads them. To keep the columns that "
+    "it used before, name them in megatron_training.map_keys, where null turns one off."
 )
 
 
@@ -91,9 +91,7 @@ def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
 
 def _may_be_read_differently(checkpoint: Checkpoint, changed: list[str]) -> bool:
     is_of_first_release = "pins" not in checkpoint.state["identity"]
-    return is_of_first_release and any(
-        c.startswith((TRAINING_DATA, HELD_OUT_DATA, STOP_TOKENS)) for c in changed
-    )
+    return is_of_first_release and any(c.startswith((TRAINING_DATA, HELD_OUT_DATA)) for c in changed)
 
 
 def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSource]:

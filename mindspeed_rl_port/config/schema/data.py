@@ -53,5 +53,9 @@ class DataConfig(RowSettings):
         return tuple(as_list(self.data_path or ()))
 
     @property
+    def has_lists(self) -> bool:
+        return len(self.train_paths) > 1 or len(self.valid_paths) > 1
+
+    @property
     def valid_paths(self) -> tuple[str, ...]:
         return tuple(as_list(self.valid_data_path or ()))

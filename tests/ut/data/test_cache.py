@@ -174,7 +174,11 @@ def test_other_code_starts_afresh(start, tmp_path, monkeypatch):
 def test_a_file_that_changes_while_it_is_read_is_not_cached(start, monkeypatch):
     select = ExampleBuilder.select
     with monkeypatch.context() as patch:
-        patch.setattr(ExampleBuilder, "select", lambda *given: write("rows.json", ROWS[:1]) or select(*given))
+        patch.setattr(
+            ExampleBuilder,
+            "select",
+            lambda *given, **named: write("rows.json", ROWS[:1]) or select(*given, **named),
+        )
         start()
     write("rows.json", ROWS)
     assert len(start()[0][0]) == 4

@@ -83,7 +83,7 @@ def test_replies_do_not_stand_in_for_answers_that_are_all_withheld():
 def test_two_names_that_no_row_has_together_are_one_column(name):
     splits = load(write(name, [{"question": "q", "answer": "1"}, {"problem": "r", "ground_truth": "2"}]))
     assert (prompts(splits), labels(splits)) == ([rendered("q"), rendered("r")], ["1", "2"])
-    assert "prompt = 'question' or 'problem'" in said(splits)
+    assert "prompt = 'problem' or 'question'" in said(splits)
 
 
 def test_each_file_of_a_folder_has_its_own_columns():
@@ -244,6 +244,14 @@ def test_a_run_of_the_first_release_keeps_what_it_read_correctly():
     assert labels(load("a.jsonl", reading=old)) == ["4"]
     with pytest.raises(UserError, match=r"(?s)not whole JSON.*An earlier release.*allow_changes"):
         load(write("a.jsonl", [{"messages": '[{"role": "user"', "answer": 1}]), reading=old)
+
+
+@pytest.mark.parametrize(
+    ("is_old_run", "shown"), [(False, "tools = 'tools'"), (True, "passed over: 'tools'")]
+)
+def test_tools_are_shown_as_they_are_read(is_old_run, shown):
+    write("a.jsonl", [{"question": "q", "answer": 1, "tools": [{"name": "add", "parameters": {}}]}])
+    assert shown in said(load("a.jsonl", reading=Reading(every_row=is_old_run)))
 
 
 def test_a_pair_that_has_nothing_to_prefer_is_dropped_and_counted():

@@ -124,6 +124,15 @@ def test_weights_give_the_shares_of_a_batch_whatever_the_sizes(algorithm):
     assert counts(16, global_batch_size=16) == {"few": 2, "many": 14}
 
 
+def test_map_keys_applies_to_the_sets_that_have_its_columns():
+    paths = [write("a.jsonl", rows("a")), write("b.jsonl", [{"task": "b", "answer": "old", "mine": "2"}])]
+    splits = load(paths, map_keys={"prompt": "task", "response": "mine"})
+    assert [prompt.label for prompt in splits.train] == ["1", "2"]
+    assert "a.jsonl has no column 'mine', so map_keys.response does not apply" in said(splits)
+    with pytest.raises(UserError, match=r"no column 'mien', which map_keys\.response names"):
+        load(paths, map_keys={"prompt": "task", "response": "mien"})
+
+
 def test_split_cuts_each_set_and_no_trained_row_is_held_out_by_another():
     paths = [write("a.jsonl", rows("a", 4)), write("b.jsonl", rows("b", 7) + rows("a"))]
     splits = load(paths, split="3,1")
