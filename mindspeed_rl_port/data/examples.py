@@ -69,6 +69,7 @@ class Totals:
         self.digest = ""  # of what the model and the verifiers are given, whatever kind of file held it
         self.longest = 0  # tokens of a prompt in RL, or else of a prompt and its response
         self.sources: Counter[str] = Counter()
+        self.columns: set[str] = set()  # those that any prompt's row has
 
     def count(self, examples: Iterable[Example]) -> Iterator[Example]:
         """Passes them on. Checkpoints hold the digest, so the way in which it is made must stay."""
@@ -78,6 +79,7 @@ class Totals:
             prompt, *replies = (getattr(example, name) for name in names if hasattr(example, name))
             parts = [np.asarray(ids, "<i4").tobytes() for ids in (prompt, *replies)]
             if isinstance(example, Prompt):
+                self.columns.update(example.row)
                 parts.append(encode([example.label, sorted(example.row.items())]).encode())
             for part in parts:
                 digest.update(len(part).to_bytes(8, "little") + part)

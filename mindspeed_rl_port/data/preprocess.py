@@ -38,7 +38,7 @@ def preprocess(job: PreprocessConfig, tokenizer: Tokenizer) -> list[str]:
         if not is_prompts:
             example = builder.demonstration(row)
             return sequence_fields(example.prompt, example.response, example.scored)
-        prompt, (columns, _) = builder.prompt(row), builder.read(row)
+        prompt, columns = builder.prompt(row), builder.columns(row)
         texts = {"labels": prompt.label} | {key: columns.text(key) for key in extra}
         return builder.fields.prompt_fields(prompt, texts)
 

@@ -128,6 +128,7 @@ def test_map_keys_applies_to_the_sets_that_have_its_columns():
     paths = [write("a.jsonl", rows("a")), write("b.jsonl", [{"task": "b", "answer": "old", "mine": "2"}])]
     splits = load(paths, map_keys={"prompt": "task", "response": "mine"})
     assert [prompt.label for prompt in splits.train] == ["1", "2"]
+    assert splits.train_totals.columns == {"question", "answer", "chosen", "rejected", "task", "mine"}
     assert "a.jsonl has no column 'mine', so map_keys.response does not apply" in said(splits)
     with pytest.raises(UserError, match=r"no column 'mien', which map_keys\.response names"):
         load(paths, map_keys={"prompt": "task", "response": "mien"})
