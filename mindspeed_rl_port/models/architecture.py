@@ -19,12 +19,12 @@ VALUE_HEAD = "score.weight"
 def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig:
     """Refuses, by name, a family or field that we would get wrong."""
     fields = copy.deepcopy(dict(fields))
-    model_type = fields.get("model_type")
-    fixed = family_of(model_type, place).fixed
+    family = family_of(fields.get("model_type"), place)
+    model_type = family.model_type
     refuse_unsupported(AutoConfig.for_model(model_type).to_dict() | fields, place)  # defaults count too
     for name in ("model_type", "quantization_config", "auto_map"):  # we never run a repository's code
         fields.pop(name, None)
-    fields |= fixed  # other readers have other defaults
+    fields |= family.fixed  # other readers have other defaults
     try:
         return AutoConfig.for_model(model_type, **fields)
     except Exception as error:  # transformers' validators raise several unrelated types

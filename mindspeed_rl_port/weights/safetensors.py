@@ -72,7 +72,7 @@ class WeightFiles:
         if f"{stored}_scale_inv" not in self._files:
             return self._read_stored(stored, (*expert, *index))
         assert self._fp8_block
-        whole = (*expert, slice(None))
+        whole: tuple[int | slice, ...] = (*expert, slice(None))
         weight, scales = (self._read_stored(each, whole).float() for each in (stored, f"{stored}_scale_inv"))
         for dim, size in enumerate(self._fp8_block):
             scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
