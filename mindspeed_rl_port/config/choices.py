@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
+from mindspeed_rl_port.config.schema.data import PROMPT_TYPES
 from mindspeed_rl_port.config.schema.section import Section
 
 Choices = Mapping[str, Iterable[Any]]  # by the last part of a key's name
@@ -18,6 +19,11 @@ def choices_in(*sections: type[Section]) -> dict[str, list[Any]]:
             elif words := list(_literals(field.annotation)):
                 found[name] = words
     return found
+
+
+def template_choices(*tables: Mapping[str, Any]) -> Choices:
+    """A user's file of templates may have a `Qwen` of its own, so with one the name stays as it is."""
+    return {} if any(table.get("prompt_type_path") for table in tables) else {"prompt_type": PROMPT_TYPES}
 
 
 def _literals(annotation: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from mindspeed_rl_port.config import files
-from mindspeed_rl_port.config.choices import choices_in, respelled
+from mindspeed_rl_port.config.choices import choices_in, respelled, template_choices
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.errors import UserError, fail_on, show
 
@@ -76,8 +76,9 @@ def _validated(values: dict[str, Any], file: Path) -> PreprocessConfig:
     stated = {key: values[key] for key in PreprocessConfig.model_fields if values.get(key) not in (None, "")}
     if "prompt_type" not in values:  # null is the chat template
         stated["prompt_type"] = "empty"
+    choices = {**choices_in(PreprocessConfig), **template_choices(stated)}
     try:
-        return PreprocessConfig.model_validate(respelled(stated, choices_in(PreprocessConfig)))
+        return PreprocessConfig.model_validate(respelled(stated, choices))
     except ValidationError as error:
         lines = (f"{file}: {e['loc'][0]}: {e['msg'].removeprefix('Value error, ')}." for e in error.errors())
         raise UserError("\n".join(lines)) from None

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from mindspeed_rl_port.config.choices import choices_in, respelled
+from mindspeed_rl_port.config.choices import choices_in, respelled, template_choices
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
 from mindspeed_rl_port.config.mindspeed.model_blocks import EVERY_FAMILY
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
@@ -56,9 +56,8 @@ class Resolver:
     """Reads only the sections that the run uses, so a role that it lacks raises nothing."""
 
     def __init__(self, tables: Tables) -> None:
-        self.tables = {
-            name: respelled(table, {**_OTHER_CHOICES, **_CHOICES}) for name, table in tables.items()
-        }
+        choices = {**_OTHER_CHOICES, **_CHOICES, **template_choices(*tables.values())}
+        self.tables = {name: respelled(table, choices) for name, table in tables.items()}
         self.hints: list[str] = []
         self.warnings: list[str] = []
         self.stated: Table = {}

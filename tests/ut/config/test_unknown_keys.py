@@ -135,6 +135,7 @@ def test_keys_that_mean_something_else_in_trl_are_explained():
 def test_every_choice_may_be_in_any_letter_case():
     choices = {
         "megatron_training.stage": "ray_dapo",
+        "megatron_training.prompt_type": "qwen_r1",
         "megatron_training.device": "cpu",
         "megatron_training.resume": "never",
         "megatron_training.optimizer": "adamw",
@@ -164,3 +165,5 @@ def test_every_choice_may_be_in_any_letter_case():
 def test_other_text_keeps_its_letter_case():
     config = load_config(PRESET, overrides=["rl_config.verifier_function=My.py:Acc", "actor_config.save=CPU"])
     assert (config.rl.verifier_function, config.run.save) == (("My.py:Acc",), "CPU")
+    own = ["megatron_training.prompt_type=Qwen", "actor_config.prompt_type_path=mine.json"]
+    assert load_config(PRESET, overrides=own).data.prompt_type == "Qwen"
