@@ -7,7 +7,7 @@ from statistics import fmean
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.scores import by_verifier, means, report_failures
+from mindspeed_rl_port.agents.scores import by_verifier, failure_fields, means, report_failures
 from mindspeed_rl_port.algorithms.advantages import overlong_penalty
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.errors import RunError
@@ -56,7 +56,7 @@ class Episodes:
         return kept[:wanted], metrics | self._mean_scores(sampled)
 
     def _report_failures(self, iteration: int, latest: list[Episode], sampled: list[Episode]) -> None:
-        rows = (e.as_row() | e.sampling() | e.failure() for e in sampled if e.cause)
+        rows = (e.as_row() | e.sampling() | failure_fields(e) for e in sampled if e.cause)
         self._run.folder.log_samples("failed", iteration, rows)
         score = self._rl.verifier_failure_score
         consequence = "are left out" if score is None else f"get the verifier_failure_score of {score:g}"

@@ -1,6 +1,7 @@
 """Episodes' scores as metrics, and what to say of those that failed."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -12,13 +13,19 @@ MOST_CAUSES_SHOWN = 3
 
 
 def by_verifier(episodes: Iterable[Episode]) -> dict[tuple[str, str | None], list[float]]:
-    """A verifier's scores under (name, None), NaN where it failed, and other numbers under (name, key)."""
-    found = defaultdict(list)
+    """A verifier's scores under (name, None), and its other numbers under (name, key). NaN where it failed."""
+    found: dict[tuple[str, str | None], list[float]] = defaultdict(list)
+    failures: Counter[str] = Counter()
     for episode in episodes:
         for name, outcome in episode.outcomes.items():
-            for key, value in ((None, outcome.score), *outcome.extras.items()):
-                if isinstance(value, float):
+            failures[name] += bool(outcome.cause)
+            if outcome.score is not None:
+                found[name, None].append(outcome.score)
+            for key, value in outcome.extras.items():
+                if isinstance(value, float) and math.isfinite(value):
                     found[name, key].append(value)
+    for (name, extra), values in found.items():
+        values += [] if extra is None else [math.nan] * failures[name]
     return found
 
 
@@ -31,12 +38,17 @@ def means(named_values: Iterable[tuple[str, float]]) -> dict[str, float]:
     return {name: fmean(values) for name, values in lists.items()}
 
 
+def failure_fields(episode: Episode) -> dict[str, str | None]:
+    """For the logs. They leave out the file's folder, which may have come from a secret variable."""
+    return {"cause": episode.cause, "place": os.path.basename(episode.prompt.place)}
+
+
 def report_failures(episodes: Sequence[Episode], what: str, consequence: str, note: Note) -> None:
     """The commonest causes, each with a row. It is an error if no episode has a reward."""
     failed = [episode for episode in episodes if episode.cause]
     places = {episode.cause: episode.prompt.place for episode in reversed(failed)}
     causes = [
-        f"\n  {count} x {cause}" + f". The first is of {places[cause]}" * bool(places[cause])
+        f"\n  {count} x {cause}. The first is of {places[cause]}"
         for cause, count in Counter(episode.cause for episode in failed).most_common(MOST_CAUSES_SHOWN)
     ]
     if all(math.isnan(episode.reward) for episode in episodes):

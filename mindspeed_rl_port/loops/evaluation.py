@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse
 from statistics import fmean, stdev
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.scores import by_verifier, means, report_failures
+from mindspeed_rl_port.agents.scores import by_verifier, failure_fields, means, report_failures
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.display import Display
@@ -31,30 +31,28 @@ def evaluate_policy(collector: Collector, folder: RunFolder, iteration: int) -> 
     report_failures([*answers, *chain(*groups)], "held-out answers", "failed to be graded", job.note)
 
     summarise: Callable[..., Metrics] = partial(_summary, [prompt.source for prompt in prompts])
-    metrics = summarise("eval/score", _counting_failures([answer.reward for answer in answers]))
+    rewards = _counting_failures([episode.reward for episode in chain(answers, *groups)])
+    metrics = summarise("eval/score", rewards[: len(answers)])
     metrics["eval/failed"] = sum(bool(answer.cause) for answer in answers)
-    metrics |= means(
-        (f"eval/verifier/{name}" if key is None else f"eval/verifier/{name}/{key}", value)
-        for (name, key), values in by_verifier(answers).items()
-        for value in (_counting_failures(values) if key is None else values)
-    )
+    for (name, key), values in by_verifier(answers).items():
+        suffix = "" if key is None else f"/{key}"
+        metrics[f"eval/verifier/{name}{suffix}"] = float(_counting_failures(values).mean())
     if groups:
-        rewards = _counting_failures([[episode.reward for episode in group] for group in groups])
-        metrics |= summarise(f"eval/avg@{k}", rewards.mean(axis=1))
+        metrics |= summarise(f"eval/avg@{k}", rewards[len(answers) :].reshape(-1, k).mean(axis=1))
         if job.grader:
             metrics |= summarise(f"eval/pass@{k}", [any(map(_passes, group)) for group in groups])
     return metrics, answers
 
 
-def _counting_failures(scores: Sequence[Any]) -> NDArray[np.float64]:
+def _counting_failures(scores: Sequence[float]) -> NDArray[np.float64]:
     """A failed one counts as 0, or as the lowest score if that is lower. Left out, it would flatter."""
-    return np.nan_to_num(scores, nan=np.nanmin(scores, initial=0))
+    return np.nan_to_num(scores, nan=min([0.0, *filterfalse(math.isnan, scores)]))
 
 
 def _passes(episode: Episode) -> bool:
     """By the first verifier that applies."""
-    deciding = next((outcome for outcome in episode.outcomes.values() if outcome.score is not None), None)
-    return bool(deciding and not deciding.cause and (deciding.score or 0) >= 1)
+    scores = (outcome.score for outcome in episode.outcomes.values() if outcome.score is not None)
+    return not episode.cause and next(scores, 0) >= 1
 
 
 def _summary(sources: Sequence[str], name: str, by_prompt: Sequence[float]) -> Metrics:
@@ -71,7 +69,7 @@ def _summary(sources: Sequence[str], name: str, by_prompt: Sequence[float]) -> M
 def _log_rows(answers: Sequence[Episode], groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for is_greedy, episodes in ((True, answers), (False, chain(*groups))):
         for episode in episodes:
-            yield episode.as_row() | episode.failure() | {"greedy": is_greedy}
+            yield episode.as_row() | failure_fields(episode) | {"greedy": is_greedy}
 
 
 def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics:

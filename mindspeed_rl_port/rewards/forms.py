@@ -1,8 +1,12 @@
 """How a reward function is called: in our form, in verl's or in TRL's, as its parameters' names say."""
 
 import inspect
+import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,16 +16,16 @@ OUR_ARGUMENTS = ("response", "label", "row")
 OUR_KEYWORDS = ("prompt", "messages", "finish_reason", "num_tokens")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-# Names that say what a parameter expects. Others, such as `answer` and `solution`, could stand anywhere.
-_NAMES_FOR = {
-    "response": "response completion output prediction pred predict_str reply response_str solution_str",
-    "label": "label labels ground_truth gold gold_answer gt target reference expected truth",
-    "row": "row extra_info metadata",
-    "something else": f"data_source query queue {' '.join(OUR_KEYWORDS)}",
-    "a list": "prompts queries responses sequences outputs predictions predicts ground_truths",
+# Words that say what a parameter expects. Others, such as `answer` and `solution`, could stand anywhere.
+_WORDS_FOR = {
+    "response": "response completion prediction pred predict reply",
+    "label": "label labels gold gt target reference ref expected truth correct true",
+    "row": "row info metadata",
+    "something else": "source prompt query question problem messages queue reason tokens",
+    "a list": "prompts queries responses sequences predictions predicts truths",
 }
-_MEANINGS = {name: meaning for meaning, names in _NAMES_FOR.items() for name in names.split()}
-_MEANINGS_BEFORE_ROW = {"question": "something else", "problem": "something else"}  # either may name a row
+_MEANINGS = {word: meaning for meaning, words in _WORDS_FOR.items() for word in words.split()}
+_NOT_A_ROW = (*OUR_ARGUMENTS[:2], *OUR_KEYWORDS, *_VERL_ARGUMENTS[:3], "completion", "labels", "prompts")
 _FORMS = (
     "Write f(response, label, row), verl's f(data_source, solution_str, ground_truth, extra_info) "
     "or TRL's f(completions, **kwargs). Give other parameters defaults, or use functools.partial."
@@ -40,6 +44,7 @@ class Answer(NamedTuple):
     ids: Sequence[int] = ()
     source: str = ""
     progress: tuple[int, int] = (0, 0)  # the iterations finished, and those of the whole run
+    columns: Sequence[str] = ()  # of all the run's rows
 
     @property
     def num_tokens(self) -> int:
@@ -52,6 +57,7 @@ class Traits(NamedTuple):
     takes_group: bool
     is_async: bool
     columns: tuple[str, ...]  # of the data, which it cannot do without
+    overridden: tuple[str, ...]  # parameters that are given a value, though they have a default
 
 
 Logged = dict[str, Sequence[Any]]  # by name, a value for each answer
@@ -70,17 +76,20 @@ class Form:
 
     @property
     def traits(self) -> Traits:
-        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
-        return Traits(self.takes_group, is_async, self._columns())
+        bodies = self._function, inspect.unwrap(self._function), type(self._function).__call__
+        is_async = any(map(inspect.iscoroutinefunction, bodies))
+        given = [] if self.takes_group else [self._parameters[name] for name in self._keywords(Answer(""))]
+        overridden = tuple(p.name for p in given if p.default is not p.empty and p.default)
+        return Traits(self.takes_group, is_async, self._columns(), overridden)
 
     def mismatch(self) -> str | None:
         """Why the function cannot be called in this form."""
         by_position = [p for p in self._parameters.values() if p.kind < p.VAR_POSITIONAL]
         for parameter, given in zip(by_position, OUR_ARGUMENTS, strict=False):
-            meanings = _MEANINGS if given == "row" else _MEANINGS | _MEANINGS_BEFORE_ROW
-            wants_no_text = re.match(r"(int|float|[lL]ist|Sequence)\b", _annotation(parameter))
-            if meanings.get(parameter.name, given) != given or (given == "response" and wants_no_text):
+            if _contradicts(parameter, given):
                 return f"would be given the {given} as its `{parameter.name}`"
+        if others := [p.name for p in by_position[len(OUR_ARGUMENTS) :] if p.name in _VERL_ARGUMENTS]:
+            return f"has verl's `{others[0]}`, but no `solution_str`"
         try:
             inspect.signature(self._function).bind(*OUR_ARGUMENTS, **self._keywords(Answer("")))
         except TypeError as error:
@@ -123,7 +132,11 @@ class _ByName(Form):
 
 class _Verl(_ByName):
     def _offered(self, answers: Sequence[Answer], logged: Logged) -> dict[str, Any]:
-        return _verl_arguments(answers[0]) | self._keywords(answers[0])
+        (answer,) = answers
+        arguments = _verl_arguments(answer) | self._keywords(answer)
+        if list(self._parameters)[:3:2] == ["solution_str", "extra_info"] and "extra_info" not in answer.row:
+            arguments["extra_info"] = answer.row  # it has our form too, in which the third is the row
+        return arguments
 
 
 class _VerlBatch(_ByName):
@@ -146,7 +159,13 @@ class _Trl(_ByName):
     def _offered(self, answers: Sequence[Answer], logged: Logged) -> dict[str, Any]:
         row, (step, steps) = answers[0].row, answers[0].progress
         # A column that only other rows have is None here, as it is in one table of them all.
-        columns = [name for name in (*row, *self._columns()) if name not in ("prompt", "completion")]
+        columns = [name for name in (*row, *answers[0].columns) if name not in ("prompt", "completion")]
+        metrics: dict[str, list[float]] = defaultdict(list)
+
+        def log_metric(name: str, value: float) -> None:
+            metrics[name].append(float(value))
+            logged[name] = [fmean(metrics[name])] * len(answers)
+
         completions = self._parameters.get("completions")
         as_messages = _is_conversational(row) or (completions and "dict" in _annotation(completions).lower())
         return {name: [answer.row.get(name) for answer in answers] for name in columns} | {
@@ -156,7 +175,7 @@ class _Trl(_ByName):
             ],
             "completion_ids": [list(answer.ids) for answer in answers],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
-            "log_metric": lambda name, value: logged.update({name: [value] * len(answers)}),
+            "log_metric": log_metric,
             "log_extra": lambda column, values: logged.update({column: values}),
         }
 
@@ -166,7 +185,7 @@ def form_of(name: str, function: Callable[..., Any]) -> Form:
     parameters = inspect.signature(function).parameters.keys()
     forms: list[type[Form]] = [Form]
     if "solution_str" in parameters:
-        forms = [_Verl, Form]  # f(solution_str, label, row) is ours
+        forms = [Form, _Verl] if parameters & {"label", "row"} else [_Verl, Form]
     elif "solution_strs" in parameters:
         forms = [_VerlBatch]
     elif parameters & {"completions", "completion_ids"}:
@@ -177,20 +196,37 @@ def form_of(name: str, function: Callable[..., Any]) -> Form:
     raise UserError(f"The verifier '{name}' {candidates[0].mismatch()}. {_FORMS}")
 
 
+def _contradicts(parameter: inspect.Parameter, given: str) -> bool:
+    annotation = _annotation(parameter)
+    if given == "row":
+        is_option = isinstance(parameter.default, int | float | str) or annotation in ("bool", "int", "float")
+        return is_option or parameter.name in _NOT_A_ROW
+    meanings = {_MEANINGS[word] for word in parameter.name.lower().split("_") if word in _MEANINGS}
+    wants_no_text = given == "response" and re.match(r"(int|float|[lL]ist|Sequence)\b", annotation)
+    return bool(wants_no_text or (meanings and given not in meanings))
+
+
 def _annotation(parameter: inspect.Parameter) -> str:
     return inspect.formatannotation(parameter.annotation).strip("'")
 
 
 def _verl_arguments(answer: Answer) -> dict[str, Any]:
     """The ground truth keeps its type, since verl's is often a list or a dict."""
-    row, reward_model = answer.row, answer.row.get("reward_model")
+    row, reward_model = answer.row, _decoded(answer.row.get("reward_model"))
     truths = reward_model if isinstance(reward_model, dict) else row
     return {
         "data_source": row.get("data_source") or answer.source,
         "solution_str": answer.response,
         "ground_truth": truths.get("ground_truth", answer.label),
-        "extra_info": row.get("extra_info") or {},
+        "extra_info": _decoded(row.get("extra_info")) or {},
     }
+
+
+def _decoded(cell: Any) -> Any:
+    """A CSV file holds an object as JSON text."""
+    with suppress(ValueError):
+        return json.loads(cell) if isinstance(cell, str) and cell.startswith("{") else cell
+    return cell
 
 
 def _is_conversational(row: Mapping[str, Any]) -> bool:

@@ -3,12 +3,11 @@
 import math
 import os
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 from mindspeed_rl_port.config.references import References, function_as_written
 from mindspeed_rl_port.config.schema.rl import RewardSettings
@@ -38,6 +37,7 @@ class Grader(AbstractContextManager["Grader"]):
     def __init__(self, settings: RewardSettings, references: References, has_reward_model: bool) -> None:
         self._settings, self._has_reward_model = settings, has_reward_model
         self._stored_names = [function_as_written(name, references) for name in settings.verifier_function]
+        self._columns: list[str] = []
         self._pool = Pool(settings.verifier_function)
         try:
             process = self._pool.take()  # so that a verifier that cannot load is refused at once
@@ -51,21 +51,27 @@ class Grader(AbstractContextManager["Grader"]):
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    def require_columns(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Some row must have each column that a function names. Reads only as far as it takes to know."""
-        missing = {column: name for name, traits in self._traits.items() for column in traits.columns}
-        present: set[str] = set()
-        for row in rows:
-            present.update(row)
-            if present >= missing.keys():
-                return
-        for column in sorted(missing.keys() - present):
-            raise UserError(
-                f"The verifier '{missing[column]}' has TRL's form, so its parameter `{column}` asks for a "
-                f"column of that name. The data has {', '.join(sorted(present))}. Rename one of the two."
-            )
+    @property
+    def notices(self) -> list[str]:
+        return [
+            f"The verifier '{name}' is given each sample's `{parameter}`, so its default is never used. "
+            "If it is an option of yours, rename it."
+            for name, traits in self._traits.items()
+            for parameter in traits.overridden
+        ]
+
+    def expect_columns(self, columns: Collection[str]) -> None:
+        """Those of all the training rows, or of all the held-out rows."""
+        self._columns = sorted({*self._columns, *columns})
+        for name, traits in self._traits.items():
+            if missing := [column for column in traits.columns if column not in columns]:
+                raise UserError(
+                    f"The verifier '{name}' has TRL's form, so its parameter `{missing[0]}` asks for a column "
+                    f"of that name. The data has {', '.join(sorted(columns))}. Rename one of the two."
+                )
 
     def submit(self, group: Sequence[Answer]) -> Calls:
+        group = [answer._replace(columns=self._columns) for answer in group]
         return [
             [
                 self._threads[name].submit(self._with_retries, name, answers)
@@ -122,14 +128,16 @@ class Grader(AbstractContextManager["Grader"]):
     def _among_others(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:
         seconds = self._settings.verifier_timeout * len(answers)
         with suppress(DiedError, TimeoutError):
-            return self._pool.shared_by_calls_of(name).ask((name, answers, seconds), seconds + _GRACE_SECONDS)
+            process = self._pool.shared_by_calls_of(name)
+            if outcomes := process.ask((name, answers, seconds), seconds + _GRACE_SECONDS):
+                return outcomes
         # Some call blocked or ended their process. Alone, only that one fails.
         return self._plain_threads.submit(self._alone, name, answers).result()
 
     def _alone(self, name: str, answers: Sequence[Answer]) -> list[Outcome]:
         process, seconds = self._pool.take(), self._settings.verifier_timeout * len(answers)
         try:
-            return process.ask((name, answers, seconds), seconds)
+            return process.ask((name, answers, seconds), seconds) or [timed_out(seconds)] * len(answers)
         except DiedError as death:
             return [failure(str(death))] * len(answers)
         except TimeoutError:

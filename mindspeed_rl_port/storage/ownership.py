@@ -116,7 +116,8 @@ class Ownership:
 def folder_for_evaluation(save: Path) -> Path:
     """`save`, unless that holds a run, or a file of the user's that would be overwritten."""
     is_occupied = any(any(save.glob(pattern)) for pattern in (*PATTERNS.values(), LOCK))
-    if not is_occupied or EVALUATION_ONLY in _read_marker(save).written:
+    has_weights = checkpoint_folders(save) or (save / "hf").exists()
+    if not is_occupied or (not has_weights and EVALUATION_ONLY in _read_marker(save).written):
         return save
     numbered = (save / "evaluations" / str(number) for number in itertools.count(1))
     return next(folder for folder in numbered if not folder.exists())

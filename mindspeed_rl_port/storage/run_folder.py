@@ -187,7 +187,10 @@ class RunFolder(ExitStack[None]):
             aside = checkpoints.set_damaged_aside(error.checkpoint)
             self._note(f"{error} It is left out, and kept as {aside.name}. Using {checkpoint.path.name}.")
             # What `rewind` takes back would be wanted if the checkpoint were repaired.
-            for file in (self.path / "metrics.jsonl", *self._samples_after(checkpoint.iteration, "rollouts")):
+            for file in (
+                self.path / "metrics.jsonl",
+                *self._samples_after(checkpoint.iteration, "rollouts", "failed"),
+            ):
                 with suppress(OSError):
                     shutil.copy(file, aside / file.name)
 

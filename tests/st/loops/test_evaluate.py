@@ -148,3 +148,23 @@ def test_each_source_has_the_figures_that_it_gives_alone(tmp_path, stage):
     for name, value in evaluated(files[0]).items():
         assert together[f"{name}/few"] == pytest.approx(value, rel=1e-5)
     assert together["eval/loss/few"] != together["eval/loss/many"]
+
+
+def test_a_failure_flatters_no_figure(tmp_path):
+    """Each greedy answer fails, and so do the sampled answers to all but the last prompt."""
+    (tmp_path / "reward.py").write_text(
+        "def one(response, label, row):\n    return 1\n"
+        "def ranked(completions, question):\n"
+        "    assert len(completions) > 1 and len(question[0]) < 3\n    return [-3] * len(completions)\n"
+        "def compute_score(solution_str, ground_truth):\n"
+        "    return {'score': 0, 'acc': 1 / int(ground_truth)}\n"
+    )
+    rows = [{"question": question, "answer": number % 2} for number, question in enumerate(QUESTIONS)]
+    names = [f"{tmp_path}/reward.py:{name}" for name in ("one", "ranked", "compute_score")]
+    run = {"valid_data_path": write_rows(tmp_path / "valid.jsonl", [*rows, {"question": "b", "answer": 1}])}
+    found = scores(
+        run_config(tmp_path, "ray_grpo", run=run, rl={"verifier_function": names, "eval_samples": 2})
+    )
+    assert (found["eval/score"], found["eval/avg@2"], found["eval/failed"]) == (-2, -2, 7)
+    assert (found["eval/pass@2"], found[f"eval/verifier/{names[2]}/acc"]) == pytest.approx((1 / 7, 4 / 7))
+    assert read_rows(tmp_path / "run" / "eval" / "iter_0000000.jsonl")[1]["place"] == "valid.jsonl, line 2"

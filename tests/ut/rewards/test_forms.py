@@ -46,6 +46,14 @@ def test_ours_gets_the_keywords_that_it_names_and_no_others():
     assert call(partial(asks, prompt="mine"))[1] == "mine"
     assert call(lambda *arguments: arguments) == ("four", "4", VERL_ROW)
     assert call(lambda solution_str, label, row: (solution_str, label)) == ("four", "4")
+    assert call(lambda solution_str, ground_truth, row=None: row) == VERL_ROW
+    assert call(lambda model_output, output, prompt_data: output) == call(
+        lambda text, gold_response, r: gold_response
+    )
+    assert call(lambda solution_str, ground_truth, extra_info: extra_info, answer("a", {"id": 1})) == {
+        "id": 1
+    }
+    assert form_of("f", lambda a, b, c, num_tokens=512, prompt=None: 0).traits.overridden == ("num_tokens",)
 
 
 def test_verls_gets_its_four_arguments_by_name():
@@ -58,6 +66,8 @@ def test_verls_gets_its_four_arguments_by_name():
 
     assert call(compute_score) == call(decorated) == ("openai/gsm8k", "four", {"target": 4}, {"index": 7})
     assert call(compute_score, answer("four", {"answer": 4})) == ("train", "four", "4", {})
+    as_cells = {"reward_model": '{"ground_truth": [4]}', "extra_info": '{"index": 7}'}
+    assert call(compute_score, answer("four", as_cells))[2:] == ([4], {"index": 7})
     assert call(lambda solution_str, ground_truth, method="strict": method) == "strict"
     assert call(lambda ground_truth, solution_str, **kwargs: set(kwargs)) == {"data_source", "extra_info"}
     batch = call(
@@ -75,8 +85,8 @@ def test_trls_gets_lists_in_the_shape_of_the_rows_prompt():
     assert (given["prompts"], given["completion_ids"]) == ([ASKED] * 2, [[5, 6, 7]] * 2)
     assert given["extra_info"] == [{"index": 7}] * 2 and "prompt" not in given
     assert (given["trainer_state"].global_step, given["trainer_state"].max_steps) == (3, 10)
-    plain = answer("a", {"prompt": "2+2?", "completions": "a column"})
-    assert call(lambda prompts, completions, level: (prompts, completions, level), plain) == (
+    plain = answer("a", {"prompt": "2+2?", "completions": "a column"})._replace(columns=["level"])
+    assert call(lambda prompts, completions, level=None: (prompts, completions, level), plain) == (
         ["2+2?"],
         ["a"],
         [None],
@@ -94,6 +104,9 @@ def test_trls_gets_lists_in_the_shape_of_the_rows_prompt():
         (lambda queue, sequences, answers: 0, "as its `queue`"),
         (lambda response, row, label: 0, "the label as its `row`"),
         (lambda response, label, prompt: 0, "the row as its `prompt`"),
+        (lambda completion, test_cases, continuous=False: 0, "the row as its `continuous`"),
+        (lambda prompt_text, completion_text, answer: 0, "as its `prompt_text`"),
+        (lambda ds, solution, answer, extra_info=None: 0, "verl's `extra_info`"),
         (lambda response, label, row, tokenizer: 0, "tokenizer"),
         (lambda data_source, solution_str, ground_truth, sandbox_url: 0, "sandbox_url"),
         (lambda completions, /: 0, "completions"),
@@ -154,7 +167,7 @@ def test_trls_own_rewards_give_what_they_give_when_called_directly(tmp_path):
     ids, completions = [[1, 2], [1, 1, 2], [1] * 5], [[{"role": "assistant", "content": t}] for t in texts]
     with grader_of(list(functions), parallel=1) as grader:
         with pytest.raises(UserError, match=r"`solution` asks for a column.*has answer, question"):
-            grader.require_columns([{"question": "?", "answer": "1"}])
+            grader.expect_columns({"question", "answer"})
         # A prompt that is text gets messages too, since these functions' annotations ask for them.
         for row in ({"prompt": ASKED, "solution": r"$\frac{1}{2}$"}, {"prompt": "?", "solution": "none"}):
             grades = grader.grades(

@@ -36,6 +36,12 @@ async def moody(response, label, row):
         raise asyncio.CancelledError
     return 1
 
+async def computes(response, label, row):
+    await asyncio.sleep(0.05)
+    time.sleep(float(response))
+    await asyncio.sleep(0.05)
+    return 1
+
 def flaky(response, label, row):
     tries[response] += 1
     if tries[response] <= int(response):
@@ -73,6 +79,12 @@ def test_an_async_call_that_goes_wrong_fails_alone(file, mood, cause):
     grades = graded([f"{file}:moody"], ["fine", mood, "fine", "fine"], timeout=2)
     assert cause in grades.pop(1).cause
     assert rewards(grades) == [1, 1, 1]
+
+
+def test_a_call_does_not_fail_for_the_time_that_others_blocked_its_process(file):
+    assert (
+        rewards(graded([f"{file}:computes"], ["0.2"] * 12, timeout=2, parallel=2, concurrency=12)) == [1] * 12
+    )
 
 
 def test_functions_that_are_async_in_other_ways(file):
