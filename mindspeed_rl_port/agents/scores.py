@@ -13,7 +13,7 @@ MOST_CAUSES_SHOWN = 3
 
 
 def by_verifier(episodes: Iterable[Episode]) -> dict[tuple[str, str | None], list[float]]:
-    """A verifier's scores under (name, None), and its other numbers under (name, key). NaN where it failed."""
+    """A verifier's scores under (name, None), and other numbers under (name, key). NaN where it failed."""
     found: dict[tuple[str, str | None], list[float]] = defaultdict(list)
     failures: Counter[str] = Counter()
     for episode in episodes:

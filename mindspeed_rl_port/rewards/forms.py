@@ -112,8 +112,9 @@ class _ByName(Form):
     """A form whose arguments are all keywords. A function without **kwargs gets those that it names."""
 
     def mismatch(self) -> str | None:
+        offered = self._offered([Answer("", columns=self._columns())], {})
         try:
-            inspect.signature(self._function).bind(**self._taken(self._offered([Answer("")], {})))
+            inspect.signature(self._function).bind(**self._taken(offered))
         except TypeError as error:
             return f"cannot be called by its parameters' names ({error})"
         return None

@@ -66,8 +66,8 @@ class Grader(AbstractContextManager["Grader"]):
         for name, traits in self._traits.items():
             if missing := [column for column in traits.columns if column not in columns]:
                 raise UserError(
-                    f"The verifier '{name}' has TRL's form, so its parameter `{missing[0]}` asks for a column "
-                    f"of that name. The data has {', '.join(sorted(columns))}. Rename one of the two."
+                    f"The verifier '{name}' has TRL's form, so its parameter `{missing[0]}` asks for a "
+                    f"column of that name. The data has {', '.join(sorted(columns))}. Rename one of the two."
                 )
 
     def submit(self, group: Sequence[Answer]) -> Calls:

@@ -57,8 +57,10 @@ class Job:
         self.grader: Grader | None = None
         if config.on_policy and rl.rule_reward:
             self.grader = cleanup.enter_context(Grader(rl, config.references, "reward" in config.roles))
-            for prompts in filter(len, (self.examples.train, self.examples.valid)):
-                self.grader.require_columns(prompt.row for prompt in prompts)
+            for totals in (self.examples.train_totals, self.examples.valid_totals):
+                if totals.sources:
+                    self.grader.expect_columns(totals.columns)
+            self.note(*self.grader.notices)
         for name in (rl.policy_loss, rl.adv_estimator):
             if ":" in name:
                 load_function(name)

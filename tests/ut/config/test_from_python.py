@@ -26,7 +26,7 @@ import helper
 from helper import scaled
 from mindspeed_rl_port.config.from_python import WrittenConfig
 from mindspeed_rl_port.config.user_code import given_functions
-from mindspeed_rl_port.rewards.grader import Grader
+from tests.support.grading import graded, scores
 
 WORDS, TABLE, PATTERN = {"cat", "dog", "owl", "yak"}, np.array([2.0, 5.0]), re.compile("[ac]")
 helper.SCALE = 2
@@ -66,9 +66,8 @@ functions = [
 written = WrittenConfig({"rl_config": {"verifier_function": functions}}, pathlib.Path.cwd())
 os.remove("helper.py")  # as on a node that lacks it
 given_functions.update(written.functions)
-with Grader(list(written.functions), [1] * len(functions), 1, 60) as grader:
-    scores = grader.grade(["cat"], [""], [{}]).scores
-print(json.dumps({name: [scores[name][0], given.digest.hex()] for name, given in written.functions.items()}))
+grades = graded(list(written.functions), ["cat"], timeout=60)
+print(json.dumps({name: [*scores(grades, name), f.digest.hex()] for name, f in written.functions.items()}))
 """
 
 
@@ -167,13 +166,14 @@ def test_rows_are_read_as_they_were_given(tmp_path, make, expected):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"lr": len}, "section.lr should be.*only in verifier_function"),
-        ({"policy_loss": partial(max, threading.Lock())}, "section.policy_loss: max cannot be sent.*lock"),
-        ({"data_path": [{"a": 1}, "text"]}, "section.data_path, row 2 should be a dict"),
+        ({"reward_funcs": len}, "rl_config.verifier_function"),
+        ({"lr": len}, "training.lr should be.*only in verifier_function"),
+        ({"policy_loss": partial(max, threading.Lock())}, "rl_config.policy_loss: max cannot be sent.*lock"),
+        ({"data_path": [{"a": 1}, "text"]}, "training.data_path, row 2 should be a dict"),
         ({"data_path": [{"a": {1}}]}, "row 1.*it has a set"),
         ({"valid_data_path": {"train": []}}, "should be a path, a list of dicts or a datasets.Dataset"),
     ],
 )
 def test_what_cannot_stand_there_is_refused_by_its_place(tmp_path, keys, message):
     with pytest.raises(UserError, match=message):
-        WrittenConfig({"section": keys}, tmp_path)
+        WrittenConfig({"rl_config" if "policy_loss" in keys else "megatron_training": keys}, tmp_path)
