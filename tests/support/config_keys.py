@@ -6,6 +6,7 @@ VALUES = (True, False, 3, 5, 0.25, "other")
 CHOICES = {
     "attention_mask_type": "general",
     "backend": "vllm",
+    "chat_template_kwargs": {"enable_thinking": False},
     "context_parallel_algo": "megatron_cp_algo",
     "device": "cpu",
     "dpo_loss_type": "ipo",
