@@ -25,6 +25,10 @@ class UnwritableError(UserError):
         self.cause, self.detail = cause, detail  # the cause is the same for all rows of a kind
 
 
+class MarkedError(UnwritableError):
+    """The data itself says not to learn the row, so any number of such rows may be dropped."""
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
@@ -52,7 +56,7 @@ class Conversation:
             return self.replies
         weights = {index: weight_of(self.messages[index]) for index in self.replies}
         if not any(weight > 0 for weight in weights.values()):
-            raise UnwritableError("every reply is marked as not to be learned.")
+            raise MarkedError("every reply is marked as not to be learned.")
         if set(weights.values()) - {0, 1}:
             self.findings.append("a reply has a weight other than 0 or 1. Any weight above 0 counts as 1.")
         return [index for index, weight in weights.items() if weight > 0]
@@ -60,7 +64,7 @@ class Conversation:
     def check_unmarked(self, *pair: Message) -> None:
         """A pair is compared whole, so neither of its replies can go without a loss."""
         if not self.as_released and any(weight_of(reply) <= 0 for reply in pair):
-            raise UnwritableError("chosen or rejected is marked as not to be learned.")
+            raise MarkedError("chosen or rejected is marked as not to be learned.")
 
 
 def run_options(settings: RowSettings) -> dict[str, Any]:

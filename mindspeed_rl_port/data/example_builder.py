@@ -10,11 +10,18 @@ from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.cells import is_filled
 from mindspeed_rl_port.data.chat import ChatFormat
 from mindspeed_rl_port.data.columns import Columns
-from mindspeed_rl_port.data.conversation import Conversation, UnwritableError, row_options, run_options
+from mindspeed_rl_port.data.conversation import (
+    Conversation,
+    MarkedError,
+    UnwritableError,
+    row_options,
+    run_options,
+)
 from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, RowKind, Tokenizer
 from mindspeed_rl_port.data.messages import Message, with_standard_keys
 from mindspeed_rl_port.data.row_reader import Reading, RowReader
 from mindspeed_rl_port.data.row_source import Row, with_progress
+from mindspeed_rl_port.data.selection import MOST_EMPTY_ROWS, MOST_EMPTY_SHARE
 from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.data.tool_calls import without_nulls
 from mindspeed_rl_port.data.writers import PlainWriter, with_date
@@ -83,9 +90,6 @@ class ExampleBuilder(RowReader):
             *prompt, chosen, rejected = conversation.messages
             return chat.pair(conversation.of(prompt), chosen, rejected)
 
-    def read(self, row: Row) -> tuple[Columns, ChatFormat]:
-        return self.columns(row), self._own_format
-
     @contextmanager
     def _writing(
         self, row: Row, columns: Columns, messages: list[Message]
@@ -139,20 +143,30 @@ class ExampleBuilder(RowReader):
 
 
 def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[Built]:
-    """Passes over the rows that the template cannot write, which the builder counts, unless all are such."""
-    first_unwritable, is_any_built = "", False
+    """Passes over the rows that the template cannot write, which the builder counts, unless many are such."""
+    first_marked = first_unwritable = ""
+    built = unwritable = 0
     for row in with_progress(rows, "Tokenised"):
         try:
             yield build(row)
-            is_any_built = True
+            built += 1
+        except MarkedError as error:
+            first_marked = first_marked or f"{row.place}: {error}"
         except UnwritableError as error:
+            unwritable += 1
             first_unwritable = first_unwritable or f"{row.place}: {error}"
         except UserError as error:
             raise UserError(f"{row.place}: {error}") from None
         except RecursionError:
             raise UserError(f"{row.place}: the row is nested too deeply.") from None
-    if first_unwritable and not is_any_built:
-        raise UserError(f"{first_unwritable}\nNo other row is left. Mend the rows, or use another template.")
+    rows_read = built + unwritable
+    if unwritable > min(rows_read / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * rows_read)):
+        raise UserError(
+            f"{first_unwritable}\nThe template cannot write {unwritable:,} of {rows_read:,} rows, "
+            "which is too many to drop. Mend or remove them, or use another template."
+        )
+    if first_marked and not built:
+        raise UserError(f"{first_marked}\nNo other row is left. Unmark the replies that are to be learned.")
 
 
 def _check_depth(value: dict | list, levels: int) -> None:

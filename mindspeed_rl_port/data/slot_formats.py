@@ -1,7 +1,6 @@
 """Named templates, in MindSpeed-RL's file format. A template is only text with `{{content}}` in it."""
 
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -17,9 +16,7 @@ from mindspeed_rl_port.data.writers import EARLIER_REASONING, PlainWriter, plain
 from mindspeed_rl_port.errors import UserError
 
 CONTENT = "{{content}}"
-CHATML_REPLY = "<|im_start|>assistant\n"
-TOOL_RESULT = "<tool_response>\n{}\n</tool_response>"
-_THINKING_IS_OFF = (
+THINKING_IS_OFF = (
     "a reply's reasoning (reasoning_content or <think>) is left out. To keep it, set enable_thinking=true."
 )
 
@@ -43,7 +40,7 @@ class Template(BaseModel):
     replace_eos: bool = False  # with the first stop word
     efficient_eos: bool = False  # only the last reply ends with EOS
     template_class: Literal["Template", "Llama2Template", "ReasoningTemplate"] = "Template"
-    # These concern tool calls, which are refused, or nothing at all.
+    # These concern tool calls, which slots cannot write, or nothing at all.
     format_function: Any = None
     format_tools: Any = None
     force_system: Any = None
@@ -59,12 +56,13 @@ class SlotFormat(ChatFormat):
     def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         super().__init__(tokenizer, PlainWriter(tokenizer))
         self._template = template
+        self._options = {"enable_thinking"} if template.reasons else set()  # those that it reads
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        if not self._template.reasons:
-            return super().adapted(conversation)
-        unread = {name: value for name, value in conversation.options.items() if name != "enable_thinking"}
+        unread = {name: value for name, value in conversation.options.items() if name not in self._options}
         super().adapted(Conversation([], unread, conversation.findings))
+        if not self._template.reasons:
+            return conversation
         return conversation.of(list(map(_with_reasoning_inside, conversation.messages)))
 
     def demonstration(self, conversation: Conversation) -> Demonstration:
@@ -119,7 +117,7 @@ class SlotFormat(ChatFormat):
         """The empty think block, if this reply gets one, and its text."""
         text = plain_content(conversation.messages[turn])
         if self._skips_thinking(conversation):
-            return NO_THOUGHT, _without_thought(conversation, text, _THINKING_IS_OFF)
+            return NO_THOUGHT, _without_thought(conversation, text, THINKING_IS_OFF)
         return NO_THOUGHT if self._template.reasons and OPEN not in text and CLOSE not in text else "", text
 
     def _earlier_reply(self, conversation: Conversation, turn: int) -> str:
@@ -134,7 +132,7 @@ class SlotFormat(ChatFormat):
         """What comes before each reply, with that reply's place. Last comes what follows the last one."""
         template, messages = self._template, conversation.messages
         has_system = bool(messages) and messages[0]["role"] in ("system", "developer")
-        system = (plain_content(messages[0]) if has_system else "") or template.default_system
+        system = self._system(conversation, plain_content(messages[0]) if has_system else "")
         opening = self._fill(template.format_system, system) if system else []
         pieces = self._fill(template.format_prefix)
         if template.template_class != "Llama2Template" and not template.name.startswith("llama2"):
@@ -149,6 +147,9 @@ class SlotFormat(ChatFormat):
             else:
                 raise UserError("a named template takes a system message only at the start. Move it there.")
         yield pieces + self._questions(conversation.of(asked), "".join(opening)), None
+
+    def _system(self, conversation: Conversation, own: str) -> str:
+        return own or self._template.default_system
 
     def _questions(self, asked: Conversation, system: str) -> list[str]:
         """The messages between two replies."""
@@ -183,45 +184,6 @@ class SlotFormat(ChatFormat):
             return getattr(self._tokenizer, slot[0]) or ""
 
         return list(map(fill, slots))
-
-
-class QwenFormat(SlotFormat):
-    """The built-in templates. They write what the Qwen models' chat templates do, where slots cannot."""
-
-    def _questions(self, asked: Conversation, system: str) -> list[str]:
-        """Results in a row share one turn, and the reply's header comes only after the last message."""
-        turns = []
-        for role, group in groupby(asked.messages, lambda message: message["role"]):
-            contents = list(map(plain_content, group))
-            if role == "tool":
-                results = "\n".join(map(TOOL_RESULT.format, contents))
-                turns.append(f"<|im_start|>user\n{results}<|im_end|>\n")
-            else:
-                turns += ["".join(self._fill(self._template.format_user, text)) for text in contents]
-        return [*(turn.removesuffix(CHATML_REPLY) for turn in turns), CHATML_REPLY]
-
-    def _reply(self, conversation: Conversation, turn: int) -> tuple[str, str]:
-        """Qwen3 keeps the reasoning since the last question, and gives only the last reply an empty block."""
-        messages = conversation.messages
-        text, is_last = plain_content(messages[turn]), turn + 1 == len(messages)
-        if not self._template.reasons:
-            return "", text
-        thought, answer = thinking.split_thought(text)
-        thought, stripped = thought.strip("\n"), answer.lstrip("\n")
-        is_earlier = any(message["role"] == "user" for message in messages[turn:])
-        if thought and (is_earlier or (is_last and self._skips_thinking(conversation))):
-            conversation.findings.append(EARLIER_REASONING if is_earlier else _THINKING_IS_OFF)
-        elif thought:
-            return "", f"{OPEN}\n{thought}\n{CLOSE}\n\n{stripped}"
-        return (NO_THOUGHT, stripped) if is_last else ("", stripped if CLOSE in text else text)
-
-    def _earlier_reply(self, conversation: Conversation, turn: int) -> str:
-        return self._reply(conversation, turn)[1]
-
-    def _prefill_pieces(self, conversation: Conversation, prefill: str) -> list[str]:
-        if not prefill or (thinking.opens(prefill) and thinking.is_open(prefill)):
-            return super()._prefill_pieces(conversation, prefill)
-        return list(self._reply(conversation, len(conversation.messages) - 1))
 
 
 def _with_reasoning_inside(message: Message) -> Message:

@@ -10,16 +10,10 @@ from mindspeed_rl_port.data.chat import ChatFormat
 from mindspeed_rl_port.data.conversation import run_options
 from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.json_rows import read_json
+from mindspeed_rl_port.data.qwen_format import CHATML_REPLY, TOOL_RESULT, QwenFormat
 from mindspeed_rl_port.data.released_chat import ReleasedFormat
 from mindspeed_rl_port.data.row_reader import Reading
-from mindspeed_rl_port.data.slot_formats import (
-    CHATML_REPLY,
-    CONTENT,
-    TOOL_RESULT,
-    QwenFormat,
-    SlotFormat,
-    Template,
-)
+from mindspeed_rl_port.data.slot_formats import CONTENT, SlotFormat, Template
 from mindspeed_rl_port.data.writers import PlainWriter, TemplateWriter
 from mindspeed_rl_port.errors import UserError
 
@@ -70,9 +64,10 @@ def prompt_format(tokenizer: Tokenizer, settings: RowSettings, begun: Reading) -
     template = None if name == "empty" else _find(name, settings.prompt_type_path)
     if options.pop("enable_thinking", False) and not (template and template.reasons):
         raise UserError(f"prompt_type={name} has no thinking mode. Use qwen3, or remove enable_thinking.")
-    if options:
+    is_qwens = template is not None and template is BUILT_IN.get(name) and not begun.every_row
+    if unread := options.keys() - ({"tools"} if is_qwens else set()):
         raise UserError(
-            f"prompt_type={name} cannot take chat_template_kwargs.{min(options)}. "
+            f"prompt_type={name} cannot take chat_template_kwargs.{min(unread)}. "
             "Remove it, or unset prompt_type to use the chat template."
         )
     if template is None:
@@ -84,7 +79,6 @@ def prompt_format(tokenizer: Tokenizer, settings: RowSettings, begun: Reading) -
                 "tokenizer. Choose a template for this model, or unset prompt_type to use its own."
             )
         tokenizer.eos_token = template.stop_words[0]
-    is_qwens = template is BUILT_IN.get(name) and not begun.every_row
     return (QwenFormat if is_qwens else SlotFormat)(tokenizer, template)
 
 

@@ -172,14 +172,31 @@ def test_what_a_template_cannot_write_is_counted(tmp_path):
 def test_a_row_that_the_template_refuses_or_makes_a_tie_is_dropped(tmp_path):
     replies = [
         assistant("7"),
+        assistant("seven"),
         assistant("", tool_calls=[CALL, CALL]),
         assistant("8", reasoning_content="No."),
     ]
     rows = [{"prompt": "3+4?", "chosen": [reply], "rejected": "8"} for reply in replies]
     splits = load_rows(tmp_path, tokenizer_for(real_template("llama3_1")), rows, "dpo")
-    assert len(splits.train) == 1
-    assert said(splits, "Dropped 1 row:", "line 2: This model only supports single tool-calls")
+    assert len(splits.train) == 2
+    assert said(splits, "Dropped 1 row:", "line 3: This model only supports single tool-calls")
     assert said(splits, "Dropped 1 row:", "differ only in what the template leaves out")
+
+
+def test_many_refused_rows_stop_the_run_but_many_marked_ones_do_not(tmp_path):
+    tokenizer = tokenizer_for(real_template("llama3_1"))
+
+    def load(reply, count):
+        replies = [assistant("7")] * (40 - count) + [reply] * count
+        rows = [{"messages": [user(f"{number}?"), each]} for number, each in enumerate(replies)]
+        return load_rows(tmp_path, tokenizer, rows, "sft")
+
+    refused, marked = assistant("", tool_calls=[CALL, CALL]), assistant("7", weight=0)
+    assert [len(load(refused, 5).train), len(load(marked, 39).train)] == [35, 1]
+    with pytest.raises(UserError, match=r"line 35: .*single tool-calls.*\n.* 6 of 40 rows"):
+        load(refused, 6)
+    with pytest.raises(UserError, match="line 1: every reply is marked"):
+        load(marked, 40)
 
 
 def test_a_call_that_ends_with_a_token_of_its_own_is_learned_to_its_end(tmp_path):
@@ -224,7 +241,8 @@ def test_marked_replies_carry_no_loss(tmp_path, prompt_type):
         ({}, {"chat_template_kwargs": {"enable_thinking": True}, "enable_thinking": False}, "differ"),
         ({}, {"chat_template_kwargs": {"style": 1}, "prompt_type": "qwen"}, "cannot take .*style"),
         ({}, {"chat_template_kwargs": {"enable_thinking": True}, "prompt_type": "empty"}, "no thinking mode"),
-        ({"prompt": SAILING}, {"prompt_type": "qwen"}, "tool_calls .* need a chat template"),
+        ({}, {"chat_template_kwargs": {"tools": [TIDE]}, "prompt_type": "empty"}, "cannot take .*tools"),
+        ({"prompt": SAILING}, {"prompt_type": "empty"}, "tool_calls .* need a chat template"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(tmp_path, row, settings, message):
@@ -264,11 +282,24 @@ def test_the_runs_system_prompt_and_options_yield_to_a_rows_own(tmp_path, monkey
 
 
 def test_a_named_template_says_what_it_leaves_out(tmp_path):
-    rows = [{"messages": [user("a"), assistant("b", reasoning_content="c")], "tools": [TIDE]}]
+    rows = [{"messages": [user("a"), assistant("b", reasoning_content="c")]}]
     splits = load_rows(tmp_path, tokenizer_for(QWEN), rows, "sft", prompt_type="qwen3")
-    assert said(splits, "In 1 row,", "'tools' is left out") and said(
-        splits, "In 1 row,", "enable_thinking=true"
+    assert said(splits, "In 1 row,", "enable_thinking=true")
+    rows = [{"prompt": "a", "tools": [TIDE]}]
+    splits = load_rows(tmp_path, tokenizer_for(QWEN), rows, "grpo", prompt_type="empty")
+    assert said(splits, "In 1 row,", "'tools' is left out")
+
+
+@pytest.mark.parametrize(("prompt_type", "own"), [("qwen", "qwen2_5_base"), ("qwen3", "qwen3")])
+def test_a_named_template_writes_the_runs_tools_and_arguments_given_as_text(tmp_path, prompt_type, own):
+    tokenizer, options = tokenizer_for(real_template(own)), {"tools": [TIDE]}
+    as_text = {"name": "tide", "arguments": '{"port": "Zürich"}'}
+    rows = [{"messages": sailing(assistant(None, tool_calls=[as_text]))}]
+    splits = load_rows(
+        tmp_path, tokenizer, rows, "sft", prompt_type=prompt_type, chat_template_kwargs=options
     )
+    assert whole(tokenizer, splits.train[0]).rstrip() == official(tokenizer, SAILING, **options)
+    assert not splits.notices
 
 
 def test_a_tokenizer_written_in_python_gives_the_same_text_and_loss(tmp_path):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.chat_models import Talk, learned_texts, load_rows, real_template, tokenizer_for
+from tests.support.chat_models import Talk, learned_texts, load_rows, real_template, schema, tokenizer_for
 
 ROWS = 40
 CHATML = r"<\|im_start\|>assistant\n(.*?<\|im_end\|>)"
@@ -152,15 +152,18 @@ def test_prompts_and_prefills_are_the_templates_text(tmp_path, tokenizer, talk, 
     [("qwen", "qwen2_5_base", None), ("qwen3", "qwen3", True), ("qwen3", "qwen3", False)],
 )
 def test_named_templates_write_what_their_models_own_do(tmp_path, prompt_type, own, thinking):
-    talk = Talk(prompt_type, most_calls=0)
+    talk = Talk(prompt_type)
 
     def reply():
         """Qwen2.5 has no reasoning_content. With thinking off, a last reply is meant to lose it."""
-        return talk.reply() if thinking else {"role": "assistant", "content": talk.text("answer")}
+        message = talk.reply(talk.some_calls())
+        return message if thinking else without_reasoning(message) | {"content": talk.text("answer")}
+
+    def without_reasoning(message):
+        return {key: value for key, value in message.items() if key != "reasoning_content"}
 
     def prompt():
-        messages = talk.prompt()
-        return [m if own == "qwen3" else {"role": m["role"], "content": m["content"]} for m in messages]
+        return [message if own == "qwen3" else without_reasoning(message) for message in talk.prompt()]
 
     def texts(rows, algorithm, named):
         tokenizer = tokenizer_for(real_template(own))
@@ -180,5 +183,7 @@ def test_named_templates_write_what_their_models_own_do(tmp_path, prompt_type, o
         "dpo": [{"prompt": prompt(), "chosen": [reply()], "rejected": [reply()]} for _ in range(ROWS)],
         "grpo": [{"prompt": prompt() + prefill * (number % 2)} for number in range(ROWS)],
     }.items():
+        for row in rows[::3]:
+            row["tools"] = [schema(talk.word("schema"), port="string"), schema("海")]
         # The tests above hold the second of these to transformers.
         assert list(texts(rows, algorithm, named=True)) == list(texts(rows, algorithm, named=False))
