@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mindspeed_rl_port.rewards.notation import comparable, lines_of, normalised, undecorated
+from mindspeed_rl_port.rewards.quantities import bare_quantity
 
-_OPENS_REASONING = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]|◁think▷")
+_OPENS_REASONING = re.compile(r"<(?:seed:)?think(?:ing)?>(?!`? tags?\b)|\[THINK\]|◁think▷")
 _CLOSES_REASONING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|◁/think▷")
 
 _BOX = re.compile(r"(?:\\boxed|\\fbox|\\framebox)(?:\s*+\{| (-?\d++(?:[.,/]\d++)*+))")
@@ -18,14 +19,16 @@ _BETWEEN_BOXES = re.compile(r"(?i)(?:[\s,;/()*]|or|and|maybe|possibly|perhaps|�
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*+(?!Step\b)([^\n]+)")
 _HEADING = re.compile(r"\**+(?:\d{1,2}(?:[.):]|\.\d) )?[* ]*+[^\W\d]")
 _TAGS = re.compile(
-    r"(?is)<((?:final[ _-]?)?answer|solution)>((?:(?!<\1>).)+?)</\1>"
+    r"(?is)<((?:final[ _-]?)?answer)>((?:(?!<\1>).)+?)</\1>"
     r"|\[(answer)\]((?:(?!\[answer\]).)+?)\[/answer\]"
     r"|<\|(begin)_of_box\|>((?:(?!<\|begin).)+?)<\|end_of_box\|>"
 )
-_FIELD = r"""(?i)["'](?:final[ _]?)?NAME["'] ?:\s?("(?:[^"\\]|\\.)*+"|'[^']*+'|\[[^\[\]]*+\]|[^,}\n]+)"""
+_FIELD = (
+    r"""(?i)["'](?:final[ _]?)?NAME["'] ?:\s?("(?:[^"\\]|\\.)*+"|'[^']*+'|\[[^\[\]]*+\]|(?:[^,}\n]|,\d)+)"""
+)
 _ANSWER_FIELD, _RESULT_FIELD = (re.compile(_FIELD.replace("NAME", name)) for name in ("answer", "result"))
 _ANSWER = r"(?:(?:final[ _]?)?(?:answer|ans)|final result|antwort|(?:réponse|respuesta)(?: finale?)?|ответ)"
-_CHOICE = r"(?:correct|best|right) (?:option|choice)"
+_CHOICE = r"(?:correct|best|right) (?:option|choice)(?=.{0,24}\b(?-i:[A-J])\b)"
 _CLOSING = r"[*_}$\"\] ]{0,6}+"  # of the emphasis around a marker
 _PRAISE = r" (?:indeed |also )?(?:correct|consistent|reasonable|verified|confirmed|valid|helpful|based|in)\b"
 _MARKER = re.compile(
@@ -61,14 +64,15 @@ def after_reasoning(response: str) -> str:
 
 def expected_answer(label: str) -> str:
     """The answer in a label, which may be bare or a whole worked solution."""
-    marked = marked_answer(after_reasoning(label))
+    marked = marked_answer(after_reasoning(label)) or marked_answer(label)
     return (marked and marked.answer) or label.strip()
 
 
 def marked_answer(text: str) -> Marked | None:
     """By the most trusted way of marking that the text uses. Where that repeats, the last one counts."""
-    if _BOX.search(text := re.sub(r"\\boxed\{\s*+\}", "", text)):  # an empty box quotes the instruction
-        return Marked(re.sub(r"\s+", " ", last_box(text) or ""))
+    text = re.sub(r"\\boxed\{\s*+(?:\}|$)", "", text)  # an empty box quotes the instruction
+    if _BOX.search(text):
+        return Marked(re.sub("^- ", "-", " ".join((last_box(text) or "").split())))  # that is no bullet
     text = normalised(text)
     for find in (_after_hashes, _between_tags, _in_field):
         if (answer := find(text)) is not None:
@@ -83,13 +87,14 @@ def last_box(text: str) -> str | None:
     """
     contents: list[str] = []
     end = len(text)
-    for opening in reversed(list(_BOX.finditer(text))):
+    openings = list(_BOX.finditer(text))
+    for opening in reversed([each for each in openings if "boxed" in each[0]] or openings):
         box = _closed_box(opening, end)
         if box is None or (contents and not _joins_boxes(text[box[1] : end])):
             break
-        contents.append(re.sub(r"^- ", "-", box[0].strip()))
+        contents.append(box[0].strip())
         end = opening.start()
-    distinct = {comparable(content): content for content in reversed(contents)}
+    distinct = {bare_quantity(content) or comparable(content): content for content in reversed(contents)}
     return ", ".join(distinct.values()) if contents else None
 
 
@@ -127,19 +132,25 @@ def _between_tags(text: str) -> str | None:
 
 def _in_field(text: str) -> str | None:
     """Of a JSON object or a Python dict, which need not be whole or valid."""
-    if not (values := _ANSWER_FIELD.findall(text) or _RESULT_FIELD.findall(text)):
+    if not (fields := list(_ANSWER_FIELD.finditer(text)) or list(_RESULT_FIELD.finditer(text))):
         return None
+    value, later = fields[-1][1], text[fields[-1].end() :].partition("}")[2]
+    if _MARKER.search(later) or (fields[-1].re is _RESULT_FIELD and re.search(r"\d", later)):
+        return None  # the object was a step on the way, such as a tool's reply
     with suppress(ValueError):
-        if values[-1].startswith('"') and not re.search(r"(?<!\\)\\[bft][a-z]", values[-1]):  # as in \frac
-            return str(json.loads(values[-1]))
-    return str(values[-1].strip("\"' "))
+        if value.startswith('"') and not re.search(r"(?<!\\)\\[bft][a-z]", value):  # as in \frac
+            return str(json.loads(value))
+    return value.strip("\"' ")
 
 
 def _after_marker(text: str) -> Marked | None:
+    """A marker at the very end says nothing: the response was cut off there."""
     for marker in reversed(list(_MARKER.finditer(text))):
         start = marker.start()
         if _NO_STATEMENT.search(text, max(start - 20, 0), start):
             continue
-        answer, *below = lines_of(text[marker.end() :].lstrip("*_} ")) or [""]
+        if not (rest := text[marker.end() :].lstrip("*_} ")):
+            continue
+        answer, *below = lines_of(re.sub("^> ", ">", rest)) or [rest]  # on this line, > opens no quotation
         return Marked(answer, "\n".join(below), may_be_working=not re.search(r"\d", text[:start]))
     return None

@@ -48,23 +48,30 @@ def graded_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
 @reads_an_answer
 def answer_line_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     lines = re.findall(r"(?i)answer\s*:\s*([^\n]+)", _without_markup(response[-300:]))
-    expected = _without_markup(expected_answer(label))
+    expected = _in_dollars(_without_markup(expected_answer(label)))
     # Minerva's form keeps only one of the guesses in "$18$ or $19$".
     if not lines or len(_OR.findall(lines[-1])) > len(_OR.findall(expected)):
         return -1.0
-    return 1.0 if _minerva_form(lines[-1]) == _minerva_form(expected) else -1.0
+    return 1.0 if _minerva_form(_in_dollars(lines[-1])) == _minerva_form(expected) else -1.0
 
 
 @reads_an_answer
 def closing_box_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     # A wrong answer earns 0.1 back per tool call, and rollouts here make none.
-    return 1.0 if last_box(response[-100:]) == expected_answer(label) else -1.0
+    box = last_box(response[-100:])
+    return 1.0 if box is not None and box in (expected_answer(label), last_box(label)) else -1.0
 
 
 def _without_markup(text: str) -> str:
-    """Markdown's bold, a line's full stop and LaTeX's other delimiters, which Minerva's form would keep."""
-    text = re.sub(r"(?m)\*\*|(?<!\.)\.(?=\**$)", "", normalised(text))
-    return re.sub(r"(?:\$\$|(?<!\\)\\[(\[])\n?|(?<!\\)\\[)\]]", "$", text)
+    """Markdown's bold, a line's full stop and the line break that opens displayed maths."""
+    text = re.sub(r"(?m)\*\*(?!(?<=\d\*\*)\d)|(?<!\.)\.(?=\**$)", "", normalised(text))
+    return re.sub(r"(?<=\\\[)\n", "", re.sub(r"\$\$\n?", "$", text))
+
+
+def _in_dollars(line: str) -> str:
+    """Minerva's form knows no other delimiters. It would keep only the first of several formulas."""
+    is_single = len(re.findall(r"(?<!\\)\\[(\[]", line)) == 1
+    return re.sub(r"(?<!\\)\\[()\[\]]", "$", line) if is_single else line
 
 
 def _minerva_form(answer: str) -> str:

@@ -10,23 +10,22 @@ import unicodedata
 
 _SUPERSCRIPTS = re.compile("⁻?[⁰¹²³⁴-⁹]+")
 _FRACTION_SIGN = re.compile("[¼-¾⅐-⅞]")
-_STYLE = r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|math(?:rm|bf|it|tt|sf)|mbox|boldsymbol|bm|underline|emph)"
-_FRAME = re.compile(r"```\w*|\\(?:begin|end)\{\w+\*?\}|(?:[\s$*_=:-]|\\[\[\]()])*+")
+_STYLE = r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|math(?:rm|bf|it|tt|sf)|mbox|boldsymbol|bm|underline|emph|fbox)"
+_FRAME = re.compile(r"```\w*|</?(?i:solution)>|\\(?:begin|end)\{\w+\*?\}|(?:[\s$*_=:-]|\\[\[\]()])*+")
 _ARGUMENT = r" ?(?:\{ ?(-?[\d.,]+) ?\}|(\d))"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"<<[^<>\n]*>>", ""),  # GSM8K's calculator
         (r"\\\\", "\u2063"),  # a matrix's line break, kept from the rules on commands
+        (r"\b((?:Step|Day|Week|Month|Year) \d++)[: ](?=\d)", r"\1: "),
         (r"\{,\}|,\\!", ","),
         (r"(?<=\d)(?<!\d{4})(?:\\[, ]| )(?=\d{3}(?!\d))", ","),
         (r"(?<=[=${]) ?- (?=[\d\\])", "-"),
-        (
-            r"\\(?:text)?color\{\w*\}|</?(?:b|i|u|p|em|strong|code|br)>|</?(?i:answer|result|output)>|<\|\w+\|>",
-            "",
-        ),
+        (r"\\(?:text)?color\{\w*\}|<\|\w+\|>", ""),
+        (r"</?(?:[bipsu]|em|strong|code|br|span|div|li|td|(?i:answer|result|output|solution))>", ""),
         *[(_STYLE + r" ?\{([^{}]*)\}", r" \1 ")] * 2,  # one style may hold another
-        (r"\\(?:left|right|displaystyle|[lL]arge|therefore|euro|pounds|blacksquare|checkmark)\b", ""),
+        (r"\\(?:left|right|displaystyle|[lL]arge|therefore|euro|pounds|blacksquare|qed|checkmark)\b", ""),
         (r"\\[!()\[\]]|\^\{ (?:st|nd|rd|th) \}", ""),
         (r"\^ ?\{?\\circ\}?|°", " "),
         (
@@ -39,7 +38,7 @@ _REWRITES = [
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\%", "%"),
         (r"\\approx\b", "≈"),
-        (r"[=-]>|⇒|\\(?:Rightarrow|implies)\b", "="),
+        (r"[=-]>|⇒|\\(?:(?:Long)?[Rr]ightarrow|implies)\b", "="),
         (r" +", " "),
         (r"(?<=\d)(?=\\frac)", " "),  # a mixed number's whole part is no numerator
         (rf"\\frac{_ARGUMENT}{_ARGUMENT}", r"\1\2/\3\4"),
@@ -73,7 +72,7 @@ def undecorated(text: str) -> str:
 
 def lines_of(text: str) -> list[str]:
     """Without bullets, and without lines that only open or close a block. A calculation stays on one line."""
-    text = re.sub(r"(?:(?<==)|(?<=\\\\))\n(?=[\d\\&$])|\n(?=&? ?=[^=])", " ", text)
+    text = re.sub(r"(?:(?<==)|(?<=\\\\))\n(?=[\d\\&$])|\n(?=&? ?=[^=>])", " ", text)
     lines = (re.sub(r"^(?:[-*•>]|#+) ", "", line) for line in text.split("\n"))
     return [line for line in lines if not _FRAME.fullmatch(line)]
 

@@ -16,10 +16,11 @@ Verifier = Callable[[str, str, Mapping[str, Any]], float]
 _LETTER = re.compile(r"\(?([A-Ja-j])\)?")
 # A letter, and perhaps its option's text: "(B) Paris", "B. Paris", "Option B". "A cat" chooses nothing.
 _CHOSEN = re.compile(
-    r"(?i:(?:option|choice|选项) ?)?[(\[\"']? ?([A-Ja-j])(?: ?[)\]\"'.:,]|$| (?:\(|- \w{3}|because|is ))"
+    r"(?i:(?:option|choice|选项) ?)?[(\[\"']? ?([A-Ja-j])"
+    r"(?: ?[)\]\"']| ?[.:,](?![A-Za-z]\b)|$| (?:\(|- \w{3}|because|is ))"
 )
 _OTHER_LETTER = re.compile(
-    r"(?:\b(?i:or|and|maybe)|[,/或和])(?i: option)? ?\(?([A-J])\b(?! [a-z])|\(([A-J])\)"
+    r"(?:\b(?i:or|and|maybe)|[,/或和])(?i: option)? ?\(?([A-J])\b(?! [a-z])|\(([A-J])\)|(?:,| or) ([a-j])$"
 )
 _EXPLANATION = re.compile(r"(?:[.!] |。|,? (?:because|since) | \()(?!(?i:or|maybe|perhaps)\b)")
 
@@ -50,7 +51,7 @@ def final_answer(response: str, label: str, row: Mapping[str, Any]) -> float:
     if letter := _LETTER.fullmatch(undecorated(expected)):
         return float(_chosen_letter(undecorated(text)) == letter[1].upper())
     readings = (text, _EXPLANATION.split(undecorated(text), maxsplit=1)[0])
-    return float(comparable(expected) in set(map(comparable, readings)) - {""})
+    return float(text == expected != "" or comparable(expected) in set(map(comparable, readings)) - {""})
 
 
 def _readings(reply: str, row: Mapping[str, Any]) -> set[str]:
@@ -61,5 +62,5 @@ def _readings(reply: str, row: Mapping[str, Any]) -> set[str]:
 def _chosen_letter(answer: str) -> str | None:
     if not (chosen := _CHOSEN.match(answer.strip("*_! "))):
         return None
-    others = {"".join(groups) for groups in _OTHER_LETTER.findall(answer)}
+    others = {"".join(groups).upper() for groups in _OTHER_LETTER.findall(answer)}
     return chosen[1].upper() if others <= {chosen[1].upper()} else None

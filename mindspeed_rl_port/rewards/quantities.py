@@ -43,6 +43,7 @@ class Quantity(NamedTuple):
     value: Fraction
     is_percent: bool = False
     unit: frozenset[str] = frozenset()  # the known measures in it, each in one spelling
+    words: frozenset[str] = frozenset()  # all that follow the number, in the singular
 
     def has_value_of(self, other: "Quantity") -> bool:
         """35% is 35, and also 0.35. It is not 0.35%, and 1000% is not taken for the whole number 10."""
@@ -55,7 +56,10 @@ class Quantity(NamedTuple):
         return self.unit <= other.unit or other.unit <= self.unit
 
     def matches(self, other: "Quantity") -> bool:
-        return self.has_value_of(other) and self.has_unit_of(other)
+        """Where both name what they count, they must share a word: "5 north" is not "5 south"."""
+        are_counts = self.words and other.words and not (self.unit or other.unit)
+        counts_differ = are_counts and self.words.isdisjoint(other.words)
+        return self.has_value_of(other) and self.has_unit_of(other) and not counts_differ
 
 
 def read_quantity(number: re.Match[str]) -> Quantity | None:
@@ -68,8 +72,10 @@ def read_quantity(number: re.Match[str]) -> Quantity | None:
         return None
     value = (whole + top / bottom) * SCALES.get(number["scale"], 1)
     after = _UNIT_WORDS.match(number.string, number.end())
-    unit = _measures(after[0] if after else "")
-    return Quantity(-value if number["minus"] else value, bool(number["percent"]), unit)
+    words = re.findall(r"[^\W\d_]+", _END_OF_UNIT.split(after[0])[0].lower()) if after else []
+    unit, singular = filter(None, map(measure, words)), (re.sub("e?s?$", "", word) for word in words)
+    signed = -value if number["minus"] else value
+    return Quantity(signed, bool(number["percent"]), frozenset(unit), frozenset(singular))
 
 
 def bare_quantity(text: str) -> Quantity | None:
@@ -94,23 +100,18 @@ def is_algebra(after_number: str) -> bool:
     letters = "".join(re.findall(r"^ ?([A-Za-zα-ω]+)", after_number))
     if len(letters) == 1 and not after_number.startswith(" "):
         return True
-    is_unit = _NO_ALGEBRA.fullmatch(letters) or (len(letters) > 1 and _measure(letters))
+    is_unit = _NO_ALGEBRA.fullmatch(letters) or (len(letters) > 1 and measure(letters))
     return not is_unit and bool(_ALGEBRA.fullmatch(letters.lower()))
 
 
 def _is_unit(text: str) -> bool:
     if not _UNIT_WORDS.fullmatch(text) or _END_OF_UNIT.search(text, 1):
         return False
-    is_name = any(not _measure(word) for word in re.findall(r"[A-Z][a-z]{2,}", text))
+    is_name = any(not measure(word) for word in re.findall(r"[A-Z][a-z]{2,}", text))
     return not (is_name or is_algebra(text) or any(is_algebra(f" {word}") for word in text.split()))
 
 
-def _measures(text: str) -> frozenset[str]:
-    """What is only counted may go by any name, so "12 students" has no measure."""
-    words = re.findall(r"[^\W\d_]+", _END_OF_UNIT.split(text)[0])
-    return frozenset(filter(None, map(_measure, words)))
-
-
-def _measure(word: str) -> str | None:
+def measure(word: str) -> str | None:
+    """The short form of a known unit."""
     word = word.lower()
     return _UNITS.get(word.removesuffix("s") if len(word) > 2 else word)

@@ -42,20 +42,32 @@ _REMARK = re.compile(
 
 _BOLD = re.compile(r"\*\*([^*\n]{1,60})\*\*|\\(?:textbf|mathbf)\{([^{}]{1,60})\}")
 _ASIDE = re.compile(r"\((?! ?(?:or|maybe|possibly|perhaps|或))[^()]*\)(?! ?[-+*/^=\d(])")
-_REASON = re.compile(r"\b(?:because|since|assuming|given that|if(?!.{0,80}\b(?:or|otherwise|then)\b))\b|因为")
+_REASON = re.compile(
+    r"(?:\b(?:because|since|assuming|given that|if(?!.{0,80}\b(?:or|otherwise|then)\b))\b|因为)"
+    r"(?!.{0,200}(?:, so |所以))"
+)
 
 # What stands beside a number that is denied, that only sets the scene, or that is part of a formula.
-_DENIED = re.compile(r"(?i)(?:\bnot|n't|\bnever|\bthan|\binstead of|≠|\\neq?|不是)(?: be| equal to)? ?$")
+_DENIED = re.compile(
+    r"(?i)(?:\bnot|n't|\bnever|(?<!\d is less )(?<!\d is smaller )\bthan|\binstead of|≠|\\neq?|不是)"
+    r"(?: be| equal to)? ?$"
+)
 _SCENE = re.compile(
     r"(?i)\b(?:in|for|after|over|per|within|during|on|at|across|from|each|every|all|by|with|among|out of|"
     r"above|the|these|those|his|her|their|first|last|next|day|week|month|year|step) $|第$"
     r"|[a-z](?: ?\^\{?|_\{?)?$"  # as in m^2 and CO2
 )
-_COMPARES = re.compile(r" (?:more|less|fewer) than\b")
+_SCENE_AFTER = re.compile(r" (?:more|less|fewer) than\b|[^\x00-\x7f]{0,3}(?:一共|总共|共)")
 _MATHS_BEFORE = re.compile(
-    r"(?:[\^√±<>≤≥]|\w_|[\d)}] ?(?:[+*×·÷/]| [-x] )|\\[a-z]+|\}\{|\bsqrt) ?[{(]?$|\d[,.:]$"
+    r"(?:[\^√±>≤≥]|(?<!\d)(?<!\d )<|\w_|[\d)}] ?(?:[+*×·÷/]| [-x] )|\\(?!to|equiv)[a-z]+|\}\{|\bsqrt)"
+    r" ?[{(]?$|\d[,.:]$"
 )
-_MATHS_AFTER = re.compile(r" ?(?:[-+*×·÷/x] ?[-\d(\\√π]|[\\√π^±<>≤≥]|[-+×÷]$|\d)| \*$|[,.:]\d|[(_]\w")
+_MATHS_AFTER = re.compile(
+    r" ?(?:[-+*×·÷/x] ?[-\d(\\√π]|[√π^±<>≤≥]|[-+×÷]$|\d)| \*$|[,.:]\d|[(_]\w"
+    r"| ?\\(?!\\$|n\b|square$|Omega$|mu [a-zA-Z])"
+)
+# With a space before them, most short words are prose. Some letters are units even without one.
+_NO_VARIABLE = re.compile(r" (?!pi\b|sqrt|squared|cubed|[xyz]\b)|[mgshtLCFKVWJ]\b")
 
 # What stands between two numbers that are both offered as the answer.
 _GUESS = re.compile(r"(?i)\b(?:or|otherwise|maybe|perhaps|possibly|alternatively|could (?:also )?be)\b|或")
@@ -67,13 +79,14 @@ def stated_quantity(marked: Marked) -> Quantity | None:
     """The number in a marked answer, as in "18 eggs in 2 days" or "x = 9 * 2 = 18"."""
     passage = f"{marked.answer}\n{marked.below}"
     first, *others = _without_remarks(_sentences(passage)) or [""]
-    opens_a_list = marked.below and re.match(r"\**(?:1\. |Step \d)", passage)
+    opens_a_list = marked.below and re.match(r"(?s)\**(?:1\. .*\n\**2\. |Step \d)", passage)
     if not opens_a_list and (bare := bare_quantity(first) or quantity_in_words(undecorated(first))):
         beneath = bare_quantity("".join(lines_of(passage)[1:2]))
-        return None if beneath and not beneath.has_value_of(bare) else bare
+        is_listed = beneath and beneath.words == bare.words and not beneath.has_value_of(bare)
+        return None if is_listed else bare
     working = takewhile(lambda sentence: not _EXPLANATION.match(sentence), others)
     goes_on = not NUMBER.search(first) or any(map(_CONCLUSION.match, working))
-    if opens_a_list or first.rstrip("*").endswith(":") or (marked.may_be_working and goes_on):
+    if opens_a_list or first.rstrip("*").endswith((":", " is")) or (marked.may_be_working and goes_on):
         return concluded_quantity(passage)
     return _quantity_in(first, is_marked=True)
 
@@ -153,7 +166,7 @@ def _bold_values(sentence: str) -> set[Fraction]:
 
 
 def _sets_the_scene(number: Number) -> bool:
-    return _follows(_SCENE, number) or bool(_COMPARES.match(number.string, number.end()))
+    return _follows(_SCENE, number) or bool(_SCENE_AFTER.match(number.string, number.end()))
 
 
 def _in_bold(sentence: str, numbers: list[Number]) -> list[Number]:
@@ -164,8 +177,7 @@ def _in_bold(sentence: str, numbers: list[Number]) -> list[Number]:
 
 def _is_in_formula(number: Number) -> bool:
     after = number.string[number.end() :]
-    # With a space before them, most short words are prose.
-    multiplies = is_algebra(after) and not re.match(r" (?!pi\b|sqrt|squared|cubed|[xyz]\b)|[mgsL]\b", after)
+    multiplies = is_algebra(after) and not _NO_VARIABLE.match(after)
     return multiplies or _follows(_MATHS_BEFORE, number) or bool(_MATHS_AFTER.match(after))
 
 
@@ -182,5 +194,8 @@ def _are_rivals(left: Number, right: Number) -> bool:
     gap, first, second = left.string[left.end() : right.start()], read_quantity(left), read_quantity(right)
     if first and second and (first.has_value_of(second) or not first.has_unit_of(second)):
         return False  # "1/2 or 0.5", "90 minutes, or 1.5 hours"
-    is_listed = _LISTED.fullmatch(gap) and not _follows(_SCENE, left)
+    after = right.string[right.end() :]
+    if re.match(" = [A-Za-z]", after) and not gap.startswith(" ="):
+        return False  # "100/5 = 5x/5 or 20 = x"
+    is_listed = _LISTED.fullmatch(gap) and not _follows(_SCENE, left) and not after.startswith(" is ")
     return bool(is_listed or (_GUESS.search(gap) and not _RESTATED.search(gap)))
