@@ -21,7 +21,7 @@ class EmptyError(UserError):
 
 
 class UnwantedError(UserError):
-    """The row marks itself as not to be learned from."""
+    """The row is not to be learned from, however many are like it. The text says why, and how to keep it."""
 
 
 @lru_cache(maxsize=256)

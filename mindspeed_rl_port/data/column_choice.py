@@ -1,5 +1,6 @@
 """Chooses a file's columns once, from all of its rows. So a gap in one is never filled from another."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -33,6 +34,8 @@ _OTHER_ANSWERS = (
 _FIRST_RELEASES_ANSWERS = ("labels", "reward_model.ground_truth", "answer", "label", "ground_truth", "答案")
 REPLY_COLUMNS = ("response", "output", "completion")
 LABEL_COLUMNS = (*_ANSWERS, *_OTHER_ANSWERS, *REPLY_COLUMNS)
+VAGUE_ANSWERS = ("label", "target", "solution")  # these may also hold a category, a verdict or a derivation
+_NUMBERS = {"number", "0 or 1"}
 
 
 class Survey:
@@ -85,7 +88,7 @@ def _form(value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         return "nested"
     if (truth := truth_of(value)) is None:
-        return "text"
+        return "number" if re.fullmatch(r"\s*-?\d[\d.,/]*\s*", str(value)) else "text"
     return "truth" if str(value).strip().lower() == str(truth).lower() else "0 or 1"
 
 
@@ -115,7 +118,7 @@ def choose(survey: Survey, kind: RowKind, as_first_release: bool = False) -> Cho
     def holding(forms: set[str], candidates: Iterable[str]) -> list[str]:
         return [column for column in candidates if survey.forms(column) <= forms]
 
-    text, (system, *other_systems) = {"text", "truth", "0 or 1"}, USUAL_COLUMNS["system"]
+    text, (system, *other_systems) = {"text", "truth", *_NUMBERS}, USUAL_COLUMNS["system"]
     settle("prompt", _prompt_candidates(survey, kind))
     # A column called `prompt` is complete, so a context beside it is for the verifier or a repeat.
     asked_in = next(filter(survey.forms, columns["prompt"]), "")
@@ -153,6 +156,9 @@ def _label_candidates(survey: Survey, kind: RowKind, as_first_release: bool) -> 
     judged = [column for column in replies if column != "completion" or is_kto]
     if survey.forms("label") <= {"truth", "0 or 1"} and any(map(survey.forms, judged)):
         answers.remove("label")  # it says whether the reply is right
+    if any(survey.forms(column) <= _NUMBERS for column in filter(survey.forms, replies)):
+        # Bare numbers are right answers sooner than words in a column with a vague name are.
+        answers = [name for name in answers if name not in VAGUE_ANSWERS or survey.forms(name) <= _NUMBERS]
     # Even where all the answers are missing, replies must not take their place.
-    is_answered = any(map(survey.forms, answers)) or (is_required and survey.names.keys() & set(_ANSWERS))
-    return answers if is_answered else replies
+    is_withheld = survey.names.keys() & set(_ANSWERS) and (is_required or not as_first_release)
+    return answers if is_withheld or any(map(survey.forms, answers)) else replies

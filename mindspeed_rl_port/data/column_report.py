@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mindspeed_rl_port.data.cells import folded
-from mindspeed_rl_port.data.column_choice import LABEL_COLUMNS, USUAL_COLUMNS, Choice
+from mindspeed_rl_port.data.column_choice import (
+    LABEL_COLUMNS,
+    REPLY_COLUMNS,
+    USUAL_COLUMNS,
+    VAGUE_ANSWERS,
+    Choice,
+)
 from mindspeed_rl_port.data.examples import RowKind
 from mindspeed_rl_port.data.summary import some_of
 from mindspeed_rl_port.errors import Note
@@ -16,8 +22,8 @@ _MEDIA = re.compile(
     r"(.*_)?(image|img|picture|video|audio)s?(_?\d+|_(url|path|file|byte)s?)?|multi_modal_data"
 )
 _IN_PROMPTS = re.compile(
-    r"(context|passage|paragraph|document|article|choice|option|instruction|hint|table)s?|text"
-    r"|(choice|option)_?[a-e0-4]|[a-e]|background|evidence|schema|starter_code|chat_history|(system|user)_.*"
+    r"(context|passage|paragraph|document|article|choice|option|ending|instruction|hint|table)s?|text"
+    r"|(choice|option|op)_?[a-e0-4]|[a-e]|background|evidence|schema|starter_code|chat_history|(system|user)_.*"
 )
 _IN_REPLIES = re.compile(
     r"reasoning(_content)?|thinking|thoughts?|rationale|explanation|(.*_)?cot|tool_calls|(is_)?correct|kto_tag"
@@ -44,6 +50,8 @@ def describe_columns(
             summary.append(f"  from {some_of(paths)}")
         summary += [f"  {line}" for line in lines]
     _warn(name, list(files.values()), note)
+    for columns in files.values() if kind.endswith("prompt") else ():
+        _warn_of_rival_labels(name, columns, note)
     return summary
 
 
@@ -77,6 +85,19 @@ def _is_likely(name: str, kind: RowKind) -> bool:
     likely += _FOR_TEMPLATES if kind == "pair" else (*_FOR_TEMPLATES, *LABEL_COLUMNS)
     is_in_reply = kind == "demonstration" and _IN_REPLIES.fullmatch(name)
     return bool(name in likely or _IN_PROMPTS.fullmatch(name) or is_in_reply)
+
+
+def _warn_of_rival_labels(name: str, columns: FileColumns, note: Note) -> None:
+    """Between a reply's column and one with a vague name, the choice is a guess."""
+    survey, used = columns.choice.survey, columns.choice.columns["response"]
+    label = next(filter(survey.forms, used), "")
+    rivals = REPLY_COLUMNS if label in VAGUE_ANSWERS else VAGUE_ANSWERS if label in REPLY_COLUMNS else ()
+    unread = [rival for rival in filter(survey.forms, rivals) if rival not in columns.choice.columns["keep"]]
+    if unread and "response" not in survey.map_keys:
+        note(
+            f"{name}: the right answers are taken from '{survey.names[label]}', but may be in "
+            f"'{survey.names[unread[0]]}'. Name their column with map_keys.response."
+        )
 
 
 def _warn(name: str, files: list[FileColumns], note: Note) -> None:

@@ -48,7 +48,29 @@ class Columns:
                     f"the column '{column}' must be true or false, not {self.cell(column)!r:.60}."
                 )
             if not is_wanted:
-                raise UnwantedError(f"'{column}' is false")
+                raise UnwantedError(
+                    f"'{column}' is false, which marks a reply as bad. "
+                    "If it means something else, set map_keys.keep to null."
+                )
+
+    def missing_label(self) -> str | None:
+        """The label's column, if the file has one and this row has nothing in it."""
+        columns = self._choice.columns["response"]
+        if any(is_filled(self.cell(column)) for column in columns):
+            return None
+        return next((column for column in columns if folded(column) in self._choice.survey.names), None)
+
+    def check_not_only_replied(self, label: str) -> None:
+        """A row without its label may be for a reward that needs none, but hardly if a model answered it."""
+        replies = [column for column in REPLY_COLUMNS if is_filled(self.cell(column))]
+        if replies and "response" not in self._map_keys:
+            raise UnwantedError(
+                f"the label '{label}' is empty, and '{replies[0]}' may be any model's reply. To keep such "
+                "rows, name the label's column with map_keys.response."
+            )
+
+    def is_from_conversation(self) -> bool:
+        return folded(self._require("prompt")) in CONVERSATION_COLUMNS
 
     def prompt(self) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""

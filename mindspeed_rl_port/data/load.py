@@ -31,7 +31,7 @@ def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None 
     builder = ExampleBuilder(tokenizer, data, _row_kind(config), reading)
     own = [builder.find(path) for path in data.train_paths]
     held_out = [builder.find(path, True) for path in data.valid_paths if limits.most_valid != 0]
-    names = name_files(own), name_files(held_out or own)
+    names = name_files(own, config.references), name_files(held_out or own, config.references)
     uncached = len(builder.notices)  # those so far, such as that the hub is down, are of this start alone
 
     files = [source.all_files for source in own + held_out]

@@ -1,7 +1,7 @@
 """From a data path to the rows that a run uses, and their columns."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import chain
@@ -39,6 +39,7 @@ class RowReader:
         self.summary: list[str] = []  # the files and columns that are used
         self.notices: list[str] = []
         self._files: dict[str, FileColumns] = {}
+        self._unlabelled: Counter[str] = Counter()  # rows of the data set being selected, by label column
         self._mapped_among: dict[str, str] = {}  # the columns of all data sets that map_keys may apply to
         self.fields = FieldFormat(tokenizer)
         self.tokenizer, self.reading, self._settings, self._kind = tokenizer, reading, settings, kind
@@ -83,8 +84,14 @@ class RowReader:
 
         files = {file: FileColumns(choose(found, self._kind, is_old_run)) for file, found in surveys.items()}
         self._files |= files
+        self._unlabelled.clear()
         selection.narrow(self._check)
         selection.report(self.note)
+        for column, count in self._unlabelled.items():
+            self.note(
+                f"{source.name}: {count} of {selection.size} rows have no label in '{column}', so verifiers "
+                'get "" for it. If your reward compares answers with the label, remove these rows.'
+            )
         size = f"{selection.size:,} {'preprocessed ' * bool(fields)}row{'s' * (selection.size != 1)}"
         self.summary.append(f"{use}: {source.name}, {size}")
         if source.files:
@@ -122,6 +129,10 @@ class RowReader:
         # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
         if not all(map(has_text, replies)):
             self.note("Some replies are empty strings, and are trained on. Null ones would be dropped.")
+        if self._kind == "prompt" and (label := columns.missing_label()):
+            if not self.reading.every_row:
+                columns.check_not_only_replied(label)
+            self._unlabelled[label] += 1
 
     def _conversation(self, columns: Columns) -> tuple[list[Message], list[Message]]:
         """The messages that are given, and those that are learned."""
@@ -133,6 +144,11 @@ class RowReader:
             replies = [m for m in conversation if m["role"] == "assistant"]
             return [m for m in conversation if m["role"] != "assistant"], replies
         messages = columns.prompt()
+        if messages[-1]["role"] == "assistant" and columns.is_from_conversation():
+            self.note(
+                "Some conversations end with an assistant message, which the model is shown and continues. "
+                "If these are finished replies, as in data for SFT, remove them."
+            )
         if columns.label(self._kind == "labelled prompt").startswith('{"any_of": '):
             self.note("Some labels are lists. An answer is right if it matches any one of their items.")
         return messages, []

@@ -15,6 +15,10 @@ MOST_EMPTY_ROWS, MOST_EMPTY_SHARE = 5, 0.1
 _LEFT_OUT = -1
 
 
+def is_too_many(unusable: int, rows: int) -> bool:
+    return unusable > min(rows / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * rows))
+
+
 class Selection:
     """Numbers the distinct rows in file order. `narrow` then leaves out those that fail a check."""
 
@@ -65,11 +69,9 @@ class Selection:
     def report(self, note: Note) -> None:
         name, wanted = self._source.name, self.size + self._empty
         distinct = wanted + self._unwanted.total()
-        if self._empty > min(wanted / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * wanted)):
-            raise UserError(
-                f"{self._first_empty}\n{self._empty} of the {distinct} rows of {name} are empty like this "
-                "one, which is too many to drop."
-            )
+        if is_too_many(self._empty, wanted):
+            many = f"{self._empty} of the {distinct} rows of {name} are empty like this one"
+            raise UserError(self._first_empty + f"\n{many}, which is too many to drop." * (self._empty > 1))
         if self._copies:
             note(
                 f"{name}: dropped {self._copies} of {len(self._numbers)} rows: each is a copy of an earlier "
@@ -81,10 +83,7 @@ class Selection:
                 f"The first is {self._first_empty}"
             )
         for why, count in self._unwanted.items():
-            text = (
-                f"{name}: dropped {count} of {distinct} rows: {why}, which marks a reply as bad. "
-                "If it means something else, set map_keys.keep to null."
-            )
+            text = f"{name}: dropped {count} of {distinct} rows: {why}"
             if not self.size:
                 raise UserError(text)
             note(text)

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from mindspeed_rl_port.config.references import References
 from mindspeed_rl_port.data.cells import cell_text, folded, is_set
 from mindspeed_rl_port.data.folders import hub_repository
 from mindspeed_rl_port.data.row_source import RowSource
@@ -17,15 +18,29 @@ _NUMBERED = re.compile(r"(?P<stem>.*?)[-_. ]*(?:(?:part|shard|chunk)[-_]?)?(?P<n
 Spellings = tuple[str, ...]  # the names that one source might go by, the shortest first
 
 
+class FileName(NamedTuple):
+    """What a run's folder may say of a file. It names a variable, whose value may be a secret."""
+
+    source: str  # of the rows that name none
+    path: str
+
+
 def source_of(row: Mapping[str, Any], otherwise: str) -> str:
     value = next((value for name, value in row.items() if folded(name) == "data_source"), None)
     is_name = isinstance(value, str | int | float) and is_set(value)
     return (is_name and cell_text(value, "data_source").strip()) or otherwise
 
 
-def name_files(sets: Sequence[RowSource]) -> dict[str, str]:
-    """By each `Row.file`, the source of rows that name none. Two that share a name get longer ones."""
-    spellings = {file: names for rows in sets for file, names in _spellings(rows).items()}
+def name_files(sets: Sequence[RowSource], references: References) -> dict[str, FileName]:
+    """By each `Row.file`. Two sources that share a name get longer ones."""
+    spellings, paths = {}, {}
+    for rows in sets:
+        written = "".join(text for (_, path), text in references.items() if path == rows.name)
+        variables = re.findall(r"\$\{oc\.env:([^}]+)", written)
+        for file, names in _spellings(rows).items():
+            spellings[file], paths[file] = (
+                _without_values(names, rows.name, file, variables) if variables else (names, file)
+            )
     longer: dict[Spellings, Iterator[str]] = {
         names: chain(names, repeat(names[-1])) for names in spellings.values()
     }
@@ -33,7 +48,28 @@ def name_files(sets: Sequence[RowSource]) -> dict[str, str]:
     for _ in range(max(map(len, longer), default=0)):
         uses = Counter(chosen.values())
         chosen |= {names: next(longer[names]) for names, name in chosen.items() if uses[name] > 1}
-    return {file: chosen[names] for file, names in spellings.items()}
+    return {file: FileName(chosen[names], paths[file]) for file, names in spellings.items()}
+
+
+def _hidden(text: str, variables: list[str]) -> str:
+    """With `$NAME` for each value, as it is set or as a path spells it."""
+    values = {os.environ[name]: name for name in variables if os.environ.get(name)}
+    values |= {str(Path(os.path.expanduser(value))): name for value, name in values.items() if value != "."}
+    pattern = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: f"${values[found[0]]}", text) if values else text
+
+
+def _without_values(names: Spellings, entry: str, file: str, variables: list[str]) -> tuple[Spellings, str]:
+    """The names and the path that may be stored, of a file of this entry of `data_path`."""
+    shown = _hidden(entry, variables)
+
+    def public(path: str) -> str:
+        hidden = _hidden(path, variables)  # unchanged if the value is a glob, a hub id or a folder's split
+        return hidden if hidden != path else f"{shown}/{os.path.basename(path)}"
+
+    known = f"{shown} {public(file)}"
+    kept = [name for name in names if all(part in known for part in re.split("[/:]", name))]
+    return (*kept, public(names[-1])), public(file)
 
 
 def _spellings(rows: RowSource) -> dict[str, Spellings]:

@@ -29,6 +29,9 @@ _ANY_WORD = re.compile(
 _WITHIN_A_WORD = re.compile("(?P<validation>val(id(ate|ation)?)?|dev|验证)|(?P<test>(test|eval)s?|测试)")
 _SHARD = re.compile(r"(?:^|/)(\w+)(?:/data)?-\d{5}-of-\d{5}")  # as push_to_hub and save_to_disk name a split
 _TOPIC = re.compile(r"[a-z]([_ -](testing|evaluation)|Test)\b")  # as in hypothesis_testing.json
+_KEPT_FROM_TRAINING = re.compile(
+    r"(?i)train[-_.]?(val(id(ation)?)?|dev|test|eval|h[eo]ld[-_]?out)(?=\.[^/]*$)"
+)
 _PURPOSE = re.compile("[_-](sft|gen|prefs)(?![a-z])")
 
 
@@ -73,6 +76,8 @@ def by_name(names: list[str]) -> Catalogue:
         is_saved = re.search(r"(^|/)data[/-]", name) and re.match("(train|test|val[a-z]*)_[a-z]", own)
         if is_saved or (own and is_pushed and name.startswith("data/")):
             split = own
+        elif split == "train" and (kept := _KEPT_FROM_TRAINING.search(name)):
+            split = f"train_{kept[1].lower()}"
         elif word and len(purposes) > 1 and (purpose := _PURPOSE.match(name, word.end())):
             split += f"_{purpose[1]}"
         if word and is_loose and name.count("/", word.end()) > 1:  # trainset/math/a.json is of a subset

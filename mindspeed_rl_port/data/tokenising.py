@@ -18,7 +18,7 @@ from mindspeed_rl_port.data.examples import Example, Prompt, Totals
 from mindspeed_rl_port.data.fitting import Fitting, Limits
 from mindspeed_rl_port.data.row_source import Row, RowSource
 from mindspeed_rl_port.data.run_data import Splits
-from mindspeed_rl_port.data.source_names import source_of
+from mindspeed_rl_port.data.source_names import FileName, source_of
 from mindspeed_rl_port.data.summary import describe_example, describe_sources, describe_weights, some_of
 from mindspeed_rl_port.errors import Note, UserError
 
@@ -40,8 +40,8 @@ class Tokenising:
         builder: ExampleBuilder,
         data: DataConfig,
         limits: Limits,
-        train_names: dict[str, str],
-        valid_names: dict[str, str],
+        train_names: dict[str, FileName],
+        valid_names: dict[str, FileName],
     ) -> None:
         self._builder, self._data, self._limits = builder, data, limits
         self._names = {"training": train_names, "validation": valid_names}
@@ -72,12 +72,9 @@ class Tokenising:
             *builder.summary,
             *describe_sources("training", train_totals.sources),
             *describe_sources("validation", valid_totals.sources),
-            *(
-                [describe_weights([part.name for part in training], sizes, weights)]
-                if own and weights
-                else []
-            ),
         ]
+        if own and weights:
+            summary.append(describe_weights([part.name for part in training], sizes, weights))
         if examples := train or valid:
             summary += describe_example(examples[0], "training" if train else "validation", builder.tokenizer)
         return train, Splits((), valid, sizes, train_totals, valid_totals, summary, [])
@@ -120,7 +117,8 @@ class Tokenising:
         def build(row: Row) -> Any:
             example = self._builder.example(row)
             if isinstance(example, Prompt):  # preprocessed columns are text only here
-                return replace(example, source=self._source(example.row, row, use), place=row.place)
+                place = row.place.replace(row.file, self._names[use][row.file].path, 1)
+                return replace(example, source=self._source(example.row, row, use), place=place)
             return replace(example, source=self._source(row.values, row, use))
 
         for whole in build_each(part.rows, build):
@@ -133,7 +131,7 @@ class Tokenising:
                 yield example
 
     def _source(self, values: Mapping[str, Any], row: Row, use: str) -> str:
-        return source_of(values, self._names[use][row.file])
+        return source_of(values, self._names[use][row.file].source)
 
     def _part(self, source: RowSource, rows: Iterator[Row]) -> _Part:
         builder = self._builder

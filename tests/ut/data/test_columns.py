@@ -55,7 +55,45 @@ def test_a_gap_is_not_filled_from_another_column(name, gap_first, other):
     rows = rows[::-1] if gap_first else rows
     splits = load(write(name, rows))
     assert labels(splits) == ["4"] and "dropped 1 of 2 rows with an empty" in said(splits)
-    assert sorted(labels(load(name, rl=OWN_REWARD))) == ["", "4"]
+    splits = load(name, rl=OWN_REWARD)
+    if other == "response":
+        assert labels(splits) == ["4"] and "dropped 1 of 2 rows: the label 'answer' is empty" in said(splits)
+        splits = load(name, rl=OWN_REWARD, map_keys={"response": "answer"})
+    assert sorted(labels(splits)) == ["", "4"] and "1 of 2 rows have no label in 'answer'" in said(splits)
+
+
+@pytest.mark.parametrize("gap", [None, "", " ", []])
+@pytest.mark.parametrize("column", ["answer", "solution", "reward_model"])
+def test_a_users_reward_is_not_given_an_empty_label_in_silence(column, gap):
+    cells = [{"ground_truth": label} if column == "reward_model" else label for label in ("4", gap)]
+    write("a.jsonl", [{"question": "q", column: cell} for cell in cells])
+    splits = load(["a.jsonl", write("b.jsonl", [{"question": "r"}])], rl=OWN_REWARD)
+    [notice] = splits.notices
+    assert len(splits.train) == 3 and notice.startswith(f"a.jsonl: 1 of 2 rows have no label in '{column}")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("row", "label", "rival"),
+    [
+        ({"output": 4, "label": "algebra"}, "4", "label"),
+        ({"output": "4.5", "solution": "Half of 9 is 4.5"}, "4.5", "solution"),
+        ({"response": "4", "target": "pupils"}, "4", "target"),
+        ({"response": "5", "label": "4"}, "4", "response"),
+        ({"output": "Lyon", "label": "Paris"}, "Paris", "output"),
+        ({"response": "It is 2", "label": 1}, "It is 2", "label"),
+    ],
+)
+def test_a_guess_between_a_reply_and_a_vague_column_is_said(name, row, label, rival):
+    splits = load(write(name, [{"question": "q", **row}]))
+    assert labels(splits) == [label] and f"but may be in '{rival}'" in said(splits)
+    assert not load(name, map_keys={"response": rival}).notices
+
+
+def test_a_finished_conversation_is_not_taken_for_a_prompt_in_silence():
+    rows = {name: [{name: [USER, ASSISTANT], "answer": "a"}] for name in ("messages", "prompt")}
+    assert "end with an assistant message" in said(load(write("a.jsonl", rows["messages"])))
+    assert not load(write("a.jsonl", rows["prompt"])).notices
 
 
 @pytest.mark.parametrize(
@@ -76,6 +114,8 @@ def test_replies_do_not_stand_in_for_answers_that_are_all_withheld():
     write("a.csv", [{"question": "q", "answer": None, "response": "old"}])
     with pytest.raises(UserError, match=r"columns tried: answer\).*map_keys\.response"):
         load("a.csv")
+    with pytest.raises(UserError, match=r"the label 'answer' is empty.*map_keys\.response"):
+        load("a.csv", rl=OWN_REWARD)
     assert labels(load("a.csv", map_keys={"response": "response"})) == ["old"]
 
 

@@ -211,6 +211,13 @@ def test_splits_of_one_kind_are_not_merged(tmp_path, form, splits):
     assert [labels(f"{folder}:{split}") for split in splits] == [[form.format(split)] for split in splits]
 
 
+@pytest.mark.parametrize("part", ["eval", "val", "dev", "test", "holdout"])
+def test_a_part_that_is_kept_from_training_is_a_split_of_its_own(tmp_path, part):
+    folder = repository(tmp_path, "train.jsonl", f"train_{part}.jsonl", "test.jsonl")
+    assert (labels(folder), labels(folder, held_out=True)) == (["train.jsonl"], ["test.jsonl"])
+    assert labels(f"{folder}:train_{part}") == [f"train_{part}.jsonl"]
+
+
 def test_the_parts_of_one_split_stay_together(tmp_path):
     parts = ["train_algebra.json", "train_general.json", "train_sft.json"]
     assert labels(repository(tmp_path / "a", *parts)) == parts

@@ -185,6 +185,31 @@ def test_a_list_from_python_may_hold_paths_rows_and_data_sets(tmp_path):
     assert splits.sources == ["a", "data_path_2", "data_path_3"] and len(set(sources(splits.valid))) == 2
 
 
+@pytest.mark.parametrize(
+    ("value", "written", "files", "expected"),
+    [
+        ("hush", "${oc.env:X}/math.jsonl", "hush/math.jsonl", "math b"),
+        ("./hush/", "${oc.env:X}/b.jsonl", "hush/b.jsonl", "b.jsonl open/b"),
+        ("hush/*.jsonl", "${oc.env:X}", "hush/a-0.jsonl hush/a-1.jsonl", "a a b"),
+        ("hush", "${oc.env:X}/a-*", "hush/a-0.jsonl hush/a-1.jsonl", "a a b"),
+        ("hush:train", "${oc.env:X}", "hush/train.jsonl", "$X b"),
+        ("hush.jsonl", "${oc.env:X}", "hush.jsonl", "$X b"),
+        ("hush", "set_${oc.env:X}.csv", "set_hush.csv", "set_$X.csv b"),
+        ("hush", "${oc.env:X}", "hush/0.jsonl hush/1.jsonl", "$X $X b"),
+        ("hush", "${oc.env:X}", "hush/code.jsonl hush/math.jsonl", "code math b"),
+    ],
+)
+def test_no_source_or_place_holds_a_variables_value(tmp_path, monkeypatch, value, written, files, expected):
+    monkeypatch.setenv("X", value)
+    for name in (*files.split(), "open/b.jsonl"):
+        write(name, rows(name))
+    run = {"stage": "ray_grpo", "load": "model", "data_path": [written, "open/b.jsonl"]}
+    Path("job.yaml").write_text(json.dumps({"megatron_training": run}))
+    train = load_examples(load_config("job", tmp_path), tokenizer()).train
+    assert sources(train) == expected.split()
+    assert "$X" in train[0].place and not any("hush" in prompt.place for prompt in train)
+
+
 def test_verify_takes_rows_from_every_set():
     config = data_config([write("a.jsonl", rows("a", 9)), write("b.jsonl", rows("b", 9))], "dpo")
     text = "".join(tokenizer().decode(sample.prompt) for sample in rows_batch(config, tokenizer()))
