@@ -7,6 +7,7 @@ from typing import Any
 from mindspeed_rl_port.data import thinking
 from mindspeed_rl_port.data.conversation import Conversation
 from mindspeed_rl_port.data.examples import Tokenizer
+from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.data.slot_formats import THINKING_IS_OFF, SlotFormat, Template
 from mindspeed_rl_port.data.thinking import CLOSE, NO_THOUGHT, OPEN
 from mindspeed_rl_port.data.tool_calls import Call, with_arguments
@@ -58,7 +59,7 @@ class QwenFormat(SlotFormat):
         thought, answer = thinking.split_thought(text)
         thought = thought.strip("\n")
         answer = _joined("\n", answer.lstrip("\n") if is_last or CLOSE in text else answer, *calls)
-        is_earlier = any(message["role"] == "user" for message in messages[turn:])
+        is_earlier = any(map(_is_question, messages[turn:]))
         if thought and (is_earlier or (is_last and self._skips_thinking(conversation))):
             conversation.findings.append(EARLIER_REASONING if is_earlier else THINKING_IS_OFF)
         elif thought:
@@ -80,6 +81,12 @@ class QwenFormat(SlotFormat):
         if not prefill or (thinking.opens(prefill) and thinking.is_open(prefill)):
             return super()._prefill_pieces(conversation, prefill)
         return list(self._reply(conversation, len(conversation.messages) - 1))
+
+
+def _is_question(message: Message) -> bool:
+    content = message["content"]
+    is_result = content.startswith("<tool_response>") and content.endswith("</tool_response>")
+    return message["role"] == "user" and not is_result
 
 
 def _joined(separator: str, *parts: str) -> str:

@@ -40,7 +40,7 @@ def calls_in(value: Any) -> list[Call] | None:
         function = call.get("function") if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             return None
-        if function.get("arguments") is None:
+        if function.get("arguments") in (None, ""):
             function = {**function, "arguments": {}}
         calls.append({**call, "type": call.get("type") or "function", "function": function})
     return calls

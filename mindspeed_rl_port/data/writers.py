@@ -11,12 +11,13 @@ from typing import Any
 from mindspeed_rl_port.data.conversation import Conversation, UnwritableError
 from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.messages import Message, needs_template
-from mindspeed_rl_port.data.thinking import CLOSE, OPEN, split_thought, without_opening
+from mindspeed_rl_port.data.thinking import CLOSE, OPEN
 from mindspeed_rl_port.data.tool_calls import with_arguments
 from mindspeed_rl_port.errors import UserError
 
 PLACEHOLDER = "\ue000\ue001"  # Private-use characters, which no template treats specially.
 _TODAY = re.compile(r"""\bstrftime_now\s*\(\s*(["'])((?:(?!\1).)*)\1\s*\)""")
+_THINK_TAG = re.compile(f"({OPEN}|{CLOSE})")
 _QUESTION = {"role": "user", "content": "?"}
 _LEAVES_OUT = "the chat template leaves out "
 _OTHER_TEMPLATE = " Use a template that writes them."
@@ -166,24 +167,24 @@ def _is_plainly_in(text: str, index: int, message: Message) -> bool:
 
 
 def _marked(message: Message, is_last: bool, mark: Callable[[str], str]) -> Message:
-    """The message with a number in its text, in its reasoning and in each call's name."""
+    """The message with a number in each part of its text, in its reasoning and in each call's name."""
     message, role = dict(message), message["role"]
-    content, reasoning_lost = message["content"], LAST_REASONING if is_last else EARLIER_REASONING
-    thought, answer = split_thought(content) if role == "assistant" else ("", content)
-    if answer.strip():
-        # Qwen3's template tells a tool's result from a question by its closing tag, so that stays last.
-        end = len(content.removesuffix("</tool_response>"))
-        number = mark(f"{_LEAVES_OUT}the text of a message with the role {role}.")
-        content = content[:end] + number + content[end:]
-    if thought.strip():
-        rest = without_opening(content)
-        content = (OPEN if rest != content else "") + mark(reasoning_lost) + rest
+    reasoning_lost = LAST_REASONING if is_last else EARLIER_REASONING
+    text_lost = f"{_LEAVES_OUT}text of a message with the role {role}."
+    parts = _THINK_TAG.split(message["content"]) if role == "assistant" else [message["content"]]
+    for index in range(0, len(parts), 2):  # the tags lie between these
+        if parts[index].strip():
+            number = mark(reasoning_lost if parts[index + 1 : index + 2] == [CLOSE] else text_lost)
+            # Qwen3's template tells a tool's result from a question by its closing tag, so that stays last.
+            end = len(parts[index].removesuffix("</tool_response>"))
+            parts[index] = parts[index][:end] + number + parts[index][end:]
+            message["content"] = "".join(parts)
     if "reasoning_content" in message:
         message["reasoning_content"] = f"{message['reasoning_content']}{mark(reasoning_lost)}"
     if "tool_calls" in message:
         missing = f"{_LEAVES_OUT}a reply's tool_calls.{_OTHER_TEMPLATE}"
         message["tool_calls"] = [_renamed(call, mark(missing)) for call in message["tool_calls"]]
-    return message | {"content": content}
+    return message
 
 
 def _renamed(tool: dict[str, Any], number: str) -> dict[str, Any]:

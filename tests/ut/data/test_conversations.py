@@ -109,6 +109,32 @@ def test_every_form_of_a_call_reads_as_the_clean_one(tmp_path, template, form):
     assert (whole(tokenizer, splits.train[0]), splits.notices) == (official(tokenizer, SAILING), [])
 
 
+def test_empty_arguments_are_an_empty_object(tmp_path):
+    tokenizer = tokenizer_for(real_template("qwen3"))
+    rows = [{"messages": sailing(assistant("", tool_calls=[{"name": "tide", "arguments": ""}]))}]
+    [example] = load_rows(tmp_path, tokenizer, rows, "sft").train
+    assert whole(tokenizer, example) == official(tokenizer, sailing(assistant("", tool_calls=[call("tide")])))
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [("LOST<think>a</think>b", "role assistant"), ("<think>a</think>LOST</think>b", "the reasoning")],
+)
+def test_text_that_a_template_loses_around_a_think_block_is_counted(tmp_path, reply, words):
+    tokenizer = tokenizer_for(real_template("qwen3"))
+    splits = load_rows(tmp_path, tokenizer, [{"prompt": "q", "answer": reply}], "sft")
+    assert "LOST" not in whole(tokenizer, splits.train[0])
+    assert said(splits, "In 1 row,", words) and len(splits.notices) == 1
+
+
+def test_the_named_template_knows_a_result_that_is_written_as_a_question(tmp_path):
+    tokenizer = tokenizer_for(real_template("qwen3"))
+    called = assistant("", reasoning_content="Ask.", tool_calls=[CALL])
+    rows = [{"messages": sailing(called, user("<tool_response>\n14:10\n</tool_response>"))}]
+    [example] = load_rows(tmp_path, tokenizer, rows, "sft", prompt_type="qwen3", enable_thinking=True).train
+    assert whole(tokenizer, example).rstrip() == official(tokenizer, rows[0]["messages"])
+
+
 def test_calls_in_a_row_are_one_turn_and_other_text_stays_text(tmp_path):
     tokenizer, calls = tokenizer_for(QWEN), [CALL, call("wind", height=10)]
     apart = [{"role": "tool_call", "content": json.dumps(each["function"])} for each in calls]
