@@ -21,7 +21,7 @@ from mindspeed_rl_port.data.examples import Demonstration, Pair, Prompt, RowKind
 from mindspeed_rl_port.data.messages import Message, with_standard_keys
 from mindspeed_rl_port.data.row_reader import Reading, RowReader
 from mindspeed_rl_port.data.row_source import Row, with_progress
-from mindspeed_rl_port.data.selection import MOST_EMPTY_ROWS, MOST_EMPTY_SHARE
+from mindspeed_rl_port.data.selection import is_too_many
 from mindspeed_rl_port.data.templates import prompt_format
 from mindspeed_rl_port.data.tool_calls import without_nulls
 from mindspeed_rl_port.data.writers import PlainWriter, with_date
@@ -160,7 +160,7 @@ def build_each(rows: Iterable[Row], build: Callable[[Row], Built]) -> Iterator[B
         except RecursionError:
             raise UserError(f"{row.place}: the row is nested too deeply.") from None
     rows_read = built + unwritable
-    if unwritable > min(rows_read / 2, max(MOST_EMPTY_ROWS, MOST_EMPTY_SHARE * rows_read)):
+    if is_too_many(unwritable, rows_read):
         raise UserError(
             f"{first_unwritable}\nThe template cannot write {unwritable:,} of {rows_read:,} rows, "
             "which is too many to drop. Mend or remove them, or use another template."
