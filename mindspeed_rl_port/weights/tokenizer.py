@@ -18,6 +18,9 @@ def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
     if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
         raise UserError(f"{location} has no tokenizer. {fix}")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
     except Exception as error:  # each tokenizer back end raises its own types
         raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error
+    if not tokenizer.encode("a", add_special_tokens=False):  # as it does given only tokenizer_config.json
+        raise UserError(f"{location} has no tokenizer: its vocabulary is missing. {fix}")
+    return tokenizer
