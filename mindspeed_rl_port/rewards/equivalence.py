@@ -82,7 +82,7 @@ def _verified(answer: str, expected: str, seconds: int | None) -> bool:
 
 def _numbers_in(expression: Any) -> list[Any]:
     """The largest parts that have a finite value. They are sorted, except where their order has a meaning."""
-    from sympy import Basic, Interval, MatrixBase, Tuple  # type: ignore[import-untyped]
+    from sympy import Basic, Interval, MatrixBase, Tuple
 
     if isinstance(expression, MatrixBase):
         expression = Tuple(*expression)
