@@ -1,4 +1,4 @@
-"""The planner and Layout at a cluster's sizes, from lengths alone: python -m benchmarks.planning"""
+"""The planner and Layout at a cluster's sizes, with no model: python -m benchmarks.planning"""
 
 import time
 import tracemalloc
@@ -10,8 +10,9 @@ import numpy as np
 from benchmarks.tables import print_table
 from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.packing.layout import Layout
-from mindspeed_rl_port.packing.planner import Plan, Planner
+from mindspeed_rl_port.packing.planner import Planner
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.packing.stream import build_stream
 
 RANKS, SAMPLES, GROUP, LONGEST, LONGEST_PROMPT = 256, 8192, 16, 32_768, 2048
@@ -53,12 +54,14 @@ LAYOUTS = {
 
 def long_tailed(count: int) -> list[Sample]:
     """Log-normal lengths. A hard prompt has long answers throughout, so groups differ more than samples."""
-    generator, ids = np.random.default_rng(0), np.zeros(LONGEST, np.int32)
+    generator = np.random.default_rng(0)
+    ids = np.random.default_rng(1).integers(0, 150_000, count + LONGEST, np.int32)
     samples = []
     for group in range(count // GROUP):
         prompt = int(min(20 + generator.lognormal(5, 0.8), LONGEST_PROMPT))
         lengths = generator.lognormal(generator.normal(8, 0.8), 0.6, GROUP).clip(1, LONGEST - LONGEST_PROMPT)
-        samples += [Sample(group, ids[:prompt], ids[: int(length)]) for length in lengths]
+        for length in lengths:  # each starts at a place of its own in `ids`, so only prompts are alike
+            samples.append(Sample(group, ids[group:][:prompt], ids[len(samples) :][: int(length)]))
     return samples
 
 
@@ -72,11 +75,13 @@ def rank_flops(layout: Layout) -> np.ndarray:
     return flops
 
 
-def simulate(samples: list[Sample], plan: Plan, sizes: Sizes) -> Waste:
+def simulate(samples: list[Sample], sizes: Sizes) -> Waste:
+    samples = with_sharing(samples)
+    plan = sizes.planner().plan(samples)
     real, computed, slowest, mean = 0, 0, np.zeros(len(plan)), np.zeros(len(plan))
     for replica, batches in enumerate(plan):
         for batch in batches:
-            stream = build_stream([samples[index] for index in batch], True, True)
+            stream = build_stream([samples[index] for index in batch], remove_padding=True)
             layout = Layout(stream.lengths, stream.parents, sizes.ring, sizes.ulysses, sizes.tp)
             flops = rank_flops(layout)
             real, computed = real + stream.num_real, computed + layout.rows_per_rank * sizes.cp
@@ -94,7 +99,7 @@ def planning_seconds(planner: Planner, samples: list[Sample]) -> float:
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        planner.plan(samples)
+        planner.plan(with_sharing(samples))
         times.append(time.perf_counter() - start)
     return float(np.median(times))
 
@@ -109,7 +114,7 @@ def controller_bytes(samples: list[Sample], planner: Planner) -> float:
         )
         for sample in samples
     ]
-    planner.plan(weighted(held, token_level=True))
+    planner.plan(with_sharing(weighted(held, token_level=True)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return peak / sum(len(sample.response) for sample in samples)
@@ -123,9 +128,9 @@ def main() -> None:
     for name, sizes in LAYOUTS.items():
         planner = sizes.planner()
         seconds = " / ".join(f"{planning_seconds(planner, batch):.2f}" for batch in (samples, tenfold))
-        waste = simulate(samples, planner.plan(samples), sizes)
+        waste = simulate(samples, sizes)
         steps = (samples[start : start + STEP] for start in range(0, SAMPLES, STEP))
-        in_steps = np.mean([simulate(step, planner.plan(step), sizes).busiest_replica for step in steps])
+        in_steps = np.mean([simulate(step, sizes).busiest_replica for step in steps])
         rows.append(
             {
                 "Layout": name,

@@ -21,6 +21,7 @@ from mindspeed_rl_port.engine import training_state as checkpoints
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.memory.estimate import largest_load, role_of, takes_one_step
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block
 from simulator.collectives import Communicator
@@ -140,7 +141,8 @@ class _Iteration:
         rows = tokens - (PROMPT_TOKENS - 1) * (1 if shared else count)
         lengths = [rows // count + (place < rows % count) for place in range(count)]
         prompt = np.ones(PROMPT_TOKENS, np.int32)
-        samples = [Sample(0, prompt, np.ones(length, np.int32)) for length in lengths]
+        samples = [Sample(0, prompt, np.full(length, n, np.int32)) for n, length in enumerate(lengths)]
+        samples = with_sharing(samples) if shared else samples
         split = role.layout.context_parallel_size * (
             role.layout.tensor_model_parallel_size if role.layout.sequence_parallel else 1
         )

@@ -7,7 +7,7 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
+from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.policy import Agent, play, single_turn
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
@@ -99,20 +99,21 @@ class Collector:
         if not self.reward_model:
             return episodes
         with self.job.phase(ROLES["reward"].phase):
-            rewards = model_rewards(self.reward_model, as_samples(episodes)).tolist()
+            rewards = model_rewards(self.reward_model, episodes).tolist()
         weight = self.job.config.rl.reward_model_weight
         return [replace(e, reward=e.reward + weight * r) for e, r in zip(episodes, rewards, strict=True)]
 
 
-def model_rewards(reward: Role, samples: Sequence[Sample]) -> np.ndarray:
-    """As transformers scores a sequence: at its last token that is not padding.
+def model_rewards(reward: Role, episodes: Sequence[Episode]) -> np.ndarray:
+    """Of each last turn in its context, as transformers scores a sequence: at its last token that is not padding.
 
     The engine gives outputs where a token is predicted, so a placeholder follows that last token.
     """
     queries = []
-    for sample in samples:
-        kept = np.flatnonzero(sample.response != reward.architecture.pad_token_id)
+    for episode in episodes:
+        turn = episode.turns[-1]
+        kept = np.flatnonzero(turn.ids != reward.architecture.pad_token_id)
         length = kept[-1] + 1 if len(kept) else 0
-        response, scored = np.append(sample.response[:length], 0), np.arange(length + 1) == length
-        queries.append(Sample(sample.group, sample.prompt, response, scored))
+        response, scored = np.append(turn.ids[:length], 0), np.arange(length + 1) == length
+        queries.append(Sample(episode.group, turn.context, response, scored))
     return np.concatenate(reward.infer(queries), dtype=np.float64)

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.packing.sample import Sample
@@ -62,12 +63,10 @@ Group = list[Episode]
 
 
 def as_samples(episodes: Sequence[Episode]) -> list[Sample]:
-    """One for each. Neighbours in a group share their context only where it is the same."""
+    """One for each, whose outputs and targets are those of its turns' sampled ids, end to end."""
     samples = []
-    alike = groupby(episodes, lambda episode: (episode.group, episode.turns[0].context.tobytes()))
-    for number, (_, neighbours) in enumerate(alike):
-        for episode in neighbours:
-            (turn,) = episode.turns  # a sample is one context and one response
-            targets = {"sampler_log_prob": turn.log_probs}
-            samples.append(Sample(number, turn.context, turn.ids, targets=targets))
+    for episode in episodes:
+        sample = Sample.of_turns(episode.group, [(turn.context, turn.ids) for turn in episode.turns])
+        log_probs = np.concatenate([turn.log_probs for turn in episode.turns])
+        samples.append(sample.with_targets(sampler_log_prob=log_probs))
     return samples

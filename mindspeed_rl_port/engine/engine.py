@@ -37,9 +37,9 @@ def as_tokens(samples: MicroBatch, output: Tensor, entropy: Tensor) -> Tokens:
 
 def _gathered(local: Tensor, packed: Packed) -> Tensor:
     """Each context-parallel rank then computes the same loss, so backward takes its part and sums nothing."""
-    whole = local.new_zeros(packed.num_outputs).index_copy(0, packed.output_slots, local)
+    whole = local.new_zeros(packed.num_slots).index_copy(0, packed.output_slots, local)
     group = parallel_state.get_context_parallel_group()
-    return tensor_parallel.reduce_from_tensor_model_parallel_region(whole, group)
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(whole, group)[packed.output_order]
 
 
 def _conclude(
@@ -109,7 +109,7 @@ class Engine:
             return output, partial(_conclude, samples, packed, loss)
 
         trains, modules = loss is not None, list(self.replicas or self.chunks)
-        streams = (build_stream(m, self._rl.share_prompt, self._rl.use_remove_padding) for m in micro_batches)
+        streams = (build_stream(samples, self._rl.use_remove_padding) for samples in micro_batches)
         packs = [pack(stream, self.device, self._temperature, token_weight, trains) for stream in streams]
         for module in modules:
             module.train(trains)

@@ -18,8 +18,9 @@ from mindspeed_rl_port.config.groups import layout_of, parallel_sizes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine.worker import RankInfo, Worker
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.packing.planner import Plan, Planner
+from mindspeed_rl_port.packing.planner import OverBudgetError, Plan, Planner
 from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.rollout.handle import WeightStream
 from mindspeed_rl_port.weights.source import WeightSource
 
@@ -44,7 +45,6 @@ class Role:
         self._planner = Planner(
             ranks=self.settings.layout.data_parallel_size,
             count_multiple=self.settings.layout.pipeline_model_parallel_size if interleaved else 1,
-            share_prompt=config.rl.share_prompt,
             whole_groups=config.algorithm == "dpo",
             # Per token, a layer's linears cost 2 * (4h + 3 * ffn) * h, and each key attended to costs 4h.
             attention_span=2 * architecture.hidden_size + 1.5 * architecture.intermediate_size,
@@ -52,8 +52,7 @@ class Role:
 
     def infer(self, samples: Sequence[Sample]) -> list[Floats]:
         """Each sample's log-probs or values, in the caller's order."""
-        plan = self._plan(samples, f"{self.name}_forward")
-        bare = [replace(sample, targets={}) for sample in samples]
+        bare, plan = self._plan([replace(sample, targets={}) for sample in samples], f"{self.name}_forward")
         outputs: dict[int, Floats] = {}
         for replica, result in self._call("infer", bare, plan).items():
             outputs.update(zip(chain(*plan[replica]), result, strict=True))
@@ -62,7 +61,8 @@ class Role:
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         """Computes the gradient of one mini-batch, and returns the loss's terms."""
         kind = "update" if self.name == "actor" else f"{self.name}_update"
-        plan, total_tokens = self._plan(samples, kind), sum(sample.length - 1 for sample in samples)
+        samples, plan = self._plan(samples, kind)
+        total_tokens = sum(length - 1 for sample in samples for length in sample.branch_lengths)
         totals: Counter[str] = Counter()
         for replica, result in self._call("backward", samples, plan, loss, total_tokens).items():
             totals.update(result | {f"{name}/dp{replica}": result[name] for name in _TOKEN_COUNTS})
@@ -91,17 +91,31 @@ class Role:
     def update(self, samples: Sequence[Sample], loss: Loss, lr: float) -> dict[str, float]:
         return self.backward(samples, loss) | self.step(lr)
 
-    def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> Plan:
-        longest = max(sample.length for sample in samples)
-        together = min(max(Counter(sample.group for sample in samples).values()), CPU_SAMPLES_PER_PROMPT)
-        preferred = max(CPU_BUDGET, together * longest) if self._device == "cpu" else None
+    def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> tuple[Sequence[Sample], Plan]:
+        """The samples with what they share, and their places."""
+        rl, key = self._config.rl, self._config.budget_key(kind)
+        samples = with_sharing(samples) if rl.share_prompt else samples
+        longest = max(max(sample.branch_lengths) for sample in samples)
+        preferred = _cpu_budget(samples, longest) if self._device == "cpu" else None
         limits = self._config.batch_limits(kind, preferred)
         # A reward model's samples end in a placeholder, which is never computed.
         max_tokens = (limits.max_tokens or math.inf) + (self.name == "reward")
-        max_rows = limits.max_sequences or math.inf
-        if limits.max_tokens and not self._config.rl.use_remove_padding:  # padding takes memory too
-            max_rows = min(max_rows, max_tokens // longest)
-        return replace(self._planner, max_tokens=max_tokens, max_rows=max_rows).plan(samples)
+        planner = replace(
+            self._planner,
+            max_tokens=max_tokens,
+            max_rows=limits.max_sequences or math.inf,
+            padded_length=longest if limits.max_tokens and not rl.use_remove_padding else 0,
+        )
+        try:
+            return samples, planner.plan(samples)
+        except OverBudgetError as error:
+            if getattr(rl, key):
+                raise RunError(
+                    f"An episode takes {error.tokens:,} tokens with all its branches, and must fit in one "
+                    f"micro-batch. Raise rl_config.{key} from {limits.max_tokens} to {error.tokens} or more, "
+                    "or remove it, so that the budget follows the largest episode. Then resume."
+                ) from None
+            return samples, replace(planner, max_tokens=error.tokens).plan(samples)
 
     def _call(self, method: str, samples: Sequence[Sample], plan: Plan, *args: Any) -> dict[int, Any]:
         """Sends each rank its replica's micro-batches. Returns one result for each replica."""
@@ -109,6 +123,12 @@ class Role:
         ranks = self._rank_infos
         results = self.group.call(method, [(self.name, shares[rank.data_rank], *args) for rank in ranks])
         return {rank.data_rank: result for rank, result in zip(ranks, results, strict=True) if rank.reports}
+
+
+def _cpu_budget(samples: Sequence[Sample], longest: int) -> int:
+    together = min(max(Counter(sample.group for sample in samples).values()), CPU_SAMPLES_PER_PROMPT)
+    prefix = max((path[-1].end for sample in samples for path in sample.shared if path), default=0)
+    return max(CPU_BUDGET, together * longest, CPU_SAMPLES_PER_PROMPT * prefix)
 
 
 def start_roles(

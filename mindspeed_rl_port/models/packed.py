@@ -31,8 +31,9 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     inputs: dict[str, Tensor]  # [row, ...] what the samples carry for each token, or 0 for padding
     scored_rows: Tensor  # [local output]
     labels: Tensor  # [local output]
-    output_slots: Tensor  # [local output] its place among the micro-batch's outputs
-    num_outputs: int
+    output_slots: Tensor  # [local output] its place among the micro-batch's scored tokens
+    num_slots: int
+    output_order: Tensor  # [output of the samples] its slot. Samples that start alike use one slot
     num_real: int  # tokens of the whole micro-batch, without any padding
     token_weight: float  # 1 / the real tokens of the whole mini-batch
     temperature: float
@@ -67,7 +68,7 @@ def pack(
     segments = np.repeat(np.arange(1, len(stream.lengths) + 1), stream.lengths)
     segments[stream.num_real :] = 0
     is_scored = stream.labels != NONE
-    labels = local(stream.labels, NONE)
+    labels, slots = local(stream.labels, NONE), np.cumsum(is_scored) - 1
     scored_rows = np.flatnonzero(labels != NONE)
     return Packed(
         layout=layout,
@@ -77,8 +78,9 @@ def pack(
         inputs={name: local_input(rows) for name, rows in stream.inputs.items()},
         scored_rows=to_device(scored_rows),
         labels=to_device(labels[scored_rows]),
-        output_slots=to_device(local(np.cumsum(is_scored) - 1, NONE)[scored_rows]),
-        num_outputs=int(is_scored.sum()),
+        output_slots=to_device(local(slots, NONE)[scored_rows]),
+        num_slots=int(is_scored.sum()),
+        output_order=to_device(slots[stream.outputs]),
         num_real=stream.num_real,
         token_weight=token_weight,
         temperature=temperature,

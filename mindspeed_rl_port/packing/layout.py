@@ -36,7 +36,7 @@ class Blocks:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A segment is causal within itself and sees all of its parent. Children follow their parent."""
+    """A segment is causal within itself and sees all of its ancestors. Its descendants follow it directly."""
 
     lengths: Ints  # [segment]
     parents: Ints  # [segment], or NONE
@@ -44,9 +44,25 @@ class Layout:
     ulysses_size: int = 1
     tensor_size: int = 1
 
-    def __post_init__(self) -> None:
-        grandparents = self.parents[self.parents[self.parents != NONE]]
-        assert (grandparents == NONE).all(), "positions and blocks know of one level of sharing only"
+    def _sum_over_ancestors(self, values: Ints) -> Ints:
+        totals, above = np.zeros_like(values), self.parents
+        while (has_more := above != NONE).any():
+            totals += np.where(has_more, values[above], 0)
+            above = np.where(has_more, self.parents[above], NONE)
+        return totals
+
+    @cached_property
+    def _levels(self) -> list[tuple[Ints, Ints]]:
+        """For each depth but the last: its segments, and the last segment of the subtree of each."""
+        depths, levels = self._sum_over_ancestors(np.ones_like(self.parents)), []
+        for depth in range(depths.max(initial=0)):
+            heads = np.flatnonzero(depths <= depth)
+            lasts, here = np.append(heads[1:], len(depths)) - 1, depths[heads] == depth
+            children = np.flatnonzero(depths == depth + 1)
+            latest = heads[np.searchsorted(heads, children) - 1]
+            assert np.array_equal(self.parents[children], latest), "descendants follow their ancestor"
+            levels.append((heads[here], lasts[here]))
+        return levels
 
     @cached_property
     def _held(self) -> Ints:
@@ -63,7 +79,7 @@ class Layout:
     @cached_property
     def positions(self) -> Ints:
         """Each plain-stream token's position in its own sequence."""
-        return ranges(np.where(self.parents == NONE, 0, self.lengths[self.parents]), self.lengths)
+        return ranges(self._sum_over_ancestors(self.lengths), self.lengths)
 
     def sources(self, cp_rank: int) -> Ints:
         """For each row of a rank's stream, its index in the plain stream, or NONE for end padding."""
@@ -82,7 +98,7 @@ class Layout:
         return stream.reshape(self.ulysses_size, -1)[ulysses_rank]
 
     def blocks(self, query_rank: int, key_rank: int) -> list[Blocks]:
-        """What one ring rank's queries see of another's keys, in at most two kernel calls."""
+        """What one ring rank's queries see of another's keys, in one kernel call and one for each depth."""
         queries, keys = self._held[:, query_rank], self._held[:, key_rank]
         query_starts, key_starts = _starts(queries), _starts(keys)
         # Keys from a lower rank: only their early piece comes first, and before both of ours.
@@ -91,14 +107,15 @@ class Layout:
         visible = keys // 2 if key_rank < query_rank else keys
         own = (query_starts + skipped, queries - skipped, key_starts, visible)
 
-        is_child = self.parents != NONE
-        of_children = np.zeros_like(queries)
-        np.add.at(of_children, self.parents[is_child], queries[is_child])
-        inherited = (query_starts + queries, of_children, key_starts, keys)
+        query_ends, inherited = query_starts + queries, []
+        for segments, lasts in self._levels:
+            of_descendants = query_ends[lasts] - query_ends[segments]
+            inherited.append((query_ends[segments], of_descendants, key_starts[segments], keys[segments]))
 
         calls = []
-        for causal, runs in ((key_rank == query_rank, own), (False, inherited)):
+        for runs in (own, *inherited):
             filled = (runs[1] > 0) & (runs[3] > 0)
             if filled.any():
+                causal = runs is own and key_rank == query_rank
                 calls.append(Blocks(causal, *(column[filled] for column in runs)))
         return calls

@@ -1,164 +1,201 @@
-"""Split a batch over data-parallel ranks and micro-batches, from lengths alone."""
+"""Split a batch over data-parallel ranks and micro-batches, from lengths and shared segments alone."""
 
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
-from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sample import Sample, Segment
 
 Plan = list[list[list[int]]]  # [data-parallel rank][micro-batch] -> indices of samples
 
-# Cutting a group repeats its prompt, so a rank may go this far above its fair share instead.
+# Cutting a tree repeats its prefix, so a rank may go this far above its fair share instead.
 _SLACK = 1.01
 
 
-@dataclass(frozen=True)
-class _Unit:
+class OverBudgetError(Exception):
+    """Samples that must stay together need a larger micro-batch."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+
+
+def _tokens(start: int, end: int) -> int:
+    """A sequence has one more token than it has positions, and a budget counts that too."""
+    return end - start + (start == 0)
+
+
+def _shared_tokens(segments: Iterable[Segment]) -> int:
+    return sum(_tokens(start, end) for _, start, end in segments)
+
+
+class _Part(NamedTuple):
+    """Samples that go into one micro-batch."""
+
+    indices: list[int]
+    shared: frozenset[Segment]
+    tokens: int  # with one copy of each shared segment
+
+
+def _joined(parts: Sequence[_Part]) -> _Part:
+    if len(parts) == 1:
+        return parts[0]
+    shared = frozenset[Segment]().union(*(part.shared for part in parts))
+    own = sum(part.tokens - _shared_tokens(part.shared) for part in parts)
+    return _Part([index for part in parts for index in part.indices], shared, own + _shared_tokens(shared))
+
+
+def _common_tokens(parts: Sequence[_Part]) -> int:
+    return _shared_tokens(frozenset.intersection(*(part.shared for part in parts))) if parts else 0
+
+
+class _Unit(NamedTuple):
     """Samples that stay together: one sample, or a preference pair."""
 
-    indices: tuple[int, ...]
-    tokens: int
-    work: float
-
-
-@dataclass
-class _Part:
-    """Units that share one copy of a prompt. `tokens` and `work` start as that copy's."""
-
-    tokens: int
-    work: float
-    units: list[_Unit] = field(default_factory=list)
-    rows: int = 0
-
-    def add(self, unit: _Unit) -> None:
-        self.units.append(unit)
-        self.tokens += unit.tokens
-        self.work += unit.work
-        self.rows += len(unit.indices)
-
-    def pop(self) -> _Unit:
-        unit = self.units.pop()
-        self.tokens -= unit.tokens
-        self.work -= unit.work
-        self.rows -= len(unit.indices)
-        return unit
-
-    def emptied(self) -> "_Part":
-        return _Part(
-            self.tokens - sum(unit.tokens for unit in self.units),
-            self.work - sum(unit.work for unit in self.units),
-        )
+    part: _Part
+    path: tuple[Segment, ...]  # its place in the forest, which is its first branch's
+    work: float  # without the shared segments'
 
 
 @dataclass(frozen=True)
 class Planner:
     ranks: int
-    max_tokens: float = math.inf  # real tokens in a micro-batch; a shared prompt counts once
-    max_rows: float = math.inf
+    max_tokens: float = math.inf  # in a micro-batch; a shared segment counts once
+    max_rows: float = math.inf  # samples in a micro-batch
+    padded_length: int = 0  # if every branch is padded, the most that it is padded to
     count_multiple: int = 1  # an interleaved pipeline takes micro-batches in whole rounds
-    share_prompt: bool = True
     whole_groups: bool = False  # for losses that compare the samples of a group
     attention_span: float = math.inf  # the context length at which attention costs as much as the rest
 
     def plan(self, samples: Sequence[Sample]) -> Plan:
         """Every rank gets the same number of micro-batches. An empty one is a filler."""
-        per_rank = self._balance(list(self._groups(samples)))
-        parts = [[part for group in groups for part in self._cut(group)] for groups in per_rank]
-        tight = [self._pack_tightly(rank_parts) for rank_parts in parts]
+        units = list(self._units(samples))
+        if (largest := max((unit.part.tokens for unit in units), default=0)) > self.max_tokens:
+            raise OverBudgetError(largest)
+        parts = [self._parts(own) for own in self._balance(_trees(units))]
+        tight = [self._pack_tightly(own) for own in parts]
         count = -(-max(1, *map(len, tight)) // self.count_multiple) * self.count_multiple
         plan = []
-        for rank_parts, fallback in zip(parts, tight, strict=True):
-            bins = self._pack_evenly(rank_parts, count) or fallback + [[]] * (count - len(fallback))
-            plan.append([sorted(i for p in parts for u in p.units for i in u.indices) for parts in bins])
+        for own, fallback in zip(parts, tight, strict=True):
+            bins = self._pack_evenly(own, count) or fallback + [[]] * (count - len(fallback))
+            plan.append([sorted(index for part in held for index in part.indices) for held in bins])
         return plan
 
-    def work(self, tokens: int, context: int = 0) -> float:
-        """The cost of `tokens` causal tokens that also see `context` earlier ones."""
-        return tokens * (1 + (context + tokens / 2) / self.attention_span)
+    def _work(self, start: int, end: int) -> float:
+        """The cost of these positions, which also see all earlier ones."""
+        tokens = _tokens(start, end)
+        return tokens * (1 + (start + tokens / 2) / self.attention_span)
 
-    def _groups(self, samples: Sequence[Sample]) -> Iterator[_Part]:
-        for _, neighbours in groupby(range(len(samples)), key=lambda index: samples[index].group):
-            indices = tuple(neighbours)
-            shared = len(samples[indices[0]].prompt) if self.share_prompt else 0
-            group = _Part(shared, self.work(shared))
-            for together in [indices] if self.whole_groups else [(index,) for index in indices]:
-                own = [samples[index].length - shared for index in together]
-                group.add(_Unit(together, sum(own), sum(self.work(tokens, shared) for tokens in own)))
-                if not self.share_prompt:
-                    yield group
-                    group = _Part(0, 0)
-            if group.units:
-                yield group
+    def _shared_work(self, segments: Iterable[Segment]) -> float:
+        return math.fsum(self._work(start, end) for _, start, end in segments)  # alike in any order
 
-    def _balance(self, groups: list[_Part]) -> list[list[_Part]]:
-        """Heaviest group to the lightest rank. What would overload that rank goes back in the queue."""
-        total = sum(group.work for group in groups)
-        queue = [(-group.work, order, group) for order, group in enumerate(groups)]
-        heapq.heapify(queue)
+    def _units(self, samples: Sequence[Sample]) -> Iterator[_Unit]:
+        for _, together in groupby(
+            range(len(samples)), lambda i: samples[i].group if self.whole_groups else i
+        ):
+            indices = list(together)
+            paths = [path for index in indices for path in samples[index].shared_by_branch]
+            lengths = [length for index in indices for length in samples[index].branch_lengths]
+            own = [(path[-1].end if path else 0, n - 1) for path, n in zip(paths, lengths, strict=True)]
+            shared = frozenset(segment for path in paths for segment in path)
+            padding = sum(max(self.padded_length - length, 0) for length in lengths)
+            tokens = _shared_tokens(shared) + sum(_tokens(*span) for span in own) + padding
+            yield _Unit(_Part(indices, shared, tokens), paths[0], sum(self._work(*span) for span in own))
+
+    def _balance(self, trees: list[deque[_Unit]]) -> list[list[_Unit]]:
+        """Heaviest tree to the lightest rank. What would overload that rank goes back in the queue."""
+        works = [
+            sum(unit.work for unit in tree) + self._shared_work({s for u in tree for s in u.part.shared})
+            for tree in trees
+        ]
+        total, queue = sum(works), sorted((-work, number) for number, work in enumerate(works))
         loads = [(0.0, rank) for rank in range(self.ranks)]
-        assigned: list[list[_Part]] = [[] for _ in range(self.ranks)]
+        assigned: list[list[_Unit]] = [[] for _ in range(self.ranks)]
+        held: list[set[Segment]] = [set() for _ in range(self.ranks)]
         while queue:
-            _, order, group = heapq.heappop(queue)
-            load, rank = loads[0]
-            rest = group.emptied()
-            prompt_work = rest.work
-            group.units.sort(key=lambda unit: -unit.work)
-            fair = (total + prompt_work) / self.ranks * _SLACK
-            while len(group.units) > 1 and load + group.work > fair:
-                rest.add(group.pop())
-            if rest.units:
-                total += prompt_work
-                heapq.heappush(queue, (-rest.work, order, rest))
-            assigned[rank].append(group)
-            heapq.heapreplace(loads, (load + group.work, rank))
+            (_, number), (before, rank) = heapq.heappop(queue), loads[0]
+            tree, load, had = trees[number], before, len(assigned[rank])
+            spared = self._shared_work(tree[0].part.shared & held[rank])
+            fair = (total - spared + self._shared_work(tree[0].path[:1])) / self.ranks * _SLACK
+            while tree:
+                added = tree[0].work + self._shared_work(tree[0].part.shared - held[rank])
+                if load + added > fair and len(assigned[rank]) > had:
+                    break
+                load += added
+                held[rank] |= tree[0].part.shared
+                assigned[rank].append(tree.popleft())
+            repeated = self._shared_work(tree[0].part.shared & held[rank]) if tree else 0
+            total += repeated - spared
+            works[number] += repeated - spared - (load - before)
+            if tree:
+                heapq.heappush(queue, (-works[number], number))
+            heapq.heapreplace(loads, (load, rank))
         return assigned
 
-    def _fits(self, tokens: int, rows: int) -> bool:
-        return tokens <= self.max_tokens and rows <= self.max_rows
-
-    def _cut(self, group: _Part) -> list[_Part]:
-        """Parts that each fit one micro-batch."""
-        parts: list[_Part] = []
-        for unit in group.units:
-            rows = len(unit.indices)
-            part = next((p for p in parts if self._fits(p.tokens + unit.tokens, p.rows + rows)), None)
-            if part is None:
-                parts.append(part := group.emptied())
-            part.add(unit)
-            assert self._fits(part.tokens, part.rows), "the config rules let an overlong sample through"
+    def _parts(self, units: Sequence[_Unit], depth: int = 0) -> list[_Part]:
+        """Below the first place where these units part, each subtree is packed on its own."""
+        subtrees: dict[Segment | int, list[_Unit]] = defaultdict(list)
+        for number, unit in enumerate(units):
+            subtrees[unit.path[depth] if depth < len(unit.path) else number].append(unit)
+        if len(subtrees) == 1 < len(units):
+            return self._parts(units, depth + 1)
+        parts = []
+        for first, *others in subtrees.values():
+            bins = self._pack_tightly(self._parts([first, *others], depth + 1)) if others else [[first.part]]
+            parts += map(_joined, bins)
         return parts
 
     def _pack_tightly(self, parts: list[_Part]) -> list[list[_Part]]:
-        """Best fit, largest first: few micro-batches."""
+        """Best fit, largest first: few micro-batches. Each holds one copy of what all the parts share."""
         bins: list[list[_Part]] = []
         open_bins: list[tuple[int, int, int]] = []  # (-tokens, rows, index), fullest first
+        common = _common_tokens(parts)
         for part in sorted(parts, key=lambda part: -part.tokens):
-            first = bisect_left(open_bins, (part.tokens - self.max_tokens,))
+            more_tokens, more_rows = part.tokens - common, len(part.indices)
+            first = bisect_left(open_bins, (more_tokens - self.max_tokens,))
             with_room = (
-                i for i in range(first, len(open_bins)) if open_bins[i][1] + part.rows <= self.max_rows
+                i for i in range(first, len(open_bins)) if open_bins[i][1] + more_rows <= self.max_rows
             )
             slot = next(with_room, None)
             if slot is None:
                 bins.append([])
-            used, rows, index = (0, 0, len(bins) - 1) if slot is None else open_bins.pop(slot)
+            used, rows, index = (-common, 0, len(bins) - 1) if slot is None else open_bins.pop(slot)
             bins[index].append(part)
-            if rows + part.rows < self.max_rows:
-                insort(open_bins, (used - part.tokens, rows + part.rows, index))
+            if rows + more_rows < self.max_rows:
+                insort(open_bins, (used - more_tokens, rows + more_rows, index))
         return bins
 
     def _pack_evenly(self, parts: list[_Part], count: int) -> list[list[_Part]] | None:
         """Largest first into the emptiest of `count` micro-batches, or None if a part does not fit there."""
         bins: list[list[_Part]] = [[] for _ in range(count)]
-        loads = [(0, 0, index) for index in range(count)]
+        common = _common_tokens(parts)
+        loads = [(common, 0, index) for index in range(count)]
         for part in sorted(parts, key=lambda part: -part.tokens):
             tokens, rows, index = heapq.heappop(loads)
-            tokens, rows = tokens + part.tokens, rows + part.rows
-            if not self._fits(tokens, rows):
+            tokens, rows = tokens + part.tokens - common, rows + len(part.indices)
+            if tokens > self.max_tokens or rows > self.max_rows:
                 return None
             bins[index].append(part)
             if rows < self.max_rows:
                 heapq.heappush(loads, (tokens, rows, index))
         return bins
+
+
+def _trees(units: Sequence[_Unit]) -> list[deque[_Unit]]:
+    """The units under each root. Each subtree's are neighbours, and the heavier come first."""
+    below: dict[Segment, float] = defaultdict(float)
+    for unit in units:
+        for segment in unit.path:
+            below[segment] += unit.work
+    trees: dict[Segment | int, list[_Unit]] = defaultdict(list)
+    for number, unit in enumerate(units):
+        trees[unit.path[0] if unit.path else number].append(unit)
+
+    def place(unit: _Unit) -> list[tuple[float, int]]:
+        return [*((-below[segment], segment.number) for segment in unit.path), (-unit.work, -1)]
+
+    return [deque(sorted(tree, key=place)) for tree in trees.values()]

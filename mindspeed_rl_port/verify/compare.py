@@ -53,7 +53,7 @@ def compare(
     updates: int = 2,
 ) -> list[Check]:
     """The second update is the first that overlaps its communication with compute."""
-    config = _for_comparison(config)
+    config = _for_comparison(config, samples)
     if config.actor.bf16:
         source = _with_every_expert(source)
     temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
@@ -80,7 +80,7 @@ def _with_every_expert(source: WeightSource) -> WeightSource:
     return replace(source, config=read_architecture(fields, source.location))
 
 
-def _for_comparison(config: Config) -> Config:
+def _for_comparison(config: Config, samples: Sequence[Sample]) -> Config:
     """Dropout and the balance loss depend on the layout by their nature, so they are off."""
     actor = config.actor.with_keys(**_OPTIMIZER, hidden_dropout=0.0, moe_aux_loss_coeff=0.0)
     dtype = "bfloat16" if actor.bf16 else "float32"
@@ -89,7 +89,18 @@ def _for_comparison(config: Config) -> Config:
     # The default budget follows max_tokens, which is about to change.
     default = max(config.max_sample_tokens * config.sequences_per_row, SMALLEST_DEFAULT_BUDGET)
     rl = {"max_packing_token_size": config.rl.max_packing_token_size or default}
-    return config.with_roles(actor=actor).replace(generate=generate, rl=rl)
+    config = config.with_roles(actor=actor).replace(generate=generate, rl=rl)
+    return _with_room_for_episodes(config, samples)
+
+
+def _with_room_for_episodes(config: Config, samples: Sequence[Sample]) -> Config:
+    """A budget that was chosen for single turns may be too small for an episode and its branches."""
+    episodes = [sample.branch_lengths for sample in samples if sample.scored is not None]
+    padded = 0 if config.rl.use_remove_padding else max(max(sample.branch_lengths) for sample in samples)
+    largest = max((sum(max(length, padded) for length in lengths) for lengths in episodes), default=0)
+    keys = map(config.budget_key, ("update", "actor_forward"))
+    needed = largest * config.sequences_per_row
+    return config.replace(rl={key: max(getattr(config.rl, key), needed) for key in keys})
 
 
 def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: int) -> Iterator[Check]:

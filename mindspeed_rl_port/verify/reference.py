@@ -62,10 +62,13 @@ class Reference:
         self._optimizer = torch.optim.AdamW(groups, adam.lr, betas, adam.adam_eps)
 
     def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
-        """Log-probs [response token, vocabulary]."""
-        ids = torch.tensor([[*sample.prompt, *sample.response]], dtype=torch.long)
+        """Log-probs [scored token, vocabulary]. Each turn runs alone."""
+        return torch.cat([self._of_turn(context, sampled, bf16) for context, sampled in _turns(sample)])
+
+    def _of_turn(self, context: list[int], sampled: list[int], bf16: bool) -> Tensor:
+        ids = torch.tensor([context + sampled], dtype=torch.long)
         rounded = {name: weight.bfloat16() for name, weight in self.model.named_parameters() if bf16}
-        options = {"use_cache": False, "logits_to_keep": len(sample.response) + 1}
+        options = {"use_cache": False, "logits_to_keep": len(sampled) + 1}
         with _Bf16Products():
             logits: Tensor = functional_call(self.model, rounded, (ids,), options).logits[0, :-1]
         # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
@@ -79,7 +82,7 @@ class Reference:
         """GRPO's token-mean loss, with its KL and entropy terms."""
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter)  # an expert that sees no token still takes a step
-        total, tokens = 0.0, sum(len(sample.response) for sample in samples)
+        total, tokens = 0.0, sum(sample.num_scored for sample in samples)
         for sample in samples:
             distributions = self.distributions(sample, bf16)
             log_prob = _of_response(distributions, sample)
@@ -118,5 +121,25 @@ class Reference:
             own[name].copy_(tensor)
 
 
+def _turns(sample: Sample) -> list[tuple[list[int], list[int]]]:
+    """Each stretch of scored tokens, after its context."""
+    forks = {fork.start: fork for fork in sample.forks}
+    branches: list[list[int]] = [sample.prompt.tolist()]
+    turns: list[tuple[list[int], list[int]]] = []
+    in_turn = False
+    for place, token in enumerate(sample.response.tolist()):
+        if fork := forks.get(len(sample.prompt) + place):
+            branches.append(branches[fork.branch][: fork.kept])
+        is_scored = sample.scored is None or bool(sample.scored[place])
+        if is_scored:
+            if fork or not in_turn:
+                turns.append((list(branches[-1]), []))
+            turns[-1][1].append(token)
+        branches[-1].append(token)
+        in_turn = is_scored
+    return turns
+
+
 def _of_response(distributions: Tensor, sample: Sample) -> Tensor:
-    return distributions[torch.arange(len(sample.response)), torch.tensor(sample.response, dtype=torch.long)]
+    ids = sample.response if sample.scored is None else sample.response[sample.scored]
+    return distributions[torch.arange(len(ids)), torch.tensor(ids, dtype=torch.long)]

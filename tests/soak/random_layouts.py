@@ -9,11 +9,13 @@ import sys
 from collections import Counter
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.run.quiet import quiet_libraries
+from tests.support.episodes import draw_episodes, samples_of
 from tests.support.tiny import FAMILIES, actor_source, make_config, model_folder, run_comparison, tiny_fields
 
 MOST_RANKS = 8
@@ -127,6 +129,13 @@ def draw(seed):
     return family, model, settings, groups
 
 
+def draw_forest(seed, vocab_size, first_group):
+    """Episodes with continued, forked and parallel turns. Some seeds have none, and keep a tight budget."""
+    rng = np.random.default_rng(seed)
+    episodes = draw_episodes(rng, vocab_size, rng.choice([0, 1, 2, 3]), longest=LONGEST_PROMPT // 2)
+    return samples_of(episodes, first_group)
+
+
 def try_case(seed):
     """ "matched", "refused", or what went wrong."""
     family, model, settings, groups = draw(seed)
@@ -136,7 +145,8 @@ def try_case(seed):
     except UserError:
         return "refused"
     try:
-        failed = [check for check in run_comparison(config, groups) if not check.passed]
+        episodes = draw_forest(seed, model["vocab_size"], first_group=len(groups))
+        failed = [check for check in run_comparison(config, groups, episodes=episodes) if not check.passed]
     except Exception as error:
         return f"crashed or hung: {error}"
     return f"differs: {failed[0]}" if failed else "matched"

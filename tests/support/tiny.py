@@ -18,16 +18,17 @@ from simulator.tiny import (  # noqa: F401
 GROUPS = ((7, (5, 1, 9)), (1, (3, 4)), (12, (2,)), (3, (11, 6, 1, 2)), (2, (1, 1)))
 
 
-def run_comparison(config, groups=GROUPS, worker=Probe, highest_id=None, **options):
+def run_comparison(config, groups=GROUPS, worker=Probe, highest_id=None, episodes=(), **options):
     source = actor_source(config)
-    samples = ragged_batch(groups, highest_id or source.config.vocab_size)
+    samples = [*ragged_batch(groups, highest_id or source.config.vocab_size), *episodes]
     with ForkedCluster(TIMEOUT_S) as cluster:
         return compare(config, source, samples, cluster, worker, **options)
 
 
-def assert_matches(folder, groups=GROUPS, updates=2, worker=Probe, highest_id=None, **settings):
+def assert_matches(folder, groups=GROUPS, updates=2, worker=Probe, highest_id=None, episodes=(), **settings):
     """Log-probs, loss, every gradient, the update and the sampler agree with transformers to 1e-4."""
-    checks = run_comparison(make_config(folder, **settings), groups, worker, highest_id, updates=updates)
+    config = make_config(folder, **settings)
+    checks = run_comparison(config, groups, worker, highest_id, episodes, updates=updates)
     print(f"worst error {max(check.error for check in checks):.1e}")
     assert {check.tolerance for check in checks} == {1e-4}
     assert not [check for check in checks if not check.passed]

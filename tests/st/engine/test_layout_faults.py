@@ -38,7 +38,7 @@ def test_packing_with_sequence_parallelism():
 
 def test_a_pack_of_17167_tokens():
     groups = [*[(1000, [11])] * 16, (1000, [8])]
-    assert len(build_stream(ragged_batch(groups, VOCAB), True, True).tokens) == 17_167
+    assert len(build_stream(ragged_batch(groups, VOCAB), True).tokens) == 17_167
     rl = {"max_prompt_length": 1001, "max_packing_token_size": 20_000}
     assert_matches(model_folder(num_hidden_layers=1), groups, updates=1, rl=rl, **TP2_SP)
 
@@ -126,7 +126,7 @@ def test_an_interleaved_pipeline_takes_any_number_of_samples(count):
 
 class WithinBudget(Probe):
     def backward(self, role, micro_batches, *args):
-        assert all(len(build_stream(batch, False, False).tokens) <= 100 for batch in micro_batches)
+        assert all(len(build_stream(batch, False).tokens) <= 100 for batch in micro_batches)
         return super().backward(role, micro_batches, *args)
 
 

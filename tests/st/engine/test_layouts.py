@@ -1,7 +1,8 @@
-"""The promise: under every layout, every gradient is that of transformers running each sequence alone."""
+"""The promise: under every layout, every gradient is that of transformers running each turn alone."""
 
 import pytest
 
+from mindspeed_rl_port.verify.forest import forest_batch
 from tests.support.layout_cases import (
     CASES,
     TABLE,
@@ -11,15 +12,16 @@ from tests.support.layout_cases import (
     settings,
     support_page,
 )
-from tests.support.tiny import assert_matches, model_folder
+from tests.support.tiny import GROUPS, VOCAB, assert_matches, model_folder
+
+FOREST = forest_batch(VOCAB, first_group=len(GROUPS))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(v for v in case.values() if v != "-"))
 def test_layout(case):
     tied = CASES.index(case) % 2 == 0
-    assert_matches(
-        model_folder(case["family"], num_hidden_layers=4, tie_word_embeddings=tied), **settings(case)
-    )
+    folder = model_folder(case["family"], num_hidden_layers=4, tie_word_embeddings=tied)
+    assert_matches(folder, episodes=FOREST, **settings(case))
 
 
 def test_the_cases_hold_every_pair_of_settings():
@@ -34,7 +36,7 @@ def test_the_support_table_is_current():
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 @pytest.mark.parametrize("sizes", [{}, {"tp": 2, "sp": True, "cp": 2}], ids=["one-rank", "tp2-sp-cp2"])
 def test_default_settings(family, sizes):
-    assert_matches(model_folder(family), **sizes)
+    assert_matches(model_folder(family), episodes=FOREST, **sizes)
 
 
 @pytest.mark.parametrize(
@@ -59,4 +61,4 @@ def test_ulysses_takes_any_head_count(heads, kv_heads, tp, cp):
     ids=lambda sizes: "-".join(f"{key}={value}" for key, value in sizes.items()),
 )
 def test_rarer_settings(sizes):
-    assert_matches(model_folder(num_hidden_layers=4, tie_word_embeddings=True), **sizes)
+    assert_matches(model_folder(num_hidden_layers=4, tie_word_embeddings=True), episodes=FOREST, **sizes)

@@ -201,6 +201,6 @@ def test_ulysses_sends_one_kv_head_to_a_rank_even_with_padded_heads():
 
 def test_a_clusters_batch_is_planned_without_waste():
     samples, sizes = planning.long_tailed(planning.SAMPLES), planning.Sizes(tp=2, pp=1, ulysses=2, ring=4)
-    waste = planning.simulate(samples, sizes.planner().plan(samples), sizes)
+    waste = planning.simulate(samples, sizes)
     assert waste.useful >= 0.99
     assert max(waste.busiest_replica, waste.busiest_ring_rank) <= 1.03

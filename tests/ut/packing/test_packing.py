@@ -1,7 +1,6 @@
 """Seeded properties of the planner, the stream and the layout."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,9 @@ import pytest
 from mindspeed_rl_port.packing.layout import NONE, Layout, ranges
 from mindspeed_rl_port.packing.planner import Planner
 from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.packing.stream import build_stream
+from tests.support.episodes import draw_episodes, samples_of
 
 RANKS = (1, 2, 3, 8, 61, 1024)
 
@@ -32,18 +33,22 @@ def draw_samples(rng, groups, longest=40, group_size=None):
     ]
 
 
+def sometimes_shared(rng, samples):
+    return with_sharing(samples) if rng.random() < 0.7 else samples
+
+
 @pytest.mark.parametrize("ranks", RANKS)
 def test_a_plan_holds_each_sample_once_within_the_limits(ranks):
     for seed in range(4 if ranks > 100 else 40):
         rng = np.random.default_rng([ranks, seed])
         pairs = bool(rng.integers(2))
         samples = draw_samples(rng, rng.integers(1, 2 * ranks + 20), group_size=2 if pairs else None)
+        samples = sometimes_shared(rng, samples)
         planner = Planner(
             ranks,
             max_tokens=rng.choice([80, 81, 200, math.inf]) * (1 + pairs),
             max_rows=rng.choice([1, 2, 5, math.inf]) * (1 + pairs),
             count_multiple=int(rng.choice([1, 2, 4])),
-            share_prompt=bool(rng.integers(2)),
             whole_groups=pairs,
             attention_span=rng.choice([10, math.inf]),
         )
@@ -53,7 +58,7 @@ def test_a_plan_holds_each_sample_once_within_the_limits(ranks):
         batches = [batch for own in plan for batch in own]
         assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
         for batch in filter(None, batches):
-            stream = build_stream([samples[index] for index in batch], planner.share_prompt, True)
+            stream = build_stream([samples[index] for index in batch], remove_padding=True)
             assert stream.num_real <= planner.max_tokens and len(batch) <= planner.max_rows
             assert not pairs or all(index ^ 1 in batch for index in batch)
 
@@ -78,16 +83,14 @@ def test_splitting_then_gathering_is_the_identity(ring, ulysses):
     for seed in range(2 if ring > 50 else 30):
         rng = np.random.default_rng([ring, seed])
         samples = draw_samples(rng, rng.integers(1, 5), longest=rng.choice([3, 40, 3000]))
-        stream = build_stream(
-            samples, share_prompt=bool(rng.integers(2)), remove_padding=bool(rng.integers(2))
-        )
+        stream = build_stream(sometimes_shared(rng, samples), remove_padding=bool(rng.integers(2)))
         layout = Layout(stream.lengths, stream.parents, ring, ulysses, tensor_size=int(rng.choice([1, 2, 8])))
         sources = np.stack([layout.sources(rank) for rank in range(ring * ulysses)])
         assert sources.shape[1] == layout.rows_per_rank > 0 and layout.rows_per_rank % layout.tensor_size == 0
         assert np.array_equal(np.sort(sources[sources != NONE]), np.arange(len(stream.tokens)))
         assert np.ptp((sources != NONE).reshape(ring, -1).sum(1)) <= 1
 
-        scored = stream.labels != NONE
+        assert np.array_equal(np.sort(stream.outputs), np.flatnonzero(stream.labels != NONE))
         expected = {
             "labels": [sample.response for sample in samples],
             "inputs": [np.append(sample.prompt[-1], sample.response[:-1]) for sample in samples],
@@ -96,21 +99,24 @@ def test_splitting_then_gathering_is_the_identity(ring, ulysses):
         for ours, plain in zip(
             (stream.labels, stream.tokens, layout.positions), expected.values(), strict=True
         ):
-            assert np.array_equal(ours[scored], np.concatenate(plain))
+            assert np.array_equal(ours[stream.outputs], np.concatenate(plain))
 
 
 @pytest.mark.parametrize("ring", [1, 2, 3, 4, 8, 32])
 def test_blocks_show_each_token_its_own_past_exactly_once(ring):
     for seed in range(2 if ring > 8 else 20):
         rng = np.random.default_rng([ring, seed])
-        samples = draw_samples(rng, rng.integers(1, 4), longest=rng.choice([3, 25, 70]))
-        stream = build_stream(samples, share_prompt=bool(rng.integers(2)), remove_padding=True)
+        samples = samples_of(draw_episodes(rng, 50, rng.integers(1, 4), longest=rng.choice([3, 12, 40])))
+        stream = build_stream(sometimes_shared(rng, samples), remove_padding=True)
+        sees = np.eye(len(stream.parents), dtype=bool)  # [segment, itself or an ancestor]
+        for child in np.flatnonzero(stream.parents != NONE):
+            sees[child] |= sees[stream.parents[child]]
         layout = Layout(stream.lengths, stream.parents, ring)
         sources = [layout.sources(rank) for rank in range(ring)]
         seen = np.zeros((len(stream.tokens),) * 2, int)
         for query_rank, key_rank in np.ndindex(ring, ring):
             calls = layout.blocks(query_rank, key_rank)
-            assert len(calls) <= 2
+            assert len(calls) <= sees.sum(1).max()
             for call in calls:
                 rows = ranges(call.query_starts, call.query_lengths)
                 assert len(set(rows)) == len(rows)
@@ -121,20 +127,9 @@ def test_blocks_show_each_token_its_own_past_exactly_once(ring):
                     )
                     seen[block] += np.tri(queries, keys, dtype=int) if call.causal else 1
         segment = np.repeat(np.arange(len(stream.lengths)), stream.lengths)
-        own_past = np.tril(segment[:, None] == segment)
-        assert np.array_equal(seen, own_past | (stream.parents[segment][:, None] == segment))
+        assert np.array_equal(seen, np.tril(sees[np.ix_(segment, segment)]))
 
 
-def test_a_sample_never_gets_a_neighbours_prompt_or_inputs():
-    first, other = (Sample(0, np.array(prompt), np.array([7, 8])) for prompt in ([1, 2], [3, 4]))
-    assert build_stream([first, other], False, True).tokens.tolist() == [1, 2, 7, 3, 4, 7]
-    routed = [replace(first, inputs={"routes": np.full(3, expert)}) for expert in (5, 6)]
-    assert build_stream(routed, False, True).inputs["routes"].tolist() == [5, 5, 5, 6, 6, 6]
-    for unlike in ([first, other], routed):
-        with pytest.raises(AssertionError, match="one prompt"):
-            build_stream(unlike, True, True)
-
-
-def test_a_layout_refuses_a_grandchild():
-    with pytest.raises(AssertionError, match="one level"):
-        Layout(np.array([3, 2, 2]), np.array([NONE, 0, 1]))
+def test_a_layout_refuses_a_child_that_is_apart_from_its_parent():
+    with pytest.raises(AssertionError, match="descendants follow"):
+        Layout(np.array([3, 2, 2]), np.array([NONE, NONE, 0])).blocks(0, 0)
