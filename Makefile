@@ -62,6 +62,7 @@ benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).judge
 	$(BENCHMARK).throughput --device $(DEVICE)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
+	$(BENCHMARK).forest --device $(DEVICE)
 
 rehearse: dev-env
 	.venv-dev/bin/python -m benchmarks.rehearsal --all

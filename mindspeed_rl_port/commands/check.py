@@ -119,14 +119,12 @@ def _micro_batches(config: Config) -> Iterator[str]:
 
 def _sharing(config: Config) -> Iterator[str]:
     n = config.rl.n_samples_per_prompt if config.on_policy else config.sequences_per_row
-    if n == 1:
-        yield "Nothing to share: each prompt has one response."
-    elif not config.rl.share_prompt:
-        yield f"Off: each prompt is computed {n} times."
-    elif not config.on_policy:
-        yield "Each pair's prompt is computed once."
-    else:
-        yield from _group_sharing(config, n)
+    if not config.rl.share_prompt:
+        yield f"Off: each prompt is computed {_count(n, 'time')}."
+        return
+    if n > 1:
+        yield from _group_sharing(config, n) if config.on_policy else ["Each pair's prompt is computed once."]
+    yield "Rows that start alike, as with a system prompt, share that start within a micro-batch."
 
 
 def _group_sharing(config: Config, n: int) -> Iterator[str]:

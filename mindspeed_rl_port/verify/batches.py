@@ -13,6 +13,7 @@ from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints, Sample
 from mindspeed_rl_port.verify.compare import ragged_batch
+from mindspeed_rl_port.verify.forest import forest_batch
 from mindspeed_rl_port.verify.passages import PASSAGES
 
 LONGEST_RANDOM_SAMPLE, LONGEST_PROMPT, LONGEST_RESPONSE = 48, 160, 80
@@ -22,7 +23,7 @@ Text = tuple[Ints, Sequence[Ints]]  # a prompt and its responses
 
 
 def random_batch(config: Config, vocab_size: int) -> list[Sample]:
-    """Uneven groups, among them the shortest possible prompt and response."""
+    """Uneven groups, among them the shortest possible prompt and response, and a forest of episodes."""
     generator = np.random.default_rng(config.run.seed)
     half = max(min(config.max_sample_tokens, LONGEST_RANDOM_SAMPLE) // 2, 1)
     groups = [(1, [1, half])]
@@ -30,7 +31,8 @@ def random_batch(config: Config, vocab_size: int) -> list[Sample]:
         responses = 2 if config.algorithm == "dpo" else generator.integers(1, 5)
         prompt, *lengths = generator.integers(1, half + 1, 1 + responses).tolist()
         groups.append((prompt, lengths))
-    return ragged_batch(groups, vocab_size, config.run.seed)
+    seed = config.run.seed
+    return ragged_batch(groups, vocab_size, seed) + forest_batch(vocab_size, len(groups), seed)
 
 
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
@@ -51,7 +53,8 @@ def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sampl
             ids = builder.prompt(row).ids
             return _with_long_response(ids, ids[:0])
 
-    sets = [builder.select(builder.find(path)).rows() for path in config.data.train_paths]
+    sources = map(builder.find, config.data.train_paths)
+    sets = [builder.select(source, is_listed=config.data.has_lists).rows() for source in sources]
     rows = (row for turn in zip_longest(*sets) for row in turn if row)
     return _samples(config, build_each(rows, text))
 

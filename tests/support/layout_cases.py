@@ -157,7 +157,8 @@ two exclude each other, and for hybrid below CP4, which is ring or Ulysses.
 
 {table}
 
-`shared` is a [shared prompt](shared_prompt.md) and `dynamic` a [token budget](remove_padding.md).
+Every batch holds single turns, and episodes whose turns continue, fork and run side by side.
+`shared` is [shared prefixes](shared_prompt.md) and `dynamic` a [token budget](remove_padding.md).
 `selective`, `uniform` and `block` are kinds of [recompute](pipeline.md). `overlapped` is the
 `distributed` optimizer with overlapped reduction and gather.
 """

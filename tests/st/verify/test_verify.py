@@ -12,7 +12,7 @@ from mindspeed_rl_port.commands import verify
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.engine import engine
 from mindspeed_rl_port.models import heads
-from mindspeed_rl_port.packing.layout import NONE
+from mindspeed_rl_port.packing.layout import NONE, Layout, ranges
 from mindspeed_rl_port.run.setup import load_tokenizer
 from mindspeed_rl_port.verify import layout as compared_layout
 from mindspeed_rl_port.verify.batches import rows_batch
@@ -52,6 +52,16 @@ class UnshiftedLabels(Probe):
         engine.build_stream = unshifted
 
 
+class ParentsOnly(Probe):
+    """A segment's position forgets all ancestors but its parent, which only a forest shows."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        Layout.positions = property(
+            lambda own: ranges(np.where(own.parents == NONE, 0, own.lengths[own.parents]), own.lengths)
+        )
+
+
 class NoSumOverSequenceShards(Probe):
     def __init__(self, *args):
         super().__init__(*args)
@@ -76,6 +86,7 @@ class StaleSampler(Probe):
     ("worker", "sizes", "first_check", "parameter"),
     [
         (WrongLabelShift, {"cp": 2}, "update 1: log-probs", "model.embed_tokens.weight"),
+        (ParentsOnly, {}, "update 1: log-probs", "model.embed_tokens.weight"),
         (UnshiftedLabels, {}, "update 1: log-probs", "model.embed_tokens.weight"),
         (
             NoSumOverSequenceShards,

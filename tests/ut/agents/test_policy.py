@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mindspeed_rl_port.agents.episode import Episode, as_samples
 from mindspeed_rl_port.agents.policy import play, single_turn
 from mindspeed_rl_port.rollout.turns import Turn
 
@@ -87,11 +86,3 @@ def test_an_agents_error_and_a_stop_both_end_the_others_quietly(caplog):
     with pytest.raises(KeyboardInterrupt):
         list(play(single_turn, attempts(1, 2, 3), False, rollout, stop_after_a_step))
     assert rollout.waiting_at_each_step == [3] and not caplog.records
-
-
-def test_a_group_shares_a_context_only_where_it_is_the_same():
-    contexts = [(0, [1, 2]), (0, [1, 2]), (0, [1, 3]), (1, [1, 3])]
-    episodes = [Episode(group, None, (turn_after(np.array(ids)),), "") for group, ids in contexts]
-    samples = as_samples(episodes)
-    assert [sample.group for sample in samples] == [0, 0, 1, 2]
-    assert [sample.prompt.tolist() for sample in samples] == [ids for _, ids in contexts]

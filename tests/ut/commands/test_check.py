@@ -49,7 +49,7 @@ def test_check_explains_without_heavy_imports(arguments):
         ("actor_config.micro_batch_size=1", "use_dynamic_bsz=true rl_config.max_packing_token_size=1535"),
         ("rl_config.share_prompt=false", "computed 8 times"),
         ("megatron_training.stage=dpo", "one optimizer step on 10 pairs"),
-        ("megatron_training.stage=sft", "Nothing to share"),
+        ("megatron_training.stage=sft", "Rows that start alike"),
         ("rl_config.filter_groups_enable=true", "at most 1 round to find 10 prompts"),
     ],
 )
