@@ -105,7 +105,7 @@ class Collector:
 
 
 def model_rewards(reward: Role, episodes: Sequence[Episode]) -> np.ndarray:
-    """Of each last turn in its context, as transformers scores a sequence: at its last token that is not padding.
+    """Of each last turn and its context, as transformers scores them: at the last token that is not padding.
 
     The engine gives outputs where a token is predicted, so a placeholder follows that last token.
     """
