@@ -55,9 +55,6 @@ class Episode:
         turn = self.turns[-1]
         return {"sampler_log_probs": turn.log_probs.tolist(), "versions": turn.versions.tolist()}
 
-    def failure(self) -> dict[str, Any]:
-        return {"cause": self.cause, "place": self.prompt.place}
-
 
 Group = list[Episode]
 
