@@ -143,7 +143,7 @@ class Planner:
             subtrees[unit.path[depth] if depth < len(unit.path) else number].append(unit)
         if len(subtrees) == 1 < len(units):
             return self._parts(units, depth + 1)
-        parts = []
+        parts: list[_Part] = []
         for first, *others in subtrees.values():
             bins = self._pack_tightly(self._parts([first, *others], depth + 1)) if others else [[first.part]]
             parts += map(_joined, bins)
