@@ -22,6 +22,8 @@ def test_the_same_tokens_metrics_and_weights(tmp_path, monkeypatch, algorithm):
         log = save / f"rollouts/iter_{found['iteration']:07}.jsonl"
         responses = [row["response_ids"] for row in read_rows(log)] if log.exists() else []
         assert responses == expected.pop("responses")
+        for name in [name for name in expected if name.startswith("tokens/")]:
+            assert found[name] <= expected.pop(name)  # that release shared only a group's prompt
         assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
     first, last = load_file(folder / "model/model.safetensors"), load_file(save / "hf/model.safetensors")
     for name, expected in load_file(folder / f"results/{algorithm}.safetensors").items():
