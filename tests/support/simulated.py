@@ -6,6 +6,7 @@ import torch
 
 from mindspeed_rl_port.devices import cuda, npu
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
+from mindspeed_rl_port.verify.forest import forest_batch
 from simulator.cluster import SimulatedCluster
 from simulator.ledger import LEDGER
 from simulator.vendors import flash, transformer_engine
@@ -63,7 +64,8 @@ def simulated_config(kind, family="qwen2", model=None, run=None, generate=None, 
 def match_transformers(config, worker=Counted):
     """Returns the vendor operators that the run called. No group may have connected after start-up."""
     with _Remembering(config.run.device, TIMEOUT_S) as cluster:
-        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster, worker)
+        samples = ragged_batch(GROUPS, VOCAB) + forest_batch(VOCAB, len(GROUPS))
+        checks = compare(config, actor_source(config), samples, cluster, worker)
         assert not [check for check in checks if not check.passed]
         late = {group for checked, used in cluster.group.call_all("groups") for group in used - checked}
         assert not late, late
