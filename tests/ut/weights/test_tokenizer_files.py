@@ -12,9 +12,8 @@ from simulator.tiny_tokenizer import CHATML, save_tiny_tokenizer
 from tests.support.paths import FIXTURES
 
 SETTINGS = "tokenizer_config.json"
-OWN_CODE = """
+OWN_CODE = """from .parts import NAME
 from transformers import PreTrainedTokenizerFast
-from .parts import NAME
 
 class Own(PreTrainedTokenizerFast):
     own_name = NAME
