@@ -1,0 +1,1 @@
+"""The tool loop, and the sources of its tools: functions, environments, tool files and MCP servers."""

@@ -1,0 +1,24 @@
+"""A tool, as every source of tools gives it to the loop."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+class OutageError(Exception):
+    """The service behind a tool is down. That says nothing about the model's call, so the episode fails and is not trained on."""
+
+
+class ToolError(Exception):
+    """A call went wrong, and the model is told so in exactly these words."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: dict[str, Any]  # in OpenAI's form: {"type": "function", "function": {"name", "description", "parameters"}}
+    # Takes the model's arguments, and is awaited on the controller's loop, so it must not block. An `OutageError` fails the
+    # episode, and any other exception goes back to the model as text.
+    call: Callable[[dict[str, Any]], Awaitable[str]]
+    limit: int | None = None  # calls at once over all episodes; None means `rl_config.tool_concurrency`
+    timeout: float | None = None  # seconds for one call; None means `rl_config.tool_timeout`
