@@ -41,7 +41,8 @@ class Rollout:
         self._workers, self._stop_ids = workers, stop_ids
         self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
         self._ranks: dict[int, int] = {}  # of the tickets that a rank is working on
-        self._tickets, self._version = count(), 0
+        self._episodes: dict[int, int | None] = {}  # not yet dropped, and the rank that has each one's cache
+        self._tickets, self._version, self._is_open = count(), 0, False
 
     @property
     def unfinished(self) -> int:
@@ -61,17 +62,31 @@ class Rollout:
         assert len(request.context) and (request.max_tokens is None or request.max_tokens > 0)
         ticket = next(self._tickets)
         self._drafts[ticket] = _Draft(request)
+        if request.episode is not None:
+            self._episodes.setdefault(request.episode, None)
         return ticket
+
+    def withdraw(self, ticket: int) -> None:
+        """No step will return this request. It may have finished already."""
+        self._drafts.pop(ticket, None)
+        self._ranks.pop(ticket, None)
+
+    def drop(self, episode: int) -> None:
+        """The episode has ended: its unfinished requests are withdrawn, and its cache is free."""
+        for ticket in [ticket for ticket, draft in self._drafts.items() if draft.request.episode == episode]:
+            self.withdraw(ticket)
+        self._episodes.pop(episode, None)
 
     def step(self) -> dict[int, Turn]:
         """A bounded amount of work on every rank. Returns what has finished, by ticket."""
-        if not self._drafts:
-            return {}
-        shares = self._assign() if len(self._ranks) < len(self._drafts) else {}
-        arguments = [(shares.get(rank, ()), self._stop_ids) for rank in range(self._workers.size)]
-        finished = self._take(self._workers.call("generate", arguments))
-        if not self._drafts:
-            self._workers.call_all("end_round")
+        finished = {}
+        if self._drafts:
+            self._is_open = True
+            shares = self._assign() if len(self._ranks) < len(self._drafts) else {}
+            arguments = [(shares.get(rank, ()), self._stop_ids) for rank in range(self._workers.size)]
+            finished = self._take(self._workers.call("generate", arguments))
+        if not self._drafts and not self._episodes:
+            self.cancel()
         return finished
 
     def pause(self) -> None:
@@ -79,10 +94,10 @@ class Rollout:
         self._take(self._workers.call_all("pause_sampler"))
 
     def cancel(self) -> None:
-        """Drops every unfinished request."""
-        if self._drafts and self._workers.usable:
+        """Drops every unfinished request and every episode, which ends the round."""
+        if (self._is_open or self._drafts) and self._workers.usable:
             self._workers.call_all("end_round")
-        self._drafts, self._ranks = {}, {}
+        self._drafts, self._ranks, self._episodes, self._is_open = {}, {}, {}, False
 
     def _assign(self) -> dict[int, list[Assignment]]:
         """A new context goes to the least busy rank. It is spread only while there are fewer than ranks."""
@@ -108,7 +123,8 @@ class Rollout:
         """What comes back unfinished was cut short by the sampler's sleep, and waits for a rank again."""
         finished = {}
         for ticket, progress in sorted(item for reply in replies for item in reply.items()):
-            del self._ranks[ticket]
+            if self._ranks.pop(ticket, None) is None:  # withdrawn
+                continue
             draft = self._drafts[ticket]
             draft.extend(progress.ids, progress.log_probs, progress.finished)
             draft.stopped = progress.stopped

@@ -13,6 +13,7 @@ class Request:
     greedy: bool = False
     max_tokens: int | None = None  # may lower sampling_config's
     stop: tuple[str, ...] = ()  # besides sampling_config's
+    episode: int | None = None  # its turns share a rank and a cache, until it is dropped
 
     @property
     def context_key(self) -> bytes:
