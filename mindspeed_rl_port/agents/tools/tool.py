@@ -1,8 +1,11 @@
 """A tool, as every source of tools gives it to the loop."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+episode_row: ContextVar[Mapping[str, Any]] = ContextVar("episode_row")  # as a `Tool.call` finds it
 
 
 class OutageError(Exception):
@@ -16,7 +19,9 @@ class ToolError(Exception):
 @dataclass(frozen=True)
 class Tool:
     name: str
-    schema: dict[str, Any]  # in OpenAI's form: {"type": "function", "function": {"name", "description", "parameters"}}
+    schema: dict[
+        str, Any
+    ]  # in OpenAI's form: {"type": "function", "function": {"name", "description", "parameters"}}
     # Takes the model's arguments, and is awaited on the controller's loop, so it must not block. An `OutageError` fails the
     # episode, and any other exception goes back to the model as text.
     call: Callable[[dict[str, Any]], Awaitable[str]]
