@@ -19,7 +19,7 @@ class Result(NamedTuple):
 
 
 class Caller:
-    def __init__(self, concurrency: int, timeout: float | None, note: Note) -> None:
+    def __init__(self, concurrency: int, timeout: float, note: Note) -> None:
         self._concurrency, self._timeout, self._note = concurrency, timeout, note
         self._loop: asyncio.AbstractEventLoop | None = None
         self._places: dict[str, asyncio.Semaphore] = {}
@@ -49,7 +49,7 @@ class Caller:
             raise
         except ToolError as error:
             return Result(str(error), True)
-        except (Exception, SystemExit) as error:  # the model's code may call exit()
+        except Exception as error:
             if outage := outage_in(error):
                 raise EpisodeError(f"the tool '{tool.name}' has an outage: {described(outage)}") from error
             # A mistake in the tool itself looks the same, and the model would be trained on it unseen.
@@ -66,7 +66,7 @@ class Caller:
         return self._places.setdefault(tool.name, asyncio.Semaphore(tool.limit or self._concurrency))
 
 
-async def within(seconds: float | None, subject: str, work: Awaitable[T]) -> T:
+async def within(seconds: float, subject: str, work: Awaitable[T]) -> T:
     """Gives `work` up after `seconds`, and does not wait for it to end, since a thread cannot be stopped."""
     task = asyncio.ensure_future(work)
     try:
@@ -78,8 +78,6 @@ async def within(seconds: float | None, subject: str, work: Awaitable[T]) -> T:
             raise EpisodeError(
                 f"{subject} did not answer within {seconds:g} seconds (rl_config.tool_timeout)"
             )
-        if task.cancelled():
-            raise EpisodeError(f"{subject} raised CancelledError")
         return task.result()
     finally:
         task.cancel()

@@ -1,6 +1,5 @@
 """TRL's environments: one object an episode, whose public methods are tools and which may give the reward."""
 
-import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
@@ -26,7 +25,7 @@ CLOSE_SECONDS = 10.0
 class Environment:
     """What `rl_config.environment` names. One object is made at start-up, to learn its methods."""
 
-    def __init__(self, spec: str, user_calls: UserCalls, timeout: float | None, note: Note) -> None:
+    def __init__(self, spec: str, user_calls: UserCalls, timeout: float, note: Note) -> None:
         self.factory, self.user_calls, self.timeout = load_function(spec), user_calls, timeout
         self._place, self._note = f"rl_config.environment '{spec}'", note
         self.closer: str | None = None
@@ -119,7 +118,7 @@ class Instance:
         async def run() -> Any:
             try:
                 return await self._call(function)
-            except (Exception, SystemExit) as error:
+            except Exception as error:
                 raise EpisodeError(f"{subject} raised {described(error)}") from error
 
         return await within(seconds or self._environment.timeout, subject, run())
@@ -130,7 +129,10 @@ class Instance:
             return await self._environment.user_calls.call(job)
         future: Future[Any] = Future()
         self._jobs.put((future, job))
-        return await asyncio.wrap_future(future)
+        try:
+            return await self._environment.user_calls.call(future.result)
+        finally:
+            future.cancel()
 
     def _work(self) -> None:
         for future, job in iter(self._jobs.get, None):

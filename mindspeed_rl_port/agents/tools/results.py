@@ -24,7 +24,7 @@ def as_text(result: Any) -> str:
     return str(result)
 
 
-def truncated(text: str, limit: int | None, side: str | None) -> str:
+def truncated(text: str, limit: int | None, side: str) -> str:
     """As in MindSpeed-RL, `side` names the part that is kept, except that `middle` is the part that goes."""
     if limit is None or len(text) <= limit:
         return text
