@@ -31,11 +31,10 @@ class QwenFormat(SlotFormat):
         self._options.add("tools")
 
     def _system(self, conversation: Conversation, own: str) -> str:
-        system = super()._system(conversation, own)
         if not (tools := conversation.options.get("tools")):
-            return system
-        example = _TOOL_CALL.format("<function-name>", "<args-json-object>")
-        return _joined("\n\n", system, _TOOLS.format("\n".join(map(_json, tools)), example))
+            return super()._system(conversation, own)
+        # The tools on offer replace any that the default message describes.
+        return with_tools(own or self._template.default_system.partition("\n\n# Tools")[0], tools)
 
     def _questions(self, asked: Conversation, system: str) -> list[str]:
         """Results in a row share one turn, and the reply's header comes only after the last message."""
@@ -81,6 +80,11 @@ class QwenFormat(SlotFormat):
         if not prefill or (thinking.opens(prefill) and thinking.is_open(prefill)):
             return super()._prefill_pieces(conversation, prefill)
         return list(self._reply(conversation, len(conversation.messages) - 1))
+
+
+def with_tools(system: str, schemas: list[Any]) -> str:
+    example = _TOOL_CALL.format("<function-name>", "<args-json-object>")
+    return _joined("\n\n", system, _TOOLS.format("\n".join(map(_json, schemas)), example))
 
 
 def _is_question(message: Message) -> bool:

@@ -6,11 +6,12 @@ from typing import Any
 
 from mindspeed_rl_port.config.files import reading
 from mindspeed_rl_port.config.schema.data import RowSettings
+from mindspeed_rl_port.config.service_tools import CODE_SCHEMA, SEARCH_SCHEMA
 from mindspeed_rl_port.data.chat import ChatFormat
 from mindspeed_rl_port.data.conversation import run_options
 from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.json_rows import read_json
-from mindspeed_rl_port.data.qwen_format import CHATML_REPLY, TOOL_RESULT, QwenFormat
+from mindspeed_rl_port.data.qwen_format import CHATML_REPLY, TOOL_RESULT, QwenFormat, with_tools
 from mindspeed_rl_port.data.released_chat import ReleasedFormat
 from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.data.slot_formats import CONTENT, SlotFormat, Template
@@ -18,21 +19,23 @@ from mindspeed_rl_port.data.writers import PlainWriter, TemplateWriter
 from mindspeed_rl_port.errors import UserError
 
 _USUAL_FILE = "configs/model/templates.json"  # where MindSpeed-RL keeps the ones that are built in here
+_HELPFUL = "You are a helpful assistant."
+_ASK_FOR_BOX = "The answer format must be: \\boxed{'The final answer goes here.'}\n"
 
 
-def _chatml(before_question: str = "", **changes: Any) -> Template:
+def _chatml(before_question: str = "", after_turn: str = "", **changes: Any) -> Template:
     turn, reply = "<|im_start|>{}\n{}<|im_end|>\n".format, CHATML_REPLY
     settings: dict[str, Any] = {
         "format_system": [turn("system", CONTENT)],
-        "format_user": [turn("user", before_question + CONTENT) + reply],
+        "format_user": [turn("user", before_question + CONTENT) + after_turn + reply],
         "format_observation": [turn("tool", CONTENT) + reply],
         "format_separator": ["\n"],
-        "default_system": "You are a helpful assistant.",
+        "default_system": _HELPFUL,
     }
     return Template(**settings | changes, stop_words=["<|im_end|>"], replace_eos=True)
 
 
-# The wording is that of the Qwen models' and DeepSeek-R1-Zero's published prompts, and must not change.
+# The wording is that of the Qwen models', DeepSeek-R1-Zero's and ReTool's published prompts, and must not change.
 BUILT_IN = {
     "qwen": _chatml(),
     "qwen_math_r1": _chatml(
@@ -44,6 +47,10 @@ BUILT_IN = {
         "the answer. The reasoning process and answer are enclosed within <think> </think> and <answer> "
         "</answer> tags, respectively, i.e., <think> reasoning process here </think><answer> answer here "
         "</answer>. Put your final answer within \\boxed{}.\n"
+    ),
+    "qwen_retool": _chatml(after_turn=_ASK_FOR_BOX, default_system=with_tools(_HELPFUL, [CODE_SCHEMA])),
+    "qwen_search_tool": _chatml(
+        after_turn=_ASK_FOR_BOX, default_system=with_tools(_HELPFUL, [SEARCH_SCHEMA])
     ),
     "qwen3": _chatml(
         default_system="",

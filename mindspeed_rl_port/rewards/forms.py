@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from mindspeed_rl_port.errors import UserError
 
 OUR_ARGUMENTS = ("response", "label", "row")
-OUR_KEYWORDS = ("prompt", "messages", "finish_reason", "num_tokens")
+OUR_KEYWORDS = ("prompt", "messages", "finish_reason", "num_tokens", "tool_rounds")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 # Words that say what a parameter expects. Others, such as `answer` and `solution`, could stand anywhere.
@@ -45,6 +45,7 @@ class Answer(NamedTuple):
     source: str = ""
     progress: tuple[int, int] = (0, 0)  # the iterations finished, and those of the whole run
     columns: Sequence[str] = ()  # of all the run's rows
+    tool_rounds: int = 0  # the replies whose tool calls were answered
 
     @property
     def num_tokens(self) -> int:

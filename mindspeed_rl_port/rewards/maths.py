@@ -55,9 +55,14 @@ def answer_line_accuracy(response: str, label: str, row: Mapping[str, Any]) -> f
     return 1.0 if _minerva_form(_in_dollars(lines[-1])) == _minerva_form(expected) else -1.0
 
 
+def retool_reward(response: str, label: str, row: Mapping[str, Any], tool_rounds: int = 0) -> float:
+    """A wrong answer earns 0.1 back for each round of tool calls, up to a score of 0."""
+    score = _closing_box_accuracy(response, label, row)
+    return score if score > 0 else min(0.0, score + 0.1 * tool_rounds)
+
+
 @reads_an_answer
-def closing_box_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
-    # A wrong answer earns 0.1 back per tool call, and rollouts here make none.
+def _closing_box_accuracy(response: str, label: str, row: Mapping[str, Any]) -> float:
     box = last_box(response[-100:])
     return 1.0 if box is not None and box in (expected_answer(label), last_box(label)) else -1.0
 

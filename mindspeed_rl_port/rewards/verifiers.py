@@ -12,7 +12,7 @@ BUILT_IN: dict[str, Verifier] = {
     "math_17k_acc": maths.boxed_accuracy,
     "acc_for_ppo": maths.boxed_accuracy,
     "acc_for_dapo": maths.answer_line_accuracy,
-    "retool_reward": maths.closing_box_accuracy,
+    "retool_reward": maths.retool_reward,
     "acc": maths.graded_accuracy,
     "format": shape.think_then_answer,
     "strict_format": shape.strict_format,

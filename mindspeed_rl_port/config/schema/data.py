@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from mindspeed_rl_port.config.schema.section import ByContent, Section
 from mindspeed_rl_port.config.schema.values import ColumnMap, Names, Size, Split, Weights, as_list
 
-PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1")
+PROMPT_TYPES = ("empty", "qwen", "qwen3", "qwen_r1", "qwen_math_r1", "qwen_retool", "qwen_search_tool")
 
 
 class RowSettings(Section):

@@ -2,6 +2,7 @@ import pytest
 
 from mindspeed_rl_port.config.schema.rl import VERIFIER_NAMES
 from mindspeed_rl_port.rewards import maths
+from mindspeed_rl_port.rewards.forms import Answer, form_of
 from mindspeed_rl_port.rewards.verifiers import BUILT_IN
 
 
@@ -120,3 +121,12 @@ def test_acc_tells_wrong_from_undecided():
 
 def test_the_config_accepts_exactly_the_built_in_names():
     assert set(BUILT_IN) == set(VERIFIER_NAMES)
+
+
+@pytest.mark.parametrize(
+    ("box", "rounds", "score"), [(3, 0, 1), (3, 4, 1), (4, 0, -1), (4, 3, -0.7), (4, 10, 0), (4, 25, 0)]
+)
+def test_retool_gives_a_wrong_answer_credit_for_its_rounds(box, rounds, score):
+    form = form_of("retool_reward", BUILT_IN["retool_reward"])
+    assert form.call([Answer(rf"\boxed{{{box}}}", "3", tool_rounds=rounds)], {}) == pytest.approx(score)
+    assert not form.traits.overridden
