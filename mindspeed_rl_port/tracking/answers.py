@@ -1,6 +1,5 @@
 """Chooses the answers that the report shows. Its work and its result are bounded, however large the logs."""
 
-import json
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 from mindspeed_rl_port.storage.files import parse_objects
+from mindspeed_rl_port.tracking.conversations import Conversation, as_text, conversation_of
 
 MOST_BYTES, MOST_LINES = 16 * 2**20, 4096  # that are read from the start of a file
 MOST_GROUPS, MOST_ANSWERS = 8, 32  # that are shown of an iteration
@@ -36,17 +36,19 @@ class Answer(NamedTuple):
     scores: dict[str, float | None]  # None where the verifier does not apply
     remarks: dict[str, str]  # text that a verifier returned, such as a judge's reasons
     greedy: bool
+    conversation: Conversation | None  # with an agent
 
     @classmethod
     def of(cls, row: Mapping[str, Any]) -> Self:
-        texts: dict[str, Any] = {name: _as_text(row.get(name)) for name in _TEXT_FIELDS}
+        texts: dict[str, Any] = {name: as_text(row.get(name)) for name in _TEXT_FIELDS}
         return cls(
             **texts,
             reward=_as_number(row.get("reward")),
             advantage=_as_number(row.get("advantage")),
             scores={name: _as_number(score) for name, score in _entries(row.get("scores"))},
-            remarks={name: _as_text(remark) for name, remark in _entries(row.get("remarks"))},
+            remarks={name: as_text(remark) for name, remark in _entries(row.get("remarks"))},
             greedy=bool(row.get("greedy")),
+            conversation=conversation_of(row),
         )
 
     @property
@@ -179,13 +181,6 @@ def _first_lines(file: BinaryIO) -> Iterator[bytes]:
 
 def _entries(value: object) -> Iterable[tuple[str, object]]:
     return value.items() if isinstance(value, dict) else ()
-
-
-def _as_text(value: object) -> str:
-    """A label may be a number, a list or an object."""
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _as_number(value: object) -> float | None:

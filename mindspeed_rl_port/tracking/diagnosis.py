@@ -11,6 +11,7 @@ REPEAT_AFTER = 100  # iterations
 MANY_FAILED = 0.25
 MOST_CUT_OFF = 0.5
 MOST_LOGPROB_ERROR = 1.05
+MOST_TOOL_ERRORS = 0.5
 
 
 @dataclass
@@ -21,10 +22,10 @@ class Finding:
 
 
 class Diagnosis:
-    def __init__(self, cuts_on_purpose: bool) -> None:
+    def __init__(self, cuts_on_purpose: bool, uses_tools: bool) -> None:
         self.findings: dict[str, Finding] = {}
         self.reported: dict[str, int] = {}  # the iteration at which each was last shown
-        self._cuts_on_purpose = cuts_on_purpose
+        self._cuts_on_purpose, self._uses_tools = cuts_on_purpose, uses_tools
         self._streaks: Counter[str] = Counter()
 
     def add(self, iteration: int, metrics: Mapping[str, float]) -> list[str]:
@@ -48,7 +49,15 @@ class Diagnosis:
             is_flat = metrics["critic/score/max"] == metrics.get("critic/score/min")
         else:
             is_flat = metrics.get("reward/flat_groups", 0) >= 1
-        if (failed := metrics.get("reward/failed_ratio", 0)) >= MANY_FAILED:
+        has_agent, failed = "turns/mean" in metrics, metrics.get("reward/failed_ratio", 0)
+        if failed >= MANY_FAILED and has_agent:
+            yield (
+                "failed",
+                f"{failed:.0%} of the episodes failed. rollouts/failed_*.jsonl has each cause, with its "
+                "conversation. Mend the agent, the verifier or the tool's service that it names, or raise "
+                "the timeout that it names.",
+            )
+        elif failed >= MANY_FAILED:
             yield (
                 "failed",
                 f"The verifiers failed on {failed:.0%} of the samples. rollouts/failed_*.jsonl has each "
@@ -65,12 +74,33 @@ class Diagnosis:
                 "prompts, or raise rl_config.n_samples_per_prompt or the sampling temperature.",
             )
         cut_off = metrics.get("response_length/clip_ratio", 0)
-        if cut_off > MOST_CUT_OFF and not self._cuts_on_purpose:
+        is_cut_off = cut_off > MOST_CUT_OFF and not self._cuts_on_purpose
+        if is_cut_off and has_agent:
+            yield (
+                "cut_off",
+                f"Most episodes are cut off: {cut_off:.0%} reached a length limit. One turn is limited by "
+                "generate_config.sampling_config.max_tokens, and all turns with their tools' results by "
+                "rl_config.max_total_response_length, and by generate_config.max_model_len if it is set.",
+            )
+        elif is_cut_off:
             yield (
                 "cut_off",
                 f"Most answers are cut off: {cut_off:.0%} reached the length limit before a stop token. "
                 "Raise generate_config.sampling_config.max_tokens, and max_model_len if it is set. If they "
                 "run on after answering, prompt_type or the EOS token does not suit the model.",
+            )
+        if self._uses_tools and metrics.get("tool_calls/mean") == 0:
+            yield (
+                "no_calls",
+                "No episode calls a tool, so the reward cannot teach their use. Read the conversations in "
+                "report.html. Ask for the tool in the prompt, or first teach the form of a call with SFT.",
+            )
+        if (tool_errors := metrics.get("tool_errors/ratio", 0)) > MOST_TOOL_ERRORS:
+            yield (
+                "tool_errors",
+                f"Most tool calls end in an error: {tool_errors:.0%} were malformed or made the tool fail. "
+                "The conversations in report.html show each error as the model got it. Mend the tool or its "
+                "description, or first teach the form of a call with SFT.",
             )
         error = metrics.get("rollout/logprob_error", 1)
         if not error <= MOST_LOGPROB_ERROR:

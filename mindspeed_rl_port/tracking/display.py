@@ -162,11 +162,17 @@ class Display:
 
 def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
     rewards = [("reward", name, ".3f") for name in REWARD_METRICS if name in metrics]
-    evaluations = [name for name in metrics if re.fullmatch(r"eval/(?!failed$)[^/]*(?<!_stderr)", name)]
+    evaluations = [
+        name
+        for name in metrics
+        if re.fullmatch(r"eval/(?!(failed|turns|tool_calls)$)[^/]*(?<!_stderr)", name)
+    ]
     failures = filter(metrics.get, ("reward/failed", "eval/failed"))
     shown = [
         *(rewards or [("loss", "actor/loss", ".4f")]),
         ("length", "response_length/mean", ".1f"),
+        ("turns", "turns/mean", ".1f"),
+        *([("tool errors", "tool_errors/ratio", ".0%")] if metrics.get("tool_errors/ratio") else []),
         ("grad", "actor/grad_norm", ".3g"),
         *((name.replace("/", " ").removeprefix("reward "), name, "g") for name in failures),
         *((name.replace("/", " "), name, ".3f") for name in evaluations),

@@ -24,7 +24,10 @@ class RunLog:
         self.iteration = 0
         is_quick_start = str(self.setting("megatron_training", "data_path")).startswith("builtin:")
         ignores_eos = bool(self.setting("generate_config", "sampling_config", "ignore_eos"))
-        self.diagnosis = Diagnosis(cuts_on_purpose=is_quick_start or ignores_eos)
+        uses_tools = any(
+            self.setting("rl_config", key) for key in ("tools", "environment", "multi_turn_enable")
+        )
+        self.diagnosis = Diagnosis(cuts_on_purpose=is_quick_start or ignores_eos, uses_tools=uses_tools)
         for iteration, metrics in read_metrics(folder):
             self.add(iteration, metrics)
         self.diagnosis.reported.clear()  # a resumed run's terminal has shown none

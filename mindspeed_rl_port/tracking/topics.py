@@ -19,7 +19,7 @@ _VERIFIER = r"(?:[^:]*:)?[^/]*"  # a built-in's name, or dir/file.py:name
 SECTIONS = {
     "Reward and evaluation": {
         "Reward": "|".join(REWARD_METRICS),
-        "Evaluation": r"eval/(?!loss$|failed$)[^/]+(?<!_stderr)",
+        "Evaluation": r"eval/(?!(loss|failed|turns|tool_calls)$)[^/]+(?<!_stderr)",
         "Failed samples": r"(reward|eval)/failed",
         "Reward by source": r"reward/source/(?P<name>.*)",
         "Evaluation by source": r"eval/score/(?P<name>.*)",
@@ -28,6 +28,12 @@ SECTIONS = {
         "Evaluation by verifier": rf"eval/verifier/(?P<name>{_VERIFIER})",
         "Verifiers' other numbers": rf"(?!eval/verifier/)(?P<name>{_VERIFIER})_rewards(?P<key>/.*)",
         "Verifiers' other numbers in evaluation": r"eval/verifier/(?P<name>.*)",
+    },
+    "Agent": {
+        "Turns per episode": r"turns/(mean|max|min)|eval/turns",
+        "Tool calls per episode": r"tool_calls/mean|eval/tool_calls",
+        "Rounds of tool calls": r"tool_call_num/(mean|max|min)",
+        "Tool errors": r"tool_errors/(mean|ratio)",
     },
     "Training": {
         "Loss": r"actor/loss|eval/loss",

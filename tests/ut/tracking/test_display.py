@@ -75,3 +75,14 @@ def test_a_process_without_stdout_shows_nothing(monkeypatch, capfd):
     with Display(1) as display:
         display.note("unseen")
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_agents_line_has_its_turns_and_any_tool_errors(capsys):
+    agent = {"grpo/score/mean": 0.5, "turns/mean": 2.25, "eval/turns": 2.0, "eval/tool_calls": 1.0}
+    with Display(2) as display:
+        display.iteration(1, agent | {"tool_errors/ratio": 0.25})
+        display.iteration(2, agent | {"tool_errors/ratio": 0.0})
+    assert capsys.readouterr().out.splitlines() == [
+        "1/2  reward 0.500  turns 2.2  tool errors 25%",
+        "2/2  reward 0.500  turns 2.2",
+    ]
