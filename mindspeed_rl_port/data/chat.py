@@ -33,6 +33,10 @@ class ChatFormat:
             raise UserError("the prompt has no tokens. Fill it in or remove the row.")
         return "".join(pieces), ids
 
+    def prompt_pieces(self, conversation: Conversation) -> list[str]:
+        """A prompt's text, in the pieces that are tokenised apart. It spares the search for findings."""
+        return self._prompt_pieces(self.adapted(replace(conversation, wants_findings=False)))
+
     def demonstration(self, conversation: Conversation) -> Demonstration:
         conversation = conversation.through_last_reply()
         if len(conversation.messages) == 1:

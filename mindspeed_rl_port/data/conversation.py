@@ -36,6 +36,7 @@ class Conversation:
     # For start-up to count: how the text differs from what the row holds. Each follows "In 3 rows, ".
     findings: list[str] = field(default_factory=list)
     as_released: bool = False  # of a run that the first release began, which keeps the tokens that it had
+    wants_findings: bool = True  # some of them cost a second writing
 
     def of(self, messages: list[Message]) -> Self:
         """Other messages of the same row."""

@@ -70,9 +70,8 @@ class ExampleBuilder(RowReader):
         _check_depth(row.values, MOST_DEPTH)
         with self._writing(row, columns, columns.prompt()) as (chat, conversation):
             text, ids = chat.prompt(conversation)
-        return Prompt(
-            ids, text, columns.label(needs_label), dict(row.values), conversation.messages, row.place
-        )
+        label, messages = columns.label(needs_label), conversation.messages
+        return Prompt(ids, text, label, dict(row.values), messages, row.place, options=conversation.options)
 
     def demonstration(self, row: Row) -> Demonstration:
         if row.origin == "tokenised":

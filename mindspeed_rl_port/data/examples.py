@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ class Prompt:
     messages: Sequence[Message] = ()  # what the template was given. Preprocessed data has none
     place: str = ""  # for error messages: "train.jsonl, line 3"
     source: str = ""  # the row's data_source, or else its file's stem
+    options: Mapping[str, Any] = field(default_factory=dict)  # the template's keywords, `tools` among them
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,14 @@ def reply_text(tokenizer: Tokenizer, prompt: Prompt, ids: Sequence[int]) -> str:
 
     The text begins with any think block that the prompt left open, so it is a whole reply.
     """
-    shown = _shown_ids(tokenizer)
-    sampled = tokenizer.decode([i for i in ids if i in shown], skip_special_tokens=False)
     _, prefill = split_prefill(prompt.messages)
-    return open_block(prompt.text, prefill["content"] if prefill else "") + str(sampled)
+    return open_block(prompt.text, prefill["content"] if prefill else "") + sampled_text(tokenizer, ids)
+
+
+def sampled_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """Without the special tokens, except those that give a reply its structure."""
+    shown = _shown_ids(tokenizer)
+    return str(tokenizer.decode([i for i in ids if i in shown], skip_special_tokens=False))
 
 
 @lru_cache(maxsize=2)

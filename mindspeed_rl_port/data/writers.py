@@ -87,6 +87,8 @@ class TemplateWriter(PlainWriter):
 
     def left_out(self, conversation: Conversation, text: str, open_reply: bool) -> list[str]:
         """It is written again with a number in each part, since a short part may be in the text by chance."""
+        if not conversation.wants_findings:
+            return []
         messages, options = conversation.messages, dict(conversation.options)
         if "tools" not in options and all(
             _is_plainly_in(text, *numbered) for numbered in enumerate(messages)
