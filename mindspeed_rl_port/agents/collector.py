@@ -1,22 +1,29 @@
 """From prompts to groups of scored episodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, groupby
 
 import numpy as np
 
 from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.policy import Agent, play, single_turn
+from mindspeed_rl_port.agents.play import Ending, Player, play
+from mindspeed_rl_port.agents.transcript import Transcript
+from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.data.replies import reply_text
 from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.forms import Answer
+from mindspeed_rl_port.rewards.grader import Grade
+from mindspeed_rl_port.rewards.outcomes import Outcome
 from mindspeed_rl_port.rollout.handle import Rollout
-from mindspeed_rl_port.rollout.turns import Turn
+from mindspeed_rl_port.rollout.stops import TokenText
 from mindspeed_rl_port.run.job import Job
 
 
@@ -25,7 +32,7 @@ class Collector:
     job: Job
     rollout: Rollout
     reward_model: Role | None
-    agent: Agent = single_turn
+    player: Player
 
     def collect(
         self, prompts: Sequence[Prompt], size: int, iteration: int, first: int = 0, greedy: bool = False
@@ -40,12 +47,12 @@ class Collector:
         self, prompts: dict[int, Prompt], size: int, iteration: int, greedy: bool
     ) -> Iterator[Group]:
         """Each group, as soon as its last episode ends."""
-        numbers = [group for group in prompts for _ in range(size)]
+        job, numbers = self.job, [group for group in prompts for _ in range(size)]
         attempts = [(prompts[g], seed) for g in prompts for seed in self._seeds(iteration, g, size)]
         ended: dict[int, dict[int, Episode]] = defaultdict(dict)
-        for index, turns in play(self.agent, attempts, greedy, self.rollout, self.job.check_stop):
+        for index, ending in play(self.player, attempts, greedy, self.rollout, job.check_stop, job.note):
             group = numbers[index]
-            ended[group][index] = Episode(group, prompts[group], turns, self._text(prompts[group], turns[-1]))
+            ended[group][index] = self._episode(group, prompts[group], ending)
             if len(ended[group]) == size:
                 yield [episode for _, episode in sorted(ended.pop(group).items())]
 
@@ -53,9 +60,38 @@ class Collector:
         seeds = np.random.SeedSequence([self.job.config.generate.sampling_config.seed, iteration, group])
         return list(map(int, seeds.generate_state(size, np.uint64)))
 
-    def _text(self, prompt: Prompt, turn: Turn) -> str:
-        ids = turn.ids[:-1] if turn.ids[-1] in self.job.stop_ids else turn.ids  # not every EOS is special
-        return reply_text(self.job.tokenizer, prompt, ids.tolist())
+    def _episode(self, group: int, prompt: Prompt, ending: Ending) -> Episode:
+        """With the agent's own reward, or its failure."""
+        policy, rl, tokenizer = ending.policy, self.job.config.rl, self.job.tokenizer
+        turns = tuple(policy.turns)
+        if not rl.has_agent:
+            ids = turns[0].ids.tolist()
+            ids = ids[:-1] if ids[-1] in self.job.stop_ids else ids  # not every EOS is special
+            return Episode(group, prompt, turns, reply_text(tokenizer, prompt, ids))
+        transcript = Transcript(policy.exchanges, policy.counts, self._token_text)
+        reply = transcript.exchanges[-1].reply.text if turns else ""
+        episode = Episode(group, prompt, turns, reply, transcript=transcript, ran_out=policy.ran_out)
+        if cause := ending.cause or self._why_unscored(ending, prompt):
+            score = rl.verifier_failure_score if ending.is_trainable else None
+            return replace(episode, reward=math.nan if score is None else score, cause=cause)
+        if ending.reward is None:
+            return episode
+        scorer = "agent" if rl.agent else "environment"
+        return replace(episode, reward=ending.reward, outcomes={scorer: Outcome(ending.reward)})
+
+    @cached_property
+    def _token_text(self) -> TokenText:
+        return TokenText(self.job.tokenizer)
+
+    def _why_unscored(self, ending: Ending, prompt: Prompt) -> str | None:
+        rl = self.job.config.rl
+        if ending.reward is not None:
+            return None
+        if not (rl.rule_reward or self.reward_model):
+            return "it ended with no reward, and rl_config.rule_reward is false"
+        if rl.rule_reward and not prompt.label and set(LABEL_VERIFIERS) & set(rl.verifier_function):
+            return "the agent returned no reward, and the row has no label for the verifier"
+        return None
 
     def _graded(self, sampling: Iterator[Group]) -> list[Episode]:
         """Verifiers work on the groups that have ended while the others are sampled."""
@@ -65,43 +101,60 @@ class Collector:
                 return list(chain.from_iterable(sampling))
         try:
             with job.phase("rollout"):
-                submitted = [(group, grader.submit(list(map(self._answer, group)))) for group in sampling]
-            with job.phase("rule_reward"):
-                return [
-                    replace(episode, reward=grade.reward, outcomes=grade.outcomes, cause=grade.cause)
-                    for group, calls in submitted
-                    for episode, grade in zip(group, grader.grades(calls, job.check_stop), strict=True)
+                submitted = [
+                    (group, grader.submit([self._answer(e) for e in group if self._needs_verifiers(e)]))
+                    for group in sampling
                 ]
+            episodes = []
+            with job.phase("rule_reward"):
+                for group, calls in submitted:
+                    grades = iter(grader.grades(calls, job.check_stop))
+                    episodes += [_with_grade(e, next(grades)) if self._needs_verifiers(e) else e for e in group]
+            return episodes
         except BaseException:
             grader.cancel()
             raise
 
+    def _needs_verifiers(self, episode: Episode) -> bool:
+        """An agent's reward takes their place. An environment's is added to theirs, as in TRL."""
+        return not episode.cause and not (self.job.config.rl.agent and episode.outcomes)
+
     def _answer(self, episode: Episode) -> Answer:
-        prompt, turn, messages = episode.prompt, episode.turns[-1], list(episode.prompt.messages)
-        prefill = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
-        repeated = reply_text(self.job.tokenizer, prompt, [])  # a think block that the prompt left open
+        prompt, transcript = episode.prompt, episode.transcript
         return Answer(
             response=episode.reply,
             label=prompt.label,
             row=dict(prompt.row),
             prompt=prompt.text,
-            messages=[
-                *messages,
-                {"role": "assistant", "content": prefill.removesuffix(repeated) + episode.reply},
-            ],
-            finish_reason=turn.finish_reason,
-            ids=turn.ids.tolist(),
+            messages=transcript.messages if transcript else self._single_turn_messages(episode),
+            finish_reason=episode.finish_reason,
+            ids=np.concatenate([turn.ids for turn in episode.turns]).tolist(),
             source=prompt.source,
-            progress=(int(turn.versions[-1]), self.job.config.run.train_iters),
+            progress=(int(episode.last_turn.versions[-1]), self.job.config.run.train_iters),
+            num_asked=transcript.num_asked if transcript else None,
+            tool_rounds=transcript.counts["tool_rounds"] if transcript else 0,
         )
 
+    def _single_turn_messages(self, episode: Episode) -> list[Message]:
+        messages = list(episode.prompt.messages)
+        prefill = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
+        repeated = reply_text(self.job.tokenizer, episode.prompt, [])  # a think block that it left open
+        return [*messages, {"role": "assistant", "content": prefill.removesuffix(repeated) + episode.reply}]
+
     def _with_model_rewards(self, episodes: list[Episode]) -> list[Episode]:
-        if not self.reward_model:
+        if not self.reward_model or not any(episode.turns for episode in episodes):
             return episodes
         with self.job.phase(ROLES["reward"].phase):
-            rewards = model_rewards(self.reward_model, episodes).tolist()
+            rewards = iter(model_rewards(self.reward_model, [e for e in episodes if e.turns]).tolist())
         weight = self.job.config.rl.reward_model_weight
-        return [replace(e, reward=e.reward + weight * r) for e, r in zip(episodes, rewards, strict=True)]
+        return [replace(e, reward=e.reward + weight * next(rewards)) if e.turns else e for e in episodes]
+
+
+def _with_grade(episode: Episode, grade: Grade) -> Episode:
+    outcomes = {**grade.outcomes, **episode.outcomes}
+    if episode.outcomes and all(outcome.score is None for outcome in grade.outcomes.values()):
+        return replace(episode, outcomes=outcomes)  # no verifier applies, but the environment has scored it
+    return replace(episode, reward=episode.reward + grade.reward, outcomes=outcomes, cause=grade.cause)
 
 
 def model_rewards(reward: Role, episodes: Sequence[Episode]) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mindspeed_rl_port.agents.transcript import Transcript
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.outcomes import Outcome
@@ -16,23 +17,39 @@ from mindspeed_rl_port.rollout.turns import Turn
 class Episode:
     group: int  # numbered within an iteration
     prompt: Prompt
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...]  # none only if it failed before its first
     reply: str  # the last turn, as text
     reward: float = 0.0  # NaN if it failed, and is to be left out
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # by verifier, unweighted
     cause: str | None = None  # of its failure
+    transcript: Transcript | None = None  # with an agent
+    ran_out: bool = False  # of room for another turn
+
+    @property
+    def last_turn(self) -> Turn:
+        nothing = np.zeros(0, int)
+        return self.turns[-1] if self.turns else Turn(self.prompt.ids, nothing, np.zeros(0), nothing, "stop")
 
     @property
     def num_sampled(self) -> int:
         return sum(len(turn.ids) for turn in self.turns)
 
     @property
+    def length(self) -> int:
+        """How far it went past its first context, tools' results included."""
+        return max(len(turn.context) + len(turn.ids) for turn in self.turns) - len(self.turns[0].context)
+
+    @property
     def is_cut_off(self) -> bool:
-        return self.turns[-1].finish_reason == "length"
+        return self.finish_reason == "length"
+
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.ran_out else self.last_turn.finish_reason
 
     def as_row(self) -> dict[str, Any]:
         """What every log says of an episode."""
-        turn, outcomes = self.turns[-1], self.outcomes.items()
+        turn, outcomes = self.last_turn, self.outcomes.items()
         scores = {name: outcome.score for name, outcome in outcomes}
         extras = {
             f"{name}/{key}": value for name, outcome in outcomes for key, value in outcome.extras.items()
@@ -48,11 +65,13 @@ class Episode:
             "label": self.prompt.label,
             "source": self.prompt.source,
             "scores": scores | {name: value for name, value in extras.items() if name not in texts},
-            "finish_reason": turn.finish_reason,
-        } | ({"remarks": texts} if texts else {})
+            "finish_reason": self.finish_reason,
+            **({"remarks": texts} if texts else {}),
+            **(self.transcript.as_row(self.turns) if self.transcript else {}),
+        }
 
     def sampling(self) -> dict[str, Any]:
-        turn = self.turns[-1]
+        turn = self.last_turn
         return {"sampler_log_probs": turn.log_probs.tolist(), "versions": turn.versions.tolist()}
 
 

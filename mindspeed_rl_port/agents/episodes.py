@@ -7,7 +7,7 @@ from statistics import fmean
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.scores import by_verifier, failure_fields, means, report_failures
+from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
 from mindspeed_rl_port.algorithms.advantages import overlong_penalty
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.errors import RunError
@@ -53,7 +53,7 @@ class Episodes:
             "reward/failed": failed,
             "reward/failed_ratio": failed / len(sampled),
         }
-        return kept[:wanted], metrics | self._mean_scores(sampled)
+        return kept[:wanted], metrics | self._mean_scores(sampled) | agent_metrics(sampled)
 
     def _report_failures(self, iteration: int, latest: list[Episode], sampled: list[Episode]) -> None:
         rows = (e.as_row() | e.sampling() | failure_fields(e) for e in sampled if e.cause)
@@ -77,13 +77,15 @@ class Episodes:
         if not rl.overlong_buffer_enable:
             return episode
         buffer, factor = rl.overlong_buffer, rl.overlong_buffer_penalty_factor
-        penalty = overlong_penalty(episode.num_sampled, rl.rollout_max_tokens, buffer, factor)
+        penalty = overlong_penalty(episode.length, rl.rollout_max_tokens, buffer, factor)
         return replace(episode, reward=episode.reward - penalty)
 
     def _is_informative(self, group: Group) -> bool:
         """By the filter's verifier, or by the reward in a group to which that does not apply."""
         name = function_as_written(self._rl.filter_groups_metric, self._run.config.references)
-        scores = {e.outcomes[name].score for e in group} - {None} or {e.reward for e in group}
+        scores = {e.outcomes[name].score for e in group if name in e.outcomes} - {None}
+        if not scores or any(name not in e.outcomes for e in group):  # an agent scored them, or failed
+            scores = {e.reward for e in group}
         return len(scores) > 1 or self._rl.n_samples_per_prompt == 1
 
     def _report_shortfall(self, kept: int, wanted: int, rounds: int, failed: int) -> None:

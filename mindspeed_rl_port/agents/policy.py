@@ -1,72 +1,184 @@
-"""An agent is an async function that calls the policy and ends. All of a batch's agents run at once."""
+"""The model, as one episode's agent calls it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mindspeed_rl_port.agents.dialogue import Dialogue, Reply, Template
+from mindspeed_rl_port.agents.endpoint import Endpoint
+from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeOverError
 from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.data.messages import Message
+from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints
-from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.rollout.turns import Request, Turn
 
-IDLE_SECONDS = 0.01  # between looks for a request, while no agent has one
+_EPISODE_NUMBERS = count()
 
 
-@dataclass
+@dataclass(frozen=True)
+class Chat:
+    """What the policies of a run share, if its agent speaks in messages."""
+
+    template: Template
+    endpoint: Endpoint
+    most_tokens: int  # of a turn's context and response together
+
+
+class Exchange(NamedTuple):
+    """A turn in words."""
+
+    messages: list[Message]
+    reply: Reply
+
+
 class Policy:
-    """The model, as one episode calls it. It keeps that episode's turns."""
+    """It lives on the controller's loop. `reply` and calling it also work from any other loop."""
 
-    submit: Callable[[Request], "asyncio.Future[Turn]"]
-    seed: int
-    greedy: bool
-    turns: list[Turn] = field(default_factory=list)
+    def __init__(
+        self,
+        submit: Callable[[Request], Awaitable[Turn]],
+        prompt: Prompt,
+        seed: int,
+        greedy: bool,
+        chat: Chat | None = None,
+    ) -> None:
+        self.seed, self.number = seed, next(_EPISODE_NUMBERS)
+        self.counts = Counter[str]()
+        self.response_budget: int | None = None  # the tokens that may follow the first turn's context
+        self.ran_out = False  # whether its latest call found no room
+        self._submit, self._prompt, self._greedy, self._shared = submit, prompt, greedy, chat
+        self._loop, self._numbers = asyncio.get_running_loop(), count()
+        self._next_seed, self._is_over = seed, False
+        self._turns: dict[int, Turn] = {}  # by the order of the calls, which may end in another
+        self._exchanges: dict[int, Exchange] = {}
 
-    async def sample(self, context: Ints, max_tokens: int | None = None) -> Turn:
-        request = Request(context, self.seed, self.greedy, max_tokens)
-        self.seed = int(np.random.SeedSequence(self.seed).generate_state(1, np.uint64)[0])
-        turn = await self.submit(request)
-        self.turns.append(turn)
-        return turn
+    async def __call__(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Message:
+        """The assistant's next message."""
+        reply, _ = await self.reply(messages, tools, max_tokens, stop)
+        return dict(_plain_copy(reply.message))
+
+    async def reply(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> tuple[Reply, Turn]:
+        self._check_open()
+        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+            raise UserError(f"max_tokens must be a whole number above 0, not {max_tokens!r:.60}.")
+        asked = self._reply(_plain_copy(messages), _plain_copy(tools), max_tokens, _stop_strings(stop))
+        if asyncio.get_running_loop() is self._loop:
+            return await asked
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, self._loop))
+
+    async def sample(self, context: Ints, max_tokens: int | None = None, stop: tuple[str, ...] = ()) -> Turn:
+        return (await self._sample(context, max_tokens, stop))[1]
+
+    @property
+    def opening(self) -> list[Message]:
+        """The row's messages, which an agent starts from."""
+        return self._dialogue.opening
+
+    @property
+    def base_url(self) -> str:
+        return self._chat.endpoint.base_url
+
+    @cached_property
+    def api_key(self) -> str:
+        self._check_open()
+        return self._chat.endpoint.admit(self.reply)
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [self._turns[number] for number in sorted(self._turns)]
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [self._exchanges[number] for number in sorted(self._exchanges)]
+
+    def close(self) -> None:
+        self._is_over = True
+        if "api_key" in vars(self):
+            self._chat.endpoint.revoke(self.api_key)
+
+    @property
+    def _chat(self) -> Chat:
+        assert self._shared, "this run's agent speaks in ids"
+        return self._shared
+
+    @cached_property
+    def _dialogue(self) -> Dialogue:
+        return Dialogue(self._chat.template, self._prompt)
+
+    async def _reply(
+        self, messages: list[Message], tools: Any, max_tokens: int | None, stop: tuple[str, ...]
+    ) -> tuple[Reply, Turn]:
+        self._check_open()
+        context = self._dialogue.context(messages, tools)
+        room = self._room_after(context.ids)
+        number, turn = await self._sample(context.ids, min(room, max_tokens or room), stop)
+        reply = self._dialogue.reply(context, turn)
+        self._exchanges[number] = Exchange(messages, reply)
+        return reply, turn
+
+    async def _sample(self, context: Ints, max_tokens: int | None, stop: tuple[str, ...]) -> tuple[int, Turn]:
+        episode = self.number if self._shared else None
+        request = Request(context, self._next_seed, self._greedy, max_tokens, stop, episode)
+        self._next_seed = int(np.random.SeedSequence(self._next_seed).generate_state(1, np.uint64)[0])
+        number = next(self._numbers)
+        turn = await self._submit(request)
+        self._check_open()
+        self._turns[number] = turn
+        return number, turn
+
+    def _room_after(self, context: Ints) -> int:
+        most = self._chat.most_tokens
+        if self.response_budget:
+            most = min(most, len(self.turns[0].context if self._turns else context) + self.response_budget)
+        self.ran_out = len(context) >= most
+        if self.ran_out:
+            raise ContextFullError(
+                f"A context of {len(context):,} tokens leaves no room for a reply within {most:,}. Raise "
+                "rl_config.max_total_response_length, and generate_config.max_model_len if it is set."
+            )
+        return most - len(context)
+
+    def _check_open(self) -> None:
+        if self._is_over:
+            raise EpisodeOverError("This episode has ended, so its policy takes no more calls.")
 
 
-Attempt = tuple[Prompt, int]  # with its seed
-Agent = Callable[[Prompt, Policy], Coroutine[Any, Any, None]]
+Agent = Callable[[Prompt, Policy], Coroutine[Any, Any, float | None]]  # it may return a reward
 
 
-async def single_turn(prompt: Prompt, policy: Policy) -> None:
-    await policy.sample(prompt.ids)
+def _plain_copy(value: Any) -> Any:
+    """The agent goes on changing its own. The openai client's messages are pydantic models."""
+
+    def as_json(item: Any) -> Any:
+        if not hasattr(item, "model_dump"):
+            raise UserError(f"Messages and tools must be JSON, but they hold {item!r:.60}.")
+        return item.model_dump(exclude_none=True)
+
+    return json.loads(json.dumps(value, default=as_json))
 
 
-def play(
-    agent: Agent, attempts: Sequence[Attempt], greedy: bool, rollout: Rollout, check_stop: Callable[[], None]
-) -> Iterator[tuple[int, tuple[Turn, ...]]]:
-    """Each attempt's index and turns, as it ends. Agents and the sampler take turns to run."""
-    awaited: dict[int, asyncio.Future[Turn]] = {}
-
-    def submit(request: Request) -> asyncio.Future[Turn]:
-        future = awaited[rollout.submit(request)] = asyncio.get_running_loop().create_future()
-        return future
-
-    ended: list[tuple[int, tuple[Turn, ...]]] = []
-
-    async def run_agent(index: int, prompt: Prompt, seed: int) -> None:
-        await agent(prompt, policy := Policy(submit, seed, greedy))
-        ended.append((index, tuple(policy.turns)))
-
-    async def run_agents() -> None:
-        await asyncio.gather(*(run_agent(index, *attempt) for index, attempt in enumerate(attempts)))
-
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        everyone = runner.get_loop().create_task(run_agents())
-        while not everyone.done():
-            check_stop()
-            if rollout.unfinished:
-                for ticket, turn in rollout.step().items():
-                    awaited.pop(ticket).set_result(turn)
-            runner.run(asyncio.wait([everyone], timeout=0 if rollout.unfinished else IDLE_SECONDS))
-            yield from ended
-            ended.clear()
-        everyone.result()
+def _stop_strings(stop: Any) -> tuple[str, ...]:
+    strings = () if stop is None else tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise UserError(f"stop must be text or a list of texts, none of them empty, not {stop!r:.60}.")
+    return strings

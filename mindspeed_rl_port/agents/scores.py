@@ -6,6 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from mindspeed_rl_port.agents.episode import Episode
 from mindspeed_rl_port.errors import Note, RunError
 
@@ -36,6 +39,25 @@ def means(named_values: Iterable[tuple[str, float]]) -> dict[str, float]:
         if math.isfinite(value):
             lists[name].append(value)
     return {name: fmean(values) for name, values in lists.items()}
+
+
+def agent_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    counts = [episode.transcript.counts for episode in episodes if episode.transcript]
+    if not counts:
+        return {}
+    calls, errors = (fmean(each[name] for each in counts) for name in ("tool_calls", "tool_errors"))
+    return {
+        **spread("turns", [len(episode.turns) for episode in episodes]),
+        **spread("tool_call_num", [each["tool_rounds"] for each in counts]),  # MindSpeed-RL's name
+        "tool_calls/mean": calls,
+        "tool_errors/mean": errors,
+        "tool_errors/ratio": errors / calls if calls else 0.0,
+    }
+
+
+def spread(name: str, values: ArrayLike) -> dict[str, float]:
+    array = np.asarray(values, np.float64)
+    return {f"{name}/{kind}": float(getattr(array, kind)()) for kind in ("mean", "max", "min")}
 
 
 def failure_fields(episode: Episode) -> dict[str, str | None]:

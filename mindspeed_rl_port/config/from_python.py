@@ -21,7 +21,10 @@ from mindspeed_rl_port.config.sections import to_tables
 from mindspeed_rl_port.config.user_code import GIVEN, GivenFunction
 from mindspeed_rl_port.errors import UserError
 
-FUNCTION_KEYS = ("verifier_function", "policy_loss", "adv_estimator", "filter_groups_metric")
+FUNCTION_KEYS = (
+    *("verifier_function", "policy_loss", "adv_estimator", "filter_groups_metric"),
+    *("agent", "tools", "environment"),
+)
 DATA_KEYS = ("data_path", "valid_data_path")
 _REGISTRY_LOCK = threading.Lock()  # cloudpickle has one list of the modules that it copies
 

@@ -8,6 +8,13 @@ from pydantic import ValidationError
 from mindspeed_rl_port.config.choices import choices_in, respelled, template_choices
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
 from mindspeed_rl_port.config.mindspeed.model_blocks import EVERY_FAMILY
+from mindspeed_rl_port.config.schema.agents import (
+    DEFAULT_RESPONSES_PER_EPISODE,
+    SMALLEST_DEFAULT_EPISODE,
+    SWITCHES,
+    AgentSettings,
+    ToolSettings,
+)
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
@@ -231,13 +238,34 @@ class Resolver:
             return ProfilerConfig()
         return self._build(ProfilerConfig, "profiler_config")
 
+    def _set_idle_agent_keys_aside(self) -> None:
+        """While their feature is off they may hold anything, such as MindSpeed-RL's zeros."""
+        table = self.tables.get("rl_config", {})
+        switched_on = set() if self.offline else {key for key in SWITCHES if table.get(key)}
+        idle = set() if switched_on else set(AgentSettings.model_fields)
+        if switched_on == {"agent"}:
+            idle = set(ToolSettings.model_fields) - {"tool_parser_format"}
+        if "multi_turn_enable" not in switched_on:
+            idle.add("tool_config_path")
+        if not self.offline and table.get("tool_config_path") and "multi_turn_enable" not in table:
+            self.warnings.append("The tools of tool_config_path need rl_config.multi_turn_enable=true.")
+        for key in idle & table.keys():
+            if table.pop(key) not in (*_UNSET, AgentSettings.model_fields[key].default):
+                self.hints.append(key)
+
     def _rl(self, generate: GenerateConfig) -> RLConfig:
-        rl = self._build(RLConfig, "rl_config")
+        self._set_idle_agent_keys_aside()
+        rl, longest = self._build(RLConfig, "rl_config"), generate.sampling_config.max_tokens
+        if rl.has_agent:
+            default = max(DEFAULT_RESPONSES_PER_EPISODE * longest, SMALLEST_DEFAULT_EPISODE)
+            longest = rl.max_total_response_length or default
+            has_verifiers = not rl.environment or "verifier_function" in rl.model_fields_set
+            rl = _with_defaults(rl, max_total_response_length=longest, rule_reward=has_verifiers)
         rl = _with_defaults(
             rl,
             token_level_loss=rl.policy_loss != "gspo" or self.offline,
             verifier_weight=(1.0,) * len(rl.verifier_function),
-            rollout_max_tokens=generate.sampling_config.max_tokens,
+            rollout_max_tokens=longest,
             filter_groups_metric=rl.verifier_function[0],
             filter_groups_train_batch_size=self.run.global_batch_size,
         )

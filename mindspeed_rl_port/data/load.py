@@ -68,4 +68,4 @@ def _row_kind(config: Config) -> RowKind:
     if not config.on_policy:
         return "pair" if config.algorithm == "dpo" else "demonstration"
     needs_label = config.rl.rule_reward and set(LABEL_VERIFIERS) & set(config.rl.verifier_function)
-    return "labelled prompt" if needs_label else "prompt"
+    return "labelled prompt" if needs_label and not config.rl.agent else "prompt"  # it may score itself

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
 from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
+from mindspeed_rl_port.agents.scores import spread
 from mindspeed_rl_port.algorithms.advantages import Array, gae, group_advantages, whiten
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.config.schema.config import Config
@@ -39,9 +39,9 @@ class Batch:
         indices = [list(islice(numbers, len(group))) for group in groups]
         scorer = "critic" if config.algorithm == "ppo" else config.algorithm
         metrics = {
-            **_spread(f"{scorer}/score", [episode.reward for episode in episodes]),
-            **_spread("response_length", [episode.num_sampled for episode in episodes]),
-            **_spread("prompt_length", [len(episode.prompt.ids) for episode in episodes]),
+            **spread(f"{scorer}/score", [episode.reward for episode in episodes]),
+            **spread("response_length", [episode.num_sampled for episode in episodes]),
+            **spread("prompt_length", [len(episode.prompt.ids) for episode in episodes]),
             "train/samples": len(episodes),
         }
         return cls(episodes, samples, indices, list(_mini_batches(indices, config, iteration)), metrics)
@@ -89,7 +89,7 @@ def _against_values(batch: Batch, rewards: Sequence[Array], config: Config) -> B
     returns, advantages = [a + v for a, v in zip(raw, values, strict=True)], whiten(raw)
     metrics = dict(batch.metrics)
     for name, arrays in {"values": values, "returns": returns, "advantages": advantages}.items():
-        metrics |= _spread(f"critic/{name}", np.concatenate(arrays))
+        metrics |= spread(f"critic/{name}", np.concatenate(arrays))
     targets = zip(batch.samples, advantages, returns, strict=True)
     samples = [sample.with_targets(advantage=a, returns=g) for sample, a, g in targets]
     return replace(batch, samples=samples, metrics=metrics)
@@ -111,8 +111,3 @@ def _mini_batches(groups: list[Indices], config: Config, iteration: int) -> Iter
             groups = [groups[number] for number in generator.permutation(len(groups))]
         for start in range(0, len(groups), rl.mini_batch_size):
             yield list(chain.from_iterable(groups[start : start + rl.mini_batch_size]))
-
-
-def _spread(name: str, values: ArrayLike) -> Metrics:
-    array = np.asarray(values, np.float64)
-    return {f"{name}/{kind}": float(getattr(array, kind)()) for kind in ("mean", "max", "min")}

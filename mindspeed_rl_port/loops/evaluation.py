@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.scores import by_verifier, failure_fields, means, report_failures
+from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.display import Display
@@ -37,9 +37,11 @@ def evaluate_policy(collector: Collector, folder: RunFolder, iteration: int) -> 
     for (name, key), values in by_verifier(answers).items():
         suffix = "" if key is None else f"/{key}"
         metrics[f"eval/verifier/{name}{suffix}"] = float(_counting_failures(values).mean())
+    if of_agent := agent_metrics(answers):
+        metrics |= {f"eval/{name}": of_agent[f"{name}/mean"] for name in ("turns", "tool_calls")}
     if groups:
         metrics |= summarise(f"eval/avg@{k}", rewards[len(answers) :].reshape(-1, k).mean(axis=1))
-        if job.grader:
+        if job.grader or any(answer.outcomes for answer in answers):
             metrics |= summarise(f"eval/pass@{k}", [any(map(_passes, group)) for group in groups])
     return metrics, answers
 

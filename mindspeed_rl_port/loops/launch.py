@@ -1,7 +1,9 @@
 """Training and evaluating, from a config to its result, in this process."""
 
 from contextlib import ExitStack
+from functools import partial
 
+from mindspeed_rl_port.agents.choose import open_player
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.config.schema.config import Config
@@ -31,9 +33,10 @@ from mindspeed_rl_port.tracking.services import SERVICES
 
 def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> None:
     config, continued = starting_point(config)
-    loop = on_policy.train if config.on_policy else offline.train
     with ExitStack() as cleanup:
         job = Job(config, cluster.device, continued, cleanup)
+        player = open_player(job, cleanup)
+        loop = partial(on_policy.train, player=player) if config.on_policy else offline.train
         folder = cleanup.enter_context(open_folder(job))
 
         def attempt(restarted: bool) -> None:
@@ -66,6 +69,7 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
                 "There are no held-out rows to evaluate. Set megatron_training.valid_data_path, or give "
                 "data_path a validation share with split. eval_iters must not be 0."
             )
+        player = open_player(job, cleanup)
         folder = cleanup.enter_context(open_evaluation_folder(job))
         monitor = cleanup.enter_context(Monitor(job.config, folder.path, job.note))
         stacks = cleanup.enter_context(scratch(folder.path))
@@ -75,7 +79,7 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
         if config.on_policy:
             rollout = Rollout(roles["actor"].group, job.stop_ids)
             rollout.load(roles["actor"].weights(), 0)
-            scores, _ = evaluate_policy(Collector(job, rollout, roles.get("reward")), folder, 0)
+            scores, _ = evaluate_policy(Collector(job, rollout, roles.get("reward"), player), folder, 0)
         else:
             scores = offline.Objective(job, roles).evaluate()
         folder.log_metrics(0, scores)

@@ -4,6 +4,7 @@ from functools import partial
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episodes import Episodes
+from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.loops.batch import Batch, with_advantages, with_log_probs
 from mindspeed_rl_port.loops.evaluation import evaluate_and_show
 from mindspeed_rl_port.loops.updates import update
@@ -11,15 +12,15 @@ from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.run.run import Run
 
 
-def train(run: Run) -> None:
+def train(run: Run, player: Player) -> None:
     job, actor = run.job, run.roles["actor"]
     rollout = Rollout(actor.group, job.stop_ids)
-    collector = Collector(job, rollout, run.roles.get("reward"))
+    collector = Collector(job, rollout, run.roles.get("reward"), player)
     episodes = Episodes(run, collector)
 
     rollout.load(actor.weights(), run.resumed_after)
     for iteration in run.iterations(partial(evaluate_and_show, run, collector)):
-        groups, metrics = episodes.take(iteration)  # sampling, rewards and filtering
+        groups, metrics = episodes.take(iteration)  # sampling, tools, rewards and filtering
         if groups:
             batch = Batch.of(groups, run.config, iteration)
             batch = with_log_probs(run, batch)  # the reference's, and the critic's values

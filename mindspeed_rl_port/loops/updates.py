@@ -70,7 +70,7 @@ def _take_steps(
 ) -> Metrics:
     """The metrics are means over the steps. Token counts add up, and are the actor's."""
     rl = config.rl
-    fixed_length = config.generate.sampling_config.max_tokens if rl.adv_estimator == "dr_grpo" else 0
+    fixed_length = config.max_response_tokens if rl.adv_estimator == "dr_grpo" else 0
     steps = []
     for number, indices in enumerate(batch.steps):
         left_out = {place for place, index in enumerate(indices) if index in skipped}

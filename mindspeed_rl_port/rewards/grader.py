@@ -77,7 +77,7 @@ class Grader(AbstractContextManager["Grader"]):
                 self._threads[name].submit(self._with_retries, name, answers)
                 for answers in ([group] if self._traits[name].takes_group else [[each] for each in group])
             ]
-            for name in self._settings.verifier_function
+            for name in (self._settings.verifier_function if group else ())
         ]
 
     def grades(self, calls: Calls, check: Callable[[], None] = lambda: None) -> list[Grade]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from mindspeed_rl_port.config.references import function_as_written
+from mindspeed_rl_port.config.schema.agents import AgentSettings
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS
 from mindspeed_rl_port.config.schema.role import ROLES, SHARED
@@ -19,6 +20,7 @@ from mindspeed_rl_port.weights.source import WeightSource
 Identity = dict[str, dict[str, Any]]  # "settings" by key, "digests" by what they are of, and "pins"
 
 TRAINING_DATA, HELD_OUT_DATA = "the training data", "the held-out data"
+TOOL_FILE = "the tool file"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
 _CODE = "the code of "
@@ -32,7 +34,7 @@ def identify(
     for name, source in sources.items():
         digests[f"the {name}'s model"] = _digest(_model_parts(source))
     rl = config.rl
-    for spec in (*(rl.verifier_function if rl.rule_reward else ()), rl.policy_loss, rl.adv_estimator):
+    for spec in (*_scoring_functions(config), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:
             name = function_as_written(spec, config.references)
             digests[_CODE + name] = _digest([code_of(spec)])
@@ -85,10 +87,16 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
         starts += ["the reward", ROLES["reward"].section, "the stop tokens", "generate_config.max_model_len"]
         starts += [f"rl_config.{key}" for key in ("rule_reward", "verifier_", "reward_model_weight")]
         starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos", "stop")]
-        starts += [_CODE + _shown(spec, config) for spec in config.rl.verifier_function]
+        starts += [_CODE + _shown(spec, config) for spec in _scoring_functions(config)]
+        starts += [TOOL_FILE, *(f"rl_config.{key}:" for key in AgentSettings.model_fields)]
     else:
         starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLES["ref"].section]
     return any(line.startswith(tuple(starts)) for line in differences(earlier, now, config))
+
+
+def _scoring_functions(config: Config) -> list[str]:
+    rl = config.rl
+    return [*(rl.verifier_function if rl.rule_reward else ()), *(name for _, name in rl.agent_functions)]
 
 
 def _shown(value: Any, config: Config) -> str:

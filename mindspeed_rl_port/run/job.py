@@ -43,7 +43,7 @@ class Job:
             config, choice = choose_backend(config, device)
             self.note(choice)
         config, pins = pin_inputs(config, continued, self.note)
-        self.config, rl = config, config.rl
+        self.config, self.reading, rl = config, pins.reading, config.rl
         self.continued = continued  # another run's checkpoint, which this one goes on from
 
         architectures = describe_roles(config, self.note)
@@ -61,7 +61,7 @@ class Job:
                 if totals.sources:
                     self.grader.expect_columns(totals.columns)
             self.note(*self.grader.notices)
-        for name in (rl.policy_loss, rl.adv_estimator):
+        for name in (rl.policy_loss, rl.adv_estimator, *(name for _, name in rl.agent_functions)):
             if ":" in name:
                 load_function(name)
 

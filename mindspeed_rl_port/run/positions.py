@@ -15,9 +15,11 @@ def beyond_positions(
     """`longest` is the longest example, if the data has been read. In RL that is a prompt."""
     tokens, fix = longest or config.max_sample_tokens, "megatron_training.seq_length"
     if config.on_policy:
-        with_response = tokens + config.generate.sampling_config.max_tokens
+        with_response = tokens + config.max_response_tokens
         tokens = min(with_response, config.max_sample_tokens)
-        fix = "generate_config.sampling_config.max_tokens or rl_config.max_prompt_length"
+        response = "generate_config.sampling_config.max_tokens"
+        fix = "rl_config.max_total_response_length" if config.rl.has_agent else response
+        fix += " or rl_config.max_prompt_length"
     role_by_limit = {_positions(fields): name for name, fields in reversed(list(architectures.items()))}
     return [
         f"Warning: a sample {'has' if longest and not config.on_policy else 'may have'} {tokens:,} tokens, "

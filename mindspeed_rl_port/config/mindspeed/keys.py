@@ -40,10 +40,7 @@ HARDWARE_HINTS = {
 # Settings of a refused feature. While it is off they do nothing, in MindSpeed-RL too.
 FEATURE_SETTINGS = {
     SHARED: "lora_alpha lora_ckpt_filter lora_r",
-    "rl_config": """
-        max_parallel_calls max_tool_calls max_tool_response_length max_total_response_length
-        require_max_age_all_finished tool_config_path tool_parser_format tool_response_truncate_side
-        vit_forward_micro_batch_size vit_resource.num_npus""",
+    "rl_config": "require_max_age_all_finished vit_forward_micro_batch_size vit_resource.num_npus",
     "generate_config": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
     "msprobe_config": """
         actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
@@ -82,7 +79,6 @@ REFUSALS = {
     "rl_config": {
         "colocate_actor_and_vit": Refusal("multimodal training"),
         "is_multimodal": Refusal("multimodal training"),
-        "multi_turn_enable": Refusal("tool use"),
         "partial_rollout_max_split": Refusal("partial rollout", (1,)),
         "reuse_image_embeds": Refusal("multimodal training"),
         "share_backbone": Refusal("LoRA"),

@@ -14,11 +14,13 @@ def function_names(config: Config) -> Violations:
         ("policy_loss", rl.policy_loss, POLICY_LOSSES),
         ("adv_estimator", rl.adv_estimator, ADVANTAGE_ESTIMATORS),
         *(("verifier_function", name, VERIFIER_NAMES) for name in rl.verifier_function if rl.rule_reward),
+        *((key, name, ()) for key, name in rl.agent_functions),
     ]
     for key, name, built_in in named:
         if name not in built_in and ":" not in name:
             options = get_close_matches(name, built_in, n=1) or built_in
-            fix = f"use {either(options)}, or name your own as path/to/file.py:name or module:name"
+            fix = "name your own as path/to/file.py:name or module:name"
+            fix = f"use {either(options)}, or {fix}" if options else fix
             yield Violation([key], f"{name} is not built in", fix)
         elif name.startswith(GIVEN) and name not in given_functions:
             fix = "run that script again, or put the function in a file and name it as path/to/file.py:name"
@@ -78,7 +80,7 @@ def room_for_a_response(config: Config) -> Violations:
 
 
 def reward_source(config: Config) -> Violations:
-    if not config.rl.rule_reward and "reward" not in config.roles:
+    if not (config.rl.rule_reward or config.rl.agent or config.rl.environment or "reward" in config.roles):
         fix = "set rl_config.rule_reward=true, or name a reward model in reward_config.load"
         yield Violation(["rule_reward"], "Nothing would score the samples", fix)
     if "reward" in config.roles and not config.roles["reward"].load:
@@ -95,6 +97,8 @@ def verifier_weights(config: Config) -> Violations:
 
 def filter_metric(config: Config) -> Violations:
     rl = config.rl
+    if (rl.agent or rl.environment) and not rl.rule_reward:
+        return  # groups are filtered by their reward
     if rl.filter_groups_enable and not rl.rule_reward:
         fix = "set rl_config.rule_reward=true, or rl_config.filter_groups_enable=false"
         yield Violation(["filter_groups_enable", "rule_reward"], "Filtering reads a verifier", fix)
@@ -105,13 +109,14 @@ def filter_metric(config: Config) -> Violations:
 
 
 def overlong_buffer(config: Config) -> Violations:
-    rl, max_tokens = config.rl, config.generate.sampling_config.max_tokens
+    rl, max_tokens = config.rl, config.max_response_tokens
+    limit = "max_total_response_length" if rl.has_agent else "max_tokens"
     if rl.overlong_buffer_enable and not 0 < rl.overlong_buffer < max_tokens:
-        keys = ["overlong_buffer_enable", "overlong_buffer", "max_tokens"]
+        keys = ["overlong_buffer_enable", "overlong_buffer", limit]
         fix = f"set rl_config.overlong_buffer={max(max_tokens // 4, 1)}"
         yield Violation(keys, "The buffer must be above 0 and shorter than the longest response", fix)
     if rl.overlong_buffer_enable and rl.rollout_max_tokens != max_tokens:
-        keys = ["rollout_max_tokens", "max_tokens"]
+        keys = ["rollout_max_tokens", limit]
         fix = f"set rl_config.rollout_max_tokens={max_tokens}, or remove it"
         yield Violation(keys, "The length penalty must reach its full size where responses are cut", fix)
 

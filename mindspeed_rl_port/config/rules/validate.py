@@ -6,6 +6,7 @@ A rule is a generator of Violations, and is named after its function.
 from collections.abc import Iterable, Iterator, Mapping
 
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
+from mindspeed_rl_port.config.rules.agents import AGENT_RULES
 from mindspeed_rl_port.config.rules.algorithm import OFFLINE_RULES, ON_POLICY_RULES
 from mindspeed_rl_port.config.rules.base import NamedRole, Rule, Violation, Violations, look_up
 from mindspeed_rl_port.config.rules.data import DATA_RULES
@@ -34,7 +35,7 @@ def validate(
     reports = []
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
-    algorithm_rules = ON_POLICY_RULES if config.on_policy else OFFLINE_RULES
+    algorithm_rules = (*ON_POLICY_RULES, *AGENT_RULES) if config.on_policy else OFFLINE_RULES
     reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric), config)
     if expects_vllm(config):
         reports += _reports(VLLM_RULES, config)
@@ -128,6 +129,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "kl_penalty use_kl_in_reward kl_ctrl_type ref_model": "ref" in config.roles,
         "reward_model_weight": "reward" in config.roles,
         "hccl_buffersize": config.run.device in ("npu", "auto"),
+        "endpoint_host endpoint_port": rl.agent,
         "beta": config.algorithm == "dpo",
         "actor_forward_micro_batch_size ref_forward_micro_batch_size": not rl.use_dynamic_bsz,
         "dpo_loss_type dpo_label_smoothing": config.algorithm == "dpo",

@@ -82,12 +82,17 @@ class Config(Section):
         return min(kept, self.data.seq_length or kept)
 
     @property
+    def max_response_tokens(self) -> int:
+        """What may follow a prompt: one response, or an agent's replies and its tools' results."""
+        return self.rl.max_total_response_length or self.generate.sampling_config.max_tokens
+
+    @property
     def max_sample_tokens(self) -> int:
         """The longest prompt plus response."""
         if not self.on_policy:
             assert self.data.seq_length is not None
             return self.data.seq_length
-        longest = self.max_prompt_tokens + self.generate.sampling_config.max_tokens
+        longest = self.max_prompt_tokens + self.max_response_tokens
         return min(longest, self.generate.max_model_len or longest)
 
     @property

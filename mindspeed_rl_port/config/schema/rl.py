@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from mindspeed_rl_port.config.schema.agents import AgentSettings
 from mindspeed_rl_port.config.schema.section import ByContent, IfOffline, Neutral, Section
 from mindspeed_rl_port.config.schema.values import (
     Count,
@@ -73,7 +74,7 @@ class CommonRLSettings(Section):
 
 
 class RewardSettings(Section):
-    rule_reward: bool = True
+    rule_reward: bool = True  # unset, with an environment: whether verifier_function is set
     verifier_function: Annotated[Names, Field(min_length=1)] = ("final_answer",)
     verifier_weight: Floats = ()  # unset: 1 for each verifier
     verifier_failure_score: Float | None = None  # unset: the sample is left out
@@ -85,7 +86,7 @@ class RewardSettings(Section):
     reward_resource: Neutral[Resource] = Resource()
 
 
-class RLConfig(RewardSettings, CommonRLSettings):
+class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     n_samples_per_prompt: Size = 1
     max_prompt_length: ByContent[Annotated[Int, Field(ge=2)]] = 512
     mini_batch_size: Size = 0  # prompts. unset: the whole batch, which also caps it
@@ -118,7 +119,7 @@ class RLConfig(RewardSettings, CommonRLSettings):
     overlong_buffer_enable: bool = False
     overlong_buffer: Count = 0
     overlong_buffer_penalty_factor: NonNegative = 1.0
-    rollout_max_tokens: Size = 0  # unset: sampling_config.max_tokens
+    rollout_max_tokens: Size = 0  # unset: the longest response
     filter_groups_enable: bool = False
     filter_groups_metric: str = ""  # unset: the first verifier
     filter_groups_max_batches: Int = 1  # 0 or less: no limit

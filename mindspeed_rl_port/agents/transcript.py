@@ -1,0 +1,51 @@
+"""An agent's episode in words, for verifiers and for the logs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mindspeed_rl_port.agents.policy import Exchange
+from mindspeed_rl_port.data.messages import Message
+from mindspeed_rl_port.rollout.stops import TokenText
+from mindspeed_rl_port.rollout.turns import Turn
+
+
+@dataclass(frozen=True)
+class Transcript:
+    exchanges: Sequence[Exchange]  # one for each turn
+    counts: Mapping[str, int]  # a Counter of tool_rounds, tool_calls and tool_errors
+    token_text: TokenText
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The last turn's conversation, with its reply."""
+        return [*self.exchanges[-1].messages, self.exchanges[-1].reply.message] if self.exchanges else []
+
+    @property
+    def num_asked(self) -> int:
+        """How many of those messages came before the model's first."""
+        starts = (self._place_of(exchange) for exchange in self.exchanges)
+        return min(start for start in starts if start is not None)
+
+    def as_row(self, turns: Sequence[Turn]) -> dict[str, Any]:
+        counts = {name: self.counts[name] for name in ("tool_calls", "tool_errors")}
+        return {"messages": self.messages, **counts, "turns": list(self._turn_rows(turns))}
+
+    def _turn_rows(self, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
+        for turn, exchange in zip(turns, self.exchanges, strict=True):
+            place = self._place_of(exchange)
+            yield {
+                "prompt_ids": turn.context.tolist(),
+                "response_ids": turn.ids.tolist(),
+                "sampler_log_probs": turn.log_probs.tolist(),
+                "versions": turn.versions.tolist(),
+                "finish_reason": turn.finish_reason,
+                "text": self.token_text.of([i for i in turn.ids.tolist() if i in self.token_text.known]),
+                "messages_before": place,
+            } | ({"messages": exchange.messages} if place is None else {})
+
+    def _place_of(self, exchange: Exchange) -> int | None:
+        """Of its reply among `messages`. None if it belongs to another conversation."""
+        place = len(exchange.messages)
+        return place if place < len(self.messages) and self.messages[:place] == exchange.messages else None

@@ -1,0 +1,108 @@
+"""Runs users' agents and tools away from the controller's thread, so that none can stall the sampler."""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
+
+BLOCKED_SECONDS = 2.0  # without a beat, after which the shared loop counts as blocked
+_BEAT_SECONDS = 0.1
+
+
+class UserCalls(AbstractContextManager["UserCalls"]):
+    """Async functions share one loop for the whole run, since a client or a lock belongs to its first.
+
+    Every thread is a daemon. Python cannot end one that hangs, so that one is left behind.
+    """
+
+    def __init__(self) -> None:
+        self._loop, self._last_beat = asyncio.new_event_loop(), time.monotonic()
+        self._closing = asyncio.Event()
+        self._thread = _in_thread(self._serve)
+
+    def __exit__(self, *exception: object) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(BLOCKED_SECONDS)
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Cancelling this cancels an async function. A plain one runs on, and its result is dropped."""
+        work = partial(function, *args, **kwargs)
+        if inspect.iscoroutinefunction(function):
+            return await self._on_shared_loop(work)
+        result = await _in_own_thread(work)
+        return await self._on_shared_loop(lambda: result) if inspect.isawaitable(result) else result
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Waits for a call, where no loop is running."""
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.get_loop().run_until_complete(self.call(function, *args, **kwargs))
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            self._beat()
+            runner.run(self._closing.wait())
+
+    def _beat(self) -> None:
+        self._last_beat = time.monotonic()
+        self._loop.call_later(_BEAT_SECONDS, self._beat)
+
+    async def _on_shared_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """While some other call blocks that loop, one that has not started gets a loop of its own."""
+        started = threading.Lock()  # whichever side takes it runs the call
+
+        async def unless_moved() -> Any:
+            return await _awaited(work) if started.acquire(blocking=False) else None
+
+        result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(unless_moved(), self._loop))
+        try:
+            while not started.locked():
+                is_blocked = time.monotonic() - self._last_beat > BLOCKED_SECONDS
+                if is_blocked and started.acquire(blocking=False):
+                    return await _in_own_thread(lambda: asyncio.run(_awaited(work)))
+                await asyncio.wait([result], timeout=_BEAT_SECONDS)
+            return await result
+        finally:
+            result.cancel()
+
+
+async def _awaited(work: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        return await work()
+    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
+        raise _as_exception(error) from error
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _as_exception(error) from error  # of the function's own making
+
+
+async def _in_own_thread(work: Callable[[], Any]) -> Any:
+    result: Future[Any] = Future()
+
+    def settle() -> None:
+        with suppress(InvalidStateError):  # the caller has given up
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(_as_exception(error))
+
+    _in_thread(settle)
+    return await asyncio.wrap_future(result)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """An asyncio future cannot carry StopIteration, and sys.exit() in a tool must not end the run."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(repr(error)).with_traceback(error.__traceback__)
+
+
+def _in_thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, daemon=True)
+    thread.start()
+    return thread
