@@ -63,13 +63,14 @@ class Collector:
     def _episode(self, group: int, prompt: Prompt, ending: Ending) -> Episode:
         """With the agent's own reward, or its failure."""
         policy, rl, tokenizer = ending.policy, self.job.config.rl, self.job.tokenizer
-        turns = tuple(policy.turns)
+        exchanges = policy.exchanges
+        turns = tuple(exchange.turn for exchange in exchanges)
         if not rl.has_agent:
             ids = turns[0].ids.tolist()
             ids = ids[:-1] if ids[-1] in self.job.stop_ids else ids  # not every EOS is special
             return Episode(group, prompt, turns, reply_text(tokenizer, prompt, ids))
-        transcript = Transcript(policy.exchanges, policy.counts, self._token_text)
-        reply = transcript.exchanges[-1].reply.text if turns else ""
+        transcript = Transcript(exchanges, policy.counts, self._token_text)
+        reply = exchanges[-1].text if turns else ""
         episode = Episode(group, prompt, turns, reply, transcript=transcript, ran_out=policy.ran_out)
         if cause := ending.cause or self._why_unscored(ending, prompt):
             score = rl.verifier_failure_score if ending.is_trainable else None

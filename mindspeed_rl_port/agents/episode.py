@@ -67,7 +67,7 @@ class Episode:
             "scores": scores | {name: value for name, value in extras.items() if name not in texts},
             "finish_reason": self.finish_reason,
             **({"remarks": texts} if texts else {}),
-            **(self.transcript.as_row(self.turns) if self.transcript else {}),
+            **(self.transcript.as_row() if self.transcript else {}),
         }
 
     def sampling(self) -> dict[str, Any]:

@@ -33,10 +33,12 @@ class Chat:
 
 
 class Exchange(NamedTuple):
-    """A turn in words."""
+    """A turn, with its words if the agent speaks in messages."""
 
-    messages: list[Message]
-    reply: Reply
+    turn: Turn
+    messages: Sequence[Message] = ()
+    answer: Message = {}
+    text: str = ""  # of the answer, as verifiers get it
 
 
 class Policy:
@@ -57,8 +59,8 @@ class Policy:
         self._submit, self._prompt, self._greedy, self._shared = submit, prompt, greedy, chat
         self._loop, self._numbers = asyncio.get_running_loop(), count()
         self._next_seed, self._is_over = seed, False
-        self._turns: dict[int, Turn] = {}  # by the order of the calls, which may end in another
-        self._exchanges: dict[int, Exchange] = {}
+        self._first_context = 0
+        self._exchanges: dict[int, Exchange] = {}  # by the order of the calls, which may end in another
 
     async def __call__(
         self,
@@ -81,13 +83,19 @@ class Policy:
         self._check_open()
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
             raise UserError(f"max_tokens must be a whole number above 0, not {max_tokens!r:.60}.")
-        asked = self._reply(_plain_copy(messages), _plain_copy(tools), max_tokens, _stop_strings(stop))
-        if asyncio.get_running_loop() is self._loop:
-            return await asked
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, self._loop))
+        messages, tools, stop = _plain_copy(messages), _plain_copy(tools), _stop_strings(stop)
+        asked = self._reply(messages, tools, max_tokens, stop)
+        is_home = asyncio.get_running_loop() is self._loop
+        number, reply, turn = await (
+            asked if is_home else asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, self._loop))
+        )
+        # Only now, so that a turn whose caller gave up is not trained.
+        self._exchanges[number] = Exchange(turn, messages, reply.message, reply.text)
+        return reply, turn
 
-    async def sample(self, context: Ints, max_tokens: int | None = None, stop: tuple[str, ...] = ()) -> Turn:
-        return (await self._sample(context, max_tokens, stop))[1]
+    async def sample(self, context: Ints) -> None:
+        """A turn with no messages, for a prompt that is tokenised already."""
+        self._exchanges[next(self._numbers)] = Exchange(await self._submit(self._request(context)))
 
     @property
     def opening(self) -> list[Message]:
@@ -105,7 +113,7 @@ class Policy:
 
     @property
     def turns(self) -> list[Turn]:
-        return [self._turns[number] for number in sorted(self._turns)]
+        return [exchange.turn for exchange in self.exchanges]
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -126,30 +134,23 @@ class Policy:
         return Dialogue(self._chat.template, self._prompt)
 
     async def _reply(
-        self, messages: list[Message], tools: Any, max_tokens: int | None, stop: tuple[str, ...]
-    ) -> tuple[Reply, Turn]:
+        self, messages: Any, tools: Any, max_tokens: int | None, stop: tuple[str, ...]
+    ) -> tuple[int, Reply, Turn]:
         self._check_open()
         context = self._dialogue.context(messages, tools)
-        room = self._room_after(context.ids)
-        number, turn = await self._sample(context.ids, min(room, max_tokens or room), stop)
-        reply = self._dialogue.reply(context, turn)
-        self._exchanges[number] = Exchange(messages, reply)
-        return reply, turn
+        room, number = self._room_after(context.ids), next(self._numbers)
+        turn = await self._submit(self._request(context.ids, min(room, max_tokens or room), stop))
+        return number, self._dialogue.reply(context, turn), turn
 
-    async def _sample(self, context: Ints, max_tokens: int | None, stop: tuple[str, ...]) -> tuple[int, Turn]:
-        episode = self.number if self._shared else None
-        request = Request(context, self._next_seed, self._greedy, max_tokens, stop, episode)
-        self._next_seed = int(np.random.SeedSequence(self._next_seed).generate_state(1, np.uint64)[0])
-        number = next(self._numbers)
-        turn = await self._submit(request)
-        self._check_open()
-        self._turns[number] = turn
-        return number, turn
+    def _request(self, context: Ints, max_tokens: int | None = None, stop: tuple[str, ...] = ()) -> Request:
+        seed = self._next_seed
+        self._next_seed = int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+        return Request(context, seed, self._greedy, max_tokens, stop, self.number if self._shared else None)
 
     def _room_after(self, context: Ints) -> int:
-        most = self._chat.most_tokens
+        most, self._first_context = self._chat.most_tokens, self._first_context or len(context)
         if self.response_budget:
-            most = min(most, len(self.turns[0].context if self._turns else context) + self.response_budget)
+            most = min(most, self._first_context + self.response_budget)
         self.ran_out = len(context) >= most
         if self.ran_out:
             raise ContextFullError(

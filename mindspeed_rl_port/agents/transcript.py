@@ -8,7 +8,6 @@ from typing import Any
 from mindspeed_rl_port.agents.policy import Exchange
 from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.rollout.stops import TokenText
-from mindspeed_rl_port.rollout.turns import Turn
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Transcript:
     @cached_property
     def messages(self) -> list[Message]:
         """The last turn's conversation, with its reply."""
-        return [*self.exchanges[-1].messages, self.exchanges[-1].reply.message] if self.exchanges else []
+        return [*self.exchanges[-1].messages, self.exchanges[-1].answer] if self.exchanges else []
 
     @property
     def num_asked(self) -> int:
@@ -28,13 +27,13 @@ class Transcript:
         starts = (self._place_of(exchange) for exchange in self.exchanges)
         return min(start for start in starts if start is not None)
 
-    def as_row(self, turns: Sequence[Turn]) -> dict[str, Any]:
+    def as_row(self) -> dict[str, Any]:
         counts = {name: self.counts[name] for name in ("tool_calls", "tool_errors")}
-        return {"messages": self.messages, **counts, "turns": list(self._turn_rows(turns))}
+        return {"messages": self.messages, **counts, "turns": list(self._turn_rows())}
 
-    def _turn_rows(self, turns: Sequence[Turn]) -> Iterator[dict[str, Any]]:
-        for turn, exchange in zip(turns, self.exchanges, strict=True):
-            place = self._place_of(exchange)
+    def _turn_rows(self) -> Iterator[dict[str, Any]]:
+        for exchange in self.exchanges:
+            turn, place = exchange.turn, self._place_of(exchange)
             yield {
                 "prompt_ids": turn.context.tolist(),
                 "response_ids": turn.ids.tolist(),
