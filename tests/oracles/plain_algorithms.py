@@ -37,6 +37,12 @@ def values(critic, prompt, response):
     return critic.score(hidden)[0, len(prompt) - 1 : -1, 0]
 
 
+def over_turns(function, model, row, *others):
+    """Each turn of a logged row runs alone, and their outputs are put end to end."""
+    outputs = [function(model, t["prompt_ids"], t["response_ids"], *others) for t in row.get("turns", [row])]
+    return torch.cat(outputs) if function is values else list(map(torch.cat, zip(*outputs, strict=True)))
+
+
 def average(sequences, token_level):
     return torch.cat(sequences).mean() if token_level else torch.stack([s.mean() for s in sequences]).mean()
 
@@ -117,7 +123,7 @@ def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
     low, high = (rl.clip_ratio_low, rl.clip_ratio_high) if rl.clip_higher_enable else [rl.clip_ratio] * 2
     gains = []
     for row in rows:
-        log_prob, entropy = distribution(actor, *row["ids"], temperature)
+        log_prob, entropy = over_turns(distribution, actor, row, temperature)
         ratio = (log_prob - row["old"]).exp()
         if rl.policy_loss == "gspo":  # Zheng et al., 2025, equation 7
             ratio = ratio.prod() ** (1 / len(ratio))
@@ -132,7 +138,7 @@ def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
 def value_error(critic, rows, rl):
     errors = []
     for row in rows:
-        value = values(critic, *row["ids"])
+        value = over_turns(values, critic, row)
         clipped = row["value"] + (value - row["value"]).clamp(-rl.cliprange_value, rl.cliprange_value)
         errors.append(torch.maximum((value - row["return"]) ** 2, (clipped - row["return"]) ** 2) / 2)
     return average(errors, rl.token_level_loss)
@@ -148,17 +154,16 @@ def start_critic(config, steps):
 @torch.no_grad()
 def add_experience(row, actor, reference, critic, config, kl_coef):
     temperature = config.generate.sampling_config.temperature
-    row["ids"] = row["prompt_ids"], row["response_ids"]
-    row["old"] = distribution(actor.model, *row["ids"], temperature)[0]
+    row["old"] = over_turns(distribution, actor.model, row, temperature)[0]
     row["rewards"] = torch.zeros(len(row["old"]), dtype=torch.float64)
     row["rewards"][-1] = row["reward"]
     if reference:
-        row["ref"] = distribution(reference, *row["ids"], temperature)[0]
+        row["ref"] = over_turns(distribution, reference, row, temperature)[0]
         row["kl"] = kl(row["old"], row["ref"], config.rl.kl_penalty)
     if config.rl.use_kl_in_reward:
         row["rewards"] -= kl_coef * row["kl"]
     if critic:
-        row["value"] = values(critic.model, *row["ids"])
+        row["value"] = over_turns(values, critic.model, row)
 
 
 def replay_on_policy(config, run):
@@ -167,7 +172,7 @@ def replay_on_policy(config, run):
     critic = start_critic(config, run.steps("critic")) if config.algorithm == "ppo" else None
     reference = language_model(config.run.ref_model or config.actor.load) if kl_coef else None
     dr_grpo = rl.adv_estimator == "dr_grpo"
-    fixed_length = dr_grpo and config.generate.sampling_config.max_tokens
+    fixed_length = dr_grpo and (rl.max_total_response_length or config.generate.sampling_config.max_tokens)
     for iteration in range(1, config.run.train_iters + 1):
         rows, logged = run.rollouts(iteration), run.metrics[iteration]
         groups = [list(group) for _, group in groupby(rows, lambda row: row["group"])]

@@ -26,6 +26,8 @@ CHOICES = {
     "resume": "never",
     "stage": "dpo",
     "swanlab_mode": "local",
+    "tool_parser_format": "hermes",
+    "tool_response_truncate_side": "left",
     "transformer_impl": "local",
 }
 
@@ -37,6 +39,7 @@ def resolved(section, key=None, value=None, **more_sections):
         "profiler_config": {"integrated.profile": True},
         **more_sections,
     }
+    sections["rl_config"] |= {"multi_turn_enable": True}  # without it, the keys on agents are set aside
     stated = {key: value} if key else {}
     if section == "model":
         sections["megatron_training"]["model"], stated = "mine", {"mine": stated}

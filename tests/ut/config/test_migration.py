@@ -23,7 +23,7 @@ THEIRS = {
     section: {key: kind for kind, names in kinds.items() for key in names.split()}
     for section, kinds in yaml.safe_load((FIXTURES / "mindspeed_rl_keys.yaml").read_text()).items()
 }
-FEATURES = ("LoRA", "tool use", "partial rollout", "multimodal training", "msprobe")
+FEATURES = ("LoRA", "partial rollout", "multimodal training", "msprobe")
 OTHER_REFUSALS = ("ai_framework", "attention_dropout", "optimizer", "tokenizer_type", "vocab_extra_ids")
 
 
