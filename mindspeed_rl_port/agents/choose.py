@@ -26,7 +26,7 @@ def open_player(job: Job, cleanup: ExitStack) -> Player:
     config, rl = job.config, job.config.rl
     if not rl.has_agent:
         return Player()
-    template = Template(job.tokenizer, config.data, job.reading, job.stop_ids)
+    template = Template(job.tokenizer, config.data, job.reading, job.stop_ids, rl.tool_parser_format)
     for prompts in filter(len, (job.examples.train, job.examples.valid)):
         job.note(*template.check(prompts[0], rl.uses_tools))
     user_calls = cleanup.enter_context(UserCalls())

@@ -11,7 +11,7 @@ import numpy as np
 
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.play import Ending, Player, play
-from mindspeed_rl_port.agents.transcript import Transcript
+from mindspeed_rl_port.agents.chat_log import ChatLog
 from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
@@ -69,9 +69,9 @@ class Collector:
             ids = turns[0].ids.tolist()
             ids = ids[:-1] if ids[-1] in self.job.stop_ids else ids  # not every EOS is special
             return Episode(group, prompt, turns, reply_text(tokenizer, prompt, ids))
-        transcript = Transcript(exchanges, policy.counts, self._token_text)
+        chat_log = ChatLog(exchanges, policy.counts, self._token_text)
         reply = exchanges[-1].text if turns else ""
-        episode = Episode(group, prompt, turns, reply, transcript=transcript, ran_out=policy.ran_out)
+        episode = Episode(group, prompt, turns, reply, chat_log=chat_log, ran_out=policy.ran_out)
         if cause := ending.cause or self._why_unscored(ending, prompt):
             score = rl.verifier_failure_score if ending.is_trainable else None
             return replace(episode, reward=math.nan if score is None else score, cause=cause)
@@ -121,19 +121,19 @@ class Collector:
         return not episode.cause and not (self.job.config.rl.agent and episode.outcomes)
 
     def _answer(self, episode: Episode) -> Answer:
-        prompt, transcript = episode.prompt, episode.transcript
+        prompt, chat_log = episode.prompt, episode.chat_log
         return Answer(
             response=episode.reply,
             label=prompt.label,
             row=dict(prompt.row),
             prompt=prompt.text,
-            messages=transcript.messages if transcript else self._single_turn_messages(episode),
+            messages=chat_log.messages if chat_log else self._single_turn_messages(episode),
             finish_reason=episode.finish_reason,
             ids=np.concatenate([turn.ids for turn in episode.turns]).tolist(),
             source=prompt.source,
             progress=(int(episode.last_turn.versions[-1]), self.job.config.run.train_iters),
-            num_asked=transcript.num_asked if transcript else None,
-            tool_rounds=transcript.counts["tool_rounds"] if transcript else 0,
+            num_asked=chat_log.num_asked if chat_log else None,
+            tool_rounds=chat_log.counts["tool_rounds"] if chat_log else 0,
         )
 
     def _single_turn_messages(self, episode: Episode) -> list[Message]:

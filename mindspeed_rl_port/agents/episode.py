@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_rl_port.agents.transcript import Transcript
+from mindspeed_rl_port.agents.chat_log import ChatLog
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.outcomes import Outcome
@@ -22,7 +22,7 @@ class Episode:
     reward: float = 0.0  # NaN if it failed, and is to be left out
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)  # by verifier, unweighted
     cause: str | None = None  # of its failure
-    transcript: Transcript | None = None  # with an agent
+    chat_log: ChatLog | None = None  # with an agent
     ran_out: bool = False  # of room for another turn
 
     @property
@@ -67,7 +67,7 @@ class Episode:
             "scores": scores | {name: value for name, value in extras.items() if name not in texts},
             "finish_reason": self.finish_reason,
             **({"remarks": texts} if texts else {}),
-            **(self.transcript.as_row() if self.transcript else {}),
+            **(self.chat_log.as_row() if self.chat_log else {}),
         }
 
     def sampling(self) -> dict[str, Any]:

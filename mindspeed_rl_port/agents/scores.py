@@ -42,7 +42,7 @@ def means(named_values: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 
 def agent_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    counts = [episode.transcript.counts for episode in episodes if episode.transcript]
+    counts = [episode.chat_log.counts for episode in episodes if episode.chat_log]
     if not counts:
         return {}
     calls, errors = (fmean(each[name] for each in counts) for name in ("tool_calls", "tool_errors"))

@@ -46,6 +46,7 @@ class Answer(NamedTuple):
     progress: tuple[int, int] = (0, 0)  # the iterations finished, and those of the whole run
     columns: Sequence[str] = ()  # of all the run's rows
     tool_rounds: int = 0  # the replies whose tool calls were answered
+    num_asked: int | None = None  # with an agent, how many of the messages came before the model's first
 
     @property
     def num_tokens(self) -> int:
@@ -171,10 +172,8 @@ class _Trl(_ByName):
         completions = self._parameters.get("completions")
         as_messages = _is_conversational(row) or (completions and "dict" in _annotation(completions).lower())
         return {name: [answer.row.get(name) for answer in answers] for name in columns} | {
-            "prompts": [list(a.messages[:-1]) if as_messages else _question(a) for a in answers],
-            "completions": [
-                [{"role": "assistant", "content": a.response}] if as_messages else a.response for a in answers
-            ],
+            "prompts": [list(a.messages[: -len(_completion(a))]) if as_messages else _question(a) for a in answers],
+            "completions": [_completion(a) if as_messages else a.response for a in answers],
             "completion_ids": [list(answer.ids) for answer in answers],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": log_metric,
@@ -235,6 +234,12 @@ def _is_conversational(row: Mapping[str, Any]) -> bool:
     cells = [row["prompt"]] if "prompt" in row else row.values()
     firsts = (cell[0] for cell in cells if isinstance(cell, list) and cell)
     return any(isinstance(first, dict) and first.keys() & {"role", "from"} for first in firsts)
+
+
+def _completion(answer: Answer) -> list[Mapping[str, Any]]:
+    if answer.num_asked is None:
+        return [{"role": "assistant", "content": answer.response}]
+    return list(answer.messages[answer.num_asked :])
 
 
 def _question(answer: Answer) -> Any:

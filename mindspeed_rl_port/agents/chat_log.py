@@ -11,7 +11,7 @@ from mindspeed_rl_port.rollout.stops import TokenText
 
 
 @dataclass(frozen=True)
-class Transcript:
+class ChatLog:
     exchanges: Sequence[Exchange]  # one for each turn
     counts: Mapping[str, int]  # a Counter of tool_rounds, tool_calls and tool_errors
     token_text: TokenText
