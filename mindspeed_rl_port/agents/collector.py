@@ -110,7 +110,9 @@ class Collector:
             with job.phase("rule_reward"):
                 for group, calls in submitted:
                     grades = iter(grader.grades(calls, job.check_stop))
-                    episodes += [_with_grade(e, next(grades)) if self._needs_verifiers(e) else e for e in group]
+                    episodes += [
+                        _with_grade(e, next(grades)) if self._needs_verifiers(e) else e for e in group
+                    ]
             return episodes
         except BaseException:
             grader.cancel()

@@ -172,7 +172,9 @@ class _Trl(_ByName):
         completions = self._parameters.get("completions")
         as_messages = _is_conversational(row) or (completions and "dict" in _annotation(completions).lower())
         return {name: [answer.row.get(name) for answer in answers] for name in columns} | {
-            "prompts": [list(a.messages[: -len(_completion(a))]) if as_messages else _question(a) for a in answers],
+            "prompts": [
+                list(a.messages[: -len(_completion(a))]) if as_messages else _question(a) for a in answers
+            ],
             "completions": [_completion(a) if as_messages else a.response for a in answers],
             "completion_ids": [list(answer.ids) for answer in answers],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),

@@ -19,7 +19,9 @@ from tests.support.tiny import model_folder
 def qwen3_folder():
     """Random, except that it often closes a think block or ends its turn."""
     tokenizer = tokenizer_for(real_template("qwen3"), eos_token="<|im_end|>")
-    start = model_folder("qwen3", vocab_size=640, eos_token_id=tokenizer.eos_token_id)  # some ids have no text
+    start = model_folder(
+        "qwen3", vocab_size=640, eos_token_id=tokenizer.eos_token_id
+    )  # some ids have no text
     folder = Path(shutil.copytree(start, start.with_name(f"{start.name}-talking")))
     tokenizer.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")

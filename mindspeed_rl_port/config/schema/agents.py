@@ -47,5 +47,9 @@ class AgentSettings(ToolSettings):
     @property
     def agent_functions(self) -> list[tuple[str, str]]:
         """The user's code, each name with its key."""
-        named = [("agent", self.agent), ("environment", self.environment), *(("tools", t) for t in self.tools)]
+        named = [
+            ("agent", self.agent),
+            ("environment", self.environment),
+            *(("tools", t) for t in self.tools),
+        ]
         return [(key, name) for key, name in named if name]

@@ -29,7 +29,11 @@ def continues(earlier, later):
     ("stage", "rl", "sizes"),
     [
         ("ray_grpo", {"token_level_loss": False, "epochs": 2}, LAYOUTS["tp2-sp-cp2"]),
-        ("ray_dapo", {"overlong_buffer_enable": True, "overlong_buffer": 80, "filter_groups_enable": True}, {}),
+        (
+            "ray_dapo",
+            {"overlong_buffer_enable": True, "overlong_buffer": 80, "filter_groups_enable": True},
+            {},
+        ),
         ("ray_ppo", {"use_kl_in_reward": True, "gamma": 0.9}, {"pp": 2}),
     ],
 )
@@ -73,7 +77,9 @@ def test_an_agent_scores_or_leaves_it_to_the_verifiers_or_fails(tmp_path, failur
     config = agent_config(tmp_path, "by_number", rl=rl, questions="abcd")
     replay_on_policy(config, recording := record(config))
     scorers = {row["group"]: list(row["scores"]) for row in recording.rollouts(1)}
-    assert scorers == {0: ["agent"], 1: list(config.rl.verifier_function)} | ({2: []} if failure_score else {})
+    assert scorers == {0: ["agent"], 1: list(config.rl.verifier_function)} | (
+        {2: []} if failure_score else {}
+    )
     failed = {row["group"]: row for row in read_rows(tmp_path / "run/rollouts/failed_0000001.jsonl")}
     assert failed[2]["cause"].startswith("the agent raised KeyError: 2 (talking_agents.py, line")
     assert (failed[2]["reward"], len(failed[2]["turns"])) == (failure_score, 2)

@@ -126,7 +126,14 @@ def test_each_way_to_fail_takes_only_its_own_episode(played):
 
     good, *bad = played(agent, 7)[0]
     assert (good.reward, good.cause, len(good.policy.turns)) == (1, None, 2)
-    causes = ["KeyError: 'odd' (test_play.py", "it is down", "Cancelled", "SystemExit(3)", "max_tokens", "stop"]
+    causes = [
+        "KeyError: 'odd' (test_play.py",
+        "it is down",
+        "Cancelled",
+        "SystemExit(3)",
+        "max_tokens",
+        "stop",
+    ]
     assert all(cause in ending.cause for cause, ending in zip(causes, bad, strict=True))
     assert [ending.is_trainable for ending in bad] == [True, False, True, True, True, True]
 
@@ -186,7 +193,9 @@ def test_an_episode_that_runs_out_of_room_is_cut_off_and_has_not_failed(played):
 
     (ending,), rollout = played(endless, most_tokens=60)
     assert ending.cause is None and ending.policy.ran_out and len(ending.policy.turns) > 1
-    assert {len(r.context) + r.max_tokens for r in rollout.requests} == {len(rollout.requests[0].context) + 60}
+    assert {len(r.context) + r.max_tokens for r in rollout.requests} == {
+        len(rollout.requests[0].context) + 60
+    }
 
 
 def test_no_more_episodes_run_at_once_than_the_limit(played):
