@@ -1,6 +1,7 @@
 """TRL's environments: one object an episode, whose public methods are tools and which may give the reward."""
 
 import inspect
+import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -8,7 +9,7 @@ from copy import deepcopy
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, SupportsFloat
 
 from mindspeed_rl_port.agents.failures import EpisodeError
 from mindspeed_rl_port.agents.tools.caller import described, within
@@ -30,7 +31,7 @@ class Environment:
         self._place, self._note = f"rl_config.environment '{spec}'", note
         self.closer: str | None = None
         self.signatures: dict[str, Signature] = {}
-        self.has_reward = False
+        self.has_reward = self._has_noted = False
         user_calls.run(self._probe)
 
     @asynccontextmanager
@@ -43,7 +44,9 @@ class Environment:
             try:
                 await instance.close()
             except EpisodeError as error:  # the episode itself is over, and stands
-                self._note(f"An episode ended, but {error}.")
+                if not self._has_noted:
+                    self._note(f"After an episode, {error}. Later errors in closing are not shown.")
+                self._has_noted = True
 
     async def _probe(self) -> None:
         try:
@@ -78,6 +81,7 @@ class Instance:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
         self.object: Any = None
+        self._is_stuck = False
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         Thread(target=self._work, name="environment", daemon=True).start()
 
@@ -100,9 +104,9 @@ class Instance:
         if not self._environment.has_reward:
             return None
         reward = await self._step("`get_reward`", self.object.get_reward)
-        if reward is not None and not hasattr(reward, "__float__"):
-            raise EpisodeError(f"the environment's `get_reward` returned {reward!r:.60}, which is no number")
-        return None if reward is None else float(reward)
+        if reward is not None and (not isinstance(reward, SupportsFloat) or math.isinf(reward)):
+            raise EpisodeError(f"the environment's `get_reward` returned {reward!r:.60}, not a finite number")
+        return None if reward is None or math.isnan(reward) else float(reward)  # NaN is TRL's "does not apply"
 
     async def close(self) -> None:
         try:
@@ -125,14 +129,14 @@ class Instance:
 
     async def _call(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         job = partial(function, **arguments)
-        if inspect.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(function) or self._is_stuck:
             return await self._environment.user_calls.call(job)
         future: Future[Any] = Future()
         self._jobs.put((future, job))
         try:
             return await self._environment.user_calls.call(future.result)
         finally:
-            future.cancel()
+            self._is_stuck = not future.cancel() and not future.done()  # given up, and `close` must not wait behind it
 
     def _work(self) -> None:
         for future, job in iter(self._jobs.get, None):
