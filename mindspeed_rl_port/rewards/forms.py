@@ -26,6 +26,10 @@ _WORDS_FOR = {
 }
 _MEANINGS = {word: meaning for meaning, words in _WORDS_FOR.items() for word in words.split()}
 _NOT_A_ROW = (*OUR_ARGUMENTS[:2], *OUR_KEYWORDS, *_VERL_ARGUMENTS[:3], "completion", "labels", "prompts")
+NO_ENVIRONMENTS = (
+    "asks for TRL's `environments`, which stay behind when a verifier runs in a process of its own. "
+    "Move its code into the environment's method `get_reward(self)`."
+)
 _FORMS = (
     "Write f(response, label, row), verl's f(data_source, solution_str, ground_truth, extra_info) "
     "or TRL's f(completions, **kwargs). Give other parameters defaults, or use functools.partial."
@@ -60,6 +64,7 @@ class Traits(NamedTuple):
     is_async: bool
     columns: tuple[str, ...]  # of the data, which it cannot do without
     overridden: tuple[str, ...]  # parameters that are given a value, though they have a default
+    wants_environments: bool  # TRL's argument, by name or out of **kwargs
 
 
 Logged = dict[str, Sequence[Any]]  # by name, a value for each answer
@@ -82,7 +87,9 @@ class Form:
         is_async = any(map(inspect.iscoroutinefunction, bodies))
         given = [] if self.takes_group else [self._parameters[name] for name in self._keywords(Answer(""))]
         overridden = tuple(p.name for p in given if p.default is not p.empty and p.default)
-        return Traits(self.takes_group, is_async, self._columns(), overridden)
+        constants = getattr(getattr(bodies[1], "__code__", None), "co_consts", ())
+        wants_environments = self.takes_group and "environments" in (*self._parameters, *constants)
+        return Traits(self.takes_group, is_async, self._columns(), overridden, wants_environments)
 
     def mismatch(self) -> str | None:
         """Why the function cannot be called in this form."""
@@ -196,6 +203,8 @@ def form_of(name: str, function: Callable[..., Any]) -> Form:
     candidates = [form(function) for form in forms]
     if fitting := [form for form in candidates if not form.mismatch()]:
         return fitting[0]
+    if "environments" in parameters:
+        raise UserError(f"The verifier '{name}' {NO_ENVIRONMENTS}")
     raise UserError(f"The verifier '{name}' {candidates[0].mismatch()}. {_FORMS}")
 
 

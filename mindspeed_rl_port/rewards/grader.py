@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from mindspeed_rl_port.config.references import References, function_as_written
+from mindspeed_rl_port.config.schema.agents import ToolSettings
 from mindspeed_rl_port.config.schema.rl import RewardSettings
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.rewards.forms import Answer
+from mindspeed_rl_port.rewards.forms import NO_ENVIRONMENTS, Answer
 from mindspeed_rl_port.rewards.outcomes import Outcome, failure, timed_out
 from mindspeed_rl_port.rewards.processes import DiedError, Pool
 
@@ -63,7 +64,10 @@ class Grader(AbstractContextManager["Grader"]):
     def expect_columns(self, columns: Collection[str]) -> None:
         """Those of all the training rows, or of all the held-out rows."""
         self._columns = sorted({*self._columns, *columns})
+        has_environment = isinstance(self._settings, ToolSettings) and self._settings.environment
         for name, traits in self._traits.items():
+            if has_environment and traits.wants_environments and "environments" not in columns:
+                raise UserError(f"The verifier '{name}' {NO_ENVIRONMENTS}")
             if missing := [column for column in traits.columns if column not in columns]:
                 raise UserError(
                     f"The verifier '{name}' has TRL's form, so its parameter `{missing[0]}` asks for a "

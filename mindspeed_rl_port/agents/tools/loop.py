@@ -29,7 +29,7 @@ def open_tool_loop(config: Config, user_calls: UserCalls, cleanup: ExitStack, no
         function = load_function(spec)
         tools.append(Signature(function, f"rl_config.tools: '{spec}'").tool(function, user_calls.call))
     environment = Environment(rl.environment, user_calls, rl.tool_timeout, note) if rl.environment else None
-    if environment and not (environment.has_reward or rl.rule_reward or config.reward):
+    if environment and not (environment.has_reward or rl.rule_reward or "reward" in config.roles):
         raise UserError(
             f"Nothing gives a reward: rl_config.environment '{rl.environment}' has no method `get_reward`. "
             "Add one, or name a verifier in rl_config.verifier_function."

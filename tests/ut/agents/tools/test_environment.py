@@ -9,6 +9,8 @@ import pytest
 
 from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeError
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.rewards.grader import Grader
+from tests.support.loading import data_config
 from tests.support.tool_loop import Script, calling, named, play_all, tool_loop
 
 CLOSED = []
@@ -221,3 +223,20 @@ class OwnClock(Ledger):
 def test_an_environment_that_cannot_work_is_refused_at_the_start(factory, problem):
     with pytest.raises(UserError, match=problem), tool_loop(clock, environment=named(factory)):
         pass
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "(environments, **kwargs): return [each.reward for each in environments]",
+        "(completions, **kwargs): return [each.reward for each in kwargs.get('environments', [])]",
+    ],
+)
+def test_a_trl_reward_that_asks_for_environments_is_refused(definition, tmp_path):
+    (tmp_path / "mine.py").write_text(f"def reward{definition}")
+    rl = {"environment": named(Door), "verifier_function": [f"{tmp_path}/mine.py:reward"]}
+    with (
+        pytest.raises(UserError, match="Move its code into the environment's method `get_reward"),
+        Grader(data_config("rows.jsonl", rl=rl).rl, {}, has_reward_model=False) as grader,
+    ):
+        grader.expect_columns({"prompt"})
