@@ -20,16 +20,22 @@ def calling(*calls, malformed=(), finish_reason="stop"):
     """A reply that makes these calls, each a tool's name and its arguments."""
     message = {"role": "assistant", "content": ""}
     for number, (name, arguments) in enumerate(calls):
-        call = {"id": f"call_{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        call = {
+            "id": f"call_{number}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
         message.setdefault("tool_calls", []).append(call)
-    return SimpleNamespace(message=message, malformed=list(malformed)), SimpleNamespace(finish_reason=finish_reason)
+    return SimpleNamespace(message=message, malformed=list(malformed)), SimpleNamespace(
+        finish_reason=finish_reason
+    )
 
 
 class Script:
     """Gives its replies in order, or raises them, and then one that calls nothing."""
 
-    def __init__(self, *replies, row=None):
-        self.prompt = Prompt(np.array([1]), "Go.", "", row or {})
+    def __init__(self, *replies, row=None, tools=()):
+        self.prompt = Prompt(np.array([1]), "Go.", "", row or {}, place="line 1", options={"tools": tools})
         self.counts, self.asked, self._replies = Counter(), [], list(replies)
 
     @property
@@ -66,7 +72,9 @@ def play_all(agent, *scripts):
     """All at once, on a new event loop as each batch has. Returns each episode's reward or exception."""
 
     async def together():
-        episodes = asyncio.gather(*(agent(script.prompt, script) for script in scripts), return_exceptions=True)
+        episodes = asyncio.gather(
+            *(agent(script.prompt, script) for script in scripts), return_exceptions=True
+        )
         return await asyncio.wait_for(episodes, PATIENCE_SECONDS)
 
     return asyncio.run(together())

@@ -106,7 +106,9 @@ class Instance:
         reward = await self._step("`get_reward`", self.object.get_reward)
         if reward is not None and (not isinstance(reward, SupportsFloat) or math.isinf(reward)):
             raise EpisodeError(f"the environment's `get_reward` returned {reward!r:.60}, not a finite number")
-        return None if reward is None or math.isnan(reward) else float(reward)  # NaN is TRL's "does not apply"
+        return (
+            None if reward is None or math.isnan(reward) else float(reward)
+        )  # NaN is TRL's "does not apply"
 
     async def close(self) -> None:
         try:
@@ -136,7 +138,9 @@ class Instance:
         try:
             return await self._environment.user_calls.call(future.result)
         finally:
-            self._is_stuck = not future.cancel() and not future.done()  # given up, and `close` must not wait behind it
+            self._is_stuck = (
+                not future.cancel() and not future.done()
+            )  # given up, and `close` must not wait behind it
 
     def _work(self) -> None:
         for future, job in iter(self._jobs.get, None):

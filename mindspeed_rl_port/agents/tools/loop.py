@@ -8,7 +8,7 @@ from copy import deepcopy
 from typing import Any
 
 from mindspeed_rl_port.agents.dialogue import Reply
-from mindspeed_rl_port.agents.failures import ContextFullError
+from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeError
 from mindspeed_rl_port.agents.policy import Agent, Policy
 from mindspeed_rl_port.agents.tools.caller import Caller, Result
 from mindspeed_rl_port.agents.tools.environment import Environment
@@ -57,14 +57,19 @@ class ToolLoop:
             await self._converse(prompt, policy, messages, [])
             return None
         async with self._environment.opened() as instance:
-            messages[-1]["content"] += await instance.reset(prompt.row)
+            if observation := await instance.reset(prompt.row):
+                if not messages:
+                    raise EpisodeError(
+                        "preprocessed rows have no message to hold `reset`'s text. Use raw data"
+                    )
+                messages[-1]["content"] += observation
             await self._converse(prompt, policy, messages, instance.tools())
             return await instance.reward()
 
     async def _converse(
         self, prompt: Prompt, policy: Policy, messages: list[Message], methods: list[Tool]
     ) -> None:
-        schemas = [tool.schema for tool in (*self._tools, *methods)]
+        schemas = self._schemas(prompt, [*self._tools, *methods])
         policy.response_budget = self._rl.max_total_response_length
         reply, turn = await policy.reply(messages, schemas)
         rounds = 0
@@ -78,6 +83,20 @@ class ToolLoop:
                 return  # The policy knows that it was cut off, and an environment still gives its reward.
             rounds += 1
             policy.counts["tool_rounds"] += made_calls  # rewards pay for these, and so not for malformed ones
+
+    def _schemas(self, prompt: Prompt, tools: list[Tool]) -> list[dict[str, Any]]:
+        """A row may describe a tool in its own words."""
+        own = {
+            schema.get("function", schema).get("name"): schema for schema in prompt.options.get("tools", ())
+        }
+        schemas = [own.pop(tool.name, tool.schema) for tool in tools]
+        if own:
+            self._caller.note_once(
+                "a row's schemas",
+                f"{prompt.place} has a schema for {next(iter(own))!r:.60}, but the run has no such tool. Such "
+                "schemas are left out of the prompts. Add the tool to rl_config.tools if the model needs it.",
+            )
+        return schemas
 
     async def _answers(self, reply: Reply, methods: Sequence[Tool], counts: Counter[str]) -> list[Message]:
         """A message for each of the reply's calls, in their order, and then for each malformed one."""

@@ -87,6 +87,17 @@ def test_results_answer_their_calls_until_the_model_makes_none():
     assert script.response_budget == 999
 
 
+def test_a_rows_schema_rewords_a_tool_and_one_without_a_tool_is_named_once():
+    own, notes = (
+        [{"name": "fly"}, {"type": "function", "function": {"name": "add", "description": "Sums."}}],
+        [],
+    )
+    with tool_loop(add, echo, notes=notes) as agent:
+        play_all(agent, script := Script(tools=own), Script(tools=own))
+    assert script.tools == [own[1], get_json_schema(echo)]
+    assert len(notes) == 1 and notes[0].startswith("line 1 has a schema for 'fly'")
+
+
 def test_arguments_arrive_in_the_types_of_their_hints():
     calls = [("add", {"a": "1", "b": 2.0}), ("add", ADD[1] | {"unit": "m"}), ("add", ADD[1] | {"unit": None})]
     with tool_loop(add) as agent:
@@ -97,7 +108,10 @@ def test_the_models_mistakes_and_a_tools_own_errors_go_back_as_text():
     cases = [
         (("sum", {}), "Error: there is no tool 'sum'. The tools are: add, act."),
         (("add", [1, 2]), "the arguments must be a JSON object"),
-        (("add", {"a": 1, "c": 2}), "'b' is missing; there is no argument 'c'. The arguments are: a, b, unit."),
+        (
+            ("add", {"a": 1, "c": 2}),
+            "'b' is missing; there is no argument 'c'. The arguments are: a, b, unit.",
+        ),
         (("add", {"a": "one", "b": 2}), "'a': Input should be a valid integer"),
         (action("divide", lambda: 1 / 0), "Error: ZeroDivisionError: division by zero"),
         (action("exit", partial(sys.exit, 3)), "SystemExit(3)"),
@@ -126,7 +140,10 @@ def test_rounds_of_malformed_calls_are_limited_but_earn_no_credit():
 def test_calls_that_are_cut_off_or_over_a_limit_do_not_run():
     ran = []
     kept, dropped, late, cut = (action(name, partial(ran.append, name)) for name in "kdlc")
-    limited, cut_off = Script(calling(kept, dropped), calling(late)), Script(calling(cut, finish_reason="length"))
+    limited, cut_off = (
+        Script(calling(kept, dropped), calling(late)),
+        Script(calling(cut, finish_reason="length")),
+    )
     with tool_loop(act, max_tool_calls=1, max_parallel_calls=1) as agent:
         assert play_all(agent, limited, cut_off) == [None, None]
     assert ran == ["k"] and len(cut_off.asked) == 1
@@ -214,7 +231,10 @@ def test_a_full_tool_leaves_other_tools_free():
 
 def test_a_call_that_hangs_fails_its_episode_and_gives_up_its_place():
     release = threading.Event()
-    hung, queued = Script(calling(action("hang", release.wait))), Script(calling(action("fine", lambda: "ok")))
+    hung, queued = (
+        Script(calling(action("hang", release.wait))),
+        Script(calling(action("fine", lambda: "ok"))),
+    )
     with tool_loop(act, tool_concurrency=1, tool_timeout=1) as agent:
         failure, reward = play_all(agent, hung, queued)
     release.set()

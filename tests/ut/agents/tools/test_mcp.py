@@ -27,7 +27,10 @@ def loop_over(entry, notes=None, **rl):
     note = ([] if notes is None else notes).append
     with ExitStack() as cleanup:
         tools = mcp.mcp_tools({"mine": entry, "off": {"command": "false", "disabled": True}}, cleanup, note)
-        yield ToolLoop(data_config("rows.jsonl", rl={"tools": ["unused:name"], **rl}), tools, None, note), tools
+        yield (
+            ToolLoop(data_config("rows.jsonl", rl={"tools": ["unused:name"], **rl}), tools, None, note),
+            tools,
+        )
 
 
 def process_ids(agent):
@@ -79,7 +82,9 @@ def test_a_stdio_server_gives_results_and_errors_and_is_started_again_after_it_d
 def test_a_stdio_server_that_hangs_is_replaced(monkeypatch):
     with loop_over(STDIO) as (agent, tools):
         frozen = process_ids(agent)
-        hasty = ToolLoop(data_config("rows.jsonl", rl={"tools": ["a:b"], "tool_timeout": 0.5}), tools, None, print)
+        hasty = ToolLoop(
+            data_config("rows.jsonl", rl={"tools": ["a:b"], "tool_timeout": 0.5}), tools, None, print
+        )
         with monkeypatch.context() as patch:
             patch.setattr(mcp, "ANSWER_SECONDS", 0.1)
             with pytest.raises(EpisodeError, match="did not answer"):
@@ -103,7 +108,9 @@ async def main():
 
 asyncio.run(main())
 """
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=Path(SERVER).parents[2]) as run:
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=Path(SERVER).parents[2]
+    ) as run:
         pids = list(map(int, run.stdout.readline().split()))
         alive = survivors(pids, patience_s=0)
         run.kill()
