@@ -12,6 +12,8 @@ from typing import Any
 
 BLOCKED_SECONDS = 2.0  # without a beat, after which the shared loop counts as blocked
 _BEAT_SECONDS = 0.1
+# Between threads, asyncio replaces a plain TimeoutError by a new one, and outages.py needs its traceback.
+_TracedTimeout = type("TimeoutError", (TimeoutError,), {})
 
 
 class UserCalls(AbstractContextManager["UserCalls"]):
@@ -73,8 +75,8 @@ class UserCalls(AbstractContextManager["UserCalls"]):
 async def _awaited(work: Callable[[], Awaitable[Any]]) -> Any:
     try:
         return await work()
-    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop
-        raise _as_exception(error) from error
+    except (SystemExit, KeyboardInterrupt, TimeoutError) as error:  # the first two would end the loop
+        raise _as_exception(error) from error.__cause__
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
@@ -97,6 +99,8 @@ async def _in_own_thread(work: Callable[[], Any]) -> Any:
 
 def _as_exception(error: BaseException) -> Exception:
     """An asyncio future cannot carry StopIteration, and sys.exit() in a tool must not end the run."""
+    if type(error) is TimeoutError:
+        return _TracedTimeout(*error.args).with_traceback(error.__traceback__)
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     return RuntimeError(repr(error)).with_traceback(error.__traceback__)

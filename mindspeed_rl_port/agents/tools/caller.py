@@ -55,8 +55,8 @@ class Caller:
             # A mistake in the tool itself looks the same, and the model would be trained on it unseen.
             self.note_once(
                 tool.name,
-                f"The tool '{tool.name}' raised {described(error)!r:.200}. The model is sent such errors as text, "
-                "and tool_errors/ratio counts them.",
+                f"The tool '{tool.name}' raised {described(error)!r:.200}. The model is sent such errors "
+                "as text, and tool_errors/ratio counts them.",
             )
             return Result(f"Error: {described(error)}", True)
 

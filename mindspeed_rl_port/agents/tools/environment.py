@@ -76,7 +76,7 @@ class Environment:
 
 
 class Instance:
-    """One episode's object. Its plain methods share a thread, which a sqlite3 connection, for one, demands."""
+    """One episode's object. Its plain methods share a thread, as a sqlite3 connection demands."""
 
     def __init__(self, environment: Environment) -> None:
         self._environment = environment

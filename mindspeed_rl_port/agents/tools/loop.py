@@ -44,8 +44,8 @@ class ToolLoop:
         names = Counter([*(tool.name for tool in tools), *(environment.signatures if environment else ())])
         if repeated := [name for name, count in names.items() if count > 1]:
             raise UserError(
-                f"Two tools are called '{repeated[0]}', so the model could not tell them apart. Rename or remove "
-                "one, in rl_config.tools, rl_config.tool_config_path or rl_config.environment."
+                f"Two tools are called '{repeated[0]}', so the model could not tell them apart. Rename or "
+                "remove one, in rl_config.tools, rl_config.tool_config_path or rl_config.environment."
             )
         self._rl, self._tools, self._environment = config.rl, tools, environment
         self._caller = Caller(self._rl.tool_concurrency, self._rl.tool_timeout, note)
@@ -93,8 +93,8 @@ class ToolLoop:
         if own:
             self._caller.note_once(
                 "a row's schemas",
-                f"{prompt.place} has a schema for {next(iter(own))!r:.60}, but the run has no such tool. Such "
-                "schemas are left out of the prompts. Add the tool to rl_config.tools if the model needs it.",
+                f"{prompt.place} has a schema for {next(iter(own))!r:.60}, but the run has no such tool. "
+                "Such schemas are left out of the prompts. If the model needs it, add it to rl_config.tools.",
             )
         return schemas
 

@@ -1,4 +1,4 @@
-"""The tools of MCP servers. All episodes share one connection to each, which is made again once it is lost."""
+"""The tools of MCP servers. All episodes share one connection to each, made again when it is lost."""
 
 import asyncio
 import json
@@ -24,8 +24,8 @@ ANSWER_SECONDS = (
     120.0  # for a server to start, which may mean downloading it, or to show that it still answers
 )
 _LOG_TAIL_BYTES = 400
-# The client gives a server a process group of its own, but does not tell us its id. So a watcher joins that group,
-# and kills it when the pipe $0 closes, as it does however this process ends.
+# The client gives a server a process group of its own, but does not tell us its id. So a watcher joins that
+# group, and kills it when the pipe $0 closes, as it does however this process ends.
 _WATCHED = '( (trap "" INT TERM HUP; read -r _ <"$0"; kill -9 0) >/dev/null 2>&1 & ); exec "$@"'
 
 

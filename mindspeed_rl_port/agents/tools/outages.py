@@ -1,4 +1,4 @@
-"""Tells a service that is down from a call that went wrong, whichever HTTP client a user's tool is built on."""
+"""Tells a service that is down from a call that went wrong, whichever HTTP client a tool uses."""
 
 import traceback
 from http import HTTPStatus
@@ -27,7 +27,7 @@ _RAISE_PLAIN_TIMEOUTS = {"socket", "ssl", "aiohttp"}
 
 
 def outage_in(error: BaseException | None) -> BaseException | None:
-    """The error that shows an outage: this one, or one that led to it. A `ToolError` is the tool's own verdict."""
+    """This error, or one that led to it, if it shows an outage. A `ToolError` is the tool's own verdict."""
     if error is None or isinstance(error, ToolError):
         return None
     if isinstance(error, OutageError):

@@ -9,7 +9,7 @@ episode_row: ContextVar[Mapping[str, Any]] = ContextVar("episode_row")  # as a `
 
 
 class OutageError(Exception):
-    """The service behind a tool is down. That says nothing about the model's call, so the episode fails and is not trained on."""
+    """The service behind a tool is down. The episode fails, and is not trained on."""
 
 
 class ToolError(Exception):
@@ -22,8 +22,8 @@ class Tool:
     schema: dict[
         str, Any
     ]  # in OpenAI's form: {"type": "function", "function": {"name", "description", "parameters"}}
-    # Takes the model's arguments, and is awaited on the controller's loop, so it must not block. An `OutageError` fails the
-    # episode, and any other exception goes back to the model as text.
+    # Takes the model's arguments, and is awaited on the controller's loop, so it must not block.
+    # An `OutageError` fails the episode, and any other exception goes back to the model as text.
     call: Callable[[dict[str, Any]], Awaitable[str]]
     limit: int | None = None  # calls at once over all episodes; None means `rl_config.tool_concurrency`
     timeout: float | None = None  # seconds for one call; None means `rl_config.tool_timeout`

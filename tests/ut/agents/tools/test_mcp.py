@@ -79,6 +79,7 @@ def test_a_stdio_server_gives_results_and_errors_and_is_started_again_after_it_d
     assert "ignoring autoApprove" in notes[0] and any("returns image content" in note for note in notes)
 
 
+@pytest.mark.slow
 def test_a_stdio_server_that_hangs_is_replaced(monkeypatch):
     with loop_over(STDIO) as (agent, tools):
         frozen = process_ids(agent)
@@ -98,7 +99,8 @@ def test_a_stdio_server_and_its_child_do_not_outlive_a_controller_that_is_killed
 import asyncio, contextlib
 from mindspeed_rl_port.agents.tools.mcp import mcp_tools
 
-tools = {{tool.name: tool for tool in mcp_tools({{"mine": {STDIO}}}, cleanup := contextlib.ExitStack(), print)}}
+cleanup = contextlib.ExitStack()
+tools = {{tool.name: tool for tool in mcp_tools({{"mine": {STDIO}}}, cleanup, print)}}
 
 async def main():
     ids = await tools["processes"].call({{}})
@@ -117,7 +119,9 @@ asyncio.run(main())
     assert len(alive) == 2 and not survivors(pids, PATIENCE_SECONDS)
 
 
-@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+@pytest.mark.parametrize(
+    ("transport", "path"), [("streamable-http", "mcp"), pytest.param("sse", "sse", marks=pytest.mark.slow)]
+)
 def test_a_server_at_a_url_has_an_outage_while_it_is_down_and_works_once_it_is_back(transport, path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
