@@ -15,13 +15,13 @@ Function = dict[str, Any]  # {"name": text, "arguments": an object}
 MOST_DEPTH = 64  # of a call's arguments, which templates and logs go through by recursion
 
 _THOUGHT = f"{OPEN}.*?(?:{CLOSE}|\\Z)"
-_BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL = (
+BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL = (
     f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 )
 _PYTHON_TAG = "<|python_tag|>"
 # What the assistant itself may write. None of these ends its turn or begins another's.
 REPLY_TAGS = frozenset(
-    {OPEN, CLOSE, "<tool_call>", "</tool_call>", _PYTHON_TAG, _BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL}
+    {OPEN, CLOSE, "<tool_call>", "</tool_call>", _PYTHON_TAG, BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL}
 )
 
 
@@ -41,6 +41,7 @@ class Syntax:
     pattern: str  # of one call, and what the template puts around it. It has the groups `body` and `end`
     read: Callable[[str], Function]  # the body
     closing: str = ""
+    write: Callable[[str, list[Function]], str] | None = None  # a reply, for a template that writes no calls
 
     def parse(self, reply: str) -> Parsed:
         functions, malformed = [], []
@@ -115,13 +116,25 @@ def _deepseek_call(body: str) -> Function:
     return {"name": found[1].strip(), "arguments": _object(found[2], "The arguments")}
 
 
-def hermes_text(function: Function) -> str:
-    call = json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
-    return f"<tool_call>\n{call}\n</tool_call>"
+def _hermes_text(content: str, functions: list[Function]) -> str:
+    calls = [_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions]
+    return "\n".join([content] * bool(content) + [f"<tool_call>\n{call}\n</tool_call>" for call in calls])
+
+
+def _deepseek_text(content: str, functions: list[Function]) -> str:
+    calls = [f"function{_SEPARATOR}{f['name']}\n```json\n{_json(f['arguments'])}\n```" for f in functions]
+    return content + BEGIN_ALL + "\n".join(_BEGIN + call + _END for call in calls) + _END_ALL
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 HERMES = Syntax(
-    r"\n?<tool_call>(?P<body>.*?)(?P<end></tool_call>|(?=<tool_call>)|\Z)", _json_call, "</tool_call>"
+    r"\n?<tool_call>(?P<body>.*?)(?P<end></tool_call>|(?=<tool_call>)|\Z)",
+    _json_call,
+    "</tool_call>",
+    _hermes_text,
 )
 # A call is the whole reply. It has no tag, so an answer in JSON is told from it by its keys.
 _LLAMA = Syntax(
@@ -129,9 +142,10 @@ _LLAMA = Syntax(
     r"(?P<body>.*)(?P<end>)",
     _json_call,
 )
-_DEEPSEEK = Syntax(
-    f"(?:{_BEGIN_ALL}|\n)?{_BEGIN}(?P<body>.*?)(?P<end>{_END}|(?={_BEGIN})|\\Z)(?:\\s*{_END_ALL})?",
+DEEPSEEK = Syntax(
+    f"(?:{BEGIN_ALL}|\n)?{_BEGIN}(?P<body>.*?)(?P<end>{_END}|(?={_BEGIN})|\\Z)(?:\\s*{_END_ALL})?",
     _deepseek_call,
     _END,
+    _deepseek_text,
 )
-SYNTAXES = (HERMES, _DEEPSEEK, _LLAMA)
+SYNTAXES = (HERMES, DEEPSEEK, _LLAMA)

@@ -95,7 +95,7 @@ class Dialogue:
         block = thinking.open_block(asked, prefill["content"])
         # Some templates trim the end of a message.
         begun = prefill["content"] if asked.endswith(prefill["content"]) else prefill["content"].rstrip()
-        whole = (block or begun).replace(BREAK, "") + sampled
+        whole = (begun if begun.endswith(block) else block).replace(BREAK, "") + sampled
         syntax = template.syntax if context.may_call else None
         parsed = syntax.parse(whole) if syntax else Parsed(whole, [], [])
         message = {"role": "assistant", "content": parsed.content}
@@ -162,7 +162,7 @@ class Dialogue:
         return "".join(self._write(messages, self._own_tools) if messages else self._write([QUESTION], []))
 
     def _after_row(self, messages: list[Message]) -> list[str]:
-        """A preprocessed, built-in or shortened prompt is not what the template writes, and stays as it is."""
+        """A preprocessed, built-in or shortened prompt is not what the template writes, and is kept."""
         prompt, opening = self._prompt, self._written_opening
         if prompt.messages:
             pieces = self._write(messages, self._own_tools)

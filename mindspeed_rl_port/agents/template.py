@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from mindspeed_rl_port.agents.calls import HERMES, SYNTAXES, Syntax, hermes_text
+from mindspeed_rl_port.agents.calls import BEGIN_ALL, DEEPSEEK, HERMES, SYNTAXES, Syntax
 from mindspeed_rl_port.agents.transcripts import Transcriber
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.chat import ChatFormat
@@ -46,10 +46,13 @@ class Template:
             self._format, self._name = ChatFormat(tokenizer, PlainWriter(tokenizer)), "Plain text"
         self.transcriber = Transcriber(tokenizer)
 
-        self._inlines_calls = False
+        self._write_calls = None  # into the content, where the template does not write them
         self.syntax = self._own_syntax()
         if tool_parser_format == "hermes" and self.syntax is not HERMES:
-            self.syntax, self._inlines_calls = HERMES, True
+            self.syntax, self._write_calls = HERMES, HERMES.write
+        elif not self.syntax and not settings.prompt_type and BEGIN_ALL in str(tokenizer.chat_template):
+            # V3's and R1-distill's write calls only beside a null content, which transformers removes.
+            self.syntax, self._write_calls = DEEPSEEK, DEEPSEEK.write
         self._writes_schemas = _PROBE in self._try([], tools=[{"type": "function", "function": _SCHEMA}])
         self._writes_results = _PROBE in self._try([_CALLER, _RESULT])
         thinker = {"role": "assistant", "content": "!", "reasoning_content": _PROBE}
@@ -84,9 +87,14 @@ class Template:
         return pieces
 
     def _pieces(self, messages: list[Message], options: Mapping[str, Any]) -> list[str]:
-        if self._inlines_calls:
-            messages = list(map(_with_calls_inside, messages))
+        messages = list(map(self._with_calls_inside, messages))
         return self._format.prompt_pieces(Conversation(messages, options))
+
+    def _with_calls_inside(self, message: Message) -> Message:
+        if not self._write_calls or "tool_calls" not in message:
+            return message
+        content = self._write_calls(message["content"], [call["function"] for call in message["tool_calls"]])
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
     def _try(self, after_question: list[Message], **options: Any) -> str:
         with suppress(UserError):
@@ -118,11 +126,3 @@ class Template:
             f"{self._name} does not write tools' schemas, so the model would not know of {what}. Name and "
             "describe each tool in megatron_training.system_prompt, or use a template that writes them."
         )
-
-
-def _with_calls_inside(message: Message) -> Message:
-    if "tool_calls" not in message:
-        return message
-    parts = [message["content"], *(hermes_text(call["function"]) for call in message["tool_calls"])]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, parts))}
