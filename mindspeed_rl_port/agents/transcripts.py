@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ class Transcriber:
         self._control_ids = frozenset(self._controls.values())
         self._control = _any_of(self._controls)
         self._not_of_a_reply = _any_of(self._controls.keys() - REPLY_TAGS)
+        # A group's episodes begin alike, and all have the same text between their messages.
+        self._encoded = lru_cache(maxsize=64)(self._encode)
 
     def as_plain(self, value: Any, is_reply: bool = False) -> Any:
         """Every text in it, with its control tokens broken. A reply keeps its think and call tags."""
@@ -89,10 +92,14 @@ class Transcriber:
         for piece in pieces:
             before = piece[:skip]
             for part in piece[skip:].split(BREAK):
-                ids += (self.encoder.ids_after(before, part) if before else self.encoder.ids(part)).tolist()
+                ids += self._encoded(before, part)
                 before = "\n"  # it is not the start of a text, and completes no token
             skip = max(skip - len(piece), 0)
         return self.extended(kept, text[len(kept.text) :], ids)
+
+    def _encode(self, before: str, text: str) -> list[int]:
+        ids = self.encoder.ids_after(before, text) if before else self.encoder.ids(text)
+        return list(ids.tolist())
 
     def _common(self, other: Transcript, text: str) -> Transcript:
         count = bisect_left(other.seams, True, key=lambda seam: not text.startswith(other.text[: seam[0]]))

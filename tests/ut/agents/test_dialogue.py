@@ -330,6 +330,14 @@ def test_a_shortened_prompt_stays_short(tmp_path):
     assert begins(model.ids([*model.messages, reply.message, user("And?")]), model.turns[0])
 
 
+def test_a_built_in_row_needs_no_template():
+    tokenizer = tokenizer_for("")
+    prompt = Prompt(np.array(tokenizer.encode("1+1="), np.int32), "1+1=", "2", {}, [user("1+1=")])
+    model = Scripted(Template(tokenizer, RowSettings(), READING, [tokenizer.eos_token_id]), prompt)
+    messages = [*model.messages, model.say("2<|endoftext|>").message, user("2+2=")]
+    assert model.ids(messages) == tokenizer.encode("1+1=2<|endoftext|>2+2=")
+
+
 def test_sentencepiece_gets_no_space_at_a_seam():
     tokenizer = sentencepiece_like("{% for m in messages %}{{ m.content }}\nand{% endfor %}")
     tokenizer.backend_tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
