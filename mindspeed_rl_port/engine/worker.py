@@ -6,7 +6,7 @@ Training and rollout take turns on the device. Each turn starts when its first c
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -165,6 +165,10 @@ class Worker:
             self.sync_sampler()
         with self._profiler.stage("actor_generate"):
             return self._hand_back() | self.sampler.step(assignments, stop_ids)
+
+    def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
+        if self.sampler and self._sampling:
+            self.sampler.withdraw(tickets, episodes)
 
     def pause_sampler(self) -> dict[int, Progress]:
         """Frees the device, and returns every unfinished request."""

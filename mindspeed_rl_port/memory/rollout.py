@@ -29,8 +29,19 @@ class RolloutMemory(NamedTuple):
         return self.weights + self.work + self.samples * self.sample_cache
 
 
+def cached_samples(config: Config, sample_bytes: int) -> int:
+    """How many of the longest samples the built-in sampler's cache has room for."""
+    samples = config.generate.max_num_seqs or min(max(CACHE_BYTES // sample_bytes, 1), MOST_ROWS)
+    # Otherwise a rank's share bounds what it uses, but an episode may take any number of turns.
+    return min(samples, _share(config)) if config.rl.has_agent else samples
+
+
+def _share(config: Config) -> int:
+    return ceil(config.run.global_batch_size / config.actor.layout.num_ranks) * config.rl.n_samples_per_prompt
+
+
 def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
-    settings, actor = config.generate, config.actor
+    settings = config.generate
     is_vllm = config.may_use_vllm
     size = FP32 if settings.dtype == "float32" else 2
     tp = settings.infer_tensor_parallel_size if is_vllm else 1
@@ -43,10 +54,11 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     cache_size = FP32 if config.run.device == "cpu" and not is_vllm else size
     sample_cache = shape.cached_values(tp, is_vllm) * shape.layers * cache_size * config.max_sample_tokens
 
-    rows = settings.max_num_seqs or MOST_ROWS
+    rows, samples = settings.max_num_seqs or MOST_ROWS, 1
     if not is_vllm:
-        share = ceil(config.run.global_batch_size / actor.layout.num_ranks) * config.rl.n_samples_per_prompt
-        rows = min(settings.max_num_seqs or min(max(CACHE_BYTES // sample_cache, 1), MOST_ROWS), share)
+        rows = min(cached_samples(config, sample_cache), _share(config))
+        # Episodes' histories take as much again, and one sample is on its way in or out.
+        samples = 2 * rows + 1 if config.rl.has_agent else rows
     ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))
     work = settings.max_num_batched_tokens * (3 * ffn + 4 * shape.hidden) * size
     work += 3 * rows * shape.vocabulary * FP32
@@ -55,7 +67,7 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
         # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
         sync = max(sync, 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1))
         communicators = _vllm_communicators(config, shape)
-    return RolloutMemory(is_vllm, weights, sync, work, sample_cache, 1 if is_vllm else rows, communicators)
+    return RolloutMemory(is_vllm, weights, sync, work, sample_cache, samples, communicators)
 
 
 def _stream_peak(config: Config, shape: Shape) -> float:

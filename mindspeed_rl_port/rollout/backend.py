@@ -1,7 +1,7 @@
 """What a rollout back end does, and the choice of one."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
@@ -65,6 +65,9 @@ class Backend(Protocol):
         `assignments` are this rank's new requests, which may be none. Equal contexts come side by side.
         `stop_ids` are the model's own, and the config may name other stops.
         """
+
+    def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
+        """Forget these requests, and what is cached for these episodes. Every rank is told of them all."""
 
     def abort(self) -> dict[int, Progress]:
         """End this round of sampling. Returns every unfinished request's progress, and forgets it."""

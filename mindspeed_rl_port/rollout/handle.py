@@ -34,14 +34,26 @@ class _Draft(Progress):
         return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
 
 
+class _Home(NamedTuple):
+    """Where an episode's cache is."""
+
+    rank: int
+    context_key: int  # of its first turn
+
+
 class Rollout:
-    """The workers serve one handle's requests at a time."""
+    """The workers serve one handle's requests at a time.
+
+    A round of sampling lasts while a request is unfinished or an episode is not dropped.
+    """
 
     def __init__(self, workers: WorkerGroup, stop_ids: Sequence[int]) -> None:
         self._workers, self._stop_ids = workers, stop_ids
         self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
         self._ranks: dict[int, int] = {}  # of the tickets that a rank is working on
-        self._episodes: dict[int, int | None] = {}  # not yet dropped, and the rank that has each one's cache
+        self._episodes: dict[int, _Home | None] = {}  # those not yet dropped
+        self._withdrawn: set[int] = set()  # tickets and episodes that the ranks hear of at the next step
+        self._dropped: set[int] = set()
         self._tickets, self._version, self._is_open = count(), 0, False
 
     @property
@@ -69,19 +81,24 @@ class Rollout:
     def withdraw(self, ticket: int) -> None:
         """No step will return this request. It may have finished already."""
         self._drafts.pop(ticket, None)
-        self._ranks.pop(ticket, None)
+        if self._ranks.pop(ticket, None) is not None:
+            self._withdrawn.add(ticket)
 
     def drop(self, episode: int) -> None:
         """The episode has ended: its unfinished requests are withdrawn, and its cache is free."""
         for ticket in [ticket for ticket, draft in self._drafts.items() if draft.request.episode == episode]:
             self.withdraw(ticket)
-        self._episodes.pop(episode, None)
+        if self._episodes.pop(episode, None):
+            self._dropped.add(episode)
 
     def step(self) -> dict[int, Turn]:
         """A bounded amount of work on every rank. Returns what has finished, by ticket."""
         finished = {}
         if self._drafts:
             self._is_open = True
+            if self._withdrawn or self._dropped:
+                self._workers.call_all("withdraw", self._withdrawn, self._dropped)
+                self._withdrawn, self._dropped = set(), set()
             shares = self._assign() if len(self._ranks) < len(self._drafts) else {}
             arguments = [(shares.get(rank, ()), self._stop_ids) for rank in range(self._workers.size)]
             finished = self._take(self._workers.call("generate", arguments))
@@ -98,25 +115,41 @@ class Rollout:
         if (self._is_open or self._drafts) and self._workers.usable:
             self._workers.call_all("end_round")
         self._drafts, self._ranks, self._episodes, self._is_open = {}, {}, {}, False
+        self._withdrawn, self._dropped = set(), set()
 
     def _assign(self) -> dict[int, list[Assignment]]:
-        """A new context goes to the least busy rank. It is spread only while there are fewer than ranks."""
-        ranks = range(self._workers.size)
-        homes = {self._drafts[ticket].context_key: rank for ticket, rank in self._ranks.items()}
-        waiting = defaultdict(list)
+        """A turn goes to its episode's rank, and a new context to the least busy rank.
+
+        Equal contexts are spread only while there are fewer contexts than ranks.
+        """
+        ranks, episodes = range(self._workers.size), self._episodes
+        placed = [home for home in episodes.values() if home]  # each counts once, even while a tool works
+        waiting, new = defaultdict(list), []
         for ticket, draft in self._drafts.items():
+            episode = draft.request.episode
             if ticket not in self._ranks:
                 waiting[draft.context_key].append(ticket)
-        most = len(self._drafts) / (len(ranks) if len(homes.keys() | waiting.keys()) < len(ranks) else 1)
-        loads, shares = Counter(self._ranks.values()), defaultdict(list)
+                if episode is None or not episodes[episode]:
+                    new.append(draft.context_key)
+            elif episode is None:
+                placed.append(_Home(self._ranks[ticket], draft.context_key))
+        homes, loads = {key: rank for rank, key in placed}, Counter(rank for rank, _ in placed)
+        most = (len(placed) + len(new)) / (len(ranks) if len({*homes, *new}) < len(ranks) else 1)
+        shares = defaultdict(list)
         for key, tickets in waiting.items():
             for ticket in tickets:
-                if key not in homes or loads[homes[key]] >= most:
-                    homes[key] = min(ranks, key=loads.__getitem__)
-                rank = self._ranks[ticket] = homes[key]
-                loads[rank] += 1
                 draft = self._drafts[ticket]
-                shares[rank].append(Assignment(ticket, draft.request, np.array(draft.ids)))
+                episode = draft.request.episode
+                home = None if episode is None else episodes[episode]
+                if not home:
+                    if key not in homes or loads[homes[key]] >= most:
+                        homes[key] = min(ranks, key=loads.__getitem__)
+                    home = _Home(homes[key], key)
+                    loads[home.rank] += 1
+                    if episode is not None:
+                        episodes[episode] = home
+                self._ranks[ticket] = home.rank
+                shares[home.rank].append(Assignment(ticket, draft.request, np.array(draft.ids)))
         return shares
 
     def _take(self, replies: Iterable[Mapping[int, Progress]]) -> dict[int, Turn]:

@@ -3,7 +3,7 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,6 +133,12 @@ class VllmEngine:
         return self._hand_over(
             [ticket for ticket, each in self._unfinished.items() if each.progress.finished]
         )
+
+    def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
+        """vLLM's prefix cache knows no episodes, and evicts by itself."""
+        own = [ticket for ticket in self._unfinished if ticket in tickets]
+        self._llm.llm_engine.abort_request(list(map(str, own)))
+        self._hand_over(own)
 
     def abort(self) -> dict[int, Progress]:
         self._llm.llm_engine.abort_request(list(map(str, self._unfinished)))

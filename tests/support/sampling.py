@@ -3,6 +3,7 @@
 import copy
 import sys
 from functools import partial
+from itertools import count
 from operator import attrgetter
 from pathlib import Path
 
@@ -99,3 +100,56 @@ def assert_partial_responses_are_exact(actor, stop_ids=(7, 31)):
         )
         by_version = torch.stack([policy(request.context, ids) for policy in plain]).numpy()
         np.testing.assert_allclose(turn.log_probs, by_version[turn.versions, range(len(ids)), ids], atol=1e-4)
+
+
+def assert_episodes_are_exact(actor, seed=0):
+    """Turns that continue, fork, run in parallel, start afresh and are given up, around an update.
+
+    Returns each request with its turn and plain transformers' log-probs. Needs samples of 240 tokens.
+    """
+    random, plain, rollout = np.random.default_rng(seed), [plain_policy(actor)], loaded(actor, (7, 31))
+    system, pending, done = random.integers(3, 90, 40), {}, []
+    turns_left = dict.fromkeys(range(6), 6)
+
+    def ask(episode, *parts):
+        if turns_left[episode]:
+            turns_left[episode] -= 1
+            context, most = np.concatenate(parts)[:200], int(random.integers(1, 40))
+            request = Request(context, int(random.integers(2**63)), max_tokens=most, episode=episode)
+            pending[rollout.submit(request)] = request
+
+    for episode in turns_left:
+        ask(episode, system, np.arange(3, 9 + episode // 2) + episode // 2)
+    for number in count():
+        if number in (1, 2, 5):  # running, or still waiting for a row
+            ticket = list(pending)[-(number % 2)]
+            rollout.withdraw(ticket)
+            ask(pending[ticket].episode, pending.pop(ticket).context, [5])
+        if number == 3:
+            rollout.drop(0)
+            pending = {ticket: request for ticket, request in pending.items() if request.episode != 0}
+        if number == 4:
+            large_update(actor)
+            plain.append(plain_policy(actor))
+            rollout.load(actor.weights(), 1)
+        for ticket, turn in rollout.step().items():
+            request, result = pending.pop(ticket), random.integers(3, 90, random.integers(1, 30))
+            episode, whole, kind = request.episode, np.append(turn.context, turn.ids), len(done) % 6
+            done.append((request, turn))
+            kept = {1: len(turn.context) - 2, 2: len(whole) - len(turn.ids) // 2, 5: 0}.get(kind, len(whole))
+            for branch in range(1 + (kind == 3)):
+                ask(episode, whole[:kept], result, [branch + 3])
+            if all(other.episode != episode for other in pending.values()):
+                rollout.drop(episode)
+        if not pending:
+            break
+    assert rollout.unfinished == 0 and len(done) > 24
+    assert {version for _, turn in done for version in turn.versions} == {0, 1}
+    rollout.cancel()
+    checked = []
+    for request, turn in done:
+        places = range(len(turn.ids))
+        expected = torch.stack([policy(turn.context, turn.ids) for policy in plain])[turn.versions, places]
+        np.testing.assert_allclose(turn.log_probs, expected[places, turn.ids], atol=1e-4)
+        checked.append((request, turn, expected))
+    return checked

@@ -29,12 +29,16 @@ class CacheSize(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A slot's prompt, and the tokens of a row's answer that follow it."""
+    """A slot's prompt, and the tokens of a row's answer that follow it. Earlier turns count as answer."""
 
     slot: int
     prompt_length: int
     row: int = 0
     answer_length: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.prompt_length + self.answer_length
 
 
 class Grid(NamedTuple):
@@ -45,6 +49,19 @@ class Grid(NamedTuple):
     places: Tensor  # [r * k]
     holders: Tensor  # [g * k * n] the inverse. A place with no row borrows one, and is never read
     mask: Tensor  # [r * k, 1, position] -inf past the end of a row's prompt, and of its answer
+
+
+def _attend_from_last(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Causal attention over [1, heads, position, dim], where only the last positions have queries."""
+    (_, heads, length, dim), (_, kv_heads, whole, _) = queries.shape, keys.shape
+    attention, earlier = partial(scaled_dot_product_attention, scale=scale), whole - length
+    if earlier <= length:  # blank queries then cost less than a mask, which rules out the fastest kernels
+        queries = pad(queries, (0, 0, earlier, 0)) if earlier else queries
+        return attention(queries, keys, values, is_causal=True, enable_gqa=True)[:, :, earlier:]
+    # KV heads become the batch, since with a mask enable_gqa makes CUDA hold every score.
+    pair = (x.transpose(0, 1).expand(-1, heads // kv_heads, -1, -1) for x in (keys, values))
+    mask = torch.ones(length, whole, dtype=torch.bool, device=keys.device).tril(earlier)
+    return attention(queries.reshape(kv_heads, -1, length, dim), *pair, mask).flatten(0, 1)[None]
 
 
 class GroupCache:
@@ -70,28 +87,48 @@ class GroupCache:
         return sized
 
     def prefill(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, spans: Sequence[Span]
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        spans: Sequence[Span],
+        lengths: Sequence[int],
     ) -> Tensor:
-        """Inputs are [1, heads, tokens, dim], with each span's answer, or its prompt if it has none."""
+        """Inputs are [1, heads, tokens, dim], with so many last tokens of each span. The others are here."""
         inputs = [x.to(self._dtype) for x in (query, key, value)]
         if layer not in self._layers:
             blanks = [x.new_zeros(1, x.shape[1], 1, x.shape[3]) for x in inputs[1:] * 2]
             self._layers[layer] = self._sized(blanks)
-        lengths = [span.answer_length or span.prompt_length for span in spans]
-        attention = partial(scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
         outputs = []
-        for span, queries, *pair in zip(spans, *(x.split(lengths, 2) for x in inputs), strict=True):
-            prompt = [x[span.slot, None, :, : span.prompt_length] for x in self._layers[layer][:2]]
-            answer = [x[span.row, None, :, : span.answer_length] for x in self._layers[layer][2:]]
-            for stored, new in zip(answer if span.answer_length else prompt, pair, strict=True):
-                stored.copy_(new)
-            length = queries.shape[2]
-            if span.answer_length:
-                # Blank queries stand for the prompt, since a mask would rule out the fast kernels.
-                queries = pad(queries, (0, 0, span.prompt_length, 0))
-                pair = [torch.cat(parts, dim=2) for parts in zip(prompt, pair, strict=True)]
-            outputs.append(attention(queries, *pair)[:, :, -length:])
+        for span, queries, *pair in zip(spans, *(x.split(list(lengths), 2) for x in inputs), strict=True):
+            length, stored = queries.shape[2], [self._stored(layer, kind, span) for kind in (0, 1)]
+            for parts, new in zip(stored, pair, strict=True):
+                parts[-1][:, -length:].copy_(new[0])
+            if length < span.length:
+                pair = [torch.cat(parts, dim=1)[None] for parts in stored]
+            outputs.append(_attend_from_last(queries, pair[0], pair[1], scale))
         return torch.cat(outputs, dim=2).transpose(1, 2).to(query.dtype)
+
+    def read(self, span: Span, start: int) -> list[Tensor]:
+        """A copy of the span's keys and of its values from a position on, each [layer, k, position, dim]."""
+        by_kind = ([self._stored(layer, kind, span, start) for layer in self._layers] for kind in (0, 1))
+        return [torch.stack([torch.cat(parts, dim=1) for parts in layers]) for layers in by_kind]
+
+    def write(self, span: Span, tensors: Sequence[Tensor]) -> None:
+        """Takes what `read` gives, as the start of the span's answer, or of its prompt if it has none."""
+        for kind, stacked in enumerate(tensors):
+            for layer, new in zip(self._layers, stacked, strict=True):
+                self._stored(layer, kind, span)[-1][:, : new.shape[1]].copy_(new)
+
+    def _stored(self, layer: int, kind: int, span: Span, start: int = 0) -> list[Tensor]:
+        """Views [k, position, dim] of the keys (0) or values (1) of a span's prompt, and of any answer."""
+        prompts, answers = self._layers[layer][kind::2]
+        views = [prompts[span.slot, :, start : span.prompt_length]]
+        if span.answer_length:
+            views.append(answers[span.row, :, max(start - span.prompt_length, 0) : span.answer_length])
+        return views
 
     def grid(self, spans: Sequence[Span]) -> Grid:
         """Takes a span for each of the first rows, which ends in the token that it is about to write."""

@@ -1,7 +1,7 @@
 """The built-in sampler: transformers' model code over our own cache, with a whole replica on each rank."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -38,6 +38,10 @@ class Sampler:
         assert self._model is not None
         self._batch = self._batch or RunningBatch(self._model, self._config, self._stops)
         return self._batch.step(assignments, stop_ids)
+
+    def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
+        if self._batch:
+            self._batch.withdraw(tickets, episodes)
 
     def abort(self) -> dict[int, Progress]:
         batch, self._batch = self._batch, None

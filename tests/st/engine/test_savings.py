@@ -133,7 +133,7 @@ def test_a_decoding_step_copies_no_cache_and_reads_each_prompt_once():
     prompt, answer, samples, dim = 300, 200, 8, 64
     cache, step = GroupCache(torch.float32), torch.randn(3, samples, 1, 1, dim)
     cache.resize(CacheSize(1, prompt, samples, answer))
-    cache.prefill(0, *torch.randn(3, 1, 1, prompt, dim), 1.0, [Span(0, prompt)])
+    cache.prefill(0, *torch.randn(3, 1, 1, prompt, dim), 1.0, [Span(0, prompt)], [prompt])
     grid = cache.grid([Span(0, prompt, row, answer) for row in range(samples)])
     with Operations() as last:
         cache.decode(0, *step, 1.0, grid)

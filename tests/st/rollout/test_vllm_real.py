@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
-from tests.support.sampling import assert_partial_responses_are_exact
+from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
 from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
 
@@ -100,6 +100,15 @@ def test_partial_responses_have_the_log_probs_of_their_own_versions(ranks, freed
     sections = {"generate_config": generate | {"sampling_config": {"max_tokens": 40, "temperature": 0.7}}}
     with running_actor(make_config(model_folder("llama", **SIZES), sections=sections, dp=ranks)) as actor:
         assert_partial_responses_are_exact(actor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_episodes_with_withdrawn_turns_have_the_log_probs_of_transformers(ranks, freed_shared_memory):
+    generate = {"backend": "vllm", "infer_tensor_parallel_size": ranks, "max_num_seqs": 4}
+    sections = {"generate_config": generate | {"sampling_config": {"max_tokens": 40, "temperature": 0.7}}}
+    folder, rl = model_folder("llama", **SIZES), {"max_prompt_length": 200}
+    with running_actor(make_config(folder, rl=rl, sections=sections, dp=ranks)) as actor:
+        assert_episodes_are_exact(actor)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
