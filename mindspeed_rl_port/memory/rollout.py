@@ -29,7 +29,7 @@ class RolloutMemory(NamedTuple):
         return self.weights + self.work + self.samples * self.sample_cache
 
 
-def cached_samples(config: Config, sample_bytes: int) -> int:
+def builtin_cache_samples(config: Config, sample_bytes: int) -> int:
     """How many of the longest samples the built-in sampler's cache has room for."""
     samples = config.generate.max_num_seqs or min(max(CACHE_BYTES // sample_bytes, 1), MOST_ROWS)
     # Otherwise a rank's share bounds what it uses, but an episode may take any number of turns.
@@ -56,7 +56,7 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
 
     rows, samples = settings.max_num_seqs or MOST_ROWS, 1
     if not is_vllm:
-        rows = min(cached_samples(config, sample_cache), _share(config))
+        rows = min(builtin_cache_samples(config, sample_cache), _share(config))
         # Episodes' histories take as much again, and one sample is on its way in or out.
         samples = 2 * rows + 1 if config.rl.has_agent else rows
     ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))

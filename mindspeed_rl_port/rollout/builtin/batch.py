@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.memory.rollout import cached_samples
+from mindspeed_rl_port.memory.rollout import builtin_cache_samples
 from mindspeed_rl_port.memory.working_sizes import MOST_ROWS
 from mindspeed_rl_port.packing.sample import Floats, Ints
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
@@ -80,12 +80,11 @@ class RunningBatch:
         self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
         longest = config.max_sample_tokens
         token_values = model.shape.layers * model.shape.cached_values(1, in_vllm=False)
+        sample_bytes = longest * token_values * model.cache_dtype.itemsize
         self._most_rows = config.generate.max_num_seqs or MOST_ROWS
         # The cache has room for so many of the longest samples, and holds more that are short or alike.
         # It exceeds that only for a single response that needs more.
-        self._cache_tokens = longest * cached_samples(
-            config, longest * token_values * model.cache_dtype.itemsize
-        )
+        self._cache_tokens = builtin_cache_samples(config, sample_bytes) * longest
         self._history = History(self._cache_tokens)
         self._openings: dict[int, Ints] = {}  # each episode's first context, which its group shares
         self._tensor = partial(torch.as_tensor, device=model.device)

@@ -244,7 +244,7 @@ def test_only_what_is_new_in_a_turn_is_computed():
 
 
 def test_histories_are_evicted_to_stay_within_the_plan():
-    rl = LONG | {"agent": "never_opened.py:agent"}
+    rl = LONG | {"agent": "never_opened.py:agent", "max_total_response_length": 40}
     with started("builtin", keys={"max_num_seqs": 2}, worker=CountsPasses, rl=rl) as actor:
         rollout, random = loaded(actor), np.random.default_rng(0)
         contexts = turns_of(rollout, [(e, random.integers(3, 90, 180)) for e in range(8)])
