@@ -49,7 +49,7 @@ class Signature:
         """In the types that the hints name. Otherwise add("1", "2") would quietly answer 12."""
         required = [name for name, p in self._parameters.items() if p.default is p.empty]
         problems = [f"'{name}' is missing" for name in required if name not in arguments]
-        checked = {}
+        checked: dict[str, Any] = {}
         for name, value in arguments.items():
             if name not in self._types:
                 problems.append(f"there is no argument '{name}'")
