@@ -98,7 +98,7 @@ _Stop = Annotated[str, Field(min_length=1)]
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: list[_Message]  # none, for a row whose prompt is written already
     model: str | None = None
     tools: list[Object] | None = None  # kept as they are, since the order of their keys reaches the prompt
     max_tokens: _Count | None = None

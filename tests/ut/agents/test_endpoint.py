@@ -146,7 +146,7 @@ REFUSALS = [
     ({"functions": [TOOL["function"]]}, "functions", "Send tools"),
     ({"extra_body": {"guided_regex": "a+"}}, "guided_regex", "not supported"),
     ({"messages": IMAGE}, "messages[0].content", "only text"),
-    ({"messages": []}, "messages", "at least 1"),
+    ({"messages": "Hi"}, "messages", "array"),
     ({"messages": [{"role": "robot", "content": ""}]}, "messages[0].role", "'user'"),
     ({"messages": sent_back("{")}, "messages[0].tool_calls[0].function.arguments", "Invalid JSON"),
     ({"messages": sent_back("[]")}, "messages[0].tool_calls[0].function.arguments", "object"),
