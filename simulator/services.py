@@ -1,4 +1,4 @@
-"""Stand-ins, on loopback, for the services that the example rewards call."""
+"""Stand-ins, on loopback, for the services that the example rewards and the built-in tools call."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from typing import Any
 
 
 class Service(ThreadingHTTPServer):
-    """Answers each JSON POST after `seconds`, but for a share of them, which it refuses with 429."""
+    """Answers each JSON POST after `seconds`, but for a share of them, which it refuses with `refusal`."""
 
     request_queue_size = 1024
 
@@ -21,7 +21,9 @@ class Service(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answer, self.seconds, self.refused_share = answer, seconds, refused_share
+        self.refusal = 429
         self.retry_after: str | None = None
+        self.requests: list[Any] = []
         self.calls = self.refused = self.in_flight = self.most_in_flight = 0
         self.lock, self.random = threading.Lock(), random.Random(seed)
 
@@ -35,6 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
         with service.lock:
             is_refused = service.random.random() < service.refused_share
             service.calls += 1
+            service.requests.append(request)
             service.refused += is_refused
             service.in_flight += 1
             service.most_in_flight = max(service.most_in_flight, service.in_flight)
@@ -42,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.dumps({"error": "slow down"} if is_refused else service.answer(request)).encode()
         with service.lock:
             service.in_flight -= 1
-        self.send_response(429 if is_refused else 200)
+        self.send_response(service.refusal if is_refused else 200)
         if is_refused and service.retry_after:
             self.send_header("Retry-After", service.retry_after)
         self.send_header("Content-Length", str(len(body)))
@@ -84,3 +87,12 @@ def run_code(request: Any) -> Any:
         }
     result = {"status": "Finished", "return_code": run.returncode, "stdout": run.stdout, "stderr": run.stderr}
     return {"status": "Failed" if run.returncode else "Success", "run_result": result}
+
+
+def retrieve_from(documents: list[str]) -> Callable[[Any], Any]:
+    """Answers as Search-R1's server does, with the documents that contain each query."""
+
+    def hits(query: str) -> list[Any]:
+        return [{"document": {"contents": text}, "score": 1.0} for text in documents if query in text]
+
+    return lambda request: {"result": [hits(query)[: request["topk"]] for query in request["queries"]]}
