@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import ceil
+from pathlib import Path
 
 from mindspeed_rl_port.config.mindspeed.differences import differences
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
@@ -9,6 +10,7 @@ from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import LayoutConfig
+from mindspeed_rl_port.config.tool_file import read_tool_file
 from mindspeed_rl_port.run.positions import architectures_at_hand, beyond_positions
 
 
@@ -20,6 +22,8 @@ def run(config: Config) -> int:
         "Micro-batches": _micro_batches(config),
         "Shared prompts": _sharing(config),
     }
+    if config.rl.tool_config_path:
+        topics["Tool file"] = _tool_file(config.rl.tool_config_path)
     if found := differences(config):
         topics["Where results differ from MindSpeed-RL's (docs/migration.md)"] = (
             f"- {text}" + (f"\n    As there: {override}" if override else "") for text, override in found
@@ -46,6 +50,16 @@ def _run(config: Config) -> Iterator[str]:
     if weights:
         paths = [f"{path} ({100 * w / sum(weights):.3g}%)" for path, w in zip(paths, weights, strict=True)]
     yield f"Model {actor.load}, data {', '.join(paths)}"
+
+
+def _tool_file(path: str) -> Iterator[str]:
+    """As with the model and the data, a config can be checked away from the file."""
+    if not Path(path).expanduser().exists():
+        yield f"Warning: there is no {path} from this folder, so it is not checked. A run needs it."
+        return
+    tools = read_tool_file(path)
+    yield f"{path}: {'; '.join(map(str, tools.entries))}"
+    yield from tools.notices
 
 
 def _layout(config: Config) -> Iterator[str]:

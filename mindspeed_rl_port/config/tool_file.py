@@ -29,11 +29,17 @@ class ServiceEntry(NamedTuple):
     settings: ServiceSettings
     schema: dict[str, Any]
 
+    def __str__(self) -> str:
+        return f"{self.schema['function']['name']}, {self.settings.calls_at_once} calls at once"
+
 
 class ClassEntry(NamedTuple):
     spec: str  # `module:name` or `file.py:name`
     config: dict[str, Any]
     schema: dict[str, Any] | None
+
+    def __str__(self) -> str:
+        return f"the class {self.spec}"
 
 
 class McpEntry(NamedTuple):
@@ -42,11 +48,17 @@ class McpEntry(NamedTuple):
     limit: int | None = None
     timeout: float | None = None
 
+    def __str__(self) -> str:
+        return f"MCP servers {', '.join(self.servers)}"
+
 
 class FunctionsEntry(NamedTuple):
     """A Python file whose functions carry verl's `@function_tool`."""
 
     file: Path
+
+    def __str__(self) -> str:
+        return "its marked functions"
 
 
 Entry = ServiceEntry | ClassEntry | McpEntry | FunctionsEntry

@@ -12,6 +12,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS
 from mindspeed_rl_port.config.schema.role import ROLES, SHARED
 from mindspeed_rl_port.config.schema.section import Key
+from mindspeed_rl_port.config.tool_file import tool_file_content
 from mindspeed_rl_port.config.user_code import code_of
 from mindspeed_rl_port.data.run_data import Splits
 from mindspeed_rl_port.errors import show
@@ -38,6 +39,8 @@ def identify(
         if config.on_policy and ":" in spec:
             name = function_as_written(spec, config.references)
             digests[_CODE + name] = _digest([code_of(spec)])
+    if rl.tool_config_path:
+        digests[TOOL_FILE] = _digest(tool_file_content(rl.tool_config_path))
     settings = {key.place: _shown(key.value, config) for key in maths_keys(config)}
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}

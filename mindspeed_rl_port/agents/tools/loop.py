@@ -12,6 +12,7 @@ from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeError
 from mindspeed_rl_port.agents.policy import Agent, Policy
 from mindspeed_rl_port.agents.tools.caller import Caller, Result
 from mindspeed_rl_port.agents.tools.environment import Environment
+from mindspeed_rl_port.agents.tools.files import tools_in_file
 from mindspeed_rl_port.agents.tools.functions import Signature
 from mindspeed_rl_port.agents.tools.results import truncated
 from mindspeed_rl_port.agents.tools.tool import Tool, episode_row
@@ -28,6 +29,8 @@ def open_tool_loop(config: Config, user_calls: UserCalls, cleanup: ExitStack, no
     for spec in rl.tools:
         function = load_function(spec)
         tools.append(Signature(function, f"rl_config.tools: '{spec}'").tool(function, user_calls.call))
+    if rl.tool_config_path:
+        tools += tools_in_file(rl.tool_config_path, user_calls, cleanup, note)
     environment = Environment(rl.environment, user_calls, rl.tool_timeout, note) if rl.environment else None
     if environment and not (environment.has_reward or rl.rule_reward or "reward" in config.roles):
         raise UserError(

@@ -18,7 +18,7 @@ def differences(config: Config) -> list[Difference]:
     """Empty for SFT, which MindSpeed-RL lacks, and for a file that shows no sign of coming from there."""
     if config.algorithm == "sft" or THEIRS_ALONE.isdisjoint(config.stated):
         return []
-    own = (_defaults, _losses, _ignored_keys) if config.on_policy else (_preference_loss,)
+    own = (_defaults, _losses, _ignored_keys, _tools) if config.on_policy else (_preference_loss,)
     return [difference for topic in (*own, _model, _run) for difference in topic(config)]
 
 
@@ -85,6 +85,21 @@ def _ignored_keys(config: Config) -> Iterator[Difference]:
         yield Difference("Prompts of max_prompt_length or more are dropped. There PPO keeps them.", keep_all)
     if algorithm == "grpo" and config.stated.get("log_max_throughput", True):
         yield Difference("Tokens/s count the real lengths. There log_max_throughput counts the longest.")
+
+
+def _tools(config: Config) -> Iterator[Difference]:
+    if not config.rl.tool_config_path:
+        return
+    if config.algorithm != "dapo":
+        yield Difference(f"Tools' results carry no loss. There {config.algorithm.upper()} trains on them.")
+    yield Difference("A malformed call or a tool's error is answered. There the episode ends.")
+    yield Difference("An outage of a tool's service fails the episode. There it is trained on as a result.")
+    yield Difference("A results turn follows the chat template. There a line end before it is missing.")
+    yield Difference("Verifiers read the last reply. There they read every turn, with the tools' results.")
+    total = config.max_response_tokens
+    if config.generate.sampling_config.max_tokens < total:
+        text = "max_tokens bounds each turn. There only max_total_response_length does."
+        yield Difference(text, f"generate_config.sampling_config.max_tokens={total}")
 
 
 def _preference_loss(config: Config) -> Iterator[Difference]:
