@@ -48,9 +48,19 @@ def _users_agent(name: str, function: Callable[..., Any], user_calls: UserCalls)
         ) from None
 
     async def agent(prompt: Prompt, policy: Policy) -> float | None:
-        reward = await user_calls.call(function, policy.opening, copy.deepcopy(dict(prompt.row)), policy)
+        try:
+            reward = await user_calls.call(function, policy.opening, copy.deepcopy(dict(prompt.row)), policy)
+        finally:
+            _count_calls(policy)
         if reward is not None and not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):
             raise UserError(f"it returned {reward!r:.60}. Return a number, or None to use the verifiers")
         return None if reward is None else float(reward)
 
     return agent
+
+
+def _count_calls(policy: Policy) -> None:
+    """The agent runs its own tools, so only the replies are known, and of errors only the malformed calls."""
+    for exchange in policy.exchanges:
+        calls, malformed = len(exchange.answer.get("tool_calls", ())), exchange.malformed_calls
+        policy.counts.update(tool_rounds=int(calls > 0), tool_calls=calls + malformed, tool_errors=malformed)

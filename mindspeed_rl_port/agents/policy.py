@@ -39,6 +39,7 @@ class Exchange(NamedTuple):
     messages: Sequence[Message] = ()
     answer: Message = {}
     text: str = ""  # of the answer, as verifiers get it
+    malformed_calls: int = 0
 
 
 class Policy:
@@ -90,7 +91,7 @@ class Policy:
             asked if is_home else asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, self._loop))
         )
         # Only now, so that a turn whose caller gave up is not trained.
-        self._exchanges[number] = Exchange(turn, messages, reply.message, reply.text)
+        self._exchanges[number] = Exchange(turn, messages, reply.message, reply.text, len(reply.malformed))
         return reply, turn
 
     async def sample(self, context: Ints) -> None:
