@@ -1,4 +1,4 @@
-"""Programs that know only the `openai` client, on the real policy: in whole runs, and with scripted tokens."""
+"""Programs that know only the `openai` client, on the real policy: in whole runs and on scripted tokens."""
 
 import json
 import re
