@@ -7,10 +7,12 @@ docs/endpoint.md describes the endpoint that it talks to.
 
 import json
 import operator
+import ssl
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 MOST_TURNS = 4
+CERTIFICATES = ssl.create_default_context()  # or else each episode's client may load them anew
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 CALCULATOR = {
     "type": "function",
@@ -58,5 +60,7 @@ async def solve(client: AsyncOpenAI, messages: list) -> str | None:
 
 async def agent(messages, row, policy) -> None:
     """It returns no reward, so the run's verifiers score the last reply."""
-    async with AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
+    url, key = policy.base_url, policy.api_key
+    http = DefaultAsyncHttpxClient(verify=CERTIFICATES)
+    async with AsyncOpenAI(base_url=url, api_key=key, http_client=http, timeout=600) as client:
         await solve(client, messages)
