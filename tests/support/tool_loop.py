@@ -27,7 +27,7 @@ def calling(*calls, malformed=(), finish_reason="stop"):
         }
         message.setdefault("tool_calls", []).append(call)
     return SimpleNamespace(message=message, malformed=list(malformed)), SimpleNamespace(
-        finish_reason=finish_reason
+        finish_reason=finish_reason, context=[1] * 9
     )
 
 

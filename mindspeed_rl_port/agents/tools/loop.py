@@ -51,6 +51,7 @@ class ToolLoop:
                 "remove one, in rl_config.tools, rl_config.tool_config_path or rl_config.environment."
             )
         self._rl, self._tools, self._environment = config.rl, tools, environment
+        self._prompt_tokens = config.max_prompt_tokens
         self._caller = Caller(self._rl.tool_concurrency, self._rl.tool_timeout, note)
 
     async def __call__(self, prompt: Prompt, policy: Policy) -> float | None:
@@ -75,6 +76,7 @@ class ToolLoop:
         schemas = self._schemas(prompt, [*self._tools, *methods])
         policy.response_budget = self._rl.max_total_response_length
         reply, turn = await policy.reply(messages, schemas)
+        self._check_room(len(turn.context))
         rounds = 0
         while turn.finish_reason != "length" and rounds != self._rl.max_tool_calls:
             if not (results := await self._answers(reply, methods, policy.counts)):
@@ -86,6 +88,15 @@ class ToolLoop:
                 return  # The policy knows that it was cut off, and an environment still gives its reward.
             rounds += 1
             policy.counts["tool_rounds"] += made_calls  # rewards pay for these, and so not for malformed ones
+
+    def _check_room(self, tokens: int) -> None:
+        """Rows are held to max_prompt_length before the loop adds to them."""
+        if tokens > self._prompt_tokens:
+            self._caller.note_once(
+                "a long opening",
+                f"With the tools' schemas and any text from `reset`, a prompt has {tokens:,} tokens. What "
+                "passes rl_config.max_prompt_length is taken from the room for replies, so raise that key.",
+            )
 
     def _schemas(self, prompt: Prompt, tools: list[Tool]) -> list[dict[str, Any]]:
         """A row may describe a tool in its own words."""

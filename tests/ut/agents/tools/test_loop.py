@@ -98,6 +98,13 @@ def test_a_rows_schema_rewords_a_tool_and_one_without_a_tool_is_named_once():
     assert len(notes) == 1 and notes[0].startswith("line 1 has a schema for 'fly'")
 
 
+@pytest.mark.parametrize(("max_prompt_length", "count"), [(9, 1), (10, 0)])
+def test_schemas_that_take_room_from_the_replies_are_named_once(max_prompt_length, count):
+    with tool_loop(add, notes=(notes := []), max_prompt_length=max_prompt_length) as agent:
+        play_all(agent, Script(), Script())
+    assert ["a prompt has 9 tokens" in note for note in notes] == [True] * count
+
+
 def test_arguments_arrive_in_the_types_of_their_hints():
     calls = [("add", {"a": "1", "b": 2.0}), ("add", ADD[1] | {"unit": "m"}), ("add", ADD[1] | {"unit": None})]
     with tool_loop(add) as agent:
