@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import mindspeed_rl_port as msrl
 from mindspeed_rl_port.commands.main import main
 from tests.support.recorded_run import QUESTIONS, STOPS, policy_folder, read_rows
+from tests.support.talking_agents import qwen3_folder
 
 slow = pytest.mark.slow
 ROWS = [{"question": question, "answer": "1"} for question in QUESTIONS[:4]]
@@ -264,3 +265,30 @@ def test_importing_is_cheap_and_adds_no_warning_filter():
         "print(warnings.filters == before, {'torch', 'numpy', 'pydantic', 'yaml'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+@slow
+def test_an_agent_a_tool_and_an_environment_can_be_given_directly(tmp_path):
+    async def agent(messages, row, policy):
+        return len((await policy([*messages, await policy(messages), *messages]))["content"])
+
+    def tide(port: str) -> str:
+        """Looks it up.
+
+        Args:
+            port: Its name.
+        """
+
+    class Boat:
+        def reset(self, **row): ...
+
+        def get_reward(self):
+            return 0.25
+
+    run = {"load": str(qwen3_folder()), "prompt_type": None, "valid_data_path": ROWS[:1]}
+    trained = msrl.train(sections(tmp_path, rl={"agent": agent}, **run))
+    assert trained.metrics[-1]["turns/mean"] == 2 and trained.metrics[-1]["actor/grad_norm"] > 0
+    scores = msrl.evaluate(sections(tmp_path / "b", rl={"tools": [tide], "environment": Boat}, **run))
+    (answer,) = read_rows(tmp_path / "b/run/eval/iter_0000000.jsonl")
+    assert scores["eval/score"] == 0.25
+    assert '"name": "tide"' in AutoTokenizer.from_pretrained(qwen3_folder()).decode(answer["prompt_ids"])

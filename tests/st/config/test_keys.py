@@ -8,11 +8,13 @@ of the runs below.
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from transformers import AutoModelForSequenceClassification
 
+from mindspeed_rl_port.agents.dialogue import Dialogue
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config.load import config_from_dict
@@ -27,12 +29,15 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops.launch import train
 from simulator.cluster import SimulatedCluster
 from simulator.tiny_tokenizer import save_tiny_tokenizer
+from tests.support.chat_models import call
 from tests.support.config_keys import resolved, values_to_try
 from tests.support.key_reads import STAND_INS, ReadingWorker, noting_reads, reads_in
 from tests.support.paths import FIXTURES
 from tests.support.per_rank_writer import write_per_rank
 from tests.support.recorded_run import QUESTIONS, policy_folder, run_config
+from tests.support.talking_agents import agent_config
 from tests.support.tiny import TIMEOUT_S, VOCAB
+from tests.support.tool_files import sandbox_entry, write_tools
 
 WITH_ROLES = {"reward_config": {"load": "judge"}}
 # Keys that can only say what holds anyway. The other value is refused.
@@ -96,9 +101,22 @@ def nothing_to_learn(folder, **run):
     return run_config(folder, "ray_grpo", run={"train_iters": 2} | run, rl=rl)
 
 
+def with_tools(folder):
+    file = write_tools(sandbox_entry("http://127.0.0.1:1"), file=folder / "tools.yaml")  # it is never called
+    rl = {"multi_turn_enable": True, "tool_config_path": file, "max_tool_calls": 1}
+    sampling = {"stop_token_ids": list(range(300))}  # so that no turn is cut off
+    return agent_config(folder, None, rl=rl | {"verifier_function": ["format"]}, sampling=sampling)
+
+
 def continued(folder):
     first = folder.with_name("nothing_to_learn") / "run"
     return nothing_to_learn(folder, load=str(first), finetune=False, train_iters=3)
+
+
+def always_calling(dialogue, context, turn, reply=Dialogue.reply):
+    """A random model makes no calls. This one is of a tool that does not exist."""
+    real = reply(dialogue, context, turn)
+    return replace(real, message=real.message | {"tool_calls": [call("absent") | {"id": "1"}]})
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +126,9 @@ def reads(tmp_path_factory):
         patch.syspath_prepend(STAND_INS)
         for name in ("wandb", "swanlab"):
             patch.setitem(sys.modules, name, mock.Mock())
-        for make in (on_ascend_with_vllm, ppo, dpo_from_random_weights, nothing_to_learn, continued):
+        patch.setattr(Dialogue, "reply", always_calling)
+        makers = on_ascend_with_vllm, ppo, dpo_from_random_weights, with_tools, nothing_to_learn, continued
+        for make in makers:
             config = make(folder / make.__name__)
             on_cpu = config.run.device == "cpu"
             cluster = ForkedCluster(TIMEOUT_S) if on_cpu else SimulatedCluster(config.run.device, TIMEOUT_S)
