@@ -59,9 +59,9 @@ def _attend_from_last(queries: Tensor, keys: Tensor, values: Tensor, scale: floa
         queries = pad(queries, (0, 0, earlier, 0)) if earlier else queries
         return attention(queries, keys, values, is_causal=True, enable_gqa=True)[:, :, earlier:]
     # KV heads become the batch, since with a mask enable_gqa makes CUDA hold every score.
-    pair = (x.transpose(0, 1).expand(-1, heads // kv_heads, -1, -1) for x in (keys, values))
+    keys, values = (x.transpose(0, 1).expand(-1, heads // kv_heads, -1, -1) for x in (keys, values))
     mask = torch.ones(length, whole, dtype=torch.bool, device=keys.device).tril(earlier)
-    return attention(queries.reshape(kv_heads, -1, length, dim), *pair, mask).flatten(0, 1)[None]
+    return attention(queries.reshape(kv_heads, -1, length, dim), keys, values, mask).flatten(0, 1)[None]
 
 
 class GroupCache:
