@@ -100,7 +100,7 @@ class _Listed(_Strict):
 
 
 class _Servers(BaseModel):
-    mcpServers: dict[str, dict[str, Any]] = {}  # noqa: N815
+    mcpServers: dict[str, dict[str, Any]] = {}
 
 
 class _File(_Servers):
@@ -135,7 +135,9 @@ def _resolved(file: Path) -> dict[str, Any]:
     """`${NAME}` in an MCP server's entry is a variable, which its client expands."""
     content = read_settings(file)
     if "mcpServers" in content:
-        content["mcpServers"] = map_texts(content["mcpServers"], lambda _, text: _VARIABLE.sub(r"\\\g<0>", text))
+        content["mcpServers"] = map_texts(
+            content["mcpServers"], lambda _, text: _VARIABLE.sub(r"\\\g<0>", text)
+        )
     return dict(interpolate(content))
 
 

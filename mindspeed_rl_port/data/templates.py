@@ -35,7 +35,7 @@ def _chatml(before_question: str = "", after_turn: str = "", **changes: Any) -> 
     return Template(**settings | changes, stop_words=["<|im_end|>"], replace_eos=True)
 
 
-# The wording is that of the Qwen models', DeepSeek-R1-Zero's and ReTool's published prompts, and must not change.
+# The wording is that of Qwen's, DeepSeek-R1-Zero's and ReTool's published prompts, and must not change.
 BUILT_IN = {
     "qwen": _chatml(),
     "qwen_math_r1": _chatml(

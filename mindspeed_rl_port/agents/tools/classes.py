@@ -81,7 +81,9 @@ def function_tool(marked: MarkedFunction, user_calls: UserCalls, note: Note) -> 
             schema = _as_mapping(marked.schema)
         return Tool(schema["function"]["name"], schema, lambda arguments: run(function, **arguments))
     tool = Signature(function, f"rl_config.tool_config_path: '{name}'").tool(function, run)
-    return replace(tool, name=name, schema=tool.schema | {"function": tool.schema["function"] | {"name": name}})
+    return replace(
+        tool, name=name, schema=tool.schema | {"function": tool.schema["function"] | {"name": name}}
+    )
 
 
 def _checked_execute(kind: Any, spec: str, note: Note) -> Any:
@@ -94,7 +96,9 @@ def _checked_execute(kind: Any, spec: str, note: Note) -> Any:
     try:
         inspect.signature(execute).bind("self", "instance_id", "parameters")
     except TypeError as error:
-        raise UserError(f"'{spec}': write execute(self, instance_id, parameters, **kwargs) ({error}).") from None
+        raise UserError(
+            f"'{spec}': write execute(self, instance_id, parameters, **kwargs) ({error})."
+        ) from None
     if "agent_data" in (*execute.__code__.co_varnames, *execute.__code__.co_consts):
         note(f"'{spec}' is not given verl's agent_data. For an episode's state, use rl_config.environment.")
     if hasattr(kind, "calc_reward"):

@@ -61,6 +61,8 @@ def _run(source: Path) -> None:
 def _selected(tools: list[Tool], entry: McpEntry, path: str) -> list[Tool]:
     names = [tool.name for tool in tools]
     if missing := [name for name in entry.selected or () if name not in names]:
-        raise UserError(f"{path}: tool_selected_list has '{missing[0]}'. The servers have {', '.join(names)}.")
+        raise UserError(
+            f"{path}: tool_selected_list has '{missing[0]}'. The servers have {', '.join(names)}."
+        )
     chosen = [tool for tool in tools if tool.name in (entry.selected or names)]
     return [replace(tool, limit=entry.limit, timeout=entry.timeout) for tool in chosen]

@@ -33,9 +33,7 @@ class _Reply(BaseModel):
     run_result: _Step | None = None
 
 
-def sandbox_tool(
-    settings: SandboxSettings, schema: dict[str, Any], cleanup: ExitStack
-) -> Tool:
+def sandbox_tool(settings: SandboxSettings, schema: dict[str, Any], cleanup: ExitStack) -> Tool:
     seconds = settings.default_timeout
     wait = 2 * seconds + _SPARE_SECONDS
     service = Service(settings.sandbox_fusion_url, wait, _ATTEMPTS, cleanup)

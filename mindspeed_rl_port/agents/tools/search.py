@@ -26,9 +26,7 @@ class _Reply(BaseModel):
     result: list[list[_Hit]]  # for each query
 
 
-def search_tool(
-    settings: SearchSettings, schema: dict[str, Any], cleanup: ExitStack
-) -> Tool:
+def search_tool(settings: SearchSettings, schema: dict[str, Any], cleanup: ExitStack) -> Tool:
     service = Service(settings.retrieval_service_url, settings.timeout, _ATTEMPTS, cleanup)
 
     async def call(arguments: dict[str, Any]) -> str:

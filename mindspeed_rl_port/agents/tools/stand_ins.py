@@ -23,7 +23,9 @@ class MarkedFunction(NamedTuple):
 def _names_by_module(marked: list[MarkedFunction]) -> dict[str, dict[str, Any]]:
     def function_tool(name: Any = None, *, schema: Any = None) -> Any:
         def mark(function: Callable[..., Any]) -> Callable[..., Any]:
-            marked.append(MarkedFunction(function, name if isinstance(name, str) else function.__name__, schema))
+            marked.append(
+                MarkedFunction(function, name if isinstance(name, str) else function.__name__, schema)
+            )
             return function
 
         return mark(name) if callable(name) else mark

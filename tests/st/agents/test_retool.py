@@ -1,4 +1,4 @@
-"""ReTool as MindSpeed-RL's users have it, and as our preset does, against a mock sandbox that runs the code."""
+"""ReTool as MindSpeed-RL's users have it, and as our preset does, against a mock sandbox."""
 
 import json
 import shutil
@@ -28,7 +28,8 @@ ROWS = [
     for question, answer in (("Six sevens?", "42"), ("Six eights?", "48"))
 ]
 THEIRS = f"""
-megatron_training: {{stage: ray_dapo, model: qwen25_7b, use_flash_attn: true, tokenizer_type: PretrainedFromHF,
+megatron_training: {{stage: ray_dapo, model: qwen25_7b, use_flash_attn: true,
+  tokenizer_type: PretrainedFromHF, tokenizer_name_or_path: ./tokenizer, global_batch_size: 32, train_iters: 1000,
   data_path: ./data, dataset_additional_keys: [labels], split: "100,0,0", seq_length: 2048, no_shuffle: true}}
 actor_config: {{load: ./weights, save: ./ckpt, micro_batch_size: 1, tensor_model_parallel_size: 4, lr: 1e-6}}
 rl_config: {{verifier_function: [retool_reward], max_prompt_length: 2048, actor_resource: {{num_npus: 8}},
@@ -72,12 +73,13 @@ def train_shrunk(data, *others):
     block = ("model", *load_config(NAME).actor.block.model_fields_set)
     run = "device=cpu bf16=false tokenizer_name_or_path=tiny global_batch_size=2 train_iters=1"
     actor = "model=null load=tiny save=run tensor_model_parallel_size=2"
-    rl = "actor_resource.num_npus=2 n_samples_per_prompt=8 mini_batch_size=2 verifier_parallel=1 log_rollouts=all"
+    rl = "actor_resource.num_npus=2 n_samples_per_prompt=8 mini_batch_size=2 verifier_parallel=1"
     overrides = [
         *(f"megatron_training.{key}=null" for key in block),
         *(f"megatron_training.{setting}" for setting in (*run.split(), f"data_path={data}")),
         *(f"actor_config.{setting}" for setting in actor.split()),
         *(f"rl_config.{setting}" for setting in rl.split()),
+        "rl_config.log_rollouts=all",
         "generate_config.dtype=float32",
         "generate_config.sampling_config.max_tokens=16",
     ]
@@ -134,7 +136,7 @@ def test_check_reads_the_tool_file(sandbox, capsys):
 
     write_their_files(sandbox.url)
     status, said = check()
-    assert status == 0 and "code_interpreter, 128 calls at once" in said and "An outage" in said
+    assert status == 0 and "code_interpreter, 128 calls at once" in said and "An outage" in said, said
     write_their_files(sandbox.url, rate_limit="many")
     status, said = check()
     assert status == 2 and "tools.0.config: at rate_limit" in said

@@ -56,10 +56,17 @@ def test_retool_prints_a_closing_expression_and_breaks_no_other_code():
 
 def test_the_codes_own_faults_go_back_to_the_model():
     with serving(run_code) as mock, opened(write_tools(sandbox_entry(mock.url))) as tools:
-        for code, words in {"1 / 0": "ZeroDivisionError", "1 +": "SyntaxError", "exit(3)": "status 3"}.items():
+        for code, words in {
+            "1 / 0": "ZeroDivisionError",
+            "1 +": "SyntaxError",
+            "exit(3)": "status 3",
+        }.items():
             text, is_error = tools.call("run", code=code)
             assert is_error and words in text
-    with serving(run_code) as mock, opened(write_tools(sandbox_entry(mock.url, default_timeout=0.1))) as tools:
+    with (
+        serving(run_code) as mock,
+        opened(write_tools(sandbox_entry(mock.url, default_timeout=0.1))) as tools,
+    ):
         assert tools.call("run", code="while True: pass") == (
             "Error: the code was stopped after 0.1 seconds.",
             True,
@@ -123,5 +130,6 @@ def test_search_writes_passages_unescaped_and_outlasts_refusals():
             assert all(tools.call("search", query_list=bad).is_error for bad in ("sea", [], [1], None))
     assert mock.refused and mock.calls == calls and not is_error and "海" in text
     assert json.loads(text)["result"] == (
-        "Doc 1 (Title: 海)\nThe sea.\nIt is wide.\n\nDoc 2 (Title: Port)\nBy the sea.\n---\nDoc 1 (Title: Hill)"
+        "Doc 1 (Title: 海)\nThe sea.\nIt is wide.\n\nDoc 2 (Title: Port)\nBy the sea."
+        "\n---\nDoc 1 (Title: Hill)"
     )

@@ -187,7 +187,9 @@ def test_mcp_servers_in_both_forms(monkeypatch):
     Path("servers.json").write_text(json.dumps({"mcpServers": {"mine": server}}, indent="\t"))
     mcp = {"mcp_servers_config_path": "./servers.json", "tool_selected_list": ["secret"]}
     config = {"type": "mcp", "rate_limit": 3, "timeout": 99}
-    file = write_tools({"class_name": "verl.tools.mcp_search_tool.MCPSearchTool", "config": config, "mcp": mcp})
+    file = write_tools(
+        {"class_name": "verl.tools.mcp_search_tool.MCPSearchTool", "config": config, "mcp": mcp}
+    )
     assert read_tool_file("servers.json").entries[0].servers == read_tool_file(file).entries[0].servers
     with opened(file) as tools:
         assert [(tool.name, tool.limit, tool.timeout) for tool in tools.tools.values()] == [("secret", 3, 99)]
