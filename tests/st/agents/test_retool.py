@@ -29,13 +29,13 @@ ROWS = [
 ]
 THEIRS = f"""
 megatron_training: {{stage: ray_dapo, model: qwen25_7b, use_flash_attn: true,
-  tokenizer_type: PretrainedFromHF, tokenizer_name_or_path: ./tokenizer, global_batch_size: 32, train_iters: 1000,
+  tokenizer_type: PretrainedFromHF, global_batch_size: 32, train_iters: 1000,
   data_path: ./data, dataset_additional_keys: [labels], split: "100,0,0", seq_length: 2048, no_shuffle: true}}
 actor_config: {{load: ./weights, save: ./ckpt, micro_batch_size: 1, tensor_model_parallel_size: 4, lr: 1e-6}}
 rl_config: {{verifier_function: [retool_reward], max_prompt_length: 2048, actor_resource: {{num_npus: 8}},
   multi_turn_enable: true, async_engine: true, tool_config_path: ./{TOOL_FILE}, tool_parser_format: hermes,
   max_tool_calls: 1, max_parallel_calls: 1, max_total_response_length: 2048, max_tool_response_length: 256,
-  tool_response_truncate_side: middle}}
+  tool_response_truncate_side: middle, n_samples_per_prompt: 8}}
 generate_config: {{max_model_len: 4096, sampling_config: {{max_tokens: 2048, detokenize: false}}}}
 """
 

@@ -144,6 +144,13 @@ def test_a_class_may_lie_in_a_checkout_that_cannot_be_imported():
         assert tools.call("divide", n=6).text == "divide: 1.0"
 
 
+def test_a_class_may_be_named_by_its_file():
+    Path("far").mkdir()
+    Path("far/mine.py").write_text(ASYNC)
+    with opened(write_tools({"class_name": "${here}/mine.py:Mine"}, file="far/tools.yaml")) as tools:
+        assert tools.call("guess") == ("{}", False)
+
+
 def test_a_fault_in_create_is_not_the_models():
     with opened(sync_file(broken=True)) as tools, pytest.raises(EpisodeError, match=r"`create`.*no seat"):
         tools.call("divide", n=1)
