@@ -26,7 +26,7 @@ ANSWER_SECONDS = (
 _LOG_TAIL_BYTES = 400
 # The client gives a server a process group of its own, but does not tell us its id. So a watcher joins that
 # group, and kills it when the pipe $0 closes, as it does however this process ends.
-_WATCHED = '( (trap "" INT TERM HUP; read -r _ <"$0"; kill -9 0) >/dev/null 2>&1 & ); exec "$@"'
+_WATCHED = '( (trap "" INT TERM HUP; read -r _ <"$0"; kill -9 -$$) >/dev/null 2>&1 & ); exec "$@"'
 
 
 class _Entry(BaseModel, extra="allow", coerce_numbers_to_str=True):
