@@ -7,6 +7,7 @@ from pathlib import Path
 from mindspeed_rl_port.config.mindspeed.differences import differences
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
+from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import LayoutConfig
@@ -22,6 +23,8 @@ def run(config: Config) -> int:
         "Micro-batches": _micro_batches(config),
         "Shared prompts": _sharing(config),
     }
+    if config.rl.has_agent:
+        topics["Agent"] = _agent(config)
     if config.rl.tool_config_path:
         topics["Tool file"] = _tool_file(config.rl.tool_config_path)
     if found := differences(config):
@@ -50,6 +53,15 @@ def _run(config: Config) -> Iterator[str]:
     if weights:
         paths = [f"{path} ({100 * w / sum(weights):.3g}%)" for path, w in zip(paths, weights, strict=True)]
     yield f"Model {actor.load}, data {', '.join(paths)}"
+
+
+def _agent(config: Config) -> Iterator[str]:
+    rl = config.rl
+    for key, name in rl.agent_functions:
+        yield f"{key}: {function_as_written(name, config.references)}, which is loaded when the run starts"
+    yield f"Up to {config.max_response_tokens:,} tokens of replies and results may follow a prompt."
+    if rl.uses_tools:
+        yield f"An episode has up to {_count(rl.max_tool_calls, 'round')} of tool calls."
 
 
 def _tool_file(path: str) -> Iterator[str]:

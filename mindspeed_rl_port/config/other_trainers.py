@@ -158,7 +158,19 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
         ),
         ("verifier_weight", "reward_weights"),
         ("multi_turn_enable", "multi_turn.enable"),
-        ("max_tool_calls", "max_tool_calling_iterations max_user_turns max_assistant_turns max_turns"),
+        ("max_tool_calls", "max_tool_calling_iterations max_user_turns"),
+        ("max_tool_calls", "max_assistant_turns max_turns", "which counts rounds of calls, so one less"),
+        (
+            "tool_config_path",
+            "multi_turn.tool_config_path function_tool_path mcp_servers mcp_servers_config_path",
+            "with multi_turn_enable=true",
+        ),
+        (
+            "tool_response_truncate_side",
+            "multi_turn.tool_response_truncate_side",
+            "where left and right name the part that is kept, and not the part that is cut",
+        ),
+        ("episode_concurrency", "agent.num_workers", "which counts episodes"),
         ("tool_parser_format", "multi_turn.format"),
         ("environment", "environment_factory"),
         ("agent", "rollout_func default_agent_loop agent_loop_config_path", "which names a function"),
@@ -218,7 +230,10 @@ _NO_KEY = {
     r"(?<![a-z])(?<!q_)(?<!kv_)(q?lora|rslora|peft|dora)(\b|_)": "LoRA is not supported yet.",
     r"\btarget_modules": "LoRA is not supported yet.",
     r"load_in_[48]bit|bnb_|quantization": "Training a quantised model is not supported.",
-    r"multi_turn\.|\bagent\.|\binteraction_": "Tools and agents are set in rl_config: docs/agents.md.",
+    r"\binteraction_": "A simulated user is part of an agent, which rl_config.agent names: docs/agents.md.",
+    r"tokenization_sanity_check|use_inference_chat_template": "Turns keep their sampled ids: docs/turns.md.",
+    r"return_raw_chat": "An agent always gets the row's messages.",
+    r"rollout\.mode$": "Episodes always run side by side.",
     r"image_key|video_key|multi_?modal|_vision": "Multimodal training is not supported.",
     r"(reward|verifier)_kwargs(?!\.overlong)": "Bind them with functools.partial in the reward's file.",
     r"profiler\.": "Profiling is set in profiler_config: docs/profiling.md.",
@@ -236,6 +251,7 @@ NO_KEY = {re.compile(pattern): text for pattern, text in _NO_KEY.items()}
 
 # verl's sections whose names are also those of keys, ours or TRL's.
 THEIR_SECTIONS = (
+    "agent",
     "algorithm",
     "model",
     "optim",

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from mindspeed_rl_port.data.cells import (
@@ -72,8 +73,12 @@ class Columns:
     def is_from_conversation(self) -> bool:
         return folded(self._require("prompt")) in CONVERSATION_COLUMNS
 
-    def prompt(self) -> list[Message]:
+    def prompt(self, required: bool = True) -> list[Message]:
         """The conversation so far. A final assistant message is a prefilled reply."""
+        if not required:
+            with suppress(EmptyError):
+                return self.prompt()
+            return self._with_context([{"role": "user", "content": ""}])
         column = self._require("prompt")
         value, query = self._messages_or_text("prompt", column), self._find("query")
         if isinstance(value, list):

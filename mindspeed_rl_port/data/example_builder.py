@@ -40,9 +40,14 @@ class _Tally:
 
 class ExampleBuilder(RowReader):
     def __init__(
-        self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
+        self,
+        tokenizer: Tokenizer,
+        settings: RowSettings,
+        kind: RowKind,
+        reading: Reading | None = None,
+        needs_prompt: bool = True,
     ) -> None:
-        super().__init__(tokenizer, settings, kind, reading)
+        super().__init__(tokenizer, settings, kind, reading, needs_prompt)
         self._own_format = prompt_format(tokenizer, settings, self.reading)
         self._plain_format = ChatFormat(tokenizer, PlainWriter(tokenizer))
         self._options = run_options(settings)
@@ -57,7 +62,7 @@ class ExampleBuilder(RowReader):
         if not is_stock or any(re.search(r"strftime_now(?!\s+is\b)", template) for template in dated):
             return None
         state = [type(tokenizer), vars(tokenizer), tokenizer.backend_tokenizer.to_str()]
-        return [ascii(state), dated, self._settings, self._kind, self.reading.every_row]
+        return [ascii(state), dated, self._settings, self._kind, self.reading.every_row, self._needs_prompt]
 
     def example(self, row: Row) -> Any:
         return {"pair": self.pair, "demonstration": self.demonstration}.get(self._kind, self.prompt)(row)
@@ -68,7 +73,7 @@ class ExampleBuilder(RowReader):
             return self.fields.prompt(self._already_written(row), needs_label)
         columns = self.columns(row)
         _check_depth(row.values, MOST_DEPTH)
-        with self._writing(row, columns, columns.prompt()) as (chat, conversation):
+        with self._writing(row, columns, columns.prompt(self._needs_prompt)) as (chat, conversation):
             text, ids = chat.prompt(conversation)
         label, messages = columns.label(needs_label), conversation.messages
         return Prompt(ids, text, label, dict(row.values), messages, row.place, options=conversation.options)

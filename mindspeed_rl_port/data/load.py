@@ -28,7 +28,7 @@ _ONCE_ACCEPTED = (
 def load_examples(config: Config, tokenizer: Tokenizer, reading: Reading | None = None) -> Splits:
     """The examples of the type that `config.algorithm` trains on. With no `data_path`, `train` is empty."""
     data, limits = config.data, limits_of(config)
-    builder = ExampleBuilder(tokenizer, data, _row_kind(config), reading)
+    builder = ExampleBuilder(tokenizer, data, _row_kind(config), reading, not config.rl.environment)
     own = [builder.find(path) for path in data.train_paths]
     held_out = [builder.find(path, True) for path in data.valid_paths if limits.most_valid != 0]
     names = name_files(own, config.references), name_files(held_out or own, config.references)

@@ -31,8 +31,14 @@ class Reading:
 
 class RowReader:
     def __init__(
-        self, tokenizer: Tokenizer, settings: RowSettings, kind: RowKind, reading: Reading | None = None
+        self,
+        tokenizer: Tokenizer,
+        settings: RowSettings,
+        kind: RowKind,
+        reading: Reading | None = None,
+        needs_prompt: bool = True,  # false where an environment's `reset` may give it
     ) -> None:
+        self._needs_prompt = needs_prompt
         reading = reading or Reading()
         if unknown := [key for key, name in settings.map_keys.items() if name and key not in USUAL_COLUMNS]:
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
@@ -123,7 +129,12 @@ class RowReader:
         asked = [m for m in messages if m["role"] != "system"] or messages
         if asked and not self.reading.every_row:
             if not any(map(has_text, asked)):
-                raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+                if self._needs_prompt:
+                    raise EmptyError("the prompt is empty. Fill it in or remove the row.")
+                self.note(
+                    "Some rows have no prompt, so theirs is the text that the environment's `reset` returns. "
+                    "If a column holds it, name that column with map_keys.prompt."
+                )
             if isinstance(row.values, Cells) and _TOTAL.fullmatch(str(asked[-1].get("content")).strip()):
                 raise EmptyError("it holds the table's totals, and no prompt.")
         # Unlike a null or a blank cell, an empty string may be meant: it teaches the model to say nothing.
@@ -143,7 +154,7 @@ class RowReader:
             conversation = columns.demonstration()
             replies = [m for m in conversation if m["role"] == "assistant"]
             return [m for m in conversation if m["role"] != "assistant"], replies
-        messages = columns.prompt()
+        messages = columns.prompt(self._needs_prompt)
         if messages[-1]["role"] == "assistant" and columns.is_from_conversation():
             self.note(
                 "Some conversations end with an assistant message, which the model is shown and continues. "

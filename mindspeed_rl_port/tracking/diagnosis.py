@@ -80,7 +80,9 @@ class Diagnosis:
                 "cut_off",
                 f"Most episodes are cut off: {cut_off:.0%} reached a length limit. One turn is limited by "
                 "generate_config.sampling_config.max_tokens, and all turns with their tools' results by "
-                "rl_config.max_total_response_length, and by generate_config.max_model_len if it is set.",
+                "rl_config.max_total_response_length, and by generate_config.max_model_len if it is set. "
+                "Where the tools' schemas take a prompt past rl_config.max_prompt_length, the replies lose "
+                "that room too.",
             )
         elif is_cut_off:
             yield (

@@ -38,7 +38,8 @@ def random_batch(config: Config, vocab_size: int) -> list[Sample]:
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:
     """The first rows of the training data sets in turn, under the run's own template."""
     kinds: dict[str, RowKind] = {"dpo": "pair", "sft": "demonstration"}
-    builder = ExampleBuilder(tokenizer, config.data, kinds.get(config.algorithm, "prompt"))
+    kind = kinds.get(config.algorithm, "prompt")
+    builder = ExampleBuilder(tokenizer, config.data, kind, needs_prompt=not config.rl.environment)
 
     def text(row: Row) -> Text:
         if config.algorithm == "dpo":

@@ -1,8 +1,11 @@
 """Runs the model's calls, under limits that all episodes share."""
 
 import asyncio
+import os
+import re
 from collections.abc import Awaitable, Mapping
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote_plus
 
 from mindspeed_rl_port.agents.failures import EpisodeError
 from mindspeed_rl_port.agents.tools.outages import outage_in
@@ -11,6 +14,8 @@ from mindspeed_rl_port.errors import Note
 
 T = TypeVar("T")
 _GRACE_SECONDS = 0.05
+_SECRET_NAME = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD)(_|$)")
+_SHORTEST_SECRET = 8  # a shorter value may be any word of an error
 
 
 class Result(NamedTuple):
@@ -84,4 +89,16 @@ async def within(seconds: float, subject: str, work: Awaitable[T]) -> T:
 
 
 def described(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def without_secrets(text: str, settings: str = "") -> str:
+    """A client's error quotes its URL or header, and would carry a key to the logs and to the model.
+
+    A variable counts as a secret if its name says so, or if its value is part of `settings`.
+    """
+    for name, written in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
+        value = written.strip()
+        if len(value) >= _SHORTEST_SECRET and (_SECRET_NAME.search(name) or value in settings):
+            text = text.replace(value, f"${{{name}}}").replace(quote_plus(value), f"${{{name}}}")
+    return text

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, get_type_hints
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from transformers.utils import get_json_schema
 
 from mindspeed_rl_port.agents.tools.results import as_text
@@ -13,6 +14,7 @@ from mindspeed_rl_port.errors import UserError
 
 Call = Callable[..., Awaitable[Any]]  # runs a user's function, with its arguments, off the controller's loop
 
+_LENIENT = ConfigDict(coerce_numbers_to_str=True)  # models often leave the quotes off an order's number
 _EXAMPLE = '''Write a tool like this:
     def add(a: int, b: int) -> int:
         """Adds two numbers.
@@ -32,7 +34,7 @@ class Signature:
             self.schema = get_json_schema(function)
             self._parameters = inspect.signature(function).parameters
             hints = get_type_hints(function)
-            self._types = {name: TypeAdapter(hints[name]) for name in self._parameters}
+            self._types = {name: TypeAdapter(hints[name], config=_LENIENT) for name in self._parameters}
         except Exception as error:  # evaluating a type hint can raise anything
             raise UserError(f"{place} cannot be a tool: {str(error).rstrip('.!')}. {_EXAMPLE}") from None
 
@@ -40,8 +42,7 @@ class Signature:
         """`function` has this signature. For a method, it is bound to one episode's object."""
 
         async def call_with(arguments: dict[str, Any]) -> str:
-            result = await call(function, **self._checked(arguments))
-            return as_text(result)
+            return as_text(await call(function, **self._checked(arguments)))
 
         return Tool(self.schema["function"]["name"], self.schema, call_with)
 
@@ -76,3 +77,5 @@ def _check_kind(function: Callable[..., Any]) -> None:
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise UserError(f"the model passes each argument by name, which `{parameter}` does not allow")
+        if isinstance(parameter.default, FieldInfo):
+            raise UserError(f"`{parameter.name}` would get pydantic's Field itself as its default value")

@@ -20,7 +20,7 @@ from mindspeed_rl_port.agents.user_calls import UserCalls
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.examples import Prompt
-from mindspeed_rl_port.data.messages import Message
+from mindspeed_rl_port.data.messages import Message, has_text
 from mindspeed_rl_port.errors import Note, UserError
 
 
@@ -67,6 +67,13 @@ class ToolLoop:
                         "preprocessed rows have no message to hold `reset`'s text. Use raw data"
                     )
                 messages[-1]["content"] += observation
+            if messages and not any(
+                map(has_text, [m for m in messages if m["role"] != "system"] or messages)
+            ):
+                raise EpisodeError(
+                    "the row has no prompt, and the environment's `reset` returned no text. Return the task "
+                    "from `reset`, or name its column with megatron_training.map_keys.prompt"
+                )
             await self._converse(prompt, policy, messages, instance.tools())
             return await instance.reward()
 

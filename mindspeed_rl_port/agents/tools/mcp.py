@@ -11,22 +11,21 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from mindspeed_rl_port.agents.tools.caller import described
+from mindspeed_rl_port.agents.tools.caller import described, without_secrets
 from mindspeed_rl_port.agents.tools.tool import OutageError, Tool, ToolError
 from mindspeed_rl_port.errors import Note, UserError
 
 if TYPE_CHECKING:
     from mcp import Client
 
-ANSWER_SECONDS = (
-    120.0  # for a server to start, which may mean downloading it, or to show that it still answers
-)
+ANSWER_SECONDS = 120.0  # for a server to start, which may mean a download, or to show that it still answers
 _LOG_TAIL_BYTES = 400
 # The client gives a server a process group of its own, but does not tell us its id. So a watcher joins that
 # group, and kills it when the pipe $0 closes, as it does however this process ends.
 _WATCHED = '( (trap "" INT TERM HUP; read -r _ <"$0"; kill -9 -$$) >/dev/null 2>&1 & ); exec "$@"'
+_Transport = Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"]
 
 
 class _Entry(BaseModel, extra="allow", coerce_numbers_to_str=True):
@@ -38,9 +37,7 @@ class _Entry(BaseModel, extra="allow", coerce_numbers_to_str=True):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] = {}
-    type: Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"] | None = (
-        None
-    )
+    type: _Transport | None = Field(None, validation_alias=AliasChoices("type", "transport"))
     disabled: bool = False
 
 
@@ -65,7 +62,8 @@ def mcp_tools(servers: Mapping[str, Any], cleanup: ExitStack, note: Note) -> lis
         try:
             schemas = portal.call(server.schemas)
         except OutageError as error:
-            raise UserError(f"Cannot list the tools of {error}") from None
+            fields = "url, type and headers" if entry.url else "command, args and env"
+            raise UserError(f"Cannot list the tools of {error} Check its {fields}.") from None
         if not schemas:
             raise UserError(f"The MCP server '{name}' has no tools. Remove it from mcpServers.")
         for schema in schemas:
@@ -126,9 +124,7 @@ class _Server:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
         from mcp.types import INVALID_PARAMS
 
-        json.dumps(
-            arguments, ensure_ascii=False
-        ).encode()  # half of a surrogate pair would break the connection
+        json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair would break the connection
         connection = self._connection()
         try:
             result = await (await connection.client()).call_tool(tool, arguments)
@@ -163,7 +159,8 @@ class _Server:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         log = connection.log_tail()
-        return OutageError(f"{self._name}: {described(error)}." + (f" It last wrote: {log!r}" if log else ""))
+        cause = f"{described(error).rstrip('.')}." + (f" It last wrote: {log!r}." if log else "")
+        return OutageError(f"{self._name}: {without_secrets(cause, str(self._entry))}")
 
     def _text_of(self, tool: str, block: Any) -> str:
         if (text := getattr(getattr(block, "resource", block), "text", None)) is not None:

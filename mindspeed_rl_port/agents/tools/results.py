@@ -1,6 +1,7 @@
 """What a tool returns, as the text that the model reads."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -13,6 +14,10 @@ _MEDIA = ("image", "image_url", "audio", "video")
 def as_text(result: Any) -> str:
     if isinstance(result, bytes):
         return result.decode(errors="replace")
+    if isinstance(result, Iterator):  # it could block, or never end
+        raise EpisodeError(f"a tool or an environment returned a {type(result).__name__}. Return a list")
+    if getattr(result, "ndim", 0) and hasattr(result, "__dlpack__"):  # a long array prints only its ends
+        result = result.tolist()
     if isinstance(result, list) and result and all(map(_is_content_block, result)):
         if media := [block["type"] for block in result if block["type"] in _MEDIA]:
             raise EpisodeError(

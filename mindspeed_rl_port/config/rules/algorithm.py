@@ -73,7 +73,7 @@ def training_temperature(config: Config) -> Violations:
 def room_for_a_response(config: Config) -> Violations:
     limit, prompt = config.generate.max_model_len, config.max_prompt_tokens
     if limit is not None and limit <= prompt:
-        whole = prompt + config.generate.sampling_config.max_tokens
+        whole = prompt + config.max_response_tokens
         problem = f"A prompt of {prompt} tokens would leave no room for a response"
         fix = f"set generate_config.max_model_len={whole}, or lower rl_config.max_prompt_length"
         yield Violation(["max_model_len", "seq_length", "max_prompt_length"], problem, fix)
@@ -110,13 +110,12 @@ def filter_metric(config: Config) -> Violations:
 
 def overlong_buffer(config: Config) -> Violations:
     rl, max_tokens = config.rl, config.max_response_tokens
-    limit = "max_total_response_length" if rl.has_agent else "max_tokens"
     if rl.overlong_buffer_enable and not 0 < rl.overlong_buffer < max_tokens:
-        keys = ["overlong_buffer_enable", "overlong_buffer", limit]
+        keys = ["overlong_buffer_enable", "overlong_buffer", config.response_key]
         fix = f"set rl_config.overlong_buffer={max(max_tokens // 4, 1)}"
         yield Violation(keys, "The buffer must be above 0 and shorter than the longest response", fix)
     if rl.overlong_buffer_enable and rl.rollout_max_tokens != max_tokens:
-        keys = ["rollout_max_tokens", limit]
+        keys = ["rollout_max_tokens", config.response_key]
         fix = f"set rl_config.rollout_max_tokens={max_tokens}, or remove it"
         yield Violation(keys, "The length penalty must reach its full size where responses are cut", fix)
 

@@ -78,13 +78,16 @@ def shared_prompt_is_exact(config: Config) -> Violations:
 def budget_holds_longest_sample(config: Config) -> Violations:
     longest = config.max_sample_tokens * config.sequences_per_row
     prompt = {"longest prompt": config.max_prompt_tokens}
-    lengths: Keys = [prompt, "max_tokens"] if config.on_policy else ["seq_length"]
+    lengths: Keys = [prompt, config.response_key] if config.on_policy else ["seq_length"]
     for kind in passes(config):
         budget, key = config.batch_limits(kind).max_tokens, config.budget_key(kind)
         if budget is not None and budget < longest:
             row = "pair" if config.algorithm == "dpo" else "sample"
             problem = f"The longest allowed {row} has {longest} tokens and would not fit"
-            yield Violation([key, *lengths], problem, f"set rl_config.{key} to {longest} or more")
+            fix, room = f"set rl_config.{key} to {longest} or more", budget - config.max_prompt_tokens
+            if config.rl.has_agent and room >= config.generate.sampling_config.max_tokens:
+                fix += f", or rl_config.max_total_response_length to {room} or less"
+            yield Violation([key, *lengths], problem, fix)
 
 
 def colocated_ranks(config: Config) -> Violations:

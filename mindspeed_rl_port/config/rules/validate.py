@@ -54,6 +54,8 @@ def inputs_named(config: Config) -> Violations:
         yield Violation([{"megatron_training.load": None}], "There is no model to start from", fix)
     if config.trains and not config.data.data_path:
         fix = "set megatron_training.data_path to a file, a folder or a hub id"
+        if config.rl.environment:
+            fix += '. If `reset` gives the prompt, lines such as {"seed": 1} and {"seed": 2} are enough'
         yield Violation([{"megatron_training.data_path": None}], "There is no data to train on", fix)
 
 
@@ -105,10 +107,10 @@ def _warnings(config: Config) -> Iterator[str]:
         return
     yield from stop_warnings(config)
     room = config.max_sample_tokens - config.max_prompt_tokens
-    if 0 < room < generate.sampling_config.max_tokens:
+    if 0 < room < config.max_response_tokens:
         yield (
             f"generate_config.max_model_len={generate.max_model_len} caps the response to the longest prompt "
-            f"at {room} tokens, below max_tokens={generate.sampling_config.max_tokens}."
+            f"at {room} tokens, below {config.response_key}={config.max_response_tokens}."
         )
     if "critic" in config.roles and rl.critic_warmup >= config.run.train_iters > 0:
         yield f"rl_config.critic_warmup={rl.critic_warmup} covers the whole run, so the actor is not trained."

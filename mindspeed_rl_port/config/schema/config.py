@@ -87,6 +87,11 @@ class Config(Section):
         return self.rl.max_total_response_length or self.generate.sampling_config.max_tokens
 
     @property
+    def response_key(self) -> str:
+        """The key that sets `max_response_tokens`."""
+        return "max_total_response_length" if self.rl.has_agent else "max_tokens"
+
+    @property
     def max_sample_tokens(self) -> int:
         """The longest prompt plus response."""
         if not self.on_policy:

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -106,3 +107,13 @@ def test_under_torchrun_rank_0_speaks_first(arguments, monkeypatch, capsys):
     monkeypatch.setenv("RANK", "0")
     assert main(arguments, "grpo") == 2
     assert "[torchrun-launch]" in capsys.readouterr().err
+
+
+def test_the_first_command_of_the_agents_page_is_valid_and_its_limits_are_shown(capsys):
+    page = (ROOT / "docs" / "agents.md").read_text().replace("\\\n", "")
+    *arguments, length = shlex.split(page.partition("msrl train ")[2].splitlines()[0])
+    assert main(["check", *arguments, length]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("harbour.py:high_tide", "4,096 tokens of replies", "16 rounds"))
+    assert main(["check", *arguments]) != 0
+    assert "or rl_config.max_total_response_length to 6145 or less" in capsys.readouterr().err

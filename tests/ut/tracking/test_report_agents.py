@@ -102,6 +102,11 @@ def test_an_agents_curves_have_charts_of_their_own(tmp_path):
         ({"tool_errors/ratio": 0.75}, "tools", "Most tool calls end in an error: 75%"),
         ({"reward/failed_ratio": 0.5}, "agent", "50% of the episodes failed"),
         ({"response_length/clip_ratio": 1}, "agent", "max_total_response_length"),
+        (
+            {"response_length/clip_ratio": 1},
+            "tools",
+            "schemas take a prompt past rl_config.max_prompt_length",
+        ),
     ],
 )
 def test_warnings_speak_of_episodes_and_tools(tmp_path, symptom, switch, warning):

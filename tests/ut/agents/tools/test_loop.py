@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from pydantic import Field
 from transformers.utils import get_json_schema
 
 from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeError
@@ -107,8 +108,8 @@ def test_schemas_that_take_room_from_the_replies_are_named_once(max_prompt_lengt
 
 def test_arguments_arrive_in_the_types_of_their_hints():
     calls = [("add", {"a": "1", "b": 2.0}), ("add", ADD[1] | {"unit": "m"}), ("add", ADD[1] | {"unit": None})]
-    with tool_loop(add) as agent:
-        assert results_of(agent, *calls) == ["3", "3 METRE", "3"]
+    with tool_loop(add, echo) as agent:
+        assert results_of(agent, *calls, ("echo", {"function": 441})) == ["3", "3 METRE", "3", "441"]
 
 
 def test_the_models_mistakes_and_a_tools_own_errors_go_back_as_text():
@@ -186,6 +187,7 @@ def test_a_long_result_is_cut_as_in_mindspeed_rl(side, limit, expected):
         ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "a\nb"),
         ([{"type": "image", "title": "a"}], '[{"type": "image", "title": "a"}]'),
         ([], "[]"),
+        pytest.param(np.arange(2000), str(list(range(2000))), id="a long array"),
         (b"a\xff", "a\ufffd"),
         (np.float32(0.5), "0.5"),
     ],
@@ -199,6 +201,8 @@ def test_an_image_fails_the_episode_and_half_a_character_does_not():
         assert results_of(agent, action("half", lambda: "a\ud83d")) == ["a?"]
         with pytest.raises(EpisodeError, match="image content, and the model reads only text"):
             results_of(agent, action("image", lambda: [{"type": "image", "image": object()}]))
+        with pytest.raises(EpisodeError, match=r"returned a map\. Return a list"):
+            results_of(agent, action("lazy", lambda: map(str, [1])))
 
 
 def test_calls_run_at_once_up_to_a_limit_that_episodes_share_and_tools_do_not():
@@ -249,6 +253,9 @@ def test_a_call_that_hangs_fails_its_episode_and_gives_up_its_place():
     assert (reward, queued.results) == (None, ["ok"])
 
 
+def with_field(a: int = Field(3)): ...
+
+
 def no_hint(a):
     """Text.
 
@@ -286,6 +293,7 @@ def generator():
         (variadic, r"`\*\*options: int` does not allow"),
         (unknown_hint, "'Missing' is not defined"),
         (generator, "it yields"),
+        (with_field, "`a` would get pydantic's Field"),
         (Point, "belongs in rl_config.environment"),
         (partial(add, 1), "no name of its own"),
     ],
@@ -300,3 +308,15 @@ def test_two_tools_of_one_name_are_refused(tmp_path):
     specs = [f"{__name__}:add", f"{tmp_path}/other.py:add"]
     with pytest.raises(UserError, match="Two tools are called 'add'"), tool_loop(tools=specs):
         pass
+
+
+def test_a_key_in_a_tools_exception_reaches_neither_the_model_nor_the_logs(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "correct+horse")
+    monkeypatch.setenv("SEARCH_HOST", "search.example")
+    url, shown = "search.example/?key=correct%2Bhorse", "search.example/?key=${SEARCH_API_KEY}"
+    with tool_loop(act, notes=(notes := [])) as agent:
+        refused = action("refused", partial(throw, ValueError(url)))
+        assert results_of(agent, refused) == [f"Error: ValueError: {shown}"] and shown in notes[0]
+        with pytest.raises(EpisodeError) as failure:
+            results_of(agent, action("down", partial(throw, ConnectionError("Bearer correct+horse"))))
+    assert str(failure.value).endswith("Bearer ${SEARCH_API_KEY}")

@@ -144,6 +144,7 @@ def test_a_server_at_a_url_has_an_outage_while_it_is_down_and_works_once_it_is_b
     [
         ({}, "mcpServers.mine needs either a `command`"),
         ({"command": "a", "type": "sse"}, "mcpServers.mine needs either a `command`"),
+        ({"command": "a", "transport": "sse"}, "mcpServers.mine needs either a `command`"),
         ({"command": "a", "args": "b"}, "mcpServers.mine.args: Input should be a valid list"),
         ({"command": "a", "env": {"KEY": "${NOT_SET_HERE}"}}, "variable 'NOT_SET_HERE', which is not set"),
         ({"command": "no-such-program"}, "Cannot list the tools of the MCP server 'mine'.*no-such-program"),
@@ -152,4 +153,11 @@ def test_a_server_at_a_url_has_an_outage_while_it_is_down_and_works_once_it_is_b
 )
 def test_a_server_that_cannot_start_is_refused_with_the_cause(entry, problem):
     with pytest.raises(UserError, match=problem), loop_over(entry):
+        pass
+
+
+def test_a_variable_in_an_entry_is_named_in_errors_and_its_value_is_not(monkeypatch):
+    monkeypatch.setenv("LOGIN", "correct-horse")
+    entry = {"command": "sh", "args": ["-c", "echo refused $0 >&2", "${LOGIN}"]}
+    with pytest.raises(UserError, match=r"'refused \$\{LOGIN\}'. Check its command"), loop_over(entry):
         pass
