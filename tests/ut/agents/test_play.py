@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 from contextlib import ExitStack, suppress
 from itertools import count
 from types import SimpleNamespace
@@ -164,6 +165,19 @@ def test_an_async_agent_that_blocks_does_not_keep_others_from_starting(played, m
         return await talk(number, messages, policy)
 
     assert [ending.reward for ending in played(agent, 3)[0]] == [1, 1, 1]
+
+
+def test_agents_that_each_work_a_little_still_share_one_loop(played, monkeypatch):
+    monkeypatch.setattr(user_calls, "BLOCKED_SECONDS", 1)
+    loops = set()
+
+    async def agent(number, messages, policy):
+        loops.add(asyncio.get_running_loop())
+        time.sleep(0.02)  # as making a client does
+        return await talk(number, messages, policy, turns=1)
+
+    played(agent, 80)
+    assert len(loops) == 1
 
 
 def test_a_call_that_the_agent_gives_up_or_leaves_running_is_not_a_turn(played, monkeypatch):
