@@ -9,9 +9,12 @@ from typing import Any, SupportsFloat
 
 from mindspeed_rl_port.agents.dialogue import Template
 from mindspeed_rl_port.agents.endpoint import Endpoint
+from mindspeed_rl_port.agents.failures import EpisodeError
 from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.agents.policy import Agent, Chat, Policy
+from mindspeed_rl_port.agents.tools.caller import described
 from mindspeed_rl_port.agents.tools.loop import open_tool_loop
+from mindspeed_rl_port.agents.tools.outages import outage_in
 from mindspeed_rl_port.agents.user_calls import UserCalls
 from mindspeed_rl_port.config.user_code import load_function
 from mindspeed_rl_port.data.examples import Prompt
@@ -50,6 +53,10 @@ def _users_agent(name: str, function: Callable[..., Any], user_calls: UserCalls)
     async def agent(prompt: Prompt, policy: Policy) -> float | None:
         try:
             reward = await user_calls.call(function, policy.opening, copy.deepcopy(dict(prompt.row)), policy)
+        except Exception as error:
+            if outage := outage_in(error):
+                raise EpisodeError(f"the agent met an outage: {described(outage)}") from error
+            raise
         finally:
             _count_calls(policy)
         if reward is not None and not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):

@@ -9,9 +9,9 @@ from itertools import chain, groupby
 
 import numpy as np
 
+from mindspeed_rl_port.agents.chat_log import ChatLog
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.play import Ending, Player, play
-from mindspeed_rl_port.agents.chat_log import ChatLog
 from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
@@ -77,8 +77,7 @@ class Collector:
             return replace(episode, reward=math.nan if score is None else score, cause=cause)
         if ending.reward is None:
             return episode
-        scorer = "agent" if rl.agent else "environment"
-        return replace(episode, reward=ending.reward, outcomes={scorer: Outcome(ending.reward)})
+        return replace(episode, reward=ending.reward, outcomes={rl.scorer: Outcome(ending.reward)})
 
     @cached_property
     def _token_text(self) -> TokenText:

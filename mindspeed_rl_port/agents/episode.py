@@ -36,8 +36,9 @@ class Episode:
 
     @property
     def length(self) -> int:
-        """How far it went past its first context, tools' results included."""
-        return max(len(turn.context) + len(turn.ids) for turn in self.turns) - len(self.turns[0].context)
+        """How far it went past its prompt, tools' results included. Schemas count as prompt."""
+        longest = max(len(turn.context) + len(turn.ids) for turn in self.turns)
+        return longest - max(len(self.turns[0].context), len(self.prompt.ids))
 
     @property
     def is_cut_off(self) -> bool:

@@ -77,16 +77,21 @@ class Episodes:
         if not rl.overlong_buffer_enable:
             return episode
         buffer, factor = rl.overlong_buffer, rl.overlong_buffer_penalty_factor
-        penalty = overlong_penalty(episode.length, rl.rollout_max_tokens, buffer, factor)
+        length = rl.rollout_max_tokens if episode.ran_out else episode.length  # no turn holds what overflowed
+        penalty = overlong_penalty(length, rl.rollout_max_tokens, buffer, factor)
         return replace(episode, reward=episode.reward - penalty)
 
     def _is_informative(self, group: Group) -> bool:
-        """By the filter's verifier, or by the reward in a group to which that does not apply."""
-        name = function_as_written(self._rl.filter_groups_metric, self._run.config.references)
-        scores = {e.outcomes[name].score for e in group if name in e.outcomes} - {None}
-        if not scores or any(name not in e.outcomes for e in group):  # an agent scored them, or failed
+        """By the filter's verifier, or else the agent's own score, or else the reward."""
+        rl = self._rl
+        for name in (function_as_written(rl.filter_groups_metric, self._run.config.references), rl.scorer):
+            if all(name in e.outcomes for e in group) and (
+                scores := {e.outcomes[name].score for e in group} - {None}
+            ):
+                break
+        else:
             scores = {e.reward for e in group}
-        return len(scores) > 1 or self._rl.n_samples_per_prompt == 1
+        return len(scores) > 1 or rl.n_samples_per_prompt == 1
 
     def _report_shortfall(self, kept: int, wanted: int, rounds: int, failed: int) -> None:
         state, metric = self._run.state, self._rl.filter_groups_metric

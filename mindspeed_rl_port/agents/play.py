@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mindspeed_rl_port.agents.failures import EpisodeError, EpisodeOverError
+from mindspeed_rl_port.agents.failures import ContextFullError, EpisodeError, EpisodeOverError
 from mindspeed_rl_port.agents.policy import Agent, Chat, Policy
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.errors import Note
@@ -72,7 +72,9 @@ def play(
         while not everyone.done():
             check_stop()
             if rollout.unfinished:
-                requests.step()
+                finished = rollout.step()
+                loop.run_until_complete(_let_agents_run(0))  # those that ended meanwhile get no more turns
+                requests.deliver(finished)
                 idle_since = time.monotonic()
             elif time.monotonic() - idle_since > LONG_WAIT_SECONDS:
                 note("For minutes, no agent has called the model. rl_config.episode_timeout limits the wait.")
@@ -99,11 +101,20 @@ async def _ending(player: Player, prompt: Prompt, policy: Policy) -> Ending:
     except Exception as error:
         if limit.expired():
             cause = f"the episode did not end within {player.timeout:g} s (rl_config.episode_timeout)"
-        elif not (policy.ran_out and policy.turns):  # a client passes a full context on as its own error
+        # A client of the endpoint passes a full context on as an error of its own.
+        elif policy.turns and (_is_lack_of_room(error) or (policy.ran_out and policy.is_served)):
+            policy.ran_out = True  # even if a call beside that one found room
+        else:
             cause = f"the agent {raised(error).cause}"
     if not policy.turns:
         return Ending(policy, cause=cause or "the agent never called the policy", is_trainable=False)
     return Ending(policy, reward, cause)
+
+
+def _is_lack_of_room(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_lack_of_room, error.exceptions))
+    return isinstance(error, ContextFullError) or bool(error.__cause__ and _is_lack_of_room(error.__cause__))
 
 
 class _Requests:
@@ -125,9 +136,9 @@ class _Requests:
             if self._awaited.pop(ticket, None):  # its caller gave up
                 self._rollout.withdraw(ticket)
 
-    def step(self) -> None:
-        for ticket, turn in self._rollout.step().items():
-            if not (awaited := self._awaited.pop(ticket)).done():
+    def deliver(self, finished: Mapping[int, Turn]) -> None:
+        for ticket, turn in finished.items():
+            if (awaited := self._awaited.pop(ticket, None)) and not awaited.done():
                 awaited.set_result(turn)
 
     def drop(self, episode: int) -> None:

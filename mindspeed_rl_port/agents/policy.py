@@ -90,7 +90,7 @@ class Policy:
         number, reply, turn = await (
             asked if is_home else asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asked, self._loop))
         )
-        # Only now, so that a turn whose caller gave up is not trained.
+        self._check_open()  # It is kept only now, so that a turn whose caller gave up is not trained.
         self._exchanges[number] = Exchange(turn, messages, reply.message, reply.text, len(reply.malformed))
         return reply, turn
 
@@ -113,6 +113,11 @@ class Policy:
         return self._chat.endpoint.admit(self.reply)
 
     @property
+    def is_served(self) -> bool:
+        """Whether the endpoint has a key for it."""
+        return "api_key" in vars(self)
+
+    @property
     def turns(self) -> list[Turn]:
         return [exchange.turn for exchange in self.exchanges]
 
@@ -122,7 +127,7 @@ class Policy:
 
     def close(self) -> None:
         self._is_over = True
-        if "api_key" in vars(self):
+        if self.is_served:
             self._chat.endpoint.revoke(self.api_key)
 
     @property

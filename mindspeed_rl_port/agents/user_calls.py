@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
-BLOCKED_SECONDS = 2.0  # without a beat, after which the shared loop counts as blocked
+BLOCKED_SECONDS = 2.0  # in one piece of work, after which the shared loop counts as blocked
 _BEAT_SECONDS = 0.1
 # Between threads, asyncio replaces a plain TimeoutError by a new one, and outages.py needs its traceback.
 _TracedTimeout = type("TimeoutError", (TimeoutError,), {})
@@ -23,7 +23,8 @@ class UserCalls(AbstractContextManager["UserCalls"]):
     """
 
     def __init__(self) -> None:
-        self._loop, self._last_beat = asyncio.new_event_loop(), time.monotonic()
+        self._loop, self._beats = asyncio.new_event_loop(), 0
+        self._last_seen: tuple[object, float] = None, 0.0  # what that loop was doing, and since when
         self._closing = asyncio.Event()
         self._thread = _in_thread(self._serve)
 
@@ -50,8 +51,15 @@ class UserCalls(AbstractContextManager["UserCalls"]):
             runner.run(self._closing.wait())
 
     def _beat(self) -> None:
-        self._last_beat = time.monotonic()
+        self._beats += 1
         self._loop.call_later(_BEAT_SECONDS, self._beat)
+
+    def _is_blocked(self) -> bool:
+        """A loop that goes from task to task is only busy, however late its beat is."""
+        doing, now = (self._beats, asyncio.current_task(self._loop)), time.monotonic()
+        if doing != self._last_seen[0]:
+            self._last_seen = doing, now
+        return now - self._last_seen[1] > BLOCKED_SECONDS
 
     async def _on_shared_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
         """While some other call blocks that loop, one that has not started gets a loop of its own."""
@@ -63,8 +71,7 @@ class UserCalls(AbstractContextManager["UserCalls"]):
         result = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(unless_moved(), self._loop))
         try:
             while not started.locked():
-                is_blocked = time.monotonic() - self._last_beat > BLOCKED_SECONDS
-                if is_blocked and started.acquire(blocking=False):
+                if self._is_blocked() and started.acquire(blocking=False):
                     return await _in_own_thread(lambda: asyncio.run(_awaited(work)))
                 await asyncio.wait([result], timeout=_BEAT_SECONDS)
             return await result

@@ -1,9 +1,10 @@
 """Merge checked sections into a Config, and fill in the defaults that depend on other keys."""
 
 import os
+from contextlib import suppress
 from typing import Any, TypeVar, cast, get_args
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from mindspeed_rl_port.config.choices import choices_in, respelled, template_choices
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
@@ -241,6 +242,8 @@ class Resolver:
     def _set_idle_agent_keys_aside(self) -> None:
         """While their feature is off they may hold anything, such as MindSpeed-RL's zeros."""
         table = self.tables.get("rl_config", {})
+        with suppress(KeyError, ValidationError):  # an environment variable gives "false" as text
+            table["multi_turn_enable"] = TypeAdapter(bool).validate_python(table["multi_turn_enable"])
         switched_on = set() if self.offline else {key for key in SWITCHES if table.get(key)}
         idle = set() if switched_on else set(AgentSettings.model_fields)
         if switched_on == {"agent"}:

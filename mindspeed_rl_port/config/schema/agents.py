@@ -45,6 +45,11 @@ class AgentSettings(ToolSettings):
         return bool(self.agent) or self.uses_tools
 
     @property
+    def scorer(self) -> str:
+        """The name under which an episode's own reward stands beside the verifiers'."""
+        return "agent" if self.agent else "environment"
+
+    @property
     def agent_functions(self) -> list[tuple[str, str]]:
         """The user's code, each name with its key."""
         named = [

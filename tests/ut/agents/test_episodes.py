@@ -82,7 +82,9 @@ def take(tmp_path):
         )
         folder = SimpleNamespace(log_samples=lambda kind, iteration, logged: failed.extend(logged))
         state = SimpleNamespace(empty_in_a_row=0)
-        run = SimpleNamespace(job=job, config=config, folder=folder, state=state, next_examples=lambda: prompts)
+        run = SimpleNamespace(
+            job=job, config=config, folder=folder, state=state, next_examples=lambda: prompts
+        )
         with ExitStack() as cleanup:
             rollout = Rollout(ranks or Ranks(), job.stop_ids)
             groups, metrics = Episodes(run, Collector(job, rollout, None, open_player(job, cleanup))).take(1)
@@ -230,3 +232,10 @@ async def solving_the_first(messages, row, policy):
 def test_the_filter_reads_an_agents_own_score_without_the_length_penalty(take):
     groups = take(solving_the_first, 3, **PENALTY, filter_groups_enable=True).groups
     assert [group[0].group for group in groups] == [0]
+
+
+def test_a_switch_that_is_off_in_words_leaves_the_limits_of_a_single_turn():
+    keys = {"multi_turn_enable": "false", "max_total_response_length": 4096, "tool_config_path": "absent"}
+    config = data_config("rows.jsonl", rl=keys)
+    assert config.max_response_tokens == config.generate.sampling_config.max_tokens
+    assert config.rl.tool_config_path is None
