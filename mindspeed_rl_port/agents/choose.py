@@ -47,7 +47,8 @@ def _users_agent(name: str, function: Callable[..., Any], user_calls: UserCalls)
         inspect.signature(function).bind("messages", "row", "policy")
     except TypeError as error:
         raise UserError(
-            f"rl_config.agent: {name} cannot be called ({error}). Write async def agent(messages, row, policy)."
+            f"rl_config.agent: {name} cannot be called ({error}). "
+            "Write async def agent(messages, row, policy)."
         ) from None
 
     async def agent(prompt: Prompt, policy: Policy) -> float | None:

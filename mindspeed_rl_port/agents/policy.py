@@ -37,7 +37,7 @@ class Exchange(NamedTuple):
 
     turn: Turn
     messages: Sequence[Message] = ()
-    answer: Message = {}
+    answer: Message = {}  # noqa: RUF012  # it is never changed
     text: str = ""  # of the answer, as verifiers get it
     malformed_calls: int = 0
 
