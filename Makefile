@@ -3,6 +3,7 @@ PYTHON ?= python3
 
 PYTHON312 ?= python3.12
 
+SEED ?= 1
 DEVICE ?= cpu
 WHEELHOUSE = wheelhouse
 MACHINE = x86_64
@@ -17,11 +18,17 @@ FAST_SYSTEM_TESTS = tests/st/engine/test_layouts.py::test_default_settings \
 LONG_UNIT_TESTS = hardware data/test_input_properties.py memory/test_plan.py commands/test_foreign_text.py \
 	config/test_files.py
 
-.PHONY: demo test test-fast lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+.PHONY: demo demo-agent test test-fast lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 .PHONY: test-gpu-simulated test-npu-simulated wheelhouse install-wheelhouse
 
 demo: .venv-demo/.ready
 	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_cpu
+
+# A seed always gives the same rows, so a second call resumes each run or says that it has finished.
+demo-agent: .venv-demo/.ready
+	.venv-demo/bin/python examples/orders.py runs/demo_agent/seed_$(SEED)/data $(SEED)
+	. .venv-demo/bin/activate && python cli/train_sft.py --config-name sft_smollm2_135m_agent_cpu megatron_training.seed=$(SEED)
+	. .venv-demo/bin/activate && python cli/train_grpo.py --config-name grpo_smollm2_135m_agent_cpu megatron_training.seed=$(SEED)
 
 test: dev-env
 	. .venv-dev/bin/activate && $(PYTEST)
