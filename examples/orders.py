@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 VALUES = {
-    "customer": "Alice Ben Carla David Emma Frank Grace Henry Irene Jack Karen Leo Maria".split(),
-    "item": "lamp chair kettle radio tent clock mirror pillow guitar camera rug bike desk fan".split(),
-    "city": "Paris Rome Oslo Cairo Lima Tokyo Delhi Berlin Madrid Sydney Boston Dublin Vienna Seoul".split(),
+    "customer": ["Alice", "Ben", "Carla", "David", "Emma", "Frank", "Grace", "Henry", "Irene", "Jack"],
+    "item": ["lamp", "chair", "kettle", "radio", "tent", "clock", "mirror", "pillow", "guitar", "camera"],
+    "city": ["Paris", "Rome", "Oslo", "Cairo", "Lima", "Tokyo", "Delhi", "Berlin", "Madrid", "Sydney"],
     "price": [str(price) for price in range(10, 100)],
 }
 QUESTIONS = {
