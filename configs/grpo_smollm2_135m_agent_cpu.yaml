@@ -15,7 +15,7 @@ megatron_training:
   bf16: false  # most laptop CPUs have no bf16 arithmetic
 
 actor_config:
-  lr: 2e-5
+  lr: 3e-5
   lr_decay_style: constant
 
 rl_config:

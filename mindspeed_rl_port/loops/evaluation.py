@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
+from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.display import Display
@@ -78,17 +79,27 @@ def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics
     """The first evaluation shows a few answers, and the last shows them beside its own."""
     job, shown = run.job, run.state.evaluation
     metrics, answers = evaluate_policy(collector, run.folder, iteration)
-    rows = []
-    for answer in answers[:SHOWN]:
-        question = str(job.tokenizer.decode(answer.prompt.ids.tolist(), skip_special_tokens=True))
-        reward = None if math.isnan(answer.reward) else answer.reward
-        rows.append((" ".join(question.split()), answer.reply, reward))
+    rows = [shown_row(answer, job.tokenizer) for answer in answers[:SHOWN]]
     shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
     if iteration == 0:
         job.display.table("Held-out answers before training", ("Prompt", "Response", "Reward"), rows)
     elif iteration == run.config.run.train_iters:
         _compare(job.display, shown)
     return metrics
+
+
+def shown_row(episode: Episode, tokenizer: Tokenizer) -> tuple[str, str, float | None]:
+    """An agent's has its calls, as in `tide(port='Hull') -> At noon.`, and not its long system message."""
+    prompt, log = episode.prompt, episode.chat_log
+    asked = [message["content"] for message in prompt.messages if log and message["role"] == "user"]
+    question = asked[-1] if asked else str(tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=True))
+    steps = []
+    for exchange in log.exchanges[:-1] if log else ():
+        for call in exchange.answer.get("tool_calls", ()):
+            arguments = (f"{name}={value!r}" for name, value in call["function"]["arguments"].items())
+            steps.append(f"{call['function']['name']}({', '.join(arguments)})")
+    reward = None if math.isnan(episode.reward) else episode.reward
+    return " ".join(question.split()), " -> ".join([*steps, episode.reply]), reward
 
 
 def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:

@@ -3,11 +3,17 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
+from statistics import mode
 
 import pytest
 
+from mindspeed_rl_port.agents.chat_log import ChatLog
+from mindspeed_rl_port.agents.episode import Episode
+from mindspeed_rl_port.agents.policy import Exchange
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.config.user_code import load_function
+from mindspeed_rl_port.loops.evaluation import shown_row
 from mindspeed_rl_port.rewards.plain import final_answer
 from tests.support.paths import ROOT
 from tests.support.tool_loop import Script, calling, play_all, results_of, tool_loop
@@ -35,8 +41,9 @@ def order_of(row):
 def test_no_order_is_in_two_rows_and_no_guess_does_well(rows):
     orders = [order_of(row) for part in rows.values() for row in part]
     assert len(set(orders)) == len(orders)
-    guesses = Counter((re.sub(r"\d+", "", row["question"]), row["answer"]) for row in rows["test"])
-    assert sum(count for _, count in guesses.most_common(len(COLUMNS))) < len(rows["test"]) / 4
+    answers = [row["answer"] for row in rows["train"]]
+    guesses = [mode(answers[kind :: len(COLUMNS)]) for kind in range(len(COLUMNS))]
+    assert sum(row["answer"] in guesses for row in rows["test"]) < len(rows["test"]) / 4
 
 
 def test_one_column_alone_earns_each_questions_reward(rows, agent):
@@ -69,3 +76,12 @@ def test_rl_starts_from_the_sft_of_its_own_seed(monkeypatch):
         assert grpo.actor.load == f"{sft.run.save}/hf" and grpo.data.prompt_type == sft.data.prompt_type
         folders |= {sft.run.save, grpo.run.save}
     assert len(folders) == 4
+
+
+def test_the_table_of_answers_shows_the_question_and_the_calls():
+    reply, _ = calling(("look_up", {"order": 482, "column": "city"}))
+    messages = [{"role": "system", "content": "Long."}, {"role": "user", "content": "Which\ncity?"}]
+    exchanges = [Exchange(None, answer=reply.message), Exchange(None, answer={"content": "Lima"})]
+    prompt = replace(Script().prompt, messages=messages)
+    episode = Episode(0, prompt, (), "Lima", 1.0, chat_log=ChatLog(exchanges, {}, None))
+    assert shown_row(episode, None) == ("Which city?", "look_up(order=482, column='city') -> Lima", 1.0)
