@@ -203,6 +203,7 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
         (
             "sampling_config.max_tokens",
             "max_completion_length max_response_length response_length max_new_tokens",
+            "for one turn, and rl_config.max_total_response_length for all of an agent's",
         ),
         ("sampling_config.stop", "stop_strings stop_sequences stop_words"),
         ("sampling_config.stop_token_ids", "eos_token eos_token_id stop_token_id"),

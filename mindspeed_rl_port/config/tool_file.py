@@ -138,7 +138,8 @@ def _resolved(file: Path) -> dict[str, Any]:
         content["mcpServers"] = map_texts(
             content["mcpServers"], lambda _, text: _VARIABLE.sub(r"\\\g<0>", text)
         )
-    return dict(interpolate(content))
+    with reading(file, "An environment variable is written ${oc.env:NAME}, or ${oc.env:NAME,default}."):
+        return dict(interpolate(content))
 
 
 def _entry(listed: _Listed, place: str, notices: list[str]) -> Entry:

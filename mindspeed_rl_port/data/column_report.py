@@ -65,6 +65,7 @@ def _lines(columns: FileColumns, kind: RowKind, by_name: tuple[str, ...]) -> tup
         by_key.setdefault(shown, []).append(f"{survey.names.get(folded(column), column)!r}{form}")
     by_key |= {name: [repr(survey.names[name])] for name in by_name if survey.filled[name]}
     lines = [f"columns: {', '.join(f'{key} = ' + ' or '.join(names) for key, names in by_key.items())}"]
+    lines = lines if by_key else []  # an environment may give all of the prompt
 
     read = {folded(column) for _, column in columns.used} | set(by_name)
     outer = {name.partition(".")[0] for name in read}  # reward_model, for reward_model.ground_truth

@@ -41,7 +41,7 @@ class Batch:
         metrics = {
             **spread(f"{scorer}/score", [episode.reward for episode in episodes]),
             **spread("response_length", [episode.num_sampled for episode in episodes]),
-            **spread("prompt_length", [len(episode.prompt.ids) for episode in episodes]),
+            **spread("prompt_length", [len(episode.turns[0].context) for episode in episodes]),
             "train/samples": len(episodes),
         }
         return cls(episodes, samples, indices, list(_mini_batches(indices, config, iteration)), metrics)

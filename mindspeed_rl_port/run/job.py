@@ -100,6 +100,11 @@ class Job:
 
     def note_inputs(self) -> None:
         of_models = (notice for source in self.sources.values() for notice in source.notices)
-        self.note(*self.examples.summary, *dict.fromkeys((*self.examples.notices, *of_models)))
+        self.note(*self.examples.summary)
+        if self.config.rl.uses_tools and (self.examples.train or self.examples.valid)[0].messages:
+            self.note(
+                "The tools' schemas, and any text from an environment's `reset`, are added to that prompt."
+            )
+        self.note(*dict.fromkeys((*self.examples.notices, *of_models)))
         fields = {name: source.fields for name, source in self.sources.items()}
         self.note(*beyond_positions(self.config, fields, self.examples.longest))

@@ -31,8 +31,10 @@ class Environment:
         self._place, self._note = f"rl_config.environment '{spec}'", note
         self.closer: str | None = None
         self.signatures: dict[str, Signature] = {}
-        self.has_reward = self._has_noted = False
+        self.in_use: set[int] = set()  # the ids of the episodes' objects
+        self.has_reward = self._notes_closing = False  # `close` may count on `reset`, which the probe skips
         user_calls.run(self._probe)
+        self._notes_closing = True
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Instance"]:
@@ -44,9 +46,9 @@ class Environment:
             try:
                 await instance.close()
             except EpisodeError as error:  # the episode itself is over, and stands
-                if not self._has_noted:
+                if self._notes_closing:
                     self._note(f"After an episode, {error}. Later errors in closing are not shown.")
-                self._has_noted = True
+                self._notes_closing = False
 
     async def _probe(self) -> None:
         try:
@@ -86,7 +88,11 @@ class Instance:
         Thread(target=self._work, name="environment", daemon=True).start()
 
     async def create(self) -> None:
-        self.object = await self._step("constructor", self._environment.factory)
+        made = await self._step("constructor", self._environment.factory)
+        if id(made) in self._environment.in_use:  # they would get each other's state and rewards
+            raise EpisodeError("rl_config.environment gave two episodes one object. Make a new one each time")
+        self._environment.in_use.add(id(made))
+        self.object = made
 
     async def reset(self, row: Mapping[str, Any]) -> str:
         """Returns what is to follow the prompt's last message."""
@@ -106,11 +112,10 @@ class Instance:
         reward = await self._step("`get_reward`", self.object.get_reward)
         if reward is not None and (not isinstance(reward, SupportsFloat) or math.isinf(reward)):
             raise EpisodeError(f"the environment's `get_reward` returned {reward!r:.60}, not a finite number")
-        return (
-            None if reward is None or math.isnan(reward) else float(reward)
-        )  # NaN is TRL's "does not apply"
+        return None if reward is None or math.isnan(reward) else float(reward)  # NaN is TRL's "no reward"
 
     async def close(self) -> None:
+        self._environment.in_use.discard(id(self.object))  # first, since closing may return it to a pool
         try:
             if self.object is not None and (closer := self._environment.closer):
                 await self._step(f"`{closer}`", getattr(self.object, closer), CLOSE_SECONDS)
@@ -138,9 +143,8 @@ class Instance:
         try:
             return await self._environment.user_calls.call(future.result)
         finally:
-            self._is_stuck = (
-                not future.cancel() and not future.done()
-            )  # given up, and `close` must not wait behind it
+            # It was given up, and `close` must not wait behind it.
+            self._is_stuck = not future.cancel() and not future.done()
 
     def _work(self) -> None:
         for future, job in iter(self._jobs.get, None):

@@ -7,19 +7,9 @@ from mindspeed_rl_port.agents.tools.tool import OutageError, ToolError
 
 # By name, so that no client is imported. A class counts with all of its subclasses.
 _NO_CONNECTION = {
-    *(
-        "ConnectionError",
-        "gaierror",
-        "URLError",
-        "IncompleteRead",
-    ),  # Python, and the first also requests and redis
-    *(
-        "Timeout",
-        "ChunkedEncodingError",
-        "RetryError",
-        "MaxRetryError",
-        "ReadTimeoutError",
-    ),  # requests, urllib3
+    *("ConnectionError", "gaierror", "URLError", "IncompleteRead"),  # Python; the first also requests, redis
+    *("Timeout", "ChunkedEncodingError", "RetryError"),  # requests
+    *("MaxRetryError", "ReadTimeoutError"),  # urllib3
     *("NetworkError", "TimeoutException", "RemoteProtocolError", "ProxyError"),  # httpx
     *("ClientConnectionError", "ClientPayloadError", "ConnectionClosed"),  # aiohttp, websockets
 }

@@ -19,9 +19,7 @@ class ToolError(Exception):
 @dataclass(frozen=True)
 class Tool:
     name: str
-    schema: dict[
-        str, Any
-    ]  # in OpenAI's form: {"type": "function", "function": {"name", "description", "parameters"}}
+    schema: dict[str, Any]  # OpenAI's {"type": "function", "function": {"name", "description", "parameters"}}
     # Takes the model's arguments, and is awaited on the controller's loop, so it must not block.
     # An `OutageError` fails the episode, and any other exception goes back to the model as text.
     call: Callable[[dict[str, Any]], Awaitable[str]]

@@ -60,7 +60,7 @@ def taught_to_call(folder):
 
 
 @pytest.mark.slow
-def test_tools_on_a_real_mcp_server_and_an_environment_train_as_each_turn_alone_would(tmp_path):
+def test_tools_on_a_real_mcp_server_and_an_environment_train_as_each_turn_alone_would(tmp_path, capsys):
     servers = {"mcpServers": {"tides": {"command": sys.executable, "args": ["-c", SERVER]}}}
     (tmp_path / "servers.json").write_text(json.dumps(servers))
     rl = {
@@ -76,6 +76,8 @@ def test_tools_on_a_real_mcp_server_and_an_environment_train_as_each_turn_alone_
     config = run_config(tmp_path, "ray_grpo", [{"question": "go"}], model, run, rl, sampling)
     replay_on_policy(config, recording := record(config))
     rows = recording.rollouts(1)
+    assert "are added to that prompt" in "".join(capsys.readouterr())
+    assert recording.metrics[1]["prompt_length/max"] == len(rows[0]["turns"][0]["prompt_ids"])
     results = [
         {message["content"] for message in row["messages"] if message["role"] == "tool"} for row in rows
     ]

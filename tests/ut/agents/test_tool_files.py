@@ -217,6 +217,7 @@ def test_mcp_servers_in_both_forms(monkeypatch):
         ({"class_name": RETOOL}, r"tools\.0\.config: at sandbox_fusion_url: Field required"),
         (sandbox_entry("localhost:80"), "sandbox_fusion_url"),
         (sandbox_entry("${oc.env:NO_SUCH_URL}"), "NO_SUCH_URL"),
+        (sandbox_entry("${env:URL}"), r"is written \$\{oc.env:NAME\}"),
         (sandbox_entry(URL, rate_limt=3), "rate_limt"),
         (sandbox_entry(URL) | {"tool_schema": schema("run", source="string")}, "the argument `code`"),
         (sandbox_entry(URL) | {"tool_schema": {"name": "run"}}, r"tools\.0\.tool_schema"),

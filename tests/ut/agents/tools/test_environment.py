@@ -1,6 +1,8 @@
 """Environments in TRL's form. The policy is a scripted stand-in."""
 
 import asyncio
+import functools
+import io
 import sqlite3
 import threading
 import time
@@ -240,3 +242,37 @@ def test_a_trl_reward_that_asks_for_environments_is_refused(definition, tmp_path
         Grader(data_config("rows.jsonl", rl=rl).rl, {}, has_reward_model=False) as grader,
     ):
         grader.expect_columns({"prompt"})
+
+
+class Session:
+    async def reset(self, **row):
+        self.client = io.StringIO()
+
+    def get_reward(self):
+        return 1
+
+    def close(self):
+        self.client.close()
+
+
+def test_a_close_that_counts_on_reset_is_no_error_at_the_start():
+    with tool_loop(environment=named(Session), notes=(notes := [])) as agent:
+        assert play_all(agent, Script()) == [1.0] and not notes
+
+
+@functools.cache
+def the_one_session():
+    return Session()
+
+
+def test_episodes_may_have_one_object_in_turn_and_never_at_once():
+    class Waiting(Script):
+        async def reply(self, messages, tools):
+            outcomes.extend(await asyncio.gather(agent(self.prompt, Script()), return_exceptions=True))
+            assert not the_one_session().client.closed
+            return calling()
+
+    with tool_loop(environment=named(the_one_session)) as agent:
+        outcomes = play_all(agent, Script())
+        assert play_all(agent, Waiting()) == [1.0]
+    assert outcomes[0] == 1.0 and "gave two episodes one object" in str(outcomes[1])
