@@ -161,7 +161,8 @@ class Policy:
         if self.ran_out:
             raise ContextFullError(
                 f"A context of {len(context):,} tokens leaves no room for a reply within {most:,}. Raise "
-                "rl_config.max_total_response_length, and generate_config.max_model_len if it is set."
+                "rl_config.max_total_response_length, or max_prompt_length if tools' schemas take the room, "
+                "and generate_config.max_model_len if it is set."
             )
         return most - len(context)
 
@@ -178,7 +179,8 @@ def _plain_copy(value: Any) -> Any:
 
     def as_json(item: Any) -> Any:
         if not hasattr(item, "model_dump"):
-            raise UserError(f"Messages and tools must be JSON, but they hold {item!r:.60}.")
+            fix = " For a function, pass transformers.utils.get_json_schema(function)." * callable(item)
+            raise UserError(f"Messages and tools must be JSON, but they hold {item!r:.60}.{fix}")
         return item.model_dump(exclude_none=True)
 
     return json.loads(json.dumps(value, default=as_json))
