@@ -90,11 +90,13 @@ def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics
 
 def shown_row(episode: Episode, tokenizer: Tokenizer) -> tuple[str, str, float | None]:
     """An agent's has its calls, as in `tide(port='Hull') -> At noon.`, and not its long system message."""
-    prompt, log = episode.prompt, episode.chat_log
-    asked = [message["content"] for message in prompt.messages if log and message["role"] == "user"]
-    question = asked[-1] if asked else str(tokenizer.decode(prompt.ids.tolist(), skip_special_tokens=True))
+    exchanges = episode.chat_log.exchanges if episode.chat_log else ()
+    opening = exchanges[0].messages if exchanges else ()  # an environment may have added to the row's
+    asked = [message.get("content") for message in opening if message.get("role") == "user"]
+    ids = episode.prompt.ids.tolist()
+    question = str(asked[-1] if asked else tokenizer.decode(ids, skip_special_tokens=True))
     steps = []
-    for exchange in log.exchanges[:-1] if log else ():
+    for exchange in exchanges[:-1]:
         for call in exchange.answer.get("tool_calls", ()):
             arguments = (f"{name}={value!r}" for name, value in call["function"]["arguments"].items())
             steps.append(f"{call['function']['name']}({', '.join(arguments)})")

@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from dataclasses import replace
 from statistics import mode
 
 import pytest
@@ -81,7 +80,6 @@ def test_rl_starts_from_the_sft_of_its_own_seed(monkeypatch):
 def test_the_table_of_answers_shows_the_question_and_the_calls():
     reply, _ = calling(("look_up", {"order": 482, "column": "city"}))
     messages = [{"role": "system", "content": "Long."}, {"role": "user", "content": "Which\ncity?"}]
-    exchanges = [Exchange(None, answer=reply.message), Exchange(None, answer={"content": "Lima"})]
-    prompt = replace(Script().prompt, messages=messages)
-    episode = Episode(0, prompt, (), "Lima", 1.0, chat_log=ChatLog(exchanges, {}, None))
+    exchanges = [Exchange(None, messages, reply.message), Exchange(None, answer={"content": "Lima"})]
+    episode = Episode(0, Script().prompt, (), "Lima", 1.0, chat_log=ChatLog(exchanges, {}, None))
     assert shown_row(episode, None) == ("Which city?", "look_up(order=482, column='city') -> Lima", 1.0)
