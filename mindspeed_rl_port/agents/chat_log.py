@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from mindspeed_rl_port.agents.policy import Exchange
@@ -48,3 +49,14 @@ class ChatLog:
         """Of its reply among `messages`. None if it belongs to another conversation."""
         place = len(exchange.messages)
         return place if place < len(self.messages) and self.messages[:place] == exchange.messages else None
+
+
+def without_prefills(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    """A reply holds its prefill, so that message would show twice."""
+    prefills = [m for exchange in exchanges for m in exchange.messages[-1:] if m.get("role") == "assistant"]
+
+    def shown(exchange: Exchange) -> list[Message]:
+        pairs = pairwise([*exchange.messages, exchange.answer])
+        return [m for m, following in pairs if not (m in prefills and following.get("role") == "assistant")]
+
+    return [exchange._replace(messages=shown(exchange)) for exchange in exchanges]

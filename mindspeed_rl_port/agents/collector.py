@@ -9,7 +9,7 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from mindspeed_rl_port.agents.chat_log import ChatLog
+from mindspeed_rl_port.agents.chat_log import ChatLog, without_prefills
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.play import Ending, Player, play
 from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
@@ -69,7 +69,7 @@ class Collector:
             ids = turns[0].ids.tolist()
             ids = ids[:-1] if ids[-1] in self.job.stop_ids else ids  # not every EOS is special
             return Episode(group, prompt, turns, reply_text(tokenizer, prompt, ids))
-        chat_log = ChatLog(exchanges, policy.counts, self._token_text)
+        chat_log = ChatLog(without_prefills(exchanges), policy.counts, self._token_text)
         reply = exchanges[-1].text if turns else ""
         episode = Episode(group, prompt, turns, reply, chat_log=chat_log, ran_out=policy.ran_out)
         if cause := ending.cause or self._why_unscored(ending, prompt):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from mindspeed_rl_port.agents import user_calls
+from mindspeed_rl_port.agents.chat_log import ChatLog, without_prefills
 from mindspeed_rl_port.agents.dialogue import Template
 from mindspeed_rl_port.agents.failures import EpisodeError, EpisodeOverError
 from mindspeed_rl_port.agents.play import Player, play
@@ -223,3 +224,13 @@ def test_no_more_episodes_run_at_once_than_the_limit(played):
 
     played(agent, 6, concurrency=2)
     assert (len(most), max(most)) == (6, 2)
+
+
+def test_verifiers_and_logs_see_a_prefill_once(played):
+    async def agent(number, messages, policy):
+        await talk(number, [*messages, {"role": "assistant", "content": "High "}], policy, turns=2)
+
+    (ending,), _ = played(agent)
+    log = ChatLog(without_prefills(ending.policy.exchanges), {}, None)
+    assert [message["content"] for message in log.messages] == ["When?", "High tide", "So?", "tide"]
+    assert log.num_asked == 1
