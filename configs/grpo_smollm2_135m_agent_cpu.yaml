@@ -11,20 +11,20 @@ megatron_training:
   prompt_type: qwen  # SmolLM2's own template has no tools
   global_batch_size: 4
   no_shuffle: true  # each batch then has one question of each kind
-  train_iters: 12
+  train_iters: 14
   bf16: false  # most laptop CPUs have no bf16 arithmetic
 
 actor_config:
-  lr: 3e-5
+  lr: 2e-5
   lr_decay_style: constant
 
 rl_config:
   tools: [examples/orders.py:look_up]
   max_tool_calls: 1
-  n_samples_per_prompt: 8
+  n_samples_per_prompt: 12
   init_kl_coef: 0
-  max_empty_iterations: 12  # once the task is solved, no group varies
 
 generate_config:
   sampling_config:
     max_tokens: 48
+    temperature: 1.25  # at 1, a column can drop out of the samples before it has been learned
