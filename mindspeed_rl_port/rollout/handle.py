@@ -52,6 +52,7 @@ class Rollout:
         self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
         self._ranks: dict[int, int] = {}  # of the tickets that a rank is working on
         self._episodes: dict[int, _Home | None] = {}  # those not yet dropped
+        self._asked: dict[int, list[int]] = defaultdict(list)  # the tickets of each of those
         self._withdrawn: set[int] = set()  # tickets and episodes that the ranks hear of at the next step
         self._dropped: set[int] = set()
         self._tickets, self._version, self._is_open = count(), 0, False
@@ -76,6 +77,7 @@ class Rollout:
         self._drafts[ticket] = _Draft(request)
         if request.episode is not None:
             self._episodes.setdefault(request.episode, None)
+            self._asked[request.episode].append(ticket)
         return ticket
 
     def withdraw(self, ticket: int) -> None:
@@ -86,7 +88,7 @@ class Rollout:
 
     def drop(self, episode: int) -> None:
         """The episode has ended: its unfinished requests are withdrawn, and its cache is free."""
-        for ticket in [ticket for ticket, draft in self._drafts.items() if draft.request.episode == episode]:
+        for ticket in self._asked.pop(episode, ()):
             self.withdraw(ticket)
         if self._episodes.pop(episode, None):
             self._dropped.add(episode)
@@ -115,7 +117,7 @@ class Rollout:
         if (self._is_open or self._drafts) and self._workers.usable:
             self._workers.call_all("end_round")
         self._drafts, self._ranks, self._episodes, self._is_open = {}, {}, {}, False
-        self._withdrawn, self._dropped = set(), set()
+        self._withdrawn, self._dropped, self._asked = set(), set(), defaultdict(list)
 
     def _assign(self) -> dict[int, list[Assignment]]:
         """A turn goes to its episode's rank, and a new context to the least busy rank.

@@ -14,11 +14,11 @@ from torch import Tensor
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.memory.rollout import builtin_cache_samples
 from mindspeed_rl_port.memory.working_sizes import MOST_ROWS
-from mindspeed_rl_port.packing.sample import Floats, Ints
+from mindspeed_rl_port.packing.sample import Floats, Ints, common_length
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
-from mindspeed_rl_port.rollout.builtin.history import History, common_length
+from mindspeed_rl_port.rollout.builtin.history import History
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
 from mindspeed_rl_port.rollout.stops import Stops, StopStrings
 from mindspeed_rl_port.rollout.turns import Request

@@ -4,17 +4,10 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.packing.sample import Ints
-
-
-def common_length(one: Ints, other: Ints) -> int:
-    length = min(len(one), len(other))
-    differences = np.flatnonzero(one[:length] != other[:length])
-    return int(differences[0]) if len(differences) else length
+from mindspeed_rl_port.packing.sample import Ints, common_length
 
 
 @dataclass(eq=False)
