@@ -19,7 +19,7 @@ NO_ANSWER = {
     maths.framed_accuracy: 0,
     maths.graded_accuracy: -1,
     maths.answer_line_accuracy: -1,
-    maths.closing_box_accuracy: -1,
+    maths.retool_reward: -1,
 }
 
 
@@ -370,7 +370,7 @@ def test_an_answer_line_may_have_markup_but_no_second_guess(response, score):
 @pytest.mark.parametrize("answer", ["- 5", "a  +\nb", "x²"])
 def test_a_closing_box_matches_a_label_that_is_spelled_alike(answer):
     box = f"\\boxed{{{answer}}}"
-    assert [maths.closing_box_accuracy(box, label, {}) for label in (answer, f"So {box}.")] == [1, 1]
+    assert [maths.retool_reward(box, label, {}) for label in (answer, f"So {box}.")] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -396,7 +396,7 @@ def test_a_looping_response_is_graded(loop):
     for verifier in (
         final_answer,
         maths.answer_line_accuracy,
-        maths.closing_box_accuracy,
+        maths.retool_reward,
         shape.strict_format,
     ):
         assert verifier(response, "7", {}) <= 0 and verifier(response, "Paris", {}) <= 0
