@@ -16,7 +16,9 @@ FAST_SYSTEM_TESTS = tests/st/engine/test_layouts.py::test_default_settings \
 	'tests/st/loops/test_on_policy.py::test_grpo[pp2-dp2]' tests/st/loops/test_learning.py
 # These fuzz, search or wait, and take as long as the other unit tests together.
 LONG_UNIT_TESTS = hardware data/test_input_properties.py memory/test_plan.py commands/test_foreign_text.py \
-	config/test_files.py
+	config/test_files.py config/test_load.py config/test_unknown_keys.py commands/test_check.py \
+	rewards/test_services.py rewards/test_grader.py agents/tools/test_mcp.py agents/test_endpoint.py \
+	tracking/test_report.py data/test_real_templates.py
 
 .PHONY: demo demo-agent test test-fast lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 .PHONY: test-gpu-simulated test-npu-simulated wheelhouse install-wheelhouse
