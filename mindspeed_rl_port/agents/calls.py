@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mindspeed_rl_port.data.thinking import CLOSE, OPEN, begins_inside
+from mindspeed_rl_port.data.tool_calls import prompt_json
 
 Function = dict[str, Any]  # {"name": text, "arguments": an object}
 MOST_DEPTH = 64  # of a call's arguments, which templates and logs go through by recursion
@@ -117,17 +118,17 @@ def _deepseek_call(body: str) -> Function:
 
 
 def _hermes_text(content: str, functions: list[Function]) -> str:
-    calls = [_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions]
+    calls = [
+        prompt_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions
+    ]
     return "\n".join([content] * bool(content) + [f"<tool_call>\n{call}\n</tool_call>" for call in calls])
 
 
 def _deepseek_text(content: str, functions: list[Function]) -> str:
-    calls = [f"function{_SEPARATOR}{f['name']}\n```json\n{_json(f['arguments'])}\n```" for f in functions]
+    calls = [
+        f"function{_SEPARATOR}{f['name']}\n```json\n{prompt_json(f['arguments'])}\n```" for f in functions
+    ]
     return content + BEGIN_ALL + "\n".join(_BEGIN + call + _END for call in calls) + _END_ALL
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 HERMES = Syntax(

@@ -12,7 +12,6 @@ import numpy as np
 from mindspeed_rl_port.agents.chat_log import ChatLog, without_prefills
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.play import Ending, Player, play
-from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.data.examples import Prompt
 from mindspeed_rl_port.data.messages import Message
@@ -89,7 +88,7 @@ class Collector:
             return None
         if not (rl.rule_reward or self.reward_model):
             return "it ended with no reward, and rl_config.rule_reward is false"
-        if rl.rule_reward and not prompt.label and set(LABEL_VERIFIERS) & set(rl.verifier_function):
+        if rl.compares_with_label and not prompt.label:
             return "the agent returned no reward, and the row has no label for the verifier"
         return None
 

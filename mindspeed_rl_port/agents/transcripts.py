@@ -7,7 +7,7 @@ works only on a whole conversation that it tokenises itself, and only under the 
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mindspeed_rl_port.agents.calls import REPLY_TAGS
-from mindspeed_rl_port.data.encoder import Encoder
+from mindspeed_rl_port.data.encoder import Encoder, any_of
 from mindspeed_rl_port.data.examples import Ids, Tokenizer
 
 BREAK = "\ufdd0"  # Unicode keeps it for a program's own use.
@@ -48,8 +48,8 @@ class Transcriber:
             t: i for t, i in added.items() if len(t) > 1 and (t in special or _TAG.fullmatch(t))
         }
         self._control_ids = frozenset(self._controls.values())
-        self._control = _any_of(self._controls)
-        self._not_of_a_reply = _any_of(self._controls.keys() - REPLY_TAGS)
+        self._control = any_of(self._controls)
+        self._not_of_a_reply = any_of(self._controls.keys() - REPLY_TAGS)
         # A group's episodes begin alike, and all have the same text between their messages.
         self._encoded = lru_cache(maxsize=64)(self._encode)
 
@@ -106,7 +106,3 @@ class Transcriber:
         while self.encoder.token_start(text, place := other.seams[count - 1][0]) != place:
             count -= 1  # a reply's last "<" is not the start of the template's <|im_end|>
         return other.up_to(count - 1)
-
-
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")

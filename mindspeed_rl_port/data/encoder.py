@@ -1,7 +1,7 @@
 """Text to token ids, and places in a text to places among its ids, for any kind of tokenizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from operator import eq
@@ -19,6 +19,11 @@ def shared_length(left: Sequence[Any], right: Sequence[Any]) -> int:
     return sum(takewhile(bool, map(eq, left, right)))
 
 
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of them at each place. With no tokens it finds nothing."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
 class Encoder:
     """It adds no special token of its own accord. A template writes those that it wants."""
 
@@ -26,10 +31,9 @@ class Encoder:
         self._tokenizer = tokenizer
         added = {str(token): i for i, token in tokenizer.added_tokens_decoder.items() if str(token).strip()}
         self.added_ids = added
-        longest_first = sorted(added, key=len, reverse=True)
-        self._added = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._added = any_of(added)
         self._next_added = re.compile(rf"\s*({self._added.pattern})")
-        self._longest_added = len(longest_first[0]) if added else 0
+        self._longest_added = max(map(len, added), default=0)
         self._context_ids = lru_cache(maxsize=16)(lambda text: self._encode(text)["input_ids"])
 
     def ids(self, *pieces: str) -> Ids:

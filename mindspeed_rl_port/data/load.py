@@ -7,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.rl import LABEL_VERIFIERS
 from mindspeed_rl_port.config.user_code import GIVEN
 from mindspeed_rl_port.data import cache
 from mindspeed_rl_port.data.example_builder import ExampleBuilder
@@ -67,5 +66,5 @@ def _without_temporary_folders(text: str, config: Config) -> str:
 def _row_kind(config: Config) -> RowKind:
     if not config.on_policy:
         return "pair" if config.algorithm == "dpo" else "demonstration"
-    needs_label = config.rl.rule_reward and set(LABEL_VERIFIERS) & set(config.rl.verifier_function)
-    return "labelled prompt" if needs_label and not config.rl.agent else "prompt"  # it may score itself
+    needs_label = config.rl.compares_with_label and not config.rl.agent  # an agent may score itself
+    return "labelled prompt" if needs_label else "prompt"

@@ -1,6 +1,5 @@
 """The built-in named templates. They write what the Qwen models' chat templates do, where slots cannot."""
 
-import json
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +9,7 @@ from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.data.messages import Message
 from mindspeed_rl_port.data.slot_formats import THINKING_IS_OFF, SlotFormat, Template
 from mindspeed_rl_port.data.thinking import CLOSE, NO_THOUGHT, OPEN
-from mindspeed_rl_port.data.tool_calls import Call, with_arguments
+from mindspeed_rl_port.data.tool_calls import Call, prompt_json, with_arguments
 from mindspeed_rl_port.data.writers import EARLIER_REASONING, plain_content
 
 CHATML_REPLY = "<|im_start|>assistant\n"
@@ -71,7 +70,9 @@ class QwenFormat(SlotFormat):
         function = with_arguments(call, takes_text, takes_objects=True)["function"]
         arguments = function["arguments"]
         is_written = takes_text and isinstance(arguments, str)
-        return _TOOL_CALL.format(_json(function["name"]), arguments if is_written else _json(arguments))
+        return _TOOL_CALL.format(
+            prompt_json(function["name"]), arguments if is_written else prompt_json(arguments)
+        )
 
     def _earlier_reply(self, conversation: Conversation, turn: int) -> str:
         return self._reply(conversation, turn)[1]
@@ -84,7 +85,7 @@ class QwenFormat(SlotFormat):
 
 def with_tools(system: str, schemas: list[Any]) -> str:
     example = _TOOL_CALL.format("<function-name>", "<args-json-object>")
-    return _joined("\n\n", system, _TOOLS.format("\n".join(map(_json, schemas)), example))
+    return _joined("\n\n", system, _TOOLS.format("\n".join(map(prompt_json, schemas)), example))
 
 
 def _is_question(message: Message) -> bool:
@@ -95,7 +96,3 @@ def _is_question(message: Message) -> bool:
 
 def _joined(separator: str, *parts: str) -> str:
     return separator.join(filter(None, parts))
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -17,6 +17,11 @@ def structured(value: Any) -> Any:
     return found if isinstance(found := parsed(value), list | dict) else value
 
 
+def prompt_json(value: Any) -> str:
+    """A schema or a call's arguments, as templates write them for the model."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _items(value: Any) -> list[Any]:
     return list(map(structured, items if isinstance(items := structured(value), list) else [items]))
 
@@ -68,7 +73,7 @@ def with_arguments(call: Call, takes_text: bool, takes_objects: bool) -> Call:
             arguments = json.loads(arguments.strip() or "{}")
         arguments = structured(arguments)
     elif not isinstance(arguments, str) and takes_text and not takes_objects:
-        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+        arguments = prompt_json(arguments)
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 

@@ -85,6 +85,10 @@ class RewardSettings(Section):
     reward_model_weight: Float = 1.0
     reward_resource: Neutral[Resource] = Resource()
 
+    @property
+    def compares_with_label(self) -> bool:
+        return self.rule_reward and not set(LABEL_VERIFIERS).isdisjoint(self.verifier_function)
+
 
 class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     n_samples_per_prompt: Size = 1
