@@ -272,6 +272,8 @@ class Resolver:
             filter_groups_metric=rl.verifier_function[0],
             filter_groups_train_batch_size=self.run.global_batch_size,
         )
+        if rl.max_staleness and not rl.importance_sampling_range:
+            rl = _with_defaults(rl, importance_sampling_cap=2.0)
         if self.algorithm == "dapo":
             rl = _with_defaults(rl, init_kl_coef=0.0)
         if self.algorithm == "ppo":

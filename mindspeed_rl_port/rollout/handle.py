@@ -2,7 +2,8 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
@@ -23,14 +24,17 @@ class WeightStream(NamedTuple):
 class _Draft(Progress):
     """A response, as far as the ranks have handed it back."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, begun: Turn | None) -> None:
         super().__init__()
         self.request, self.context_key = request, hash(request.context_key)
         self.versions = array("i")
+        if begun:
+            self.extend(begun.ids.tolist(), begun.log_probs.tolist(), finished=False)
+            self.versions.extend(begun.versions.tolist())
 
     def as_turn(self, stop_ids: Sequence[int]) -> Turn:
         ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
-        is_stopped = self.stopped or ids[-1] in stop_ids  # under ignore_eos too
+        is_stopped = self.finished and (self.stopped or ids[-1] in stop_ids)  # under ignore_eos too
         return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
 
 
@@ -47,6 +51,8 @@ class Rollout:
     A round of sampling lasts while a request is unfinished or an episode is not dropped.
     """
 
+    is_separate = False  # whether it has devices of its own, and so can work while the actor trains
+
     def __init__(self, workers: WorkerGroup, stop_ids: Sequence[int]) -> None:
         self._workers, self._stop_ids = workers, stop_ids
         self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
@@ -55,7 +61,7 @@ class Rollout:
         self._asked: dict[int, list[int]] = defaultdict(list)  # the tickets of each of those
         self._withdrawn: set[int] = set()  # tickets and episodes that the ranks hear of at the next step
         self._dropped: set[int] = set()
-        self._tickets, self._version, self._is_open = count(), 0, False
+        self._tickets, self.version, self._is_open = count(), 0, False
 
     @property
     def unfinished(self) -> int:
@@ -67,18 +73,22 @@ class Rollout:
         if self._ranks:
             self.pause()
         self._workers.call_all("sync_sampler")
-        self._version = version
+        self.version = version
 
-    def submit(self, request: Request) -> int:
-        """Returns a ticket. The request starts in a later step."""
+    def submit(self, request: Request, begun: Turn | None = None) -> int:
+        """Returns a ticket. The request starts in a later step, from the end of what was `begun`."""
         assert all(request.stop), "an empty string would end every response at once"
         assert len(request.context) and (request.max_tokens is None or request.max_tokens > 0)
         ticket = next(self._tickets)
-        self._drafts[ticket] = _Draft(request)
+        self._drafts[ticket] = _Draft(request, begun)
         if request.episode is not None:
             self._episodes.setdefault(request.episode, None)
             self._asked[request.episode].append(ticket)
         return ticket
+
+    def so_far(self, ticket: int) -> Turn:
+        """An unfinished response, as far as the ranks have handed it back."""
+        return self._drafts[ticket].as_turn(self._stop_ids)
 
     def withdraw(self, ticket: int) -> None:
         """No step will return this request. It may have finished already."""
@@ -93,7 +103,7 @@ class Rollout:
         if self._episodes.pop(episode, None):
             self._dropped.add(episode)
 
-    def step(self) -> dict[int, Turn]:
+    def step(self, in_background: bool = False) -> dict[int, Turn]:
         """A bounded amount of work on every rank. Returns what has finished, by ticket."""
         finished = {}
         if self._drafts:
@@ -111,6 +121,27 @@ class Rollout:
     def pause(self) -> None:
         """Gives up the device. Partial responses are kept, and go on at the next step."""
         self._take(self._workers.call_all("pause_sampler"))
+
+    def make_way(self) -> None:
+        """Another role is about to use the actor's devices."""
+        if self._is_open:
+            self.pause()
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Unfinished requests wait, untouched, while the block has a round of its own."""
+        if self._ranks:
+            self.pause()
+        drafts, episodes, asked = self._drafts, dict.fromkeys(self._episodes), self._asked
+        self._drafts = {}
+        self.cancel()
+        yield
+        self.cancel()
+        self._drafts, self._episodes, self._asked = drafts, episodes, asked
+
+    def pop_metrics(self) -> dict[str, float]:
+        """Since the last call."""
+        return {}
 
     def cancel(self) -> None:
         """Drops every unfinished request and every episode, which ends the round."""
@@ -163,7 +194,7 @@ class Rollout:
             draft = self._drafts[ticket]
             draft.extend(progress.ids, progress.log_probs, progress.finished)
             draft.stopped = progress.stopped
-            draft.versions.extend([self._version] * len(progress.ids))
+            draft.versions.extend([self.version] * len(progress.ids))
             if draft.finished:
                 finished[ticket] = self._drafts.pop(ticket).as_turn(self._stop_ids)
         return finished

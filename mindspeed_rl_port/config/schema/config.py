@@ -101,6 +101,19 @@ class Config(Section):
         return min(longest, self.generate.max_model_len or longest)
 
     @property
+    def groups_per_update(self) -> int:
+        rl = self.rl
+        return rl.filter_groups_train_batch_size if rl.filter_groups_enable else self.run.global_batch_size
+
+    @property
+    def most_groups_in_flight(self) -> int:
+        """With stale samples, no more than can be trained within the bound."""
+        rl, batch = self.rl, self.groups_per_update
+        if not rl.max_staleness:
+            return self.run.global_batch_size
+        return min(rl.groups_in_flight or 2 * batch, (rl.max_staleness + 1) * batch)
+
+    @property
     def sequences_per_row(self) -> int:
         """A DPO pair is two sequences that always share a micro-batch."""
         return 2 if self.algorithm == "dpo" else 1

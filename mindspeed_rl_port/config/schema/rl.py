@@ -104,8 +104,13 @@ class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     clip_ratio_low: NonNegative = 0.1
     clip_ratio_high: NonNegative = 0.1
     clip_ratio_dual: Annotated[Float, Field(gt=1)] | None = None
-    importance_sampling_cap: Positive | None = None
+    importance_sampling_cap: Positive | None = None  # unset, with stale samples and no range: 2
+    importance_sampling_range: Floats = ()  # lowest and highest. A token whose weight is outside it gets 0
     entropy_coeff: Float = 0.0
+
+    max_staleness: Count = 0  # the versions of the weights that a trained token may lag
+    groups_in_flight: Size | None = None  # started and not yet trained. Unset: two batches
+    rollout_resource: Neutral[Resource] = Resource()
 
     init_kl_coef: NonNegative = 0.01  # unset, for DAPO: 0. For PPO without use_kl_in_reward: always 0
     kl_penalty: Literal["kl", "abs", "mse", "low_var_kl"] = "low_var_kl"
