@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from mindspeed_rl_port.algorithms.importance import importance_weights, sampler_disagreement
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.algorithms.tokens import Tokens
 from mindspeed_rl_port.config.schema.rl import RLConfig
@@ -65,18 +66,18 @@ _SURROGATES: dict[str, Surrogate] = {"ppo": _ppo, "gspo": _gspo, "cispo": _cispo
 def policy_loss(tokens: Tokens, rl: RLConfig, kl_coef: float) -> dict[str, Tensor]:
     targets, log_prob = tokens.targets, tokens.output
     weight, share = targets["weight"], targets["share"]
-    old = targets.get("old_log_prob", log_prob.detach())  # absent if the policy has not moved since sampling
+    old = targets.get("old_log_prob", log_prob.detach())  # absent if this is the iteration's only step
     surrogate, clipped = _SURROGATES.get(rl.policy_loss, _users_own)(tokens, old, rl)
     sampler_gap = old - targets["sampler_log_prob"]
-    if rl.importance_sampling_cap:
-        surrogate = surrogate * _ratio(sampler_gap).clamp(max=rl.importance_sampling_cap)
-    terms = {
+    terms = sampler_disagreement(sampler_gap, targets)
+    if rl.importance_sampling_cap or rl.importance_sampling_range:
+        correction, sums = importance_weights(sampler_gap, share, rl)
+        surrogate, terms = surrogate * correction, terms | sums
+    terms |= {
         "actor/pg_loss": (weight * surrogate).sum(),
         "actor/pg_clipfrac": (share * clipped).sum(),
         "actor/ppo_kl": (share * (old - log_prob)).sum(),
         "actor/entropy": (share * tokens.entropy).sum(),
-        "rollout/logprob_error": (share * sampler_gap.abs().exp()).sum(),
-        "rollout/logprob_gap": (share * sampler_gap.abs()).sum(),
     }
     loss = terms["actor/pg_loss"]
     if rl.entropy_coeff:

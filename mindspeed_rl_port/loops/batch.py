@@ -15,7 +15,7 @@ from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.engine.role import with_outputs
-from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.packing.sample import Ints, Sample
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.metrics import Metrics
 
@@ -44,6 +44,11 @@ class Batch:
             **spread("prompt_length", [len(episode.turns[0].context) for episode in episodes]),
             "train/samples": len(episodes),
         }
+        lags = [iteration - 1 - np.concatenate([turn.versions for turn in e.turns]) for e in episodes]
+        if any(lag.any() for lag in lags):
+            samples = [s.with_targets(is_stale=lag > 0) for s, lag in zip(samples, lags, strict=True)]
+        if config.rl.max_staleness:
+            metrics |= _staleness(np.concatenate(lags))
         return cls(episodes, samples, indices, list(_mini_batches(indices, config, iteration)), metrics)
 
     def log_rows(self, limit: int | Literal["all"]) -> Iterator[dict[str, Any]]:
@@ -93,6 +98,11 @@ def _against_values(batch: Batch, rewards: Sequence[Array], config: Config) -> B
     targets = zip(batch.samples, advantages, returns, strict=True)
     samples = [sample.with_targets(advantage=a, returns=g) for sample, a, g in targets]
     return replace(batch, samples=samples, metrics=metrics)
+
+
+def _staleness(lags: Ints) -> Metrics:
+    figures = {"mean": lags.mean(), "max": lags.max(), "ratio": (lags > 0).mean()}
+    return {f"staleness/{name}": float(value) for name, value in figures.items()}
 
 
 def _rewards_pay_for_kl(run: Run) -> bool:

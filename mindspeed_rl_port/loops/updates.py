@@ -1,11 +1,12 @@
 """An iteration's optimizer steps: the critic's, then the actor's."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from mindspeed_rl_port.algorithms.importance import step_metrics
 from mindspeed_rl_port.algorithms.kl import next_kl_coef
 from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
@@ -17,10 +18,12 @@ from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.engine.role import Role, with_outputs
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.loops.batch import Batch
+from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 MOST_LOGPROB_GAP = 1.0  # nats a token, which no rounding explains
+FEWEST_TOKENS_CHECKED = 32  # a stale step may have so few current tokens that one outlier makes their mean
 
 
 def update(run: Run, batch: Batch, iteration: int) -> Metrics:
@@ -68,20 +71,30 @@ def _without_gradient(batch: Batch, config: Config, kl_coef: float) -> set[int]:
 def _take_steps(
     role: Role, loss: Loss, batch: Batch, config: Config, iteration: int, skipped: Container[int] = ()
 ) -> Metrics:
-    """The metrics are means over the steps. Token counts add up, and are the actor's."""
+    """The metrics are means over the steps that have them. Token counts add up, and are the actor's."""
     rl = config.rl
     fixed_length = config.max_response_tokens if rl.adv_estimator == "dr_grpo" else 0
     steps = []
     for number, indices in enumerate(batch.steps):
         left_out = {place for place, index in enumerate(indices) if index in skipped}
         samples = weighted([batch.samples[i] for i in indices], rl.token_level_loss, fixed_length, left_out)
-        terms = role.backward(samples, loss)
-        _check_sampler(terms.get("rollout/logprob_gap", 0.0), config)
+        current, tokens = _count_tokens(samples)
+        terms = step_metrics(role.backward(samples, loss), current / tokens)
+        if current >= min(tokens, FEWEST_TOKENS_CHECKED):
+            _check_sampler(terms.get("rollout/logprob_gap", 0.0), config)
         done = iteration - 1 + number / len(batch.steps)
         steps.append(terms | role.step(learning_rate(role.settings.optimizer, done, config.run.train_iters)))
-    means = {name: fmean(step[name] for step in steps) for name in steps[0] if not name.startswith("tokens/")}
+    names = dict.fromkeys(name for step in steps for name in step if not name.startswith("tokens/"))
+    means = {name: fmean(step[name] for step in steps if name in step) for name in names}
     counts = {name: sum(step[name] for step in steps) for name in steps[0] if name.startswith("tokens/")}
     return means | counts if role.name == "actor" else means
+
+
+def _count_tokens(samples: Sequence[Sample]) -> tuple[int, int]:
+    """The scored tokens that the current weights drew, and all of them."""
+    tokens = sum(sample.num_scored for sample in samples)
+    stale = sum(int(sample.targets["is_stale"].sum()) for sample in samples if "is_stale" in sample.targets)
+    return tokens - stale, tokens
 
 
 def _check_sampler(gap: float, config: Config) -> None:

@@ -1,10 +1,12 @@
 """The algorithms as their papers give them, on transformers, one sequence at a time.
 
 No training code of the package is used here. Each `replay_*` follows a recorded run with its own weights and
-optimizer, from the same tokens, and asserts that every gradient of every step agrees.
+optimizer, from the same tokens, and asserts that every gradient of every step agrees. The on-policy
+replay also keeps each version of the weights, and checks each token's logged log-prob against its version.
 """
 
 import copy
+import math
 import statistics
 from itertools import groupby
 
@@ -119,6 +121,15 @@ def add_gae(rows, gamma, lam):
         row["advantage"] = (row["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
 
 
+def importance_weight(row, rl):
+    """Truncated as in Yao et al., 2025, and masked as IcePop does (Ling Team, 2025)."""
+    if not rl.importance_sampling_cap and not rl.importance_sampling_range:
+        return 1
+    low, high = rl.importance_sampling_range or (0, math.inf)
+    ratios = (row["old"].exp() / row["sampler"].exp()).tolist()
+    return torch.tensor([min(r, rl.importance_sampling_cap or r) if low <= r <= high else 0 for r in ratios])
+
+
 def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
     low, high = (rl.clip_ratio_low, rl.clip_ratio_high) if rl.clip_higher_enable else [rl.clip_ratio] * 2
     gains = []
@@ -128,7 +139,9 @@ def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
         if rl.policy_loss == "gspo":  # Zheng et al., 2025, equation 7
             ratio = ratio.prod() ** (1 / len(ratio))
         gain = torch.minimum(ratio * row["advantage"], ratio.clamp(1 - low, 1 + high) * row["advantage"])
-        gain = gain + rl.entropy_coeff * entropy
+        if rl.policy_loss == "cispo":  # MiniMax, 2025, equation 4
+            gain = ratio.detach().clamp(1 - low, 1 + high) * row["advantage"] * log_prob
+        gain = importance_weight(row, rl) * gain + rl.entropy_coeff * entropy
         gains.append(gain - kl_coef * kl(log_prob, row["ref"], rl.kl_penalty) if kl_coef else gain)
     if fixed_length:
         return torch.cat(gains).sum() / (len(rows) * fixed_length)
@@ -166,18 +179,42 @@ def add_experience(row, actor, reference, critic, config, kl_coef):
         row["value"] = over_turns(values, critic.model, row)
 
 
+@torch.no_grad()
+def check_sampling(row, history, config):
+    """`history[v]` is the model after v iterations. Adds each token's logged log-prob and lag to the row."""
+    turns, temperature = row.get("turns", [row]), config.generate.sampling_config.temperature
+    assert all(turn["versions"] == sorted(turn["versions"]) for turn in turns)
+    versions = torch.tensor([version for turn in turns for version in turn["versions"]])
+    row["sampler"] = torch.tensor([value for turn in turns for value in turn["sampler_log_probs"]])
+    row["lag"] = len(history) - 1 - versions
+    assert 0 <= row["lag"].min() <= row["lag"].max() <= config.rl.max_staleness, row["lag"]
+    plain = row["old"]
+    for version in versions[row["lag"] > 0].unique().tolist():
+        older = over_turns(distribution, history[version], row, temperature)[0]
+        plain = torch.where(versions == version, older, plain)
+    error = (row["sampler"] - plain).abs().max().item()
+    assert error <= TOLERANCE, f"a logged log-prob is {error:.1e} from that of its logged version"
+    row["sampler_error"] = error
+
+
 def replay_on_policy(config, run):
+    """Returns each iteration's rows, with what the replay has added to them."""
     rl, temperature, kl_coef = config.rl, config.generate.sampling_config.temperature, config.rl.init_kl_coef
     actor = Learner(language_model(config.actor.load), config.actor, run.steps("actor"))
     critic = start_critic(config, run.steps("critic")) if config.algorithm == "ppo" else None
     reference = language_model(config.run.ref_model or config.actor.load) if kl_coef else None
     dr_grpo = rl.adv_estimator == "dr_grpo"
     fixed_length = dr_grpo and (rl.max_total_response_length or config.generate.sampling_config.max_tokens)
+    history, replayed = [], {}
     for iteration in range(1, config.run.train_iters + 1):
         rows, logged = run.rollouts(iteration), run.metrics[iteration]
+        history.append(copy.deepcopy(actor.model))
+        replayed[iteration] = rows
         groups = [list(group) for _, group in groupby(rows, lambda row: row["group"])]
         for row in rows:
             add_experience(row, actor, reference, critic, config, kl_coef)
+            check_sampling(row, history, config)
+        print(f"worst log-prob error {max(row['sampler_error'] for row in rows):.1e}")
         add_gae(rows, rl.gamma, rl.lam) if critic else add_group_advantages(groups, not dr_grpo)
         size = rl.mini_batch_size
         batches = [[row for g in groups[i : i + size] for row in g] for i in range(0, len(groups), size)]
@@ -196,6 +233,7 @@ def replay_on_policy(config, run):
             kl_coef *= 1 + error.clamp(-0.2, 0.2).item() * len(rows) / rl.kl_horizon
     assert not actor.recorded
     assert not critic or not critic.recorded
+    return replayed
 
 
 def dpo_objective(model, reference, pairs, beta):

@@ -63,6 +63,27 @@ def dual_clip_loss(config: Config) -> Violations:
         yield Violation(["clip_ratio_dual", "policy_loss"], problem, "set rl_config.clip_ratio_dual=null")
 
 
+def importance_range(config: Config) -> Violations:
+    bounds, keys = config.rl.importance_sampling_range, ["importance_sampling_range"]
+    fix = "set rl_config.importance_sampling_range=[0.5,5], or remove it"
+    if len(bounds) not in (0, 2):
+        yield Violation(keys, "The range is two numbers, the lowest and the highest weight that is kept", fix)
+    elif bounds and not 0 <= bounds[0] < 1 < bounds[1]:
+        problem = "A fresh token's weight is about 1, so the range must go from 0 or more to either side of 1"
+        yield Violation(keys, problem, fix)
+
+
+def importance_cap(config: Config) -> Violations:
+    cap, bounds = config.rl.importance_sampling_cap, config.rl.importance_sampling_range
+    if cap and cap < 1 and (config.rl.max_staleness or bounds):
+        problem = "A fresh token's weight is about 1, so this cap would cut the weights that are right"
+        yield Violation(["importance_sampling_cap"], problem, "set rl_config.importance_sampling_cap=2")
+    elif cap and len(bounds) == 2 and cap >= bounds[1] > 1:
+        problem = f"The range already gives 0 to weights above {bounds[1]:g}, so none would reach the cap"
+        fix = f"set rl_config.importance_sampling_cap below {bounds[1]:g}, or to null"
+        yield Violation(["importance_sampling_cap", "importance_sampling_range"], problem, fix)
+
+
 def training_temperature(config: Config) -> Violations:
     if config.generate.sampling_config.temperature == 0:
         key = "generate_config.sampling_config.temperature"
