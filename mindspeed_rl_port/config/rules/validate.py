@@ -114,8 +114,6 @@ def _warnings(config: Config) -> Iterator[str]:
         )
     if "critic" in config.roles and rl.critic_warmup >= config.run.train_iters > 0:
         yield f"rl_config.critic_warmup={rl.critic_warmup} covers the whole run, so the actor is not trained."
-    if rl.max_staleness and not (rl.importance_sampling_cap or rl.importance_sampling_range):
-        yield "With rl_config.importance_sampling_cap=null, stale tokens are trained as if they were fresh."
 
 
 def _idle_keys(config: Config) -> Iterator[str]:

@@ -210,7 +210,6 @@ def test_under_torchrun(monkeypatch, settings, rules):
         ({"generate_config": {"max_model_len": 600}}, "at 89 tokens"),
         ({"algorithm": "ppo", "rl": {"init_kl_coef": 0.1}}, "use_kl_in_reward"),
         ({"algorithm": "ppo", "rl": {"critic_warmup": 100}}, "the actor is not trained"),
-        ({"rl": {"max_staleness": 1, "importance_sampling_cap": None}}, "as if they were fresh"),
         ({"rl": {"clip_ratio_high": 0.28}}, "No effect in this run: clip_ratio_high."),
         ({"actor": {"micro_batch_size": 1}, "rl": {"use_dynamic_bsz": True}}, "run: micro_batch_size."),
         ({"actor": {"device": "cpu"}, "generate_config": {INFER_TP: 8}}, f"run: {INFER_TP}."),
