@@ -1,0 +1,1 @@
+"""Samplers on devices of their own, which decode while the actor trains."""
