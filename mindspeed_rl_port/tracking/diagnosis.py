@@ -12,6 +12,7 @@ MANY_FAILED = 0.25
 MOST_CUT_OFF = 0.5
 MOST_LOGPROB_ERROR = 1.05
 MOST_TOOL_ERRORS = 0.5
+LEAST_ESS = 0.5
 
 
 @dataclass
@@ -31,7 +32,10 @@ class Diagnosis:
     def add(self, iteration: int, metrics: Mapping[str, float]) -> list[str]:
         """The warnings to show now."""
         symptoms = dict(self._symptoms(metrics))
+        drifted = self._streaks["drift"]
         self._streaks = Counter({name: self._streaks[name] + 1 for name in symptoms})
+        if "rollout/logprob_error" not in metrics:  # a batch of stale tokens says nothing about the sampler
+            self._streaks["drift"] = drifted
         due = []
         for name, text in symptoms.items():
             if self._streaks[name] < min(IN_A_ROW, iteration):
@@ -104,12 +108,25 @@ class Diagnosis:
                 "The conversations in report.html show each error as the model got it. Mend the tool or its "
                 "description, or first teach the form of a call with SFT.",
             )
-        error = metrics.get("rollout/logprob_error", 1)
-        if not error <= MOST_LOGPROB_ERROR:
-            yield (
-                "drift",
-                f"The sampler and the trainer are drifting apart: rollout/logprob_error is {error:.3g}, "
-                "where 1 is agreement. Updates then follow samples that this policy would not give. Give "
-                "generate_config.dtype the training precision, set hidden_dropout=0, and run `msrl verify`. "
-                "If it lasts, suspect the rollout engine's weights, and try another generate_config.backend.",
-            )
+        yield from _sampler_symptoms(metrics)
+
+
+def _sampler_symptoms(metrics: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+    error = metrics.get("rollout/logprob_error", 1)
+    if not error <= MOST_LOGPROB_ERROR:
+        yield (
+            "drift",
+            f"The sampler and the trainer are drifting apart: rollout/logprob_error is {error:.3g}, "
+            "where 1 is agreement. Updates then follow samples that this policy would not give. Give "
+            "generate_config.dtype the training precision, set hidden_dropout=0, and run `msrl verify`. "
+            "If it lasts, suspect the rollout engine's weights, and try another generate_config.backend.",
+        )
+    if (ess := metrics.get("importance/ess", 1)) < LEAST_ESS:
+        stale = "Lower lr or rl_config.max_staleness. " if metrics.get("staleness/max") else ""
+        narrow = "Widen rl_config.importance_sampling_range. " if metrics.get("importance/masked") else ""
+        yield (
+            "ess",
+            f"Few tokens carry the update: the importance weights' effective sample size is {ess:.0%}, "
+            f"because the samples are far from what this policy would give. {stale}{narrow}If it lasts, run "
+            "`msrl verify`, and suspect the rollout engine's weights.",
+        )

@@ -173,6 +173,8 @@ def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
         ("length", "response_length/mean", ".1f"),
         ("turns", "turns/mean", ".1f"),
         *([("tool errors", "tool_errors/ratio", ".0%")] if metrics.get("tool_errors/ratio") else []),
+        ("staleness", "staleness/mean", ".1f"),
+        ("ESS", "importance/ess", ".0%"),
         ("grad", "actor/grad_norm", ".3g"),
         *((name.replace("/", " ").removeprefix("reward "), name, "g") for name in failures),
         *((name.replace("/", " "), name, ".3f") for name in evaluations),

@@ -51,6 +51,15 @@ SECTIONS = {
         "Learning rate": r"\w+/lr",
         "Seconds per iteration": r"timing/(all|rollout|update)",
     },
+    "Stale samples and waiting": {
+        "Staleness (versions)": r"staleness/(?P<name>mean|max)",
+        "Stale, truncated and masked tokens (share)": r"staleness/ratio|importance/(truncated|masked)",
+        "Importance weights (1 is fresh)": r"importance/(?P<name>ess|mean)",
+        "Idle (share of the time)": r"idle/(?P<name>sampler|trainer)",
+        "Groups in flight": r"rollout/groups_in_flight",
+        "Tokens computed again": r"rollout/recomputed_tokens",
+        "Sampler restarts": r"rollout/sampler_restarts",
+    },
 }
 Topic = dict[str, str]  # each metric's name in a legend
 
@@ -91,7 +100,7 @@ def _sort_into_topics(runs: Sequence[RunLog]) -> dict[str, dict[str, Topic]]:
 
 
 def _is_no_failure(metric: str, curve: Curve) -> bool:
-    return metric in ("reward/failed", "eval/failed") and not curve.total
+    return metric in ("reward/failed", "eval/failed", "rollout/sampler_restarts") and not curve.total
 
 
 def _by_metric(topic: Topic, run: RunLog) -> Iterator[tuple[str, list[Series]]]:

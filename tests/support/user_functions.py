@@ -15,6 +15,10 @@ def parity(response, label, row):
     return float(zlib.crc32(response.encode()) % 2)
 
 
+def unclipped_loss(log_prob, old_log_prob, advantage):
+    return -advantage * (log_prob - old_log_prob).exp()
+
+
 def hanging_on_order(response, label, row):
     """Hangs once the file that the label names exists. If it holds a process id, that is signalled first."""
     order = Path(label)

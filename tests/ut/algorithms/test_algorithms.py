@@ -8,6 +8,7 @@ import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from mindspeed_rl_port.algorithms.advantages import group_advantages, overlong_penalty
+from mindspeed_rl_port.algorithms.importance import step_metrics
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.algorithms.losses import dpo_loss, policy_loss
 from mindspeed_rl_port.algorithms.schedule import learning_rate
@@ -85,6 +86,27 @@ def test_variants_of_the_clipped_loss():
     capped = [slope(1, 1, math.log(weight), importance_sampling_cap=2) for weight in (0.5, 1.5, 9)]
     assert capped == pytest.approx([-0.5, -1.5, -2])
     assert math.isfinite(slope(1e300, -1))
+
+
+@pytest.mark.parametrize("loss", ["ppo", "gspo", "cispo", "tests.support.user_functions:unclipped_loss"])
+def test_the_range_masks_the_ratio_and_the_cap_truncates_what_is_left(loss):
+    def slopes(**settings):
+        return [slope(1, 1, math.log(w), policy_loss=loss, **settings) for w in (0.4, 0.6, 3, 6)]
+
+    assert slopes(importance_sampling_range=[0.5, 5]) == pytest.approx([0, -0.6, -3, 0])
+    both = slopes(importance_sampling_range=[0.5, 5], importance_sampling_cap=2)
+    assert both == pytest.approx([0, -0.6, -2, 0])
+
+
+def test_a_step_whose_tokens_are_all_stale_and_masked_has_finite_metrics():
+    values = {"sampler_log_prob": -200.0, "advantage": 1.0, "weight": 1.0, "share": 1.0, "is_stale": 1.0}
+    targets = {name: torch.tensor([value]) for name, value in values.items()}
+    tokens = Tokens(torch.tensor([-1.0]), torch.zeros(1), torch.tensor([1]), targets)
+    terms = policy_loss(tokens, RLConfig(importance_sampling_range=[0.5, 5]), kl_coef=0)
+    assert terms["rollout/logprob_error"] == 0
+    metrics = step_metrics({name: term.item() for name, term in terms.items()}, current_share=0)
+    assert [metrics[name] for name in ("loss", "importance/ess", "importance/masked")] == [0, 0, 1]
+    assert not [name for name in metrics if name.startswith("rollout/")]
 
 
 def test_dpo_label_smoothing():

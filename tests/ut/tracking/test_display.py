@@ -31,6 +31,11 @@ def test_piped_output_is_one_plain_line_an_iteration(capsys):
     ]
 
 
+def test_a_stale_run_shows_its_staleness_and_effective_sample_size(capsys):
+    Display(1).iteration(1, {"grpo/score/mean": 0.5, "staleness/mean": 1.24, "importance/ess": 0.97})
+    assert capsys.readouterr().out == "1/1  reward 0.500  staleness 1.2  ESS 97%\n"
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_model_text_stays_text(capsys, monkeypatch, terminal):
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))

@@ -13,6 +13,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.tracking import monitor
 from mindspeed_rl_port.tracking.history import MOST_POINTS, Curve
 from mindspeed_rl_port.tracking.monitor import Monitor
+from mindspeed_rl_port.tracking.topics import SECTIONS
 from tests.support.report_pages import Page
 
 HEALTHY = {
@@ -141,6 +142,8 @@ def test_someone_elses_page_is_kept(tmp_path):
         ({"response_length/clip_ratio": 0.75}, "cut off: 75%"),
         ({"rollout/logprob_error": 1.3}, "drifting apart"),
         ({"rollout/logprob_error": math.inf}, "drifting apart"),
+        ({"importance/ess": 0.2, "staleness/max": 2}, "Lower lr or rl_config.max_staleness"),
+        ({"importance/ess": 0.0, "importance/masked": 1.0}, "Widen rl_config.importance_sampling_range"),
     ],
 )
 def test_a_lasting_symptom_is_explained_without_flooding(tmp_path, symptom, words):
@@ -151,6 +154,21 @@ def test_a_lasting_symptom_is_explained_without_flooding(tmp_path, symptom, word
     assert words in Page(tmp_path / "report.html").text
     (tmp_path / "metrics.jsonl").unlink()
     assert len(train(tmp_path, [ill])) == 1  # wrong from the start
+
+
+def test_batches_with_no_current_token_neither_start_nor_end_a_drift(tmp_path):
+    drifting, stale = HEALTHY | {"rollout/logprob_error": 1.3}, {"grpo/score/mean": 0.5, "staleness/ratio": 1}
+    assert train(tmp_path, [HEALTHY, drifting, stale, stale, drifting, stale]) == []
+    [note] = train(tmp_path, [drifting], first=7)
+    assert "drifting apart" in note
+
+
+def test_the_page_shows_staleness_and_waiting(tmp_path):
+    stale = {"staleness/mean": 1, "importance/ess": 0.9, "importance/masked": 0.1, "idle/sampler": 0.1}
+    stale |= {"rollout/groups_in_flight": 8, "rollout/recomputed_tokens": 90, "rollout/sampler_restarts": 0}
+    assert train(tmp_path, [HEALTHY | stale] * 2) == []
+    titles = set(SECTIONS["Stale samples and waiting"])
+    assert titles - set(Page(tmp_path / "report.html").texts) == {"Sampler restarts"}
 
 
 def test_no_warning_where_the_symptom_is_intended(tmp_path):
