@@ -27,7 +27,7 @@ from mindspeed_rl_port.config.schema.rl import (
     Resource,
     RLConfig,
 )
-from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, RoleConfig
+from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, LoraConfig, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
 from mindspeed_rl_port.config.schema.section import Section, nest
 from mindspeed_rl_port.config.sections import Table, Tables, block_name
@@ -83,7 +83,8 @@ class Resolver:
         rl = self._rl(generate)
         self._honoured("msprobe_config")
 
-        roles = self._place(self._roles(actor, rl), rl)
+        rl = _with_defaults(rl, share_backbone=self._can_share_backbone(actor, rl))
+        roles = self._without_idle_lora(self._place(self._roles(actor, rl), rl))
         trained = [role for name, role in roles.items() if ROLES[name].trained]
         exact = not any(role.value_of(key) for role in trained for key in LAYOUT_DEPENDENT_TERMS)
         resources = {ROLES[name].resource: Resource(num_npus=roles[name].layout.num_ranks) for name in roles}
@@ -112,8 +113,6 @@ class Resolver:
             self.warnings.append(
                 "rl_config.beta is DPO's. The weight of the KL term is rl_config.init_kl_coef."
             )
-        if self.stated.keys() & {"lora_r", "lora_alpha"}:
-            self.warnings.append("LoRA is not supported yet, so all of the weights are trained.")
 
     def _algorithm(self, launched_as: str | None) -> Algorithm:
         stage = {**self.tables.get(SHARED, {}), **self.tables.get("actor_config", {})}.get("stage")
@@ -172,9 +171,11 @@ class Resolver:
 
     def _roles(self, actor: RoleConfig, rl: RLConfig) -> dict[str, RoleConfig]:
         roles = {"actor": actor}
-        if self.algorithm == "dpo" or (not self.offline and rl.init_kl_coef > 0):
+        if self._has_reference(rl):
             load = self._reference_weights(actor, rl)
-            own_layout = self.tables.get("ref_config")
+            own_layout = self.tables.get("ref_config") and not rl.share_backbone
+            if rl.share_backbone:
+                self.hints += filter(self.tables.get, ["ref_config"])
             roles["ref"] = self._other_role("ref", actor, load) if own_layout else actor.replace(load=load)
         if self.algorithm == "ppo":
             roles["critic"] = self._other_role("critic", actor, actor.load)
@@ -184,6 +185,23 @@ class Resolver:
         unused = [ROLES[name].section for name in ROLES.keys() - roles]
         self.hints += filter(self.tables.get, unused)
         return roles
+
+    def _has_reference(self, rl: RLConfig) -> bool:
+        return self.algorithm == "dpo" or (not self.offline and rl.init_kl_coef > 0)
+
+    def _can_share_backbone(self, actor: RoleConfig, rl: RLConfig) -> bool:
+        """Unless the reference has weights, keys or devices of its own."""
+        if not actor.has_adapters or self.tables.get("ref_config", {}).keys() - {"load"}:
+            return False
+        has_devices = rl.reference_resource.num_npus and not rl.use_integrated_worker
+        return not has_devices and self._reference_weights(actor, rl) == actor.load
+
+    def _without_idle_lora(self, roles: dict[str, RoleConfig]) -> dict[str, RoleConfig]:
+        adapted = [name for name, role in roles.items() if ROLES[name].trained and role.has_adapters]
+        if not adapted and (idle := self.stated.keys() & {"lora_r", "lora_alpha"}):
+            self.hints += idle
+            self.warnings.append("LoRA is off without lora_target_modules, so all weights are trained.")
+        return roles | {name: roles[name].replace(lora=LoraConfig()) for name in roles.keys() - adapted}
 
     def _reference_weights(self, actor: RoleConfig, rl: RLConfig) -> str:
         path = rl.integrated_mode_config.ref_model_load_path
@@ -222,7 +240,8 @@ class Resolver:
         for name, role in roles.items():
             on_actors_ranks = name == "actor" or rl.use_integrated_worker
             default = actor_ranks if on_actors_ranks else role.layout.ranks_per_replica
-            placed[name] = role.with_keys(num_ranks=given[name] or default)
+            is_actor = name == "ref" and rl.share_backbone
+            placed[name] = role.with_keys(num_ranks=actor_ranks if is_actor else given[name] or default)
         return placed
 
     def _generate(self, actor: RoleConfig) -> GenerateConfig:

@@ -9,6 +9,7 @@ from mindspeed_rl_port.families.tensors import (
     LAYER,
     ROWS,
     WHOLE,
+    LinearSizes,
     WeightMapping,
     WeightTable,
     attention_tensors,
@@ -50,6 +51,15 @@ class LatentAttention(Shape):
             kv_layernorm=("kv_a_layernorm", WHOLE),
             linear_kv_up_proj=("kv_b_proj", ROWS),
         )
+
+    def projection_sizes(self) -> LinearSizes:
+        queries, rank = self.heads * self.head_dim, self.query_rank
+        through_rank = {"q_a_proj": (rank, self.hidden), "q_b_proj": (queries, rank)}
+        return (through_rank if rank else {"q_proj": (queries, self.hidden)}) | {
+            "kv_a_proj_with_mqa": (self.kv_rank + self.rotary_dim, self.hidden),
+            "kv_b_proj": (self.heads * (self.plain_dim + self.value_dim), self.kv_rank),
+            "o_proj": (self.hidden, self.heads * self.value_dim),
+        }
 
     def foreign_tensors(self) -> WeightTable:
         query = "q_a_proj" if self.query_rank else "q_proj"

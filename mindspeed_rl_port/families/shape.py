@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from math import ceil, sqrt
 from typing import Any, ClassVar
 
-from mindspeed_rl_port.families.tensors import LAYER, QK_NORMS, WeightTable, qkv_tensors
+from mindspeed_rl_port.families.tensors import LAYER, QK_NORMS, LinearSizes, WeightTable, mlp_sizes, qkv_tensors
 
 Fields = Mapping[str, Any]  # a config.json, or a model block
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set
@@ -48,6 +48,19 @@ class Shape:
     def tensors(self) -> WeightTable:
         biases = qkv_tensors("bias") if self.qkv_bias else {}
         return LAYER | qkv_tensors("weight") | biases | (QK_NORMS if self.qk_norm else {})
+
+    def linear_sizes(self, layer: int) -> LinearSizes:
+        """The linear layers that can take a LoRA adapter."""
+        sizes = {f"self_attn.{name}": size for name, size in self.projection_sizes().items()}
+        if not self.has_experts(layer):
+            return sizes | mlp_sizes("mlp", self.hidden, self.dense_ffn)
+        shared = mlp_sizes("mlp.shared_experts", self.hidden, self.expert_ffn * self.shared_experts)
+        return sizes | mlp_sizes("mlp.experts.{}", self.hidden, self.expert_ffn) | shared
+
+    def projection_sizes(self) -> LinearSizes:
+        """Those of attention."""
+        query, key = ((heads * self.head_dim, self.hidden) for heads in (self.heads, self.kv_heads))
+        return {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": query[::-1]}
 
     def foreign_tensors(self) -> WeightTable:
         """What other trainers' per-rank checkpoints may hold instead."""

@@ -15,6 +15,7 @@ class WeightMapping(NamedTuple):
 
 # Keys are Megatron's names. In a layer, both sides leave out its prefix, and {} is an expert's number.
 WeightTable = dict[str, WeightMapping]
+LinearSizes = dict[str, tuple[int, int]]  # outputs and inputs, by Hugging Face's name within a layer
 
 
 def mlp_tensors(megatron: str, hf: str) -> WeightTable:
@@ -23,6 +24,11 @@ def mlp_tensors(megatron: str, hf: str) -> WeightTable:
         f"{megatron}.linear_fc1.weight": WeightMapping((gate, up), ROWS),
         f"{megatron}.linear_fc2.weight": WeightMapping((down,), COLUMNS),
     }
+
+
+def mlp_sizes(hf: str, hidden: int, ffn: int) -> LinearSizes:
+    widening = dict.fromkeys((f"{hf}.gate_proj", f"{hf}.up_proj"), (ffn, hidden))
+    return widening | {f"{hf}.down_proj": (hidden, ffn)} if ffn else {}
 
 
 def qkv_tensors(kind: str) -> WeightTable:

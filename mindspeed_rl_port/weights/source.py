@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +99,7 @@ class WeightSource:
     notices: list[str]
     checkpoint: Path | None = None  # a role's folder in one of ours, which the weights then come from
     per_rank: tuple[Path, bool] | None = None  # a per-rank checkpoint, and the role's moe_tp_extend_ep
+    adapter: Callable[[], Reader] | None = None  # opens the LoRA adapters that training goes on from
 
     @property
     def fp8_block(self) -> tuple[int, ...] | None:

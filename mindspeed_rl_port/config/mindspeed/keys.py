@@ -39,7 +39,6 @@ HARDWARE_HINTS = {
 }
 # Settings of a refused feature. While it is off they do nothing, in MindSpeed-RL too.
 FEATURE_SETTINGS = {
-    SHARED: "lora_alpha lora_ckpt_filter lora_r",
     "rl_config": "require_max_age_all_finished vit_forward_micro_batch_size vit_resource.num_npus",
     "generate_config": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
     "msprobe_config": """
@@ -51,8 +50,8 @@ SETTLED = {
     SHARED: """
         accumulate_allreduce_grads_in_fp32 dataloader_type do_sample full_shuffle_instruction_dataset
         is_instruction_dataset is_pairwise_dataset load_checkpoint_loosely log_interval log_throughput
-        make_vocab_size_divisible_by no_check_for_nan_in_loss_and_grad no_load_rng no_save_rng num_workers
-        tokenizer_padding_side use_tp_pp_dp_mapping""",
+        lora_ckpt_filter make_vocab_size_divisible_by no_check_for_nan_in_loss_and_grad no_load_rng
+        no_save_rng num_workers tokenizer_padding_side use_tp_pp_dp_mapping""",
     "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
 }
 
@@ -70,7 +69,6 @@ REFUSALS = {
     SHARED: {
         "ai_framework": Refusal("a framework other than PyTorch", ()),
         "attention_dropout": Refusal("attention dropout", (0,)),
-        "lora_target_modules": Refusal("LoRA", ()),
         "mm_model": Refusal("multimodal training", ()),
         "optimizer": Refusal("an optimizer other than AdamW", ("adam", "adamw")),
         "tokenizer_type": Refusal("this kind of tokenizer", ("PretrainedFromHF", "HuggingFaceTokenizer")),
@@ -81,7 +79,6 @@ REFUSALS = {
         "is_multimodal": Refusal("multimodal training"),
         "partial_rollout_max_split": Refusal("partial rollout", (1,)),
         "reuse_image_embeds": Refusal("multimodal training"),
-        "share_backbone": Refusal("LoRA"),
     },
     "msprobe_config": {"msprobe": Refusal("msprobe")},
 }

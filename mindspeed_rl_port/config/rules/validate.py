@@ -13,6 +13,7 @@ from mindspeed_rl_port.config.rules.data import DATA_RULES
 from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES, passes
 from mindspeed_rl_port.config.rules.evaluation import best_metric
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
+from mindspeed_rl_port.config.rules.lora import lora_targets, shared_backbone
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
 from mindspeed_rl_port.config.schema.config import Config
@@ -36,7 +37,7 @@ def validate(
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
     algorithm_rules = (*ON_POLICY_RULES, *AGENT_RULES) if config.on_policy else OFFLINE_RULES
-    reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric), config)
+    reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric, shared_backbone), config)
     if expects_vllm(config):
         reports += _reports(VLLM_RULES, config)
     if require_inputs:
@@ -83,7 +84,7 @@ def _role_reports(role: NamedRole, hf_config: Fields | None, config: Config) -> 
         except UserError as error:
             reports += [f"[model-block] {line}" for line in str(error).splitlines()]
     if hf_config is not None:
-        reports += _reports(SHAPE_RULES, role, shape_of(hf_config))
+        reports += _reports((*SHAPE_RULES, lora_targets), role, shape_of(hf_config))
         if role.name == "actor":
             rules = (stop_tokens_exist, *(VLLM_SHAPE_RULES if expects_vllm(config) else ()))
             reports += _reports(rules, config, shape_of(hf_config))

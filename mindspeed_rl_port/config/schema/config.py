@@ -67,6 +67,11 @@ class Config(Section):
         return self.roles["actor"]
 
     @property
+    def reference_is_actor(self) -> bool:
+        """The actor's engine then gives the reference's log-probs, and no second model is loaded."""
+        return self.rl.share_backbone and "ref" in self.roles
+
+    @property
     def trained_roles(self) -> dict[str, RoleConfig]:
         return {name: role for name, role in self.roles.items() if self.trains and ROLES[name].trained}
 
@@ -156,9 +161,10 @@ class Config(Section):
         # What only follows the actor is left out, so that it still follows when the file is edited.
         for name, role in self.roles.items():
             follows = self.rl.use_integrated_worker and role.layout.num_ranks == self.actor.layout.num_ranks
-            if name != "actor" and follows:
+            if name != "actor" and (follows or (name == "ref" and self.reference_is_actor)):
                 del sections["rl_config"][ROLES[name].resource]
         own_weights = self.run.ref_model or self.rl.integrated_mode_config.ref_model_load_path
-        if not own_weights and sections.get("ref_config") == sections["actor_config"]:
+        follows = not own_weights and sections.get("ref_config") == sections["actor_config"]
+        if follows or self.reference_is_actor:
             del sections["ref_config"]
         return OmegaConf.to_yaml(as_written(sections, self.references))

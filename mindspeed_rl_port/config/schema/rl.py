@@ -52,6 +52,7 @@ class CommonRLSettings(Section):
     beta: IfOffline[Positive] = 0.1
 
     use_integrated_worker: Neutral[bool] = True
+    share_backbone: Neutral[bool] = False  # unset: true with LoRA, unless the reference is set apart
     integrated_mode_config: Neutral[IntegratedModeConfig] = IntegratedModeConfig()
     actor_resource: Neutral[Resource] = Resource()
     reference_resource: Neutral[Resource] = Resource()

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.section import ByContent, IfTrained, Neutral, Section, nest
-from mindspeed_rl_port.config.schema.values import BelowOne, Counts, NonNegative, Positive, Size
+from mindspeed_rl_port.config.schema.values import BelowOne, Counts, NameSet, NonNegative, Positive, Size
 
 
 class RoleSpec(NamedTuple):
@@ -105,6 +105,19 @@ class KernelConfig(Section):
     moe_grouped_gemm: bool = False
 
 
+class LoraConfig(Section):
+    """A role that is not trained, or that names no target, has these defaults whatever its file says."""
+
+    lora_target_modules: NameSet = ()
+    lora_r: Size = 8
+    lora_alpha: Positive = 16.0
+
+    @property
+    def scale(self) -> float:
+        """An adapter adds scale * B A to its layer's weight."""
+        return self.lora_alpha / self.lora_r
+
+
 class RoleConfig(Section):
     """One model of the run. In a file, the keys of its parts stand side by side in one section."""
 
@@ -121,6 +134,11 @@ class RoleConfig(Section):
     layout: Neutral[LayoutConfig] = LayoutConfig()
     optimizer: IfTrained[OptimizerConfig] = OptimizerConfig()
     kernels: Neutral[KernelConfig] = KernelConfig()
+    lora: IfTrained[LoraConfig] = LoraConfig()
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora.lora_target_modules)
 
     def value_of(self, key: str) -> Any:
         """By the key's name in a file."""

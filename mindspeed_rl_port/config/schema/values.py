@@ -45,6 +45,9 @@ Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 
 Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+NameSet = Annotated[
+    tuple[str, ...], BeforeValidator(_split_commas), AfterValidator(lambda names: tuple(sorted(set(names))))
+]
 Weights = Annotated[tuple[NonNegative, ...], BeforeValidator(_split_commas)]
 Floats = Annotated[tuple[Float, ...], BeforeValidator(as_list)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_split_commas)]

@@ -23,7 +23,7 @@ THEIRS = {
     section: {key: kind for kind, names in kinds.items() for key in names.split()}
     for section, kinds in yaml.safe_load((FIXTURES / "mindspeed_rl_keys.yaml").read_text()).items()
 }
-FEATURES = ("LoRA", "partial rollout", "multimodal training", "msprobe")
+FEATURES = ("partial rollout", "multimodal training", "msprobe")
 OTHER_REFUSALS = ("ai_framework", "attention_dropout", "optimizer", "tokenizer_type", "vocab_extra_ids")
 
 
@@ -53,6 +53,8 @@ def test_every_key_is_honoured_listed_or_refused(section):
             assert key in keys.FIELDS[space]
         elif found.startswith("refused"):
             assert found.removeprefix("refused: ") in FEATURES or (key in OTHER_REFUSALS and key in page), key
+        elif key in ("lora_r", "lora_alpha"):  # until lora_target_modules switches LoRA on
+            assert found == "listed"
         elif key in keys.SETTLED.get(space, "").split():
             assert found == "listed" and f"`{key}`" in page, key
         elif key not in keys.FEATURE_SETTINGS.get(space, "").split():

@@ -138,7 +138,7 @@ def test_only_a_slip_of_the_hand_gets_a_guess(written, meant):
 
 def test_keys_that_mean_something_else_in_trl_are_explained():
     config = load_config(PRESET, overrides=["rl_config.beta=0.04", "megatron_training.lora_r=8"])
-    assert re.search(r"init_kl_coef.*LoRA is not supported", " ".join(notices(config)))
+    assert re.search(r"init_kl_coef.*LoRA is off without lora_target_modules", " ".join(notices(config)))
 
 
 def test_every_choice_may_be_in_any_letter_case():
