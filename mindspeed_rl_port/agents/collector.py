@@ -1,173 +1,111 @@
 """From prompts to groups of scored episodes."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain, groupby
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, repeat
 
 import numpy as np
 
-from mindspeed_rl_port.agents.chat_log import ChatLog, without_prefills
-from mindspeed_rl_port.agents.episode import Episode, Group
-from mindspeed_rl_port.agents.play import Ending, Player, play
-from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.agents.episode import Group
+from mindspeed_rl_port.agents.play import Arena, Attempt, Player
+from mindspeed_rl_port.agents.scorer import Scorer
 from mindspeed_rl_port.data.examples import Prompt
-from mindspeed_rl_port.data.messages import Message
-from mindspeed_rl_port.data.replies import reply_text
 from mindspeed_rl_port.engine.role import Role
-from mindspeed_rl_port.packing.sample import Sample
-from mindspeed_rl_port.rewards.forms import Answer
-from mindspeed_rl_port.rewards.grader import Grade
-from mindspeed_rl_port.rewards.outcomes import Outcome
+from mindspeed_rl_port.rewards.grader import Calls
 from mindspeed_rl_port.rollout.handle import Rollout
-from mindspeed_rl_port.rollout.stops import TokenText
 from mindspeed_rl_port.run.job import Job
+from mindspeed_rl_port.run.saved_groups import SavedAttempt
 
 
-@dataclass(frozen=True)
-class Collector:
-    job: Job
-    rollout: Rollout
-    reward_model: Role | None
-    player: Player
+@dataclass(eq=False)
+class OpenGroup:
+    """One that has started."""
 
-    def collect(
-        self, prompts: Sequence[Prompt], size: int, iteration: int, first: int = 0, greedy: bool = False
-    ) -> list[Group]:
-        """A group of `size` for each prompt, numbered from `first`. Seeds follow from these numbers alone."""
-        sampling = self._sampled(dict(enumerate(prompts, first)), size, iteration, greedy)
-        episodes = sorted(self._graded(sampling), key=lambda episode: episode.group)
-        episodes = self._with_model_rewards(episodes)
-        return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
+    number: int
+    prompt: Prompt
+    position: int | None  # in the stream of training rows
+    attempts: list[Attempt]
+    episodes: Group = field(default_factory=list)  # once all have ended, which makes it whole
+    calls: Calls = field(default_factory=list)  # of the verifiers, from then on
 
-    def _sampled(
-        self, prompts: dict[int, Prompt], size: int, iteration: int, greedy: bool
-    ) -> Iterator[Group]:
-        """Each group, as soon as its last episode ends."""
-        job, numbers = self.job, [group for group in prompts for _ in range(size)]
-        attempts = [(prompts[g], seed) for g in prompts for seed in self._seeds(iteration, g, size)]
-        ended: dict[int, dict[int, Episode]] = defaultdict(dict)
-        for index, ending in play(self.player, attempts, greedy, self.rollout, job.check_stop, job.note):
-            group = numbers[index]
-            ended[group][index] = self._episode(group, prompts[group], ending)
-            if len(ended[group]) == size:
-                yield [episode for _, episode in sorted(ended.pop(group).items())]
+    @property
+    def is_graded(self) -> bool:
+        return bool(self.episodes) and all(call.done() for call in chain(*self.calls))
 
-    def _seeds(self, iteration: int, group: int, size: int) -> list[int]:
+
+class Collector(AbstractContextManager["Collector"]):
+    """Verifiers work on the groups that are whole while the others are sampled."""
+
+    def __init__(self, job: Job, rollout: Rollout, reward_model: Role | None, player: Player) -> None:
+        self.job, self.rollout, self.scorer = job, rollout, Scorer(job, reward_model)
+        self._arena = Arena(player, rollout, job.note)
+        self._groups: dict[Attempt, OpenGroup] = {}  # of the attempts that have not ended
+
+    def __exit__(self, *exception: object) -> None:
+        self._arena.__exit__(*exception)
+        if self.job.grader and any(exception):
+            self.job.grader.cancel()
+
+    @property
+    def is_sampling(self) -> bool:
+        return bool(self._groups)
+
+    def collect(self, prompts: Sequence[Prompt], size: int, greedy: bool = False) -> list[Group]:
+        """A group of `size` for each held-out prompt, always with the same seeds."""
+        numbered = enumerate(prompts)
+        return self.finish([self.start(n, p, self.seeds(0, n, size), greedy=greedy) for n, p in numbered])
+
+    def seeds(self, iteration: int, group: int, size: int) -> list[int]:
         seeds = np.random.SeedSequence([self.job.config.generate.sampling_config.seed, iteration, group])
         return list(map(int, seeds.generate_state(size, np.uint64)))
 
-    def _episode(self, group: int, prompt: Prompt, ending: Ending) -> Episode:
-        """With the agent's own reward, or its failure."""
-        policy, rl, tokenizer = ending.policy, self.job.config.rl, self.job.tokenizer
-        exchanges = policy.exchanges
-        turns = tuple(exchange.turn for exchange in exchanges)
-        if not rl.has_agent:
-            ids = turns[0].ids.tolist()
-            ids = ids[:-1] if ids[-1] in self.job.stop_ids else ids  # not every EOS is special
-            return Episode(group, prompt, turns, reply_text(tokenizer, prompt, ids))
-        chat_log = ChatLog(without_prefills(exchanges), policy.counts, self._token_text)
-        reply = exchanges[-1].text if turns else ""
-        episode = Episode(group, prompt, turns, reply, chat_log=chat_log, ran_out=policy.ran_out)
-        if cause := ending.cause or self._why_unscored(ending, prompt):
-            score = rl.verifier_failure_score if ending.is_trainable else None
-            return replace(episode, reward=math.nan if score is None else score, cause=cause)
-        if ending.reward is None:
-            return episode
-        return replace(episode, reward=ending.reward, outcomes={rl.scorer: Outcome(ending.reward)})
+    def start(
+        self,
+        number: int,
+        prompt: Prompt,
+        seeds: Sequence[int],
+        position: int | None = None,
+        saved: Sequence[SavedAttempt] = (),
+        greedy: bool = False,
+    ) -> OpenGroup:
+        begun = zip(seeds, saved or repeat({}), strict=False)
+        attempts = [self._arena.start(prompt, seed, greedy, turns) for seed, turns in begun]
+        group = OpenGroup(number, prompt, position, attempts)
+        self._groups |= dict.fromkeys(attempts, group)
+        return group
 
-    @cached_property
-    def _token_text(self) -> TokenText:
-        return TokenText(self.job.tokenizer)
+    def settle(self) -> None:
+        """The agents that have just started make their first requests."""
+        self._note_endings(self._arena.settle())
 
-    def _why_unscored(self, ending: Ending, prompt: Prompt) -> str | None:
-        rl = self.job.config.rl
-        if ending.reward is not None:
-            return None
-        if not (rl.rule_reward or self.reward_model):
-            return "it ended with no reward, and rl_config.rule_reward is false"
-        if rl.compares_with_label and not prompt.label:
-            return "the agent returned no reward, and the row has no label for the verifier"
-        return None
+    def advance(self, in_background: bool = False) -> None:
+        self._note_endings(self._arena.advance(in_background))
 
-    def _graded(self, sampling: Iterator[Group]) -> list[Episode]:
-        """Verifiers work on the groups that have ended while the others are sampled."""
-        job, grader = self.job, self.job.grader
-        if not grader:
-            with job.phase("rollout"):
-                return list(chain.from_iterable(sampling))
-        try:
-            with job.phase("rollout"):
-                submitted = [
-                    (group, grader.submit([self._answer(e) for e in group if self._needs_verifiers(e)]))
-                    for group in sampling
-                ]
-            episodes = []
-            with job.phase("rule_reward"):
-                for group, calls in submitted:
-                    grades = iter(grader.grades(calls, job.check_stop))
-                    episodes += [
-                        _with_grade(e, next(grades)) if self._needs_verifiers(e) else e for e in group
-                    ]
-            return episodes
-        except BaseException:
-            grader.cancel()
-            raise
+    def finish(self, groups: Sequence[OpenGroup]) -> list[Group]:
+        """Waits for every group that has started, and scores these."""
+        with self.job.phase("rollout"):
+            while self.is_sampling:
+                self.job.check_stop()
+                self.advance()
+        return self.scored(groups)
 
-    def _needs_verifiers(self, episode: Episode) -> bool:
-        """An agent's reward takes their place. An environment's is added to theirs, as in TRL."""
-        return not episode.cause and not (self.job.config.rl.agent and episode.outcomes)
+    def scored(self, groups: Sequence[OpenGroup]) -> list[Group]:
+        """They are whole."""
+        job, scorer = self.job, self.scorer
+        with job.phase("rule_reward") if job.grader else nullcontext():
+            graded = [scorer.with_grades(group.episodes, group.calls, job.check_stop) for group in groups]
+        if scorer.reward_model:
+            self.rollout.make_way()
+        episodes = iter(scorer.with_model_rewards(list(chain(*graded))))
+        return [list(islice(episodes, len(group))) for group in graded]
 
-    def _answer(self, episode: Episode) -> Answer:
-        prompt, chat_log = episode.prompt, episode.chat_log
-        return Answer(
-            response=episode.reply,
-            label=prompt.label,
-            row=dict(prompt.row),
-            prompt=prompt.text,
-            messages=chat_log.messages if chat_log else self._single_turn_messages(episode),
-            finish_reason=episode.finish_reason,
-            ids=np.concatenate([turn.ids for turn in episode.turns]).tolist(),
-            source=prompt.source,
-            progress=(int(episode.last_turn.versions[-1]), self.job.config.run.train_iters),
-            num_asked=chat_log.num_asked if chat_log else None,
-            tool_rounds=chat_log.counts["tool_rounds"] if chat_log else 0,
-        )
-
-    def _single_turn_messages(self, episode: Episode) -> list[Message]:
-        messages = list(episode.prompt.messages)
-        prefill = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else ""
-        repeated = reply_text(self.job.tokenizer, episode.prompt, [])  # a think block that it left open
-        return [*messages, {"role": "assistant", "content": prefill.removesuffix(repeated) + episode.reply}]
-
-    def _with_model_rewards(self, episodes: list[Episode]) -> list[Episode]:
-        if not self.reward_model or not any(episode.turns for episode in episodes):
-            return episodes
-        with self.job.phase(ROLES["reward"].phase):
-            rewards = iter(model_rewards(self.reward_model, [e for e in episodes if e.turns]).tolist())
-        weight = self.job.config.rl.reward_model_weight
-        return [replace(e, reward=e.reward + weight * next(rewards)) if e.turns else e for e in episodes]
-
-
-def _with_grade(episode: Episode, grade: Grade) -> Episode:
-    outcomes = {**grade.outcomes, **episode.outcomes}
-    if episode.outcomes and all(outcome.score is None for outcome in grade.outcomes.values()):
-        return replace(episode, outcomes=outcomes)  # no verifier applies, but the environment has scored it
-    return replace(episode, reward=episode.reward + grade.reward, outcomes=outcomes, cause=grade.cause)
-
-
-def model_rewards(reward: Role, episodes: Sequence[Episode]) -> np.ndarray:
-    """Of each last turn and its context, as transformers scores them: at the last token that is not padding.
-
-    The engine gives outputs where a token is predicted, so a placeholder follows that last token.
-    """
-    queries = []
-    for episode in episodes:
-        turn = episode.turns[-1]
-        kept = np.flatnonzero(turn.ids != reward.architecture.pad_token_id)
-        length = kept[-1] + 1 if len(kept) else 0
-        response, scored = np.append(turn.ids[:length], 0), np.arange(length + 1) == length
-        queries.append(Sample(episode.group, turn.context, response, scored))
-    return np.concatenate(reward.infer(queries), dtype=np.float64)
+    def _note_endings(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            attempt.ending.result()  # a fault of ours ends the run at once
+            group = self._groups.pop(attempt)
+            if not any(other in self._groups for other in group.attempts):
+                endings = (each.ending.result() for each in group.attempts)
+                episodes = (self.scorer.episode(group.number, group.prompt, ending) for ending in endings)
+                group.episodes = [replace(episode, position=group.position) for episode in episodes]
+                group.calls = self.scorer.submit(group.episodes)

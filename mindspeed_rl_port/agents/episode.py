@@ -15,7 +15,7 @@ from mindspeed_rl_port.rollout.turns import Turn
 
 @dataclass(frozen=True)
 class Episode:
-    group: int  # numbered within an iteration
+    group: int  # no other group of its iteration has this number
     prompt: Prompt
     turns: tuple[Turn, ...]  # none only if it failed before its first
     reply: str  # the last turn, as text
@@ -24,6 +24,7 @@ class Episode:
     cause: str | None = None  # of its failure
     chat_log: ChatLog | None = None  # with an agent
     ran_out: bool = False  # of room for another turn
+    position: int | None = None  # of its row, in the stream of training rows
 
     @property
     def last_turn(self) -> Turn:
@@ -73,7 +74,8 @@ class Episode:
 
     def sampling(self) -> dict[str, Any]:
         turn = self.last_turn
-        return {"sampler_log_probs": turn.log_probs.tolist(), "versions": turn.versions.tolist()}
+        log_probs, versions = turn.log_probs.tolist(), turn.versions.tolist()
+        return {"position": self.position, "sampler_log_probs": log_probs, "versions": versions}
 
 
 Group = list[Episode]

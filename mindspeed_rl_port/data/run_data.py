@@ -1,4 +1,4 @@
-"""A run's examples, and the batch that is due at each position."""
+"""A run's examples, and the one that is due at each position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,9 +28,9 @@ class Splits:
     def longest(self) -> int:
         return max(self.train_totals.longest, self.valid_totals.longest)
 
-    def batch_at(self, position: int, config: Config) -> list[Any]:
-        """The global_batch_size training examples that follow the first `position` of the run."""
-        draw = position, config.run.global_batch_size, config.run.seed, not config.data.no_shuffle
+    def at(self, position: int, count: int, config: Config) -> list[Any]:
+        """The training examples that follow the first `position` of the run."""
+        draw = position, count, config.run.seed, not config.data.no_shuffle
         weights = config.data.data_weights
         rows = mixed_indices(self.sizes, weights, *draw) if weights else batch_indices(len(self.train), *draw)
         return [self.train[row] for row in rows]

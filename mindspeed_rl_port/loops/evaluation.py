@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
+from mindspeed_rl_port.agents.episodes import Episodes
 from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
 from mindspeed_rl_port.data.examples import Tokenizer
 from mindspeed_rl_port.run.run import Run
@@ -26,8 +27,8 @@ def evaluate_policy(collector: Collector, folder: RunFolder, iteration: int) -> 
     """With the greedy answers. All evaluations have iteration 0's seeds, to keep noise out of the curve."""
     job, k = collector.job, collector.job.config.rl.eval_samples
     prompts = job.examples.valid
-    answers = [answer for (answer,) in collector.collect(prompts, 1, iteration=0, greedy=True)]
-    groups = collector.collect(prompts, k, iteration=0) if k > 1 else []
+    answers = [answer for (answer,) in collector.collect(prompts, 1, greedy=True)]
+    groups = collector.collect(prompts, k) if k > 1 else []
     folder.log_samples("eval", iteration, _log_rows(answers, groups))
     report_failures([*answers, *chain(*groups)], "held-out answers", "failed to be graded", job.note)
 
@@ -75,10 +76,11 @@ def _log_rows(answers: Sequence[Episode], groups: Sequence[Group]) -> Iterator[d
             yield episode.as_row() | failure_fields(episode) | {"greedy": is_greedy}
 
 
-def evaluate_and_show(run: Run, collector: Collector, iteration: int) -> Metrics:
+def evaluate_and_show(run: Run, episodes: Episodes, iteration: int) -> Metrics:
     """The first evaluation shows a few answers, and the last shows them beside its own."""
     job, shown = run.job, run.state.evaluation
-    metrics, answers = evaluate_policy(collector, run.folder, iteration)
+    with episodes.set_aside() as collector:
+        metrics, answers = evaluate_policy(collector, run.folder, iteration)
     rows = [shown_row(answer, job.tokenizer) for answer in answers[:SHOWN]]
     shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
     if iteration == 0:

@@ -79,7 +79,8 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
         if config.on_policy:
             rollout = Rollout(roles["actor"].group, job.stop_ids)
             rollout.load(roles["actor"].weights(), 0)
-            scores, _ = evaluate_policy(Collector(job, rollout, roles.get("reward"), player), folder, 0)
+            with Collector(job, rollout, roles.get("reward"), player) as collector:
+                scores, _ = evaluate_policy(collector, folder, 0)
         else:
             scores = offline.Objective(job, roles).evaluate()
         folder.log_metrics(0, scores)

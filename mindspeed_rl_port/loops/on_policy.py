@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episodes import Episodes
 from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.loops.batch import Batch, with_advantages, with_log_probs
@@ -15,18 +14,18 @@ from mindspeed_rl_port.run.run import Run
 def train(run: Run, player: Player) -> None:
     job, actor = run.job, run.roles["actor"]
     rollout = Rollout(actor.group, job.stop_ids)
-    collector = Collector(job, rollout, run.roles.get("reward"), player)
-    episodes = Episodes(run, collector)
-
     rollout.load(actor.weights(), run.resumed_after)
-    for iteration in run.iterations(partial(evaluate_and_show, run, collector)):
-        groups, metrics = episodes.take(iteration)  # sampling, tools, rewards and filtering
-        if groups:
-            batch = Batch.of(groups, run.config, iteration)
-            batch = with_log_probs(run, batch)  # the reference's, and the critic's values
-            batch = with_advantages(run, batch)
-            metrics |= update(run, batch, iteration) | batch.metrics
-            run.folder.log_samples("rollouts", iteration, batch.log_rows(run.config.rl.log_rollouts))
-        with job.phase("resharding_to_infer"):
-            rollout.load(actor.weights(), iteration)
-        run.record(iteration, metrics)
+
+    with Episodes(run, rollout, player) as episodes:
+        for iteration in run.iterations(partial(evaluate_and_show, run, episodes)):
+            groups, metrics = episodes.take(iteration)  # sampling, tools, rewards, filtering and staleness
+            if groups:
+                batch = Batch.of(groups, run.config, iteration)
+                batch = with_log_probs(run, batch)  # the reference's, and the critic's values
+                batch = with_advantages(run, batch)
+                metrics |= update(run, batch, iteration) | batch.metrics
+                run.folder.log_samples("rollouts", iteration, batch.log_rows(run.config.rl.log_rollouts))
+            with job.phase("resharding_to_infer"), episodes.held():
+                rollout.load(actor.weights(), iteration)
+                metrics |= rollout.pop_metrics()
+            run.record(iteration, metrics)

@@ -34,7 +34,9 @@ class _Draft(Progress):
 
     def as_turn(self, stop_ids: Sequence[int]) -> Turn:
         ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
-        is_stopped = self.finished and (self.stopped or ids[-1] in stop_ids)  # under ignore_eos too
+        if not self.finished:
+            return Turn(self.request.context, ids, log_probs, versions, "paused")
+        is_stopped = self.stopped or ids[-1] in stop_ids  # under ignore_eos too
         return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
 
 

@@ -1,5 +1,6 @@
 """What the policy is asked and what it answers: token ids, never text."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,12 @@ class Request:
         """Equal for equal contexts, whatever their dtypes."""
         return self.context.astype("int32").tobytes()
 
+    @property
+    def digest(self) -> str:
+        """Equal, in any process, for requests that the same response would answer."""
+        terms = repr((self.seed, self.greedy, self.max_tokens, self.stop)).encode()
+        return hashlib.sha256(terms + self.context_key).hexdigest()[:32]
+
 
 @dataclass(frozen=True, eq=False)
 class Turn:
@@ -29,4 +36,4 @@ class Turn:
     ids: Ints  # as sampled, with the token that stopped it
     log_probs: Floats  # at the sampling temperature, before top-k, top-p and min-p
     versions: Ints  # of the weights that drew each token
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "paused"]  # a paused one is half written, and will go on

@@ -9,7 +9,9 @@ from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.identity import HELD_OUT_DATA, TRAINING_DATA, differences
 from mindspeed_rl_port.run.job import Job
+from mindspeed_rl_port.run.saved_groups import IN_FLIGHT, SavedGroup, read_in_flight
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
+from mindspeed_rl_port.storage.loop_state import LoopState
 from mindspeed_rl_port.weights.per_rank import is_per_rank
 from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.torch_dist import open_checked
@@ -101,6 +103,16 @@ def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSourc
         for name in checkpoint.state["optimizer_steps"].keys() & sources:
             sources[name] = replace(sources[name], checkpoint=checkpoint.path / name, drawn={})
     return sources
+
+
+def groups_in_flight(job: Job, checkpoint: Checkpoint, state: LoopState) -> list[SavedGroup]:
+    """After a change to the run their tokens may not fit it, so their rows are put back to start again."""
+    groups = read_in_flight(checkpoint.path) if IN_FLIGHT in checkpoint.files else []
+    if groups and differences(checkpoint.state["identity"], job.identity, job.config):
+        job.note(f"The run has changed, so the {len(groups)} groups that were in flight start again.")
+        state.put_back = sorted([*state.put_back, *(group.position for group in groups)])
+        return []
+    return groups
 
 
 def _lasting(key: str, location: str, references: References) -> str:

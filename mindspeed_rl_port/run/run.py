@@ -15,14 +15,15 @@ from mindspeed_rl_port.engine.training_state import seed_dropout
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import Stopped, UserError
 from mindspeed_rl_port.run.job import Job
-from mindspeed_rl_port.run.resuming import sources_at
+from mindspeed_rl_port.run.resuming import groups_in_flight, sources_at
+from mindspeed_rl_port.run.saved_groups import SavedGroup
 from mindspeed_rl_port.run.saving import Saver
 from mindspeed_rl_port.run.stopping import Abandoned
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, scratch
 from mindspeed_rl_port.storage.files import for_json
 from mindspeed_rl_port.storage.loop_state import LoopState
 from mindspeed_rl_port.storage.run_folder import RunFolder
-from mindspeed_rl_port.tracking.metrics import Metrics, throughput
+from mindspeed_rl_port.tracking.metrics import Metrics, throughput, trainers_idle_share
 from mindspeed_rl_port.tracking.monitor import Monitor
 
 Evaluate = Callable[[int], Metrics]  # takes the iteration
@@ -39,8 +40,10 @@ class Run:
         self._monitor, self._start = monitor, start
         self._evaluate: Evaluate | None = None
         self._began = 0.0
+        self.in_flight: list[SavedGroup] = []
         if start:
             self.saver.restore(start)
+            self.in_flight = groups_in_flight(job, start, self.state)
 
     def iterations(self, evaluate: Evaluate) -> Iterator[int]:
         """Those left to train, each of which the caller ends with `record`.
@@ -69,7 +72,7 @@ class Run:
 
     def next_examples(self) -> list[Any]:
         """The next global_batch_size rows of the training data."""
-        examples = self.job.examples.batch_at(self.state.position, self.config)
+        examples = self.job.examples.at(self.state.position, self.config.run.global_batch_size, self.config)
         self.state.position += len(examples)
         return examples
 
@@ -77,7 +80,8 @@ class Run:
         timings = self.job.timer.pop() | {"timing/all": time.perf_counter() - self._began}
         metrics = {"ranks": self.config.actor.layout.num_ranks} | metrics | timings
         # From here on it can be saved, whatever becomes of its evaluation and its log.
-        self.saver.note_iteration(iteration, metrics, asdict(self.state) | {"unfinished": for_json(metrics)})
+        unfinished = asdict(self.state) | {"unfinished": for_json(metrics)}
+        self.saver.note_iteration(iteration, metrics, unfinished, self.in_flight)
         self._finish(iteration, metrics)
 
     def _begin(self, iteration: int) -> None:
@@ -103,7 +107,7 @@ class Run:
             raise
         if iteration > 0 or self._evaluate:
             self._log(iteration, metrics)
-        self.saver.note_iteration(iteration, metrics, asdict(self.state))
+        self.saver.note_iteration(iteration, metrics, asdict(self.state), self.in_flight)
         self._check_criterion(iteration, [name for name in metrics if name.startswith("eval/")])
 
     def _check_criterion(self, iteration: int, evaluated: list[str]) -> None:
@@ -115,7 +119,7 @@ class Run:
             self.job.note(f"{problem} This iteration cannot be the best.")
 
     def _log(self, iteration: int, metrics: Metrics) -> None:
-        metrics = metrics | throughput(metrics)
+        metrics = metrics | throughput(metrics) | trainers_idle_share(metrics)
         self.folder.log_metrics(iteration, metrics)
         self.job.display.iteration(iteration, metrics)
         self._monitor.log(iteration, metrics)

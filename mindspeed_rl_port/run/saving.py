@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mindspeed_rl_port.config.criterion import criterion_of, usual_criterion
@@ -12,6 +12,7 @@ from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory
 from mindspeed_rl_port.run.identity import changes_scores
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import origins
+from mindspeed_rl_port.run.saved_groups import SavedGroup, write_in_flight
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from mindspeed_rl_port.storage.run_folder import RunFolder
@@ -32,6 +33,7 @@ class Saver:
         self._criterion = criterion_of(job.config)
         self._origins = origins(job.config)
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
+        self._in_flight: Sequence[SavedGroup] = ()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         own = checkpoint is self._folder.checkpoint
@@ -55,8 +57,10 @@ class Saver:
                     role.apply(restore_optimizer, checkpoint.path / name, role.steps)
         self._steps_noted = self._steps()
 
-    def note_iteration(self, iteration: int, metrics: Metrics, loop_state: Mapping[str, Any]) -> None:
-        self._steps_noted = self._steps()
+    def note_iteration(
+        self, iteration: int, metrics: Metrics, loop_state: Mapping[str, Any], in_flight: Sequence[SavedGroup]
+    ) -> None:
+        self._steps_noted, self._in_flight = self._steps(), in_flight
         score = self._criterion.score(metrics)
         state = {
             "trainer": loop_state,
@@ -134,6 +138,8 @@ class Saver:
                 write_description(
                     name, role.settings, role.architecture, job.tokenizer_files, job.generation, draft / name
                 )
+            if self._in_flight:
+                write_in_flight(draft, self._in_flight)
             return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
 
     def _steps(self) -> dict[str, int]:

@@ -11,3 +11,11 @@ def throughput(metrics: Metrics) -> Metrics:
     tokens = (metrics["prompt_length/mean"] + metrics["response_length/mean"]) * metrics["train/samples"]
     per_rank = tokens / metrics["ranks"]
     return {name: per_rank / metrics[phase] for name, phase in _RATE_PHASES.items() if phase in metrics}
+
+
+def trainers_idle_share(metrics: Metrics) -> Metrics:
+    """Of the iteration, which it spent waiting for samples and their verifiers."""
+    if "timing/rollout" not in metrics:
+        return {}
+    waited = metrics["timing/rollout"] + metrics.get("timing/rule_reward", 0.0)
+    return {"idle/trainer": waited / metrics["timing/all"]}

@@ -87,7 +87,7 @@ def outcome(save):
             {
                 name: value
                 for name, value in row.items()
-                if "timing/" not in name and not name.endswith("_tps")
+                if not name.startswith(("timing/", "idle/")) and not name.endswith("_tps")
             }
             for row in read_rows(save / "metrics.jsonl")
         ],

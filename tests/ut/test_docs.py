@@ -33,6 +33,6 @@ def test_every_source_file_that_a_page_names_exists():
 def test_the_architecture_page_shows_the_real_loop_and_every_folder():
     page = (ROOT / "docs/architecture.md").read_text()
     loop = re.search(r"(?s)```python\n(.*?)```", page)[1]
-    assert textwrap.indent(loop, "    ") in (PACKAGE / "loops/on_policy.py").read_text()
+    assert textwrap.indent(loop, " " * 8) in (PACKAGE / "loops/on_policy.py").read_text()
     layers = re.search(r"(?s)```text\n(.*?)```", page)[1]
     assert set(re.findall(r"(\w+)/", layers)) == {file.parent.name for file in PACKAGE.glob("*/__init__.py")}

@@ -26,8 +26,7 @@ class Result(NamedTuple):
 class Caller:
     def __init__(self, concurrency: int, timeout: float, note: Note) -> None:
         self._concurrency, self._timeout, self._note = concurrency, timeout, note
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._places: dict[str, asyncio.Semaphore] = {}
+        self._places: dict[tuple[asyncio.AbstractEventLoop, str], asyncio.Semaphore] = {}
         self._noted: set[str] = set()
 
     async def call(self, tools: Mapping[str, Tool], name: str, arguments: Any) -> Result:
@@ -66,9 +65,10 @@ class Caller:
             return Result(f"Error: {described(error)}", True)
 
     def _places_of(self, tool: Tool) -> asyncio.Semaphore:
-        if self._loop is not (loop := asyncio.get_running_loop()):  # a semaphore belongs to one loop
-            self._loop, self._places = loop, {}
-        return self._places.setdefault(tool.name, asyncio.Semaphore(tool.limit or self._concurrency))
+        """A semaphore belongs to one loop, and each evaluation has its own beside training's."""
+        self._places = {key: places for key, places in self._places.items() if not key[0].is_closed()}
+        key = asyncio.get_running_loop(), tool.name
+        return self._places.setdefault(key, asyncio.Semaphore(tool.limit or self._concurrency))
 
 
 async def within(seconds: float, subject: str, work: Awaitable[T]) -> T:

@@ -57,6 +57,15 @@ def clip_higher_order(config: Config) -> Violations:
         yield Violation(keys, problem, f"set rl_config.clip_ratio_high to {low} or more")
 
 
+def enough_groups_in_flight(config: Config) -> Violations:
+    rl, batch = config.rl, config.groups_per_update
+    most = (rl.max_staleness + 1) * batch
+    if rl.groups_in_flight and rl.max_staleness and not batch <= rl.groups_in_flight <= most:
+        problem = f"An update takes {batch} groups, and no more than {most} can be trained within the bound"
+        fix = f"set rl_config.groups_in_flight from {batch} to {most}"
+        yield Violation(["groups_in_flight", "max_staleness"], problem, fix)
+
+
 def dual_clip_loss(config: Config) -> Violations:
     if config.rl.clip_ratio_dual and config.rl.policy_loss not in ("ppo", "gspo"):
         problem = "Only the ppo and gspo losses have a dual clip"

@@ -113,6 +113,11 @@ def _warnings(config: Config) -> Iterator[str]:
             f"generate_config.max_model_len={generate.max_model_len} caps the response to the longest prompt "
             f"at {room} tokens, below {config.response_key}={config.max_response_tokens}."
         )
+    if rl.max_staleness and rl.episode_concurrency and config.data.valid_data_path:
+        yield (
+            "Stale episodes stay open during an evaluation, so twice rl_config.episode_concurrency "
+            "may then be open at once."
+        )
     if "critic" in config.roles and rl.critic_warmup >= config.run.train_iters > 0:
         yield f"rl_config.critic_warmup={rl.critic_warmup} covers the whole run, so the actor is not trained."
 
@@ -125,6 +130,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
         "filter_groups_max_batches": rl.filter_groups_enable,
+        "groups_in_flight": rl.max_staleness,
         "gamma lam cliprange_value critic_warmup": "critic" in config.roles,
         "clip_ratio": not rl.clip_higher_enable,
         "kl_target kl_horizon": rl.kl_ctrl_type == "adaptive",

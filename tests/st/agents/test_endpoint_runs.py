@@ -12,7 +12,7 @@ import pytest
 from examples import openai_agent
 from mindspeed_rl_port.agents.dialogue import Template
 from mindspeed_rl_port.agents.endpoint import Endpoint
-from mindspeed_rl_port.agents.play import Player, play
+from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.agents.policy import Chat
 from mindspeed_rl_port.agents.user_calls import UserCalls
 from mindspeed_rl_port.config.schema.data import RowSettings
@@ -21,6 +21,7 @@ from mindspeed_rl_port.rollout.turns import Turn
 from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support.chat_models import load_rows, real_template, tokenizer_for
 from tests.support.paths import ROOT
+from tests.support.playing import play
 from tests.support.recorded_run import record
 from tests.support.report_pages import page_of
 from tests.support.talking_agents import agent_config
@@ -75,11 +76,11 @@ class ScriptedRollout:
     def unfinished(self):
         return sum(isinstance(text, str) for _, text in self._waiting.values())
 
-    def submit(self, request):
+    def submit(self, request, begun):
         self._waiting[ticket := next(self._tickets)] = request, next(self._script)
         return ticket
 
-    def step(self):
+    def step(self, in_background):
         ticket = next(ticket for ticket, (_, text) in self._waiting.items() if isinstance(text, str))
         request, text = self._waiting.pop(ticket)
         pieces = re.findall(r"<[^>]+>|.", text, re.DOTALL)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from mindspeed_rl_port.agents.collector import model_rewards
 from mindspeed_rl_port.agents.episode import Episode, as_samples
+from mindspeed_rl_port.agents.scorer import model_rewards
 from mindspeed_rl_port.algorithms.losses import policy_loss, value_loss
 from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.launch import ForkedCluster

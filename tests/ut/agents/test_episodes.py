@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from mindspeed_rl_port.agents.choose import open_player
-from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import as_samples
 from mindspeed_rl_port.agents.episodes import Episodes
 from mindspeed_rl_port.agents.tools.tool import OutageError
@@ -20,6 +19,7 @@ from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.rollout.backend import Progress
 from mindspeed_rl_port.rollout.handle import Rollout
+from mindspeed_rl_port.storage.loop_state import LoopState
 from tests.support.chat_models import load_rows, real_template, tokenizer_for
 from tests.support.loading import data_config
 from tests.support.talking_agents import user
@@ -74,20 +74,18 @@ def take(tmp_path):
             tokenizer=TOKENIZER,
             reading=Reading(),
             stop_ids=[TOKENIZER.eos_token_id],
-            examples=SimpleNamespace(train=prompts, valid=[], sources=()),
+            examples=SimpleNamespace(train=prompts, valid=[], sources=(), at=lambda row, *_: [prompts[row]]),
             grader=None,
             phase=nullcontext,
             note=print,
             check_stop=list,
         )
         folder = SimpleNamespace(log_samples=lambda kind, iteration, logged: failed.extend(logged))
-        state = SimpleNamespace(empty_in_a_row=0)
-        run = SimpleNamespace(
-            job=job, config=config, folder=folder, state=state, next_examples=lambda: prompts
-        )
+        fresh = {"state": LoopState(0, 0), "resumed_after": 0, "in_flight": [], "roles": {}}
+        run = SimpleNamespace(job=job, config=config, folder=folder, **fresh)
         with ExitStack() as cleanup:
             rollout = Rollout(ranks or Ranks(), job.stop_ids)
-            groups, metrics = Episodes(run, Collector(job, rollout, None, open_player(job, cleanup))).take(1)
+            groups, metrics = cleanup.enter_context(Episodes(run, rollout, open_player(job, cleanup))).take(1)
         return SimpleNamespace(groups=groups, metrics=metrics, failed=failed)
 
     return taken

@@ -15,13 +15,14 @@ from mindspeed_rl_port.agents import user_calls
 from mindspeed_rl_port.agents.chat_log import ChatLog, without_prefills
 from mindspeed_rl_port.agents.dialogue import Template
 from mindspeed_rl_port.agents.failures import EpisodeError, EpisodeOverError
-from mindspeed_rl_port.agents.play import Player, play
+from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.agents.policy import Chat
 from mindspeed_rl_port.agents.user_calls import UserCalls
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.rollout.turns import Turn
 from tests.support.chat_models import load_rows, real_template, tokenizer_for
+from tests.support.playing import play
 
 TOKENIZER = tokenizer_for(real_template("qwen2_5"), eos_token="<|im_end|>")
 REPLY = TOKENIZER.encode("tide<|im_end|>")
@@ -35,12 +36,12 @@ class Scripted:
     def unfinished(self):
         return len(self.waiting)
 
-    def submit(self, request):
+    def submit(self, request, begun):
         self.requests.append(request)
         self.waiting[ticket := next(self._tickets)] = request
         return ticket
 
-    def step(self):
+    def step(self, in_background):
         self.waiting_at_each_step.append(self.unfinished)
         ticket, request = self.waiting.popitem()
         zeros = np.zeros(len(REPLY), int)
@@ -182,10 +183,10 @@ def test_agents_that_each_work_a_little_still_share_one_loop(played, monkeypatch
 
 
 def test_a_call_that_the_agent_gives_up_or_leaves_running_is_not_a_turn(played, monkeypatch):
-    def step(rollout, step=Scripted.step):
+    def step(rollout, in_background, step=Scripted.step):
         slow = {ticket: r for ticket, r in rollout.waiting.items() if r.max_tokens == 7}
         rollout.waiting = {ticket: r for ticket, r in rollout.waiting.items() if ticket not in slow}
-        finished = step(rollout) if rollout.waiting else {}
+        finished = step(rollout, in_background) if rollout.waiting else {}
         rollout.waiting |= slow
         return finished
 

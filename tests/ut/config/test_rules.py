@@ -90,6 +90,7 @@ REFUSED = [
     ("group-size", {"rl": {"n_samples_per_prompt": 1}}),
     ("dr-grpo-denominator", {"rl": {"adv_estimator": "dr_grpo", "policy_loss": "gspo"}}),
     ("clip-higher-order", {"rl": {"clip_higher_enable": True, "clip_ratio_low": 0.2}}),
+    ("enough-groups-in-flight", {"rl": {"max_staleness": 1, "groups_in_flight": 10_000}}),
     ("dual-clip-loss", {"rl": {"clip_ratio_dual": 3, "policy_loss": "cispo"}}),
     ("importance-range", {"rl": {"importance_sampling_range": [5]}}),
     ("importance-range", {"rl": {"importance_sampling_range": [5, 0.5]}}),

@@ -117,7 +117,8 @@ def test_weights_give_the_shares_of_a_batch_whatever_the_sizes(algorithm):
     splits = load(paths, algorithm)
 
     def counts(position, **settings):
-        return Counter(sources(splits.batch_at(position, data_config(paths, algorithm, **settings))))
+        config = data_config(paths, algorithm, **settings)
+        return Counter(sources(splits.at(position, config.run.global_batch_size, config)))
 
     for position in (0, 8, 800):
         assert counts(position, global_batch_size=8, data_weights=[3, 1]) == {"few": 6, "many": 2}

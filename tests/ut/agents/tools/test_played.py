@@ -7,7 +7,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from mindspeed_rl_port.agents.dialogue import Template
-from mindspeed_rl_port.agents.play import Player, play
+from mindspeed_rl_port.agents.play import Player
 from mindspeed_rl_port.agents.policy import Chat
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.load import load_examples
@@ -15,6 +15,7 @@ from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.rollout.turns import Turn
 from tests.support.chat_models import real_template, tokenizer_for
 from tests.support.loading import data_config, write
+from tests.support.playing import play
 from tests.support.tool_loop import named, tool_loop
 
 TOKENIZER = tokenizer_for(real_template("qwen2_5"), eos_token="<|im_end|>")
@@ -52,11 +53,11 @@ class Saying:
     def unfinished(self):
         return len(self.waiting)
 
-    def submit(self, request):
+    def submit(self, request, begun):
         self.waiting.append(request)
         return 0
 
-    def step(self):
+    def step(self, in_background):
         ids = np.array(TOKENIZER.encode(self.texts.pop(0) + "<|im_end|>"))
         return {0: Turn(self.waiting.pop().context, ids, ids * 0, ids * 0, "stop")}
 
