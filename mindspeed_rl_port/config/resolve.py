@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from mindspeed_rl_port.config.choices import choices_in, respelled, template_choices
 from mindspeed_rl_port.config.mindspeed.keys import FIELDS, HINTS, REFUSALS, RoleSection, key_space
 from mindspeed_rl_port.config.mindspeed.model_blocks import EVERY_FAMILY
+from mindspeed_rl_port.config.mindspeed.partial_rollout import SPLITS, with_partial_rollout
 from mindspeed_rl_port.config.schema.agents import (
     DEFAULT_RESPONSES_PER_EPISODE,
     SMALLEST_DEFAULT_EPISODE,
@@ -90,7 +91,7 @@ class Resolver:
         resources = {ROLES[name].resource: Resource(num_npus=roles[name].layout.num_ranks) for name in roles}
         self._warn_of_other_meanings()
         if self.offline:
-            self.hints += [key for key in ON_POLICY_KEYS if self._states("rl_config", key)]
+            self.hints += [key for key in (*ON_POLICY_KEYS, SPLITS) if self._states("rl_config", key)]
             if self.tables["generate_config"].keys() - {"trust_remote_code"}:
                 self.hints.append("generate_config")
         return Config(
@@ -278,6 +279,8 @@ class Resolver:
     def _rl(self, generate: GenerateConfig) -> RLConfig:
         self._set_idle_agent_keys_aside()
         rl, longest = self._build(RLConfig, "rl_config"), generate.sampling_config.max_tokens
+        if not self.offline:
+            rl = with_partial_rollout(rl, self.stated)
         if rl.has_agent:
             default = max(DEFAULT_RESPONSES_PER_EPISODE * longest, SMALLEST_DEFAULT_EPISODE)
             longest = rl.max_total_response_length or default

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.mindspeed.keys import THEIRS_ALONE
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
+from mindspeed_rl_port.config.mindspeed.partial_rollout import SPLITS, is_on
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import MATHRULER_VERIFIERS
+
+_ANY_PROMPT = 1_000_000
 
 
 class Difference(NamedTuple):
@@ -18,8 +21,9 @@ def differences(config: Config) -> list[Difference]:
     """Empty for SFT, which MindSpeed-RL lacks, and for a file that shows no sign of coming from there."""
     if config.algorithm == "sft" or THEIRS_ALONE.isdisjoint(config.stated):
         return []
-    own = (_defaults, _losses, _ignored_keys, _tools) if config.on_policy else (_preference_loss,)
-    return [difference for topic in (*own, _model, _run) for difference in topic(config)]
+    on_policy = (_defaults, _losses, _ignored_keys, _tools, _partial_rollout)
+    own = on_policy if config.on_policy else (_preference_loss,)
+    return [difference for topic in (*own, _model, _lora, _run) for difference in topic(config)]
 
 
 def _unset(config: Config, key: str, ours: str, theirs: str) -> Iterator[Difference]:
@@ -75,13 +79,14 @@ def _ignored_keys(config: Config) -> Iterator[Difference]:
         "use_kl_in_reward=false": algorithm == "grpo" and "ref" in config.roles and rl.use_kl_in_reward,
         "clip_higher_enable=false": algorithm != "dapo" and rl.clip_higher_enable,
         "filter_groups_enable=false": algorithm != "dapo" and rl.filter_groups_enable,
+        f"{SPLITS}=1": algorithm == "ppo" and rl.max_staleness and SPLITS in config.stated,
     }
     for override, applies in ignored.items():
         if applies:
             text = f"{override.partition('=')[0]} takes effect. There {algorithm.upper()} ignores it."
             yield Difference(text, f"rl_config.{override}")
-    if algorithm == "ppo":
-        keep_all = "rl_config.max_prompt_length=1000000" if config.data.seq_length else None
+    if algorithm == "ppo" and rl.max_prompt_length < _ANY_PROMPT:
+        keep_all = f"rl_config.max_prompt_length={_ANY_PROMPT}" if config.data.seq_length else None
         yield Difference("Prompts of max_prompt_length or more are dropped. There PPO keeps them.", keep_all)
     if algorithm == "grpo" and config.stated.get("log_max_throughput", True):
         yield Difference("Tokens/s count the real lengths. There log_max_throughput counts the longest.")
@@ -100,6 +105,35 @@ def _tools(config: Config) -> Iterator[Difference]:
     if config.generate.sampling_config.max_tokens < total:
         text = "max_tokens bounds each turn. There only max_total_response_length does."
         yield Difference(text, f"generate_config.sampling_config.max_tokens={total}")
+
+
+def _partial_rollout(config: Config) -> Iterator[Difference]:
+    if not config.rl.max_staleness or config.algorithm == "ppo":
+        return
+    yield Difference("The loss is corrected for tokens that older weights sampled. There it is not.")
+    yield Difference("max_tokens bounds a response that is paused. There each part has a budget of its own.")
+    yield Difference("Checkpoints hold the groups in flight. There a restart loses them.")
+    bound = "An update waits for any group that would become too stale."
+    if not is_on(config.stated, "async_engine", default=False):
+        yield Difference(f"{bound} There, without async_engine, responses grow in chunks and have no bound.")
+    elif not is_on(config.stated, "require_max_age_all_finished", default=True):
+        yield Difference(f"{bound} There require_max_age_all_finished=false lifts the bound.")
+
+
+def _lora(config: Config) -> Iterator[Difference]:
+    actor, layout = config.actor, config.actor.layout
+    if not actor.has_adapters:
+        return
+    yield Difference("Checkpoints hold adapters only, and resume. There such a save cannot be loaded.")
+    if config.on_policy:
+        yield Difference("The sampler applies adapters unmerged. There merging rounds small updates away.")
+    if (
+        config.on_policy
+        and max(layout.expert_model_parallel_size, config.generate.infer_expert_parallel_size) > 1
+    ):
+        yield Difference("The sampler gets the experts' adapters. There EP above 1 leaves them out.")
+    if config.reference_is_actor and layout.num_layers_per_virtual_pipeline_stage:
+        yield Difference("The reference has every adapter off. There only the first virtual chunk's are.")
 
 
 def _preference_loss(config: Config) -> Iterator[Difference]:
@@ -127,6 +161,6 @@ def _run(config: Config) -> Iterator[Difference]:
     if not config.run.finetune:
         text = "finetune=false: a per-rank checkpoint gives its weights, not its optimizer or iteration."
         yield Difference(text)
-    if "ref" in config.roles and config.actor.load == config.run.save:
+    if "ref" in config.roles and not config.reference_is_actor and config.actor.load == config.run.save:
         text = "On resuming, the reference keeps the first weights. There it takes the trained ones."
         yield Difference(text)

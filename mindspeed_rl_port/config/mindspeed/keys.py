@@ -5,6 +5,7 @@ Nested keys are dotted here (`sampling_config.top_k`). To honour a key, move it 
 
 from typing import Any, NamedTuple
 
+from mindspeed_rl_port.config.mindspeed.partial_rollout import SPLITS
 from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
@@ -39,7 +40,7 @@ HARDWARE_HINTS = {
 }
 # Settings of a refused feature. While it is off they do nothing, in MindSpeed-RL too.
 FEATURE_SETTINGS = {
-    "rl_config": "require_max_age_all_finished vit_forward_micro_batch_size vit_resource.num_npus",
+    "rl_config": "vit_forward_micro_batch_size vit_resource.num_npus",
     "generate_config": "limit_mm_image_per_prompt limit_mm_video_per_prompt",
     "msprobe_config": """
         actor_infer_dump actor_train_dump configurations_dump critic_train_dump dump_path key_data_dump
@@ -52,7 +53,8 @@ SETTLED = {
         is_instruction_dataset is_pairwise_dataset load_checkpoint_loosely log_interval log_throughput
         lora_ckpt_filter make_vocab_size_divisible_by no_check_for_nan_in_loss_and_grad no_load_rng
         no_save_rng num_workers tokenizer_padding_side use_tp_pp_dp_mapping""",
-    "rl_config": "async_engine guarantee_order log_max_throughput use_dp_batch_balance",
+    "rl_config": """
+        async_engine guarantee_order log_max_throughput require_max_age_all_finished use_dp_batch_balance""",
 }
 
 
@@ -77,7 +79,6 @@ REFUSALS = {
     "rl_config": {
         "colocate_actor_and_vit": Refusal("multimodal training"),
         "is_multimodal": Refusal("multimodal training"),
-        "partial_rollout_max_split": Refusal("partial rollout", (1,)),
         "reuse_image_embeds": Refusal("multimodal training"),
     },
     "msprobe_config": {"msprobe": Refusal("msprobe")},
@@ -93,9 +94,9 @@ class RoleSection(Section):
 
 
 _ROLE_FIELDS = {key.path[-1]: key.path for key in RoleSection().walk() if key.path[-1] != "num_ranks"}
-FIELDS = {  # each honoured key, and the path to its field. Four have none, and are read while resolving
+FIELDS = {  # each honoured key, and the path to its field. Five have none, and are read while resolving
     SHARED: _ROLE_FIELDS | dict.fromkeys(("model", "stage", "pretrained_checkpoint", "skip_train"), ()),
-    "rl_config": {key.place: key.path for key in RLConfig().walk()},
+    "rl_config": {key.place: key.path for key in RLConfig().walk()} | {SPLITS: ()},
     "generate_config": {key.place: key.path for key in GenerateConfig().walk()},
     "profiler_config": {key.place: key.path for key in ProfilerConfig().walk()},
     "msprobe_config": {},
@@ -106,6 +107,7 @@ KNOWN = {space: {*FIELDS[space], *HINTS[space], *REFUSALS.get(space, ())} for sp
 # A file with one of these was written for MindSpeed-RL, since nobody needs them here.
 THEIRS_ALONE = {key for space in KNOWN for key in KNOWN[space]}.difference(*FIELDS.values(), ["optimizer"])
 THEIRS_ALONE |= {
+    SPLITS,
     "no_pad_to_seq_lengths",
     "reset_attention_mask",
     "reset_position_ids",

@@ -23,7 +23,7 @@ THEIRS = {
     section: {key: kind for kind, names in kinds.items() for key in names.split()}
     for section, kinds in yaml.safe_load((FIXTURES / "mindspeed_rl_keys.yaml").read_text()).items()
 }
-FEATURES = ("partial rollout", "multimodal training", "msprobe")
+FEATURES = ("multimodal training", "msprobe")
 OTHER_REFUSALS = ("ai_framework", "attention_dropout", "optimizer", "tokenizer_type", "vocab_extra_ids")
 
 
@@ -107,6 +107,53 @@ def test_every_environment_variable_is_set_or_named(tmp_path):
 def test_keys_that_stand_for_others():
     assert resolved("megatron_training", "skip_train", True).run.train_iters == 0
     assert resolved("megatron_training", "pretrained_checkpoint", "first").actor.load == "first"
+
+
+def stale(stage="ray_grpo", **rl):
+    return config_from_dict({"megatron_training": {"stage": stage}, "rl_config": rl})
+
+
+@pytest.mark.parametrize(("splits", "staleness"), [(1, 0), (3, 2), ("2", 1)])
+def test_partial_rollout_in_n_parts_is_a_staleness_of_one_less(splits, staleness):
+    theirs = stale(partial_rollout_max_split=splits, guarantee_order="false")
+    assert theirs == stale(max_staleness=staleness)
+    assert theirs == stale(max_staleness=staleness, partial_rollout_max_split=splits)
+    assert theirs.rl.importance_sampling_cap == (2 if staleness else None)
+    assert config_from_dict(yaml.safe_load(theirs.to_yaml())) == theirs
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({"partial_rollout_max_split": 0}, "max_split=0: should be a whole number"),
+        ({"partial_rollout_max_split": True}, "max_split=true: should be a whole number"),
+        ({"partial_rollout_max_split": 1, "max_staleness": 2}, "stands for max_staleness=0, but"),
+        ({"partial_rollout_max_split": 3, "max_staleness": 0}, "stands for max_staleness=2, but"),
+        ({"partial_rollout_max_split": 2, "guarantee_order": True}, "max_split=2, .*guarantee_order=false"),
+        ({"max_staleness": 1, "guarantee_order": "true"}, "max_staleness=1, .*guarantee_order=false"),
+    ],
+)
+def test_keys_that_conflict_with_partial_rollout_are_refused(settings, text):
+    with pytest.raises(UserError, match=text):
+        stale(**settings)
+
+
+def test_dpo_names_partial_rollout_as_idle():
+    assert "partial_rollout_max_split" in notices(stale("dpo", partial_rollout_max_split=2))[-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "bound"),
+    [
+        ({}, "without async_engine"),
+        ({"async_engine": True, "require_max_age_all_finished": False}, "=false lifts the bound"),
+        ({"async_engine": True}, None),
+    ],
+)
+def test_the_differences_of_partial_rollout_follow_its_mode(settings, bound):
+    texts = [text for text, _ in differences(stale(partial_rollout_max_split=2, **settings))]
+    assert any("The loss is corrected" in text for text in texts)
+    assert [bound in text for text in texts if "too stale" in text] == [True] * bool(bound)
 
 
 BLOCK = """
@@ -204,6 +251,7 @@ def test_their_file_passes_and_wins_over_the_preset_of_its_name(tmp_path, capsys
         ["megatron_training.stage=ray_dapo", "rl_config.mini_batch_size=null"],
         ["megatron_training.stage=dpo", "rl_config.beta=0.3", "megatron_training.hidden_dropout=null"],
         ["rl_config.clip_higher_enable=true", "rl_config.use_kl_in_reward=true"],
+        ["megatron_training.stage=ray_ppo", "rl_config.partial_rollout_max_split=2"],
     ],
 )
 def test_the_overrides_are_valid_and_remove_their_differences(tmp_path, settings):
