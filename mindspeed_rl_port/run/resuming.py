@@ -108,9 +108,11 @@ def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSourc
 def groups_in_flight(job: Job, checkpoint: Checkpoint, state: LoopState) -> list[SavedGroup]:
     """After a change to the run their tokens may not fit it, so their rows are put back to start again."""
     groups = read_in_flight(checkpoint.path) if IN_FLIGHT in checkpoint.files else []
+    positions = {group.position for group in groups}
+    state.put_back = sorted(set(state.put_back) - positions)  # an amended checkpoint may have them in both
     if groups and differences(checkpoint.state["identity"], job.identity, job.config):
         job.note(f"The run has changed, so the {len(groups)} groups that were in flight start again.")
-        state.put_back = sorted([*state.put_back, *(group.position for group in groups)])
+        state.put_back = sorted([*state.put_back, *positions])
         return []
     return groups
 
