@@ -53,6 +53,16 @@ def test_format_1_resumes_a_critic_the_kl_control_and_the_data_position(folder):
     assert (state["optimizer_steps"], state["trainer"]["position"]) == ({"actor": 3, "critic": 3}, 6)
 
 
+def test_format_3_goes_on_with_its_half_written_responses(folder):
+    shutil.copytree(FIXTURE.with_name("format_3"), folder, dirs_exist_ok=True)
+    run(load_config("stale", folder))
+    rows = [row for path in sorted(folder.glob("stale/rollouts/*")) for row in read_rows(path)]
+    assert sorted(row["position"] for row in rows) == sorted([*range(6)] * 2)
+    begun = [row for row in rows if row["position"] in (1, 2)]
+    assert sorted(row["versions"].count(0) for row in begun) == [15, 28, 48, 48]
+    assert sum(len(row["versions"]) > 48 for row in begun) == 2
+
+
 class MegatronReader:
     def __init__(self, rank, world_size, init_method):
         patch_for_cpu()
