@@ -4,7 +4,14 @@ from collections.abc import Iterable, Mapping
 from math import ceil, sqrt
 from typing import Any, ClassVar
 
-from mindspeed_rl_port.families.tensors import LAYER, QK_NORMS, LinearSizes, WeightTable, mlp_sizes, qkv_tensors
+from mindspeed_rl_port.families.tensors import (
+    LAYER,
+    QK_NORMS,
+    LinearSizes,
+    WeightTable,
+    mlp_sizes,
+    qkv_tensors,
+)
 
 Fields = Mapping[str, Any]  # a config.json, or a model block
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set

@@ -1,6 +1,6 @@
 """SIGKILLs a run's controller or one of its ranks at random moments, and compares it with an unbroken run.
 
-python -m tests.soak.random_kills [--kills 50] [--seed 0]
+python -m tests.soak.random_kills [--kills 50] [--seed 0] [--stale]
 """
 
 import argparse
@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from mindspeed_rl_port.run.quiet import quiet_libraries
-from tests.support.resumable import differing, iterations, resumable_config, run
+from tests.support.resumable import differing, iterations, resumable_config, run, stale_config
 
 CASES = [
     ("ray_grpo", {"dp": 2, "use_distributed_optimizer": True}),
@@ -86,22 +86,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stale", action="store_true", help="with max_staleness 2, on shared devices")
     args = parser.parse_args()
+    make_config = stale_config if args.stale else resumable_config
+    cases = [case for case in CASES if case[0].startswith("ray_") or not args.stale]
     torch.set_num_threads(1)
     quiet_libraries()
     rng, total = random.Random(args.seed), Counter()
     with tempfile.TemporaryDirectory(prefix="msrl-kills-") as root:
         run(resumable_config(Path(root, "warm"), run={"train_iters": 0}))  # starts the fork server
         os.environ["TMPDIR"] = tempfile.tempdir = root  # a killed controller leaves its temporary files
-        for number, (stage, layout) in enumerate(itertools.cycle(CASES)):
+        for number, (stage, layout) in enumerate(itertools.cycle(cases)):
             if total.total() >= args.kills:
                 break
             whole, broken = Path(root, f"whole{number}"), Path(root, f"broken{number}")
             start = time.monotonic()
-            launch(resumable_config(whole, stage, KEYS, **layout), whole / "log").join()
+            launch(make_config(whole, stage, KEYS, **layout), whole / "log").join()
             iteration_s = (time.monotonic() - start) / ITERATIONS
-            most = min(args.kills - total.total(), -(-args.kills // len(CASES)))
-            config = resumable_config(broken, stage, KEYS, **layout)
+            most = min(args.kills - total.total(), -(-args.kills // len(cases)))
+            config = make_config(broken, stage, KEYS, **layout)
             kills = break_run(config, broken / "log", most, iteration_s, rng)
             total += kills
             if found := differing(whole / "run", broken / "run"):

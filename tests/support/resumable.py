@@ -14,7 +14,7 @@ from mindspeed_rl_port.storage.checkpoints import find_checkpoint
 from mindspeed_rl_port.tracking.monitor import Monitor
 from mindspeed_rl_port.weights.torch_dist import ShardedFiles
 from tests.support.recorded_run import QUESTIONS, read_rows, run_config, write_rows
-from tests.support.tiny import TIMEOUT_S, Probe
+from tests.support.tiny import TIMEOUT_S, Probe, model_folder
 
 ROWS = [
     {"question": question, "answer": "1", "chosen": question[::-1], "rejected": "no"}
@@ -50,6 +50,13 @@ def resumable_config(folder, stage="sft", run=None, rl=None, **others):
     return run_config(
         folder, stage, rows, run=settings | (run or {}), rl=ALGORITHMS[stage] | (rl or {}), **others
     )
+
+
+def stale_config(folder, stage="ray_grpo", run=None, rl=None, **others):
+    """Few stop tokens, so that responses outlast several steps of the sampler."""
+    others = {"model": model_folder("qwen3", eos_token_id=[2, 3, 4, 5]), **others}
+    run, rl = {"train_iters": 4, "eval_interval": 2} | (run or {}), {"max_staleness": 2} | (rl or {})
+    return resumable_config(folder, stage, run, rl, sampling={"max_tokens": 150}, **others)
 
 
 def run(config, worker=Probe):

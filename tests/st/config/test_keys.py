@@ -81,6 +81,7 @@ def ppo(folder, **run):
     run |= {"split": "2,1", "global_batch_size": 2, "lr_decay_style": "cosine"}
     run |= {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1}
     rl = {"use_kl_in_reward": True, "kl_ctrl_type": "adaptive", "actor_forward_micro_batch_size": 2}
+    rl["max_staleness"] = 1
     judge = {"load": str(policy_folder(kind=AutoModelForSequenceClassification, num_labels=1))}
     return run_config(folder, "ray_ppo", rows, run=run, rl=rl, sections={"reward_config": judge})
 

@@ -8,17 +8,9 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.saved_groups import read_in_flight
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint
 from tests.support.recorded_run import read_rows
-from tests.support.resumable import differing, resumable_config, run, run_until
-from tests.support.tiny import model_folder
+from tests.support.resumable import differing, run, run_until, stale_config
 
 slow = pytest.mark.slow
-
-
-def stale_config(folder, stage="ray_grpo", run=None, rl=None, **others):
-    """Few stop tokens, so that responses outlast several steps of the sampler."""
-    others = {"model": model_folder("qwen3", eos_token_id=[2, 3, 4, 5]), **others}
-    run, rl = {"train_iters": 4, "eval_interval": 2} | (run or {}), {"max_staleness": 2} | (rl or {})
-    return resumable_config(folder, stage, run, rl, sampling={"max_tokens": 150}, **others)
 
 
 def saved_turns(save):
