@@ -125,13 +125,15 @@ class TransformerEngineGemm:
         self._multiply(rows.split(counts), weights, [output], counts, "TN")
         return output
 
-    def backward(
-        self, grad: Tensor, rows: Tensor, weights: Sequence[Tensor], counts: list[int]
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        d_rows, d_weights = torch.empty_like(rows), [torch.empty_like(weight) for weight in weights]
+    def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+        d_rows = grad.new_empty(len(grad), weights[0].shape[1])
         self._multiply(grad.split(counts), weights, [d_rows], counts, "NN")
+        return d_rows
+
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
+        d_weights = [grad.new_empty(grad.shape[1], rows.shape[1]) for _ in counts]
         self._multiply(grad.split(counts), rows.split(counts), d_weights, counts, "NT")
-        return d_rows, d_weights
+        return d_weights
 
     @staticmethod
     def _multiply(

@@ -13,10 +13,10 @@ class GroupedGemm(Protocol):
 
     def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor: ...
 
-    def backward(
-        self, grad: Tensor, rows: Tensor, weights: Sequence[Tensor], counts: list[int]
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The gradients of the rows and the weights. That of a weight with no rows may hold anything."""
+    def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor: ...
+
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
+        """That of a weight with no rows may hold anything."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,26 @@ def plain_swiglu(hidden: Tensor) -> Tensor:
 
 
 class GroupedLinear(torch.autograd.Function):
-    """Every weight gets a gradient, even with no rows, since Megatron's overlapped reduction counts them."""
+    """A trained weight gets a gradient even with no rows, as Megatron's overlapped reduction counts them."""
 
     @staticmethod
     def forward(ctx: Any, gemm: GroupedGemm, counts: list[int], rows: Tensor, *weights: Tensor) -> Tensor:
         rows = rows.contiguous()
-        ctx.save_for_backward(rows, *weights)
+        ctx.save_for_backward(rows if weights[0].requires_grad else None, *weights)
         ctx.gemm, ctx.counts = gemm, counts
         return gemm.forward(rows, weights, counts) if len(rows) else rows.new_empty(0, len(weights[0]))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         rows, *weights = ctx.saved_tensors
-        if not len(rows):
-            return None, None, torch.zeros_like(rows), *map(torch.zeros_like, weights)
-        d_rows, d_weights = ctx.gemm.backward(grad.contiguous(), rows, weights, ctx.counts)
-        d_weights = [d if count else d.zero_() for d, count in zip(d_weights, ctx.counts, strict=True)]
-        return None, None, d_rows, *d_weights
+        grad, gemm, counts, inputs = grad.contiguous(), ctx.gemm, ctx.counts, weights[0].shape[1]
+        d_rows = gemm.rows_gradient(grad, weights, counts) if len(grad) else grad.new_empty(0, inputs)
+        if rows is None:  # the weights are frozen
+            return None, None, d_rows, *[None] * len(weights)
+        found = gemm.weight_gradients(grad, rows, counts) if len(grad) else map(torch.empty_like, weights)
+        return (
+            None,
+            None,
+            d_rows,
+            *(d if count else d.zero_() for d, count in zip(found, counts, strict=True)),
+        )

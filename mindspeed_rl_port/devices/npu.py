@@ -143,11 +143,11 @@ class AscendGemm:
     def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
         return self._multiply(rows, torch.stack(list(weights)).mT, counts, cut_axis=0)
 
-    def backward(
-        self, grad: Tensor, rows: Tensor, weights: Sequence[Tensor], counts: list[int]
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        d_rows = self._multiply(grad, torch.stack(list(weights)), counts, cut_axis=0)
-        return d_rows, self._multiply(grad.T, rows, counts, cut_axis=2).unbind()
+    def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
+        return self._multiply(grad, torch.stack(list(weights)), counts, cut_axis=0)
+
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
+        return self._multiply(grad.T, rows, counts, cut_axis=2).unbind()
 
     @staticmethod
     def _multiply(left: Tensor, right: Tensor, counts: list[int], cut_axis: int) -> Tensor:

@@ -1,6 +1,6 @@
 """One model on one rank: forward passes and train steps through Megatron's schedule."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +16,13 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import Master, make_trainable, masters_of
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.heads import Outputs
+from mindspeed_rl_port.models.lora import adapters_in, as_reference, drawn_adapters
 from mindspeed_rl_port.models.packed import Packed, pack
+from mindspeed_rl_port.models.shards import Shard, fill
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.weights.source import WeightSource
@@ -64,18 +68,37 @@ class Engine:
         self.role = role = config.roles[name]
         self.device, self._rl = device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.chunks, self.shards = load_model(role, source.config, source.shapes, source.reader(), device)
+        self.chunks, shards = load_model(role, source.config, source.shapes, source.reader(), device)
+        self.shards = [shard for shard in shards if not shard.is_adapter]
+        self.adapter_shards = [shard for shard in shards if shard.is_adapter]
+        # What a checkpoint holds. Without LoRA, that includes a router's fixed selection bias.
+        self.trained_shards = [s for s in shards if s.tensor.requires_grad or not role.has_adapters]
+        self._shape = shape_of(source.config.to_dict())
+        self._start_adapters(source, is_reference_too=name == "actor" and config.reference_is_actor)
         self.host_copy = HostCopy(device.place)
         self.replicas: Sequence[Any] = ()  # a trained model's chunks, wrapped in data parallelism
         self.masters: dict[Tensor, Master] = {}
         if name in config.trained_roles:
             self.replicas, self.optimizer = make_trainable(self.chunks, role, device.fused(role).adam)
-            self.masters = masters_of(self.optimizer, [shard.tensor for shard in self.shards])
+            self.masters = masters_of(self.optimizer, [shard.tensor for shard in self.trained_shards])
+
+    def _start_adapters(self, source: WeightSource, is_reference_too: bool) -> None:
+        lora = self.role.lora
+        shapes = adapter_shapes(self._shape, lora.lora_target_modules, lora.lora_r)
+        fill(self.adapter_shards, source.adapter() if source.adapter else drawn_adapters(shapes, source.seed))
+        if source.adapter and is_reference_too:
+            for adapter in adapters_in(self.chunks):
+                adapter.keep_as_reference()
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
         """Each sample's log-probs or values, in the order given."""
         return [output.cpu().numpy() for outputs in self._run(micro_batches) for output in outputs]
+
+    def infer_as_reference(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
+        """With the adapters that the run started from, which are none unless `load` names some."""
+        with as_reference(self.chunks):
+            return self.infer(micro_batches)
 
     def backward(
         self, micro_batches: Sequence[MicroBatch], loss: Loss, total_tokens: int
@@ -90,11 +113,23 @@ class Engine:
         return {name: total.item() if isinstance(total, Tensor) else total for name, total in totals.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """With LoRA, those of the base alone."""
+        return self.stream(self.shards)
+
+    def adapters(self) -> Iterator[tuple[str, Tensor]]:
+        """Under PEFT's names, so an A that modules share comes once for each. B is not scaled."""
+        others = defaultdict(list)
+        for other, name in repeated_factors(self._shape, self.role.lora.lora_target_modules).items():
+            others[name].append(other)
+        stream = self.stream(self.adapter_shards)
+        return ((each, tensor) for name, tensor in stream for each in (name, *others[name]))
+
+    def stream(self, shards: Sequence[Shard]) -> Iterator[tuple[str, Tensor]]:
         # Otherwise the last step's weights would arrive with the next forward pass.
         if self.role.optimizer.overlap_param_gather:
             for module in self.replicas:
                 module.start_param_sync(force_sync=True)
-        return stream_tensors(self.shards, self.device.place)
+        return stream_tensors(shards, self.device.place)
 
     # Megatron wraps a few small functions in torch.compile, which would need a compiler on every node.
     @torch.compiler.set_stance("force_eager")

@@ -1,7 +1,8 @@
 """Put a device's fused operations into a built model. Its parameters keep their names, shapes and shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
@@ -62,8 +63,17 @@ def _rebuilt(
 def _grouped_experts(
     experts: SequentialMLP, fused: FusedKernels, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
 ) -> tuple[Tensor, None]:
-    # Each linear now returns its weight. Calling it is what makes Megatron wait for an overlapped gather.
-    first, second = zip(*((e.linear_fc1(), e.linear_fc2()) for e in experts.local_experts), strict=True)
+    first, second = zip(*((e.linear_fc1, e.linear_fc2) for e in experts.local_experts), strict=True)
     multiply = partial(GroupedLinear.apply, fused.grouped_gemm, tokens_per_expert.tolist())
-    hidden = (fused.swiglu or plain_swiglu)(multiply(rows, *first))
-    return multiply((hidden * probs.unsqueeze(-1)).to(rows.dtype), *second), None
+    hidden = (fused.swiglu or plain_swiglu)(_through(first, rows, multiply))
+    return _through(second, (hidden * probs.unsqueeze(-1)).to(rows.dtype), multiply), None
+
+
+def _through(linears: Sequence[Any], rows: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
+    # Each linear now returns its weight. Calling it is what makes Megatron wait for an overlapped gather.
+    output = multiply(rows, *(linear() for linear in linears))
+    factors = [linear.adapter() for linear in linears if hasattr(linear, "adapter")]
+    if not any(factors):
+        return output
+    a, b = zip(*factors, strict=True)
+    return output.add(multiply(multiply(rows, *a), *b), alpha=linears[0].adapter.scale)

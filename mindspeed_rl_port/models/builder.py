@@ -21,16 +21,18 @@ from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, adapter_table
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models import layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
+from mindspeed_rl_port.models.lora import add_adapters
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
 from mindspeed_rl_port.models.router import Router
 from mindspeed_rl_port.models.settings import megatron_config, training_dtype
-from mindspeed_rl_port.models.shards import Reader, Shard, local_shards
+from mindspeed_rl_port.models.shards import Reader, Shard, fill, local_shards
 
 
 class PackedGPT(GPTModel):  # type: ignore[misc]
@@ -47,16 +49,19 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 def load_model(
     role: RoleConfig, hf: PreTrainedConfig, shapes: Shapes, read: Reader, device: Device
 ) -> tuple[list[PackedGPT], list[Shard]]:
-    """There is more than one chunk only under a virtual pipeline."""
+    """There is more than one chunk only under a virtual pipeline. The adapters' shards are left unfilled."""
     fused = device.fused(role)
     check_fused(fused, device.place, training_dtype(role))
     chunks = build_chunks(role, hf, VALUE_HEAD in shapes, fused)
     whole = torch.nn.ModuleList(chunks)
     _move(whole, device.place)
-    shards = list(local_shards(chunks, shape_of(hf.to_dict()), shapes))
+    shape, targets = shape_of(hf.to_dict()), role.lora.lora_target_modules
+    table = shape.tensors() | adapter_table(shape, targets)
+    shards = list(
+        local_shards(chunks, table, shape, {**shapes, **adapter_shapes(shape, targets, role.lora.lora_r)})
+    )
     fixes.mark_split_weights((s.tensor for s in shards if s.cut.count > 1), whole)
-    for shard in shards:
-        shard.cut.fill(shard.tensor.detach(), shard.index, read)
+    fill([shard for shard in shards if not shard.is_adapter], read)
     return chunks, shards
 
 
@@ -96,6 +101,8 @@ def build_chunks(
             chunk.output_layer = ValueHead(config) if value_head else LanguageHead(stock, hf.vocab_size)
         _replace_modules(chunk, hf, shape)
         fuse(chunk.decoder, fused)
+        if role.has_adapters:
+            add_adapters(chunk, shape, role.lora)
         _set_up_recompute(chunk, role)
         chunks.append(chunk)
     for chunk in chunks:

@@ -86,8 +86,9 @@ class _LogProbs(torch.autograd.Function):
         hidden, weight, labels, peak, mass, mean = ctx.saved_tensors
         d_label = torch.zeros_like(mass) if d_log_prob is None else d_log_prob[:, None] / ctx.temperature
         rows, d_hidden = operand(hidden), torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight)
-        d_weight[ctx.real_rows :] = 0
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None  # LoRA freezes it
+        if d_weight is not None:
+            d_weight[ctx.real_rows :] = 0
         for chunk in _chunks(rows, weight[: ctx.real_rows], labels, ctx.temperature):
             # With p = exp(x) / mass: d log-prob = one-hot - p, and d entropy = -p * (x - its mean).
             shifted, slope = chunk.logits.sub_(peak), -d_label / mass
@@ -96,7 +97,8 @@ class _LogProbs(torch.autograd.Function):
             d_logits = shifted.exp_().mul_(slope).scatter_add_(1, chunk.columns, d_label * chunk.has_label)
             d_logits = d_logits.to(rows.dtype)
             d_hidden += d_logits @ chunk.weight
-            d_weight[chunk.ids] = d_logits.T @ rows
+            if d_weight is not None:
+                d_weight[chunk.ids] = d_logits.T @ rows
         return d_hidden, d_weight, None, None, None
 
 

@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
+from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.families.tensors import ENDS, WeightMapping, WeightTable
 from mindspeed_rl_port.models.architecture import Shapes
@@ -59,9 +60,20 @@ class Shard:
     index: int
     tensor: Tensor
 
+    @property
+    def is_adapter(self) -> bool:
+        return is_factor(self.cut.names[0])
 
-def local_shards(chunks: Sequence[GPTModel], shape: Shape, shapes: Shapes) -> Iterator[Shard]:
-    table, tensor_group = shape.tensors(), parallel_state.get_tensor_model_parallel_group()
+
+def fill(shards: Sequence[Shard], read: Reader) -> None:
+    for shard in shards:
+        shard.cut.fill(shard.tensor.detach(), shard.index, read)
+
+
+def local_shards(
+    chunks: Sequence[GPTModel], table: WeightTable, shape: Shape, shapes: Shapes
+) -> Iterator[Shard]:
+    tensor_group = parallel_state.get_tensor_model_parallel_group()
     expert_group = parallel_state.get_expert_tensor_parallel_group()
     for chunk in chunks:
         for name, tensor in chunk.state_dict(keep_vars=True).items():

@@ -15,12 +15,14 @@ from mindspeed_rl_port.config.schema.config import SMALLEST_DEFAULT_BUDGET, Conf
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import Role, start_roles
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes
 from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify import errors
 from mindspeed_rl_port.verify.errors import Check, norm, summary, token_check, token_errors
+from mindspeed_rl_port.verify.plain_adapters import random_adapters
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
 from mindspeed_rl_port.weights.source import WeightSource
@@ -56,6 +58,10 @@ def compare(
     config = _for_comparison(config, samples)
     if config.actor.bf16:
         source = _with_every_expert(source)
+    if config.actor.has_adapters and not source.adapter:
+        lora = config.actor.lora
+        shapes = adapter_shapes(shape_of(source.config.to_dict()), lora.lora_target_modules, lora.lora_r)
+        source = replace(source, adapter=partial(random_adapters, shapes, lora))
     temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
     actor = start_roles(config, {"actor": source}, cluster, worker)["actor"]
     reference = Reference(source, config.actor, temperature)

@@ -62,6 +62,8 @@ def compare_layout(
             f"PP {layout.pipeline_model_parallel_size}, CP {layout.context_parallel_size}, "
             f"EP {layout.expert_model_parallel_size}."
         )
+        if role.has_adapters:
+            note(f"With LoRA, the gradients are those of {'its' if source.adapter else 'random'} adapters.")
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True) if role.bf16 else (False,):
             trial = config.with_roles(actor=role.with_keys(bf16=bf16))

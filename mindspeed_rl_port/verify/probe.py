@@ -24,12 +24,17 @@ class ProbeWorker(Worker):
                     for bucket in buffer.buckets:
                         own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                         dist.all_gather_into_tensor(bucket.grad_data, own, group=group)
-        grads = [(shard, getattr(shard.tensor, "main_grad", None)) for shard in engine.shards]
+        grads = [(shard, getattr(shard.tensor, "main_grad", None)) for shard in engine.trained_shards]
         shards = [replace(shard, tensor=grad) for shard, grad in grads if grad is not None]
         return _on_rank_0(stream_tensors(shards, self.device.place, choose_sender=choose_sender))
 
     def weights(self, role: str) -> dict[str, Floats]:
-        return _on_rank_0(self.engines[role].weights())
+        """Those that training changes."""
+        engine = self.engines[role]
+        return _on_rank_0(engine.stream(engine.trained_shards))
+
+    def adapters(self, role: str) -> dict[str, Floats]:
+        return _on_rank_0(self.engines[role].adapters())
 
 
 def _on_rank_0(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Floats]:

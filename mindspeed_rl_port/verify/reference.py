@@ -12,10 +12,13 @@ from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.schema.rl import RLConfig
-from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.schema.role import LoraConfig, RoleConfig
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.verify.errors import whole_norm
+from mindspeed_rl_port.verify.plain_adapters import WithAdapters
 from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, locate
 
 
@@ -39,7 +42,9 @@ class Reference:
     def __init__(self, source: WeightSource, role: RoleConfig, temperature: float) -> None:
         adam = role.optimizer
         self._clip_grad, self._temperature = adam.clip_grad, temperature
-        config = copy.deepcopy(source.config)
+        self._adapters: dict[str, Tensor] = {}
+        self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
+        self._scale, config = role.lora.scale, copy.deepcopy(source.config)
         # transformers cannot load these.
         if source.fp8_block or source.checkpoint or source.per_rank or source.drawn:
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -50,16 +55,29 @@ class Reference:
             self.model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
         self.model.eval()
         self.model.set_experts_implementation("eager")  # through F.linear, which _Bf16Products sees
+        if role.has_adapters:
+            self._adapters = self._add_adapters(source, role.lora)
+        self._trained = list(self._adapters.values() or self.model.parameters())
         # Both sides start from the same numbers, or the rounding of fp32 weights would blunt the yardstick.
-        for weight in self.model.parameters() if role.bf16 else ():
+        for weight in {*self.model.parameters(), *self._trained} if role.bf16 else ():
             weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
         groups = [
-            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": adam.weight_decay},
-            {"params": [p for p in self.model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in self._trained if p.ndim > 1], "weight_decay": adam.weight_decay},
+            {"params": [p for p in self._trained if p.ndim == 1], "weight_decay": 0.0},
         ]
         betas = adam.adam_beta1, adam.adam_beta2
         self._optimizer = torch.optim.AdamW(groups, adam.lr, betas, adam.adam_eps)
+
+    def _add_adapters(self, source: WeightSource, lora: LoraConfig) -> dict[str, Tensor]:
+        assert source.adapter
+        self.model.requires_grad_(False)
+        shape, read = shape_of(source.config.to_dict()), source.adapter()
+        names = adapter_shapes(shape, lora.lora_target_modules, lora.lora_r)
+        repeats = repeated_factors(shape, lora.lora_target_modules)
+        own = {name: read(name, (slice(None),)).float().clone() for name in names if name not in repeats}
+        self._factors = {name: own[repeats.get(name, name)].requires_grad_() for name in names}
+        return own
 
     def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
         """Log-probs [scored token, vocabulary]. Each turn runs alone."""
@@ -69,7 +87,8 @@ class Reference:
         ids = torch.tensor([context + sampled], dtype=torch.long)
         rounded = {name: weight.bfloat16() for name, weight in self.model.named_parameters() if bf16}
         options = {"use_cache": False, "logits_to_keep": len(sampled) + 1}
-        with _Bf16Products():
+        weights = dict(published_tensors(rounded or self.model.state_dict())) if self._factors else {}
+        with _Bf16Products(), WithAdapters(weights, self._factors, self._scale):
             logits: Tensor = functional_call(self.model, rounded, (ids,), options).logits[0, :-1]
         # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
         return (logits.double() / self._temperature).log_softmax(-1)
@@ -80,7 +99,7 @@ class Reference:
 
     def backward(self, samples: Sequence[Sample], rl: RLConfig, bf16: bool = False) -> float:
         """GRPO's token-mean loss, with its KL and entropy terms."""
-        for parameter in self.model.parameters():
+        for parameter in self._trained:
             parameter.grad = torch.zeros_like(parameter)  # an expert that sees no token still takes a step
         total, tokens = 0.0, sum(sample.num_scored for sample in samples)
         for sample in samples:
@@ -101,7 +120,7 @@ class Reference:
 
     def step(self) -> float:
         """Clips, updates, and returns the norm before clipping."""
-        grads = [p.grad for p in self.model.parameters()]
+        grads = [p.grad for p in self._trained if p.grad is not None]
         norm = whole_norm(grads)
         for grad in grads:
             grad.mul_(min(1.0, self._clip_grad / (norm + 1e-6)))
@@ -109,11 +128,13 @@ class Reference:
         return norm
 
     def gradients(self) -> dict[str, Tensor]:
-        return dict(published_tensors({name: p.grad for name, p in self.model.named_parameters()}))
+        trained = self._adapters or dict(self.model.named_parameters())
+        return dict(published_tensors({name: p.grad for name, p in trained.items() if p.grad is not None}))
 
     def weights(self) -> dict[str, Tensor]:
-        """Views of the live weights."""
-        return dict(published_tensors(self.model.state_dict()))
+        """Views of the live weights. With LoRA, of the adapters."""
+        adapters = {name: factor.detach() for name, factor in self._adapters.items()}
+        return adapters or dict(published_tensors(self.model.state_dict()))
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         own = self.weights()

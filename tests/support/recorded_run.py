@@ -29,7 +29,7 @@ class RecordingWorker(ProbeWorker):
     def step(self, role, lr):
         record = {"gradients": self.gradients(role), "before": self.weights(role)}
         norm = super().step(role, lr)
-        shards = self.engines[role].shards
+        shards = self.engines[role].trained_shards
         copies = stream_tensors(shards, self.device.place, choose_sender=max)
         record["last copies"] = {name: tensor.numpy().copy() for name, tensor in copies}
         record["after"] = self.weights(role)
