@@ -42,6 +42,11 @@ class Episode:
         return longest - max(len(self.turns[0].context), len(self.prompt.ids))
 
     @property
+    def is_rewarded(self) -> bool:
+        """With a teacher, nothing needs to score it, and its reward then stays 0."""
+        return not self.cause and bool(self.outcomes or self.reward)
+
+    @property
     def is_cut_off(self) -> bool:
         return self.finish_reason == "length"
 

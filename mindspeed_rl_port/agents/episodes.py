@@ -13,7 +13,14 @@ from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.in_flight import Filter, InFlight
 from mindspeed_rl_port.agents.play import Player
-from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
+from mindspeed_rl_port.agents.scores import (
+    agent_metrics,
+    by_verifier,
+    failure_fields,
+    has_rewards,
+    means,
+    report_failures,
+)
 from mindspeed_rl_port.algorithms.advantages import overlong_penalty
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.errors import RunError
@@ -57,7 +64,11 @@ class Episodes(AbstractContextManager["Episodes"]):
             self._report_shortfall(len(kept), config.groups_per_update, rounds, failed)
         metrics = {
             "train/num_gen_batches": rounds,
-            "reward/flat_groups": fmean(map(self._is_flat, seen)),
+            **(
+                {"reward/flat_groups": fmean(map(self._is_flat, seen))}
+                if has_rewards(sampled, config)
+                else {}
+            ),
             "response_length/clip_ratio": fmean(episode.is_cut_off for episode in sampled),
             "reward/failed": failed,
             "reward/failed_ratio": failed / len(sampled),
@@ -95,7 +106,7 @@ class Episodes(AbstractContextManager["Episodes"]):
         return [self._with_length_penalty(episode) for episode in group if not math.isnan(episode.reward)]
 
     def _passes_filter(self, group: Group) -> bool:
-        if not self._rl.filter_groups_enable:
+        if not self._rl.filter_groups_enable or self._run.config.distills:  # a teacher tells tokens apart
             return True
         return bool(graded := self._graded(group)) and self._is_informative(graded)
 
@@ -117,7 +128,7 @@ class Episodes(AbstractContextManager["Episodes"]):
             for (name, key), values in by_verifier(sampled).items()
             for value in values
         )
-        if len(self._run.job.examples.sources) > 1:
+        if len(self._run.job.examples.sources) > 1 and has_rewards(sampled, self._run.config):
             metrics |= means((f"reward/source/{e.prompt.source}", e.reward) for e in sampled)
         return metrics
 

@@ -52,10 +52,10 @@ class Scorer:
         return TokenText(self.job.tokenizer)
 
     def _why_unscored(self, ending: Ending, prompt: Prompt) -> str | None:
-        rl = self.job.config.rl
+        config, rl = self.job.config, self.job.config.rl
         if ending.reward is not None:
             return None
-        if not (rl.rule_reward or self.reward_model):
+        if config.needs_rewards and not config.has_scorer:
             return "it ended with no reward, and rl_config.rule_reward is false"
         if rl.compares_with_label and not prompt.label:
             return "the agent returned no reward, and the row has no label for the verifier"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mindspeed_rl_port.agents.episode import Episode
+from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import Note, RunError
 
 MOST_CAUSES_SHOWN = 3
@@ -39,6 +40,10 @@ def means(named_values: Iterable[tuple[str, float]]) -> dict[str, float]:
         if math.isfinite(value):
             lists[name].append(value)
     return {name: fmean(values) for name, values in lists.items()}
+
+
+def has_rewards(episodes: Iterable[Episode], config: Config) -> bool:
+    return config.needs_rewards or config.has_scorer or any(episode.is_rewarded for episode in episodes)
 
 
 def agent_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

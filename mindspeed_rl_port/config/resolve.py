@@ -17,6 +17,7 @@ from mindspeed_rl_port.config.schema.agents import (
     AgentSettings,
     ToolSettings,
 )
+from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
@@ -183,9 +184,21 @@ class Resolver:
         if not self.offline and self.tables.get("reward_config"):
             load = self.tables["reward_config"].get("tokenizer_name_or_path") or ""
             roles["reward"] = self._other_role("reward", actor, str(load))
+        if not self.offline and self.tables.get("teacher_config"):
+            roles["teacher"] = self._teacher(actor)
         unused = [ROLES[name].section for name in ROLES.keys() - roles]
         self.hints += filter(self.tables.get, unused)
         return roles
+
+    def _teacher(self, actor: RoleConfig) -> RoleConfig:
+        """It inherits a layout. The shared section's model block and tokenizer describe the actor alone."""
+        own = self.tables["teacher_config"]
+        teacher = self._other_role("teacher", actor, "")
+        if own.keys().isdisjoint({"model", *ModelBlock.model_fields}):
+            teacher = teacher.replace(block=ModelBlock())
+        if not self._states("teacher_config", "tokenizer_name_or_path") and teacher.load != actor.load:
+            teacher = teacher.replace(tokenizer_name_or_path=teacher.load)
+        return teacher
 
     def _has_reference(self, rl: RLConfig) -> bool:
         return self.algorithm == "dpo" or (not self.offline and rl.init_kl_coef > 0)
@@ -296,7 +309,7 @@ class Resolver:
         )
         if rl.max_staleness and not rl.importance_sampling_range:
             rl = _with_defaults(rl, importance_sampling_cap=2.0)
-        if self.algorithm == "dapo":
+        if self.algorithm == "dapo" or self.tables.get("teacher_config"):
             rl = _with_defaults(rl, init_kl_coef=0.0)
         if self.algorithm == "ppo":
             rl = _with_defaults(rl, adv_estimator="gae")

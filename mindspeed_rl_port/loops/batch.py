@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from mindspeed_rl_port.agents.episode import Episode, Group, as_samples
-from mindspeed_rl_port.agents.scores import spread
+from mindspeed_rl_port.agents.scores import has_rewards, spread
 from mindspeed_rl_port.algorithms.advantages import Array, gae, group_advantages, whiten
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.engine.role import with_outputs
+from mindspeed_rl_port.loops.teacher import reverse_kl, teacher_log_probs
 from mindspeed_rl_port.packing.sample import Ints, Sample
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.tracking.metrics import Metrics
@@ -38,8 +39,9 @@ class Batch:
         numbers = iter(range(len(episodes)))
         indices = [list(islice(numbers, len(group))) for group in groups]
         scorer = "critic" if config.algorithm == "ppo" else config.algorithm
+        scores = spread(f"{scorer}/score", [episode.reward for episode in episodes])
         metrics = {
-            **spread(f"{scorer}/score", [episode.reward for episode in episodes]),
+            **(scores if has_rewards(episodes, config) else {}),
             **spread("response_length", [episode.num_sampled for episode in episodes]),
             **spread("prompt_length", [len(episode.turns[0].context) for episode in episodes]),
             "train/samples": len(episodes),
@@ -55,18 +57,25 @@ class Batch:
         """In the order of the first epoch."""
         order = list(dict.fromkeys(chain.from_iterable(self.steps)))
         for index in order if limit == "all" else order[:limit]:
-            episode, advantage = self.episodes[index], self.samples[index].targets["advantage"]
-            yield episode.as_row() | episode.sampling() | {"advantage": np.mean(advantage, dtype=np.float64)}
+            episode, sample = self.episodes[index], self.samples[index]
+            means = {"advantage": np.mean(sample.targets["advantage"], dtype=np.float64)}
+            if "teacher_log_prob" in sample.targets:
+                means["reverse_kl"] = reverse_kl(sample).mean()
+            yield episode.as_row() | episode.sampling() | means
 
 
 def with_log_probs(run: Run, batch: Batch) -> Batch:
-    """Each role's output for each token. The actor's can wait for its update, unless a reward needs it."""
+    """Each role's output for each token. The actor's can wait for its update, unless an advantage needs it."""
     samples = batch.samples
     for name, role in run.roles.items():
         spec = ROLES[name]
-        if spec.target and (name != "actor" or _rewards_pay_for_kl(run)):
+        if spec.target and (name != "actor" or _rewards_pay_for_kl(run) or "teacher" in run.roles):
             with run.job.phase(spec.phase):
                 samples = with_outputs(samples, spec.target, role)
+    if teacher := run.roles.get("teacher"):
+        with run.job.phase(ROLES["teacher"].phase):
+            taught = zip(samples, teacher_log_probs(teacher, samples), strict=True)
+        samples = [sample.with_targets(teacher_log_prob=log_probs) for sample, log_probs in taught]
     return replace(batch, samples=samples)
 
 
@@ -78,7 +87,17 @@ def with_advantages(run: Run, batch: Batch) -> Batch:
             rewards = [r - run.state.kl_coef * kl for r, kl in zip(rewards, penalties, strict=True)]
             batch = replace(batch, kl=float(np.concatenate(penalties).mean()))
         estimate = _against_values if "critic" in run.roles else _against_group
-        return estimate(batch, rewards, run.config)
+        batch = estimate(batch, rewards, run.config)
+        return _with_teaching(batch, run.config.rl.distill_coef) if "teacher" in run.roles else batch
+
+
+def _with_teaching(batch: Batch, coef: float) -> Batch:
+    """This comes last, so that no baseline, whitening or critic changes the teacher's term."""
+    kls = [reverse_kl(sample) for sample in batch.samples]
+    pairs = zip(batch.samples, kls, strict=True)
+    samples = [s.with_targets(advantage=s.targets["advantage"] - coef * kl) for s, kl in pairs]
+    metrics = {"distill/reverse_kl": float(np.concatenate(kls).mean()), "distill/coef": coef}
+    return replace(batch, samples=samples, metrics=batch.metrics | metrics)
 
 
 def _against_group(batch: Batch, rewards: Sequence[Array], config: Config) -> Batch:

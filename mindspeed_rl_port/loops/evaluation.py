@@ -13,38 +13,54 @@ from numpy.typing import NDArray
 from mindspeed_rl_port.agents.collector import Collector
 from mindspeed_rl_port.agents.episode import Episode, Group
 from mindspeed_rl_port.agents.episodes import Episodes
-from mindspeed_rl_port.agents.scores import agent_metrics, by_verifier, failure_fields, means, report_failures
+from mindspeed_rl_port.agents.scores import (
+    agent_metrics,
+    by_verifier,
+    failure_fields,
+    has_rewards,
+    means,
+    report_failures,
+)
 from mindspeed_rl_port.data.examples import Tokenizer
+from mindspeed_rl_port.engine.role import Role
+from mindspeed_rl_port.loops.teacher import held_out_kl
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 SHOWN = 6
+_HEADLINES = {"score": "score", "reverse_kl": "reverse KL"}  # of eval/*, with their words
 
 
-def evaluate_policy(collector: Collector, folder: RunFolder, iteration: int) -> tuple[Metrics, list[Episode]]:
+def evaluate_policy(
+    collector: Collector, teacher: Role | None, folder: RunFolder, iteration: int
+) -> tuple[Metrics, list[Episode]]:
     """With the greedy answers. All evaluations have iteration 0's seeds, to keep noise out of the curve."""
     job, k = collector.job, collector.job.config.rl.eval_samples
     prompts = job.examples.valid
     answers = [answer for (answer,) in collector.collect(prompts, 1, greedy=True)]
-    groups = collector.collect(prompts, k) if k > 1 else []
+    groups = collector.collect(prompts, k) if k > 1 or teacher else []
     folder.log_samples("eval", iteration, _log_rows(answers, groups))
     report_failures([*answers, *chain(*groups)], "held-out answers", "failed to be graded", job.note)
 
     summarise: Callable[..., Metrics] = partial(_summary, [prompt.source for prompt in prompts])
     rewards = _counting_failures([episode.reward for episode in chain(answers, *groups)])
-    metrics = summarise("eval/score", rewards[: len(answers)])
+    is_scored = has_rewards(chain(answers, *groups), job.config)
+    metrics = summarise("eval/score", rewards[: len(answers)]) if is_scored else {}
     metrics["eval/failed"] = sum(bool(answer.cause) for answer in answers)
     for (name, key), values in by_verifier(answers).items():
         suffix = "" if key is None else f"/{key}"
         metrics[f"eval/verifier/{name}{suffix}"] = float(_counting_failures(values).mean())
     if of_agent := agent_metrics(answers):
         metrics |= {f"eval/{name}": of_agent[f"{name}/mean"] for name in ("turns", "tool_calls")}
-    if groups:
+    if k > 1 and is_scored:
         metrics |= summarise(f"eval/avg@{k}", rewards[len(answers) :].reshape(-1, k).mean(axis=1))
         if job.grader or any(answer.outcomes for answer in answers):
             metrics |= summarise(f"eval/pass@{k}", [any(map(_passes, group)) for group in groups])
+    if teacher and any(episode.turns for episode in chain(*groups)):
+        collector.rollout.make_way()
+        metrics |= held_out_kl(teacher, groups)
     return metrics, answers
 
 
@@ -80,9 +96,10 @@ def evaluate_and_show(run: Run, episodes: Episodes, iteration: int) -> Metrics:
     """The first evaluation shows a few answers, and the last shows them beside its own."""
     job, shown = run.job, run.state.evaluation
     with episodes.set_aside() as collector:
-        metrics, answers = evaluate_policy(collector, run.folder, iteration)
+        metrics, answers = evaluate_policy(collector, run.roles.get("teacher"), run.folder, iteration)
     rows = [shown_row(answer, job.tokenizer) for answer in answers[:SHOWN]]
-    shown["after" if iteration else "before"] = {"score": metrics["eval/score"], "rows": rows}
+    figures = {name: metrics[f"eval/{name}"] for name in _HEADLINES if f"eval/{name}" in metrics}
+    shown["after" if iteration else "before"] = figures | {"rows": rows}
     if iteration == 0:
         job.display.table("Held-out answers before training", ("Prompt", "Response", "Reward"), rows)
     elif iteration == run.config.run.train_iters:
@@ -110,8 +127,10 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
     """What a finished run achieved."""
     if shown and shown.keys() == {"before", "after"}:
         _compare(display, shown)
-        before, after = shown["before"]["score"], shown["after"]["score"]
-        display.note(f"Held-out score: {before:.3f} before, {after:.3f} after.")
+        before, after = shown["before"], shown["after"]
+        for name, words in _HEADLINES.items():
+            if name in before and name in after:
+                display.note(f"Held-out {words}: {before[name]:.3f} before, {after[name]:.3f} after.")
 
 
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:

@@ -80,7 +80,7 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
             rollout = Rollout(roles["actor"].group, job.stop_ids)
             rollout.load(roles["actor"].weights(), 0)
             with Collector(job, rollout, roles.get("reward"), player) as collector:
-                scores, _ = evaluate_policy(collector, folder, 0)
+                scores, _ = evaluate_policy(collector, roles.get("teacher"), folder, 0)
         else:
             scores = offline.Objective(job, roles).evaluate()
         folder.log_metrics(0, scores)
@@ -91,7 +91,8 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
 
 def _for_evaluation(config: Config) -> Config:
     """With the roles that a score depends on, none of them trained, and with no tracker and no resuming."""
-    scoring = [name for name in ("actor", "reward" if config.on_policy else "ref") if name in config.roles]
+    judges = ("reward", "teacher") if config.on_policy else ("ref",)
+    scoring = [name for name in ("actor", *judges) if name in config.roles]
     roles = {name: config.roles[name].replace(optimizer=OptimizerConfig()) for name in scoring}
     data = {"data_path": ""} if config.data.valid_data_path else {}
     trackers = {f"use_{name}": False for name in (*SERVICES, "tensorboard")}

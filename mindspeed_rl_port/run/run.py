@@ -112,7 +112,7 @@ class Run:
 
     def _check_criterion(self, iteration: int, evaluated: list[str]) -> None:
         """Only an evaluation shows which sources and verifiers' keys there are."""
-        if evaluated and (metric := criterion_of(self.config).metric) not in evaluated:
+        if evaluated and (metric := criterion_of(self.config).among(evaluated).metric) not in evaluated:
             problem = f"metric_for_best_checkpoint is {metric}, but evaluation gave {', '.join(evaluated)}."
             if iteration == 0:
                 raise UserError(f"{problem} Name one of those.")

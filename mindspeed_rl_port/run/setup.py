@@ -37,6 +37,9 @@ def open_sources(
         largest_id = max(largest_id, sources["actor"].config.vocab_size - 1)
     for name, source in sources.items():
         place = f"{ROLES[name].section}.load ({source.location})"
+        if name == "teacher":
+            _check_teacher(config, source, vocabulary, place)
+            continue
         if source.config.vocab_size <= largest_id:
             raise UserError(
                 f"{place} has {source.config.vocab_size} embeddings, but token ids go up to {largest_id}. "
@@ -51,3 +54,31 @@ def open_sources(
                     "Use a model of the actor's family."
                 )
     return sources
+
+
+def _check_teacher(config: Config, source: WeightSource, actors: Mapping[str, int], place: str) -> None:
+    """It is given the actor's ids, and rates each against all of its own tokens. Padding may differ."""
+    has_own = any(locate(source.location, SMALL_FILES).glob("tokenizer*"))
+    location = source.location if has_own else config.roles["teacher"].tokenizer_name_or_path
+    try:
+        teachers = open_tokenizer(location, config.generate.trust_remote_code).get_vocab()
+    except UserError as error:
+        raise UserError(f"{place}: its vocabulary must be compared with the actor's. {error}") from error
+    if differing := {token for token, _ in actors.items() ^ teachers.items()}:
+        first = min(differing, key=lambda token: ((actors if token in actors else teachers)[token], token))
+        ours, theirs = (f"id {each[first]}" if first in each else "missing" for each in (actors, teachers))
+        fix = "Use a teacher that has the actor's tokenizer."
+        if actors.items() <= teachers.items():
+            fix += f" Or give the actor the teacher's: actor_config.tokenizer_name_or_path={location}"
+        raise UserError(
+            f"{place} has another vocabulary than the actor ({config.actor.tokenizer_name_or_path}), whose "
+            f"token ids it is given. {len(differing):,} token(s) differ. The first is {first!r}, which is "
+            f"{ours} in the actor's and {theirs} in the teacher's. {fix}"
+        )
+    if source.config.vocab_size <= (largest_id := max(actors.values())):
+        raise UserError(
+            f"{place} has {source.config.vocab_size} embeddings, but token ids go up to {largest_id}. "
+            "Use a teacher that has the actor's tokenizer."
+        )
+    if source.drawn:
+        raise UserError(f"{place} holds a tokenizer only. A teacher needs trained weights.")

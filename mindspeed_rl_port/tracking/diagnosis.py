@@ -68,7 +68,7 @@ class Diagnosis:
                 "cause, with its line and row. Mend the function, or raise rl_config.verifier_timeout if it "
                 "is slow and verifier_retries if it calls a service.",
             )
-        elif is_flat:
+        elif is_flat and not metrics.get("distill/coef"):
             mean = "".join(f" (mean {metrics[name]:.3g})" for name in REWARD_METRICS if name in metrics)
             yield (
                 "flat",
@@ -78,7 +78,9 @@ class Diagnosis:
                 "prompts, or raise rl_config.n_samples_per_prompt or the sampling temperature.",
             )
         cut_off = metrics.get("response_length/clip_ratio", 0)
-        is_cut_off = cut_off > MOST_CUT_OFF and not self._cuts_on_purpose
+        # A teacher rates each token, so only a reward needs the end of an answer.
+        only_distills = "distill/coef" in metrics and metrics.keys().isdisjoint(REWARD_METRICS)
+        is_cut_off = cut_off > MOST_CUT_OFF and not (self._cuts_on_purpose or only_distills)
         if is_cut_off and has_agent:
             yield (
                 "cut_off",

@@ -169,7 +169,8 @@ def _figures(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
     ]
     failures = filter(metrics.get, ("reward/failed", "eval/failed"))
     shown = [
-        *(rewards or [("loss", "actor/loss", ".4f")]),
+        *(rewards if rewards or "distill/reverse_kl" in metrics else [("loss", "actor/loss", ".4f")]),
+        ("reverse KL", "distill/reverse_kl", ".3f"),
         ("length", "response_length/mean", ".1f"),
         ("turns", "turns/mean", ".1f"),
         *([("tool errors", "tool_errors/ratio", ".0%")] if metrics.get("tool_errors/ratio") else []),

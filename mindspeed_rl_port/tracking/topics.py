@@ -19,6 +19,7 @@ _VERIFIER = r"(?:[^:]*:)?[^/]*"  # a built-in's name, or dir/file.py:name
 SECTIONS = {
     "Reward and evaluation": {
         "Reward": "|".join(REWARD_METRICS),
+        "Reverse KL to the teacher (nats a token)": r"(distill|eval)/reverse_kl",
         "Evaluation": r"eval/(?!(loss|failed|turns|tool_calls)$)[^/]+(?<!_stderr)",
         "Failed samples": r"(reward|eval)/failed",
         "Reward by source": r"reward/source/(?P<name>.*)",

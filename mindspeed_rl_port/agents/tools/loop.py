@@ -32,7 +32,7 @@ def open_tool_loop(config: Config, user_calls: UserCalls, cleanup: ExitStack, no
     if rl.tool_config_path:
         tools += tools_in_file(rl.tool_config_path, user_calls, cleanup, note)
     environment = Environment(rl.environment, user_calls, rl.tool_timeout, note) if rl.environment else None
-    if environment and not (environment.has_reward or rl.rule_reward or "reward" in config.roles):
+    if environment and config.needs_rewards and not (environment.has_reward or config.has_scorer):
         raise UserError(
             f"Nothing gives a reward: rl_config.environment '{rl.environment}' has no method `get_reward`. "
             "Add one, or name a verifier in rl_config.verifier_function."

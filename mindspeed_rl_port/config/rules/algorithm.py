@@ -37,7 +37,7 @@ def gae_goes_with_ppo(config: Config) -> Violations:
 
 def group_size(config: Config) -> Violations:
     by_group = config.rl.adv_estimator in set(ADVANTAGE_ESTIMATORS) - {"gae"}
-    if config.trains and by_group and config.rl.n_samples_per_prompt < 2:
+    if config.trains and by_group and config.rl.n_samples_per_prompt < 2 and not config.distills:
         problem = "A sample is scored against the others of its prompt, so one alone teaches nothing"
         fix = "set rl_config.n_samples_per_prompt to 2 or more; 8 is usual"
         yield Violation(["n_samples_per_prompt", "adv_estimator"], problem, fix)
@@ -110,8 +110,11 @@ def room_for_a_response(config: Config) -> Violations:
 
 
 def reward_source(config: Config) -> Violations:
-    if not (config.rl.rule_reward or config.rl.agent or config.rl.environment or "reward" in config.roles):
+    if config.needs_rewards and not (config.has_scorer or config.rl.agent or config.rl.environment):
         fix = "set rl_config.rule_reward=true, or name a reward model in reward_config.load"
+        fix += ". To learn from a teacher alone, run GRPO with distill_coef above 0" * (
+            "teacher" in config.roles
+        )
         yield Violation(["rule_reward"], "Nothing would score the samples", fix)
     if "reward" in config.roles and not config.roles["reward"].load:
         fix = "set reward_config.load to a sequence-classification model, or remove reward_config"
@@ -127,6 +130,8 @@ def verifier_weights(config: Config) -> Violations:
 
 def filter_metric(config: Config) -> Violations:
     rl = config.rl
+    if config.distills:
+        return  # no group is filtered out
     if (rl.agent or rl.environment) and not rl.rule_reward:
         return  # groups are filtered by their reward
     if rl.filter_groups_enable and not rl.rule_reward:

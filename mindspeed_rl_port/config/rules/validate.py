@@ -16,6 +16,7 @@ from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.lora import lora_targets, shared_backbone
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
+from mindspeed_rl_port.config.rules.teacher import TEACHER_RULES, teacher_warnings
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
@@ -36,7 +37,7 @@ def validate(
     reports = []
     for name, role in config.roles.items():
         reports += _role_reports(NamedRole(name, role), (architectures or {}).get(name), config)
-    algorithm_rules = (*ON_POLICY_RULES, *AGENT_RULES) if config.on_policy else OFFLINE_RULES
+    algorithm_rules = (*ON_POLICY_RULES, *AGENT_RULES, *TEACHER_RULES) if config.on_policy else OFFLINE_RULES
     reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric, shared_backbone), config)
     if expects_vllm(config):
         reports += _reports(VLLM_RULES, config)
@@ -107,6 +108,7 @@ def _warnings(config: Config) -> Iterator[str]:
     if not config.on_policy:
         return
     yield from stop_warnings(config)
+    yield from teacher_warnings(config)
     room = config.max_sample_tokens - config.max_prompt_tokens
     if 0 < room < config.max_response_tokens:
         yield (
@@ -137,6 +139,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "token_level_loss": config.algorithm != "dpo",
         "kl_penalty use_kl_in_reward kl_ctrl_type ref_model": "ref" in config.roles,
         "reward_model_weight": "reward" in config.roles,
+        "distill_coef": "teacher" in config.roles,
         "hccl_buffersize": config.run.device in ("npu", "auto"),
         "endpoint_host endpoint_port": rl.agent,
         "beta": config.algorithm == "dpo",

@@ -72,6 +72,21 @@ class Config(Section):
         return self.rl.share_backbone and "ref" in self.roles
 
     @property
+    def distills(self) -> bool:
+        """A teacher with a coefficient of 0 only measures."""
+        return "teacher" in self.roles and self.rl.distill_coef > 0
+
+    @property
+    def has_scorer(self) -> bool:
+        """Whether anything but an agent or an environment gives rewards."""
+        return self.rl.rule_reward or "reward" in self.roles
+
+    @property
+    def needs_rewards(self) -> bool:
+        """PPO always does, since it would scale the errors of a critic with nothing to predict up to 1."""
+        return not self.distills or self.algorithm == "ppo"
+
+    @property
     def trained_roles(self) -> dict[str, RoleConfig]:
         return {name: role for name, role in self.roles.items() if self.trains and ROLES[name].trained}
 

@@ -10,6 +10,7 @@ FORWARD_STAGES = {
     "ref": "reference_compute_log_prob",
     "critic": "critic_compute_values",
     "reward": "reward_compute_score",
+    "teacher": "teacher_compute_log_prob",
 }
 STAGES = ("all", "actor_generate", *FORWARD_STAGES.values(), "actor_update", "critic_update")
 

@@ -113,7 +113,7 @@ class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     groups_in_flight: Size | None = None  # started and not yet trained. Unset: two batches
     rollout_resource: Neutral[Resource] = Resource()
 
-    init_kl_coef: NonNegative = 0.01  # unset, for DAPO: 0. For PPO without use_kl_in_reward: always 0
+    init_kl_coef: NonNegative = 0.01  # unset, for DAPO or with a teacher: 0. See resolve.py for PPO
     kl_penalty: Literal["kl", "abs", "mse", "low_var_kl"] = "low_var_kl"
     use_kl_in_reward: bool = False
     kl_ctrl_type: Literal["fixed", "adaptive"] = "fixed"
@@ -125,6 +125,9 @@ class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     cliprange_value: NonNegative = 0.5
     critic_warmup: Count = 0
     critic_resource: Neutral[Resource] = Resource()
+
+    distill_coef: NonNegative = 1.0  # with a teacher
+    teacher_resource: Neutral[Resource] = Resource()
 
     overlong_buffer_enable: bool = False
     overlong_buffer: Count = 0

@@ -21,6 +21,7 @@ ROLES = {
     "ref": RoleSpec("language", False, "ref_config", "reference_resource", "ref_log_prob", "reference_model"),
     "critic": RoleSpec("value", True, "critic_config", "critic_resource", "old_value", "critic_model"),
     "reward": RoleSpec("value", False, "reward_config", "reward_resource", None, "reward_model"),
+    "teacher": RoleSpec("language", False, "teacher_config", "teacher_resource", None, "teacher_model"),
 }
 SHARED = "megatron_training"  # the section that each of these inherits from
 ROLE_SECTIONS = tuple(role.section for role in ROLES.values())

@@ -1,0 +1,28 @@
+"""Rules about distillation."""
+
+from collections.abc import Iterator
+
+from mindspeed_rl_port.config.rules.base import Violation, Violations, rules_in
+from mindspeed_rl_port.config.schema.config import Config
+
+
+def teacher_weights(config: Config) -> Violations:
+    if "teacher" in config.roles and not config.roles["teacher"].load:
+        fix = "set teacher_config.load to a model with the actor's tokenizer, or remove teacher_config"
+        yield Violation([{"teacher_config.load": None}], "The teacher has no weights", fix)
+
+
+def teacher_warnings(config: Config) -> Iterator[str]:
+    rl = config.rl
+    if not config.distills:
+        return
+    if rl.filter_groups_enable:
+        yield "A group with equal rewards still learns from the teacher, so no group is filtered out."
+    if rl.n_samples_per_prompt == 1 and config.has_scorer and config.algorithm != "ppo":
+        yield (
+            "With one sample a prompt, only the teacher trains the actor, and rewards are only logged. "
+            "To train on them too, raise rl_config.n_samples_per_prompt."
+        )
+
+
+TEACHER_RULES = rules_in(globals(), Config)
