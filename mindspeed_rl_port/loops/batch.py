@@ -65,7 +65,7 @@ class Batch:
 
 
 def with_log_probs(run: Run, batch: Batch) -> Batch:
-    """Each role's output for each token. The actor's can wait for its update, unless an advantage needs it."""
+    """Each role's output for each token. The actor's waits for its update, unless an advantage needs it."""
     samples = batch.samples
     for name, role in run.roles.items():
         spec = ROLES[name]
