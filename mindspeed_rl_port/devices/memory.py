@@ -19,15 +19,21 @@ class HostCopy:
     Copies are queued on the current stream, behind the work that wrote the tensors. Nothing waits.
     """
 
-    def __init__(self, place: torch.device) -> None:
-        self._place = place
+    def __init__(self, place: torch.device, is_frozen: bool = False) -> None:
+        """Frozen values never change, so the host keeps its first copy of them."""
+        self._place, self._is_frozen = place, is_frozen
+        self._kept: dict[UntypedStorage, list[Tensor]] = {}
         self._offloaded: dict[UntypedStorage, tuple[int, list[Tensor]]] = {}  # its size, and its host copy
 
     def move_to_host(self, tensors: Iterable[Tensor], keep_values: bool = True) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.device.type != self._place.type or not storage.nbytes() or not storage.resizable():
                 continue
-            copies = [_copy_on_host(piece) for piece in _pieces(storage)] if keep_values else []
+            copies = self._kept.get(storage, [])
+            if keep_values and not copies:
+                copies = [_copy_on_host(piece) for piece in _pieces(storage)]
+            if self._is_frozen:
+                self._kept[storage] = copies
             self._offloaded[storage] = storage.nbytes(), copies
             storage.resize_(0)
 

@@ -56,8 +56,13 @@ class Progress:
 class Backend(Protocol):
     """All ranks call each method together. A back end starts asleep."""
 
+    has_base: bool  # with LoRA, from the first `load` on. It outlasts `sleep`
+
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take the policy's whole tensors, under their Hugging Face names."""
+        """Take the policy's whole tensors, under their Hugging Face names. With LoRA, the base's."""
+
+    def load_adapters(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Wake, and take all adapters, unscaled and under PEFT's names. They are applied unmerged."""
 
     def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Up to DECODING_STEPS tokens for each running request. Returns those that finished, by ticket.
@@ -73,7 +78,7 @@ class Backend(Protocol):
         """End this round of sampling. Returns every unfinished request's progress, and forgets it."""
 
     def sleep(self) -> None:
-        """After `abort`, give up the device's memory, weights included."""
+        """After `abort`, give up the device's memory, weights included. A frozen base waits on the host."""
 
     def close(self) -> None: ...
 

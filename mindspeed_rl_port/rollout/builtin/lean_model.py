@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
+from mindspeed_rl_port.config.schema.role import LoraConfig
 from mindspeed_rl_port.devices.matmul import fixed_linear, multiplying_dtype
+from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import published_tensors
+from mindspeed_rl_port.rollout.builtin.adapters import Adapters
 
 # Takes a layer's number, query, key, value and scale.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -31,12 +34,16 @@ AttentionInterface.register("group_cache", _attention)
 class _Projections:
     """Linear layers that read the same input, as one product. The first to be called computes them all."""
 
-    def __init__(self, linears: dict[str, nn.Linear], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, linears: dict[str, nn.Linear], adapters: Adapters, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._sizes = {path: linear.out_features for path, linear in linears.items()}
         self.names = [f"{path}.{kind}" for path in linears for kind, _ in linears[path].named_parameters()]
         self._dtype, self._device = dtype, device
         self._arrived: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
+        self._adapters = adapters
+        self.tensors: list[Tensor] = []  # on an accelerator. A CPU holds them in a form of its own
 
     def take(self, name: str, tensor: Tensor) -> None:
         self._arrived[name] = tensor.to(self._device, self._dtype)
@@ -45,7 +52,9 @@ class _Projections:
                 [self._arrived.pop(name) for name in self.names if name.endswith(kind)]
                 for kind in (".weight", ".bias")
             )
-            self._multiply = fixed_linear(torch.cat(weights), torch.cat(biases) if biases else None)
+            weight, bias = torch.cat(weights), torch.cat(biases) if biases else None
+            self.tensors = [tensor for tensor in (weight, bias) if tensor is not None and not tensor.is_cpu]
+            self._multiply = self._adapters.added_to(fixed_linear(weight, bias), self._sizes)
 
     def output(self, path: str, rows: Tensor) -> Tensor:
         if len(self._sizes) == 1:
@@ -57,9 +66,11 @@ class _Projections:
 
 
 class LeanModel:
-    """It has no weights until the first `load`."""
+    """It has no weights until the first `load`. With LoRA, that is the only one."""
 
-    def __init__(self, hf: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, hf: PreTrainedConfig, lora: LoraConfig, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.dtype, self.device = multiplying_dtype(dtype, device), device  # of its activations
         # A CPU's bf16 products copy a slice of the cache before they read it.
         self.cache_dtype = torch.float32 if device.type == "cpu" else self.dtype
@@ -75,11 +86,17 @@ class LeanModel:
         self._model.eval()
         self.logits: Callable[[Tensor], Tensor] = self._model.lm_head
         self._takers: dict[str, Callable[[Tensor], object]] = {}
+        self._adapters = Adapters(self.shape, lora, self.dtype, device)
+        self._projections: list[_Projections] = []
+        self._base_copy, self._adapter_copy = HostCopy(device, is_frozen=True), HostCopy(device)
+        for path, module in self._model.named_modules():
+            if path.endswith(".experts"):
+                self._adapters.add_to_experts(path, module)
         for linears in list(_linears_by_input(self._model)):
             # An accelerator reads a tied head from the embedding as it is.
             if "lm_head" in linears and hf.tie_word_embeddings and device.type != "cpu":
                 continue
-            projections = _Projections(linears, dtype, device)
+            self._projections.append(projections := _Projections(linears, self._adapters, dtype, device))
             self._takers |= {name: partial(projections.take, name) for name in projections.names}
             for path, linear in linears.items():
                 linear.weight = linear.bias = None  # type: ignore[assignment]
@@ -97,6 +114,23 @@ class LeanModel:
             if tied and name == "model.embed_tokens.weight":
                 tied(tensor)
         assert not takers, f"the weight stream left out {list(takers)}"
+
+    def load_adapters(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._base_copy.move_to_device(self._base())
+        self._adapter_copy.move_to_device(self._adapters.tensors)
+        factors = dict(self._adapters.factors)
+        for name, tensor in tensors:
+            factors.pop(name).copy_(tensor)
+        assert not factors, f"the adapter stream left out {list(factors)}"
+
+    def leave_device(self) -> None:
+        """Until `load_adapters`. On a CPU, moving the base would free nothing."""
+        if self.device.type != "cpu":
+            self._base_copy.move_to_host(self._base())
+            self._adapter_copy.move_to_host(self._adapters.tensors, keep_values=False)
+
+    def _base(self) -> list[Tensor]:
+        return [*self._model.parameters(), *(t for each in self._projections for t in each.tensors)]
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         hidden: Tensor = self._model.model(

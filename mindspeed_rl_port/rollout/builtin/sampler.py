@@ -18,7 +18,10 @@ from mindspeed_rl_port.weights.source import WeightSource
 
 
 class Sampler:
-    """A back end that holds its replica only while it is awake, and its cache only during a round."""
+    """A back end that holds its replica only while it is awake, and its cache only during a round.
+
+    With LoRA it keeps the frozen base, which waits on the host while it sleeps.
+    """
 
     def __init__(self, source: WeightSource, config: Config, place: torch.device) -> None:
         self._source, self._config, self._place = source, config, place
@@ -26,13 +29,22 @@ class Sampler:
         self._stops = Stops(config)
         self._model: LeanModel | None = None
         self._batch: RunningBatch | None = None
+        self.has_base = False
         self._check_room()  # before the long wait for the training weights
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        if self.has_base:
+            self.close()
         if self._model is None:
             self._check_room()
-            self._model = LeanModel(self._source.config, self._dtype, self._place)
+            self._model = LeanModel(self._source.config, self._config.actor.lora, self._dtype, self._place)
         self._model.load(tensors)
+        self.has_base = self._config.actor.has_adapters
+
+    def load_adapters(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        assert self._model is not None and self.has_base
+        self._batch = None
+        self._model.load_adapters(tensors)
 
     def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         assert self._model is not None
@@ -48,9 +60,14 @@ class Sampler:
         return batch.unfinished() if batch else {}
 
     def sleep(self) -> None:
-        self._model = self._batch = None
+        if self._model is not None and self.has_base:
+            self._batch = None
+            self._model.leave_device()
+        else:
+            self.close()
 
-    close = sleep
+    def close(self) -> None:
+        self._model, self._batch, self.has_base = None, None, False
 
     def _check_room(self) -> None:
         weights = sum(map(math.prod, self._source.shapes.values()))

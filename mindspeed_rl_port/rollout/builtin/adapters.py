@@ -1,0 +1,86 @@
+"""LoRA in the built-in sampler. Adapters are never merged, since bf16 would round a small update away."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_rl_port.config.schema.role import LoraConfig
+from mindspeed_rl_port.families.lora import adapter_shapes, factor_name
+from mindspeed_rl_port.families.shape import Shape
+
+Multiply = Callable[[Tensor], Tensor]
+
+
+class Adapters:
+    """Without targets it adds nothing."""
+
+    def __init__(self, shape: Shape, lora: LoraConfig, dtype: torch.dtype, device: torch.device) -> None:
+        self._lora, self._zeros = lora, partial(torch.zeros, dtype=dtype, device=device)
+        self._shapes = adapter_shapes(shape, lora.lora_target_modules, lora.lora_r)
+        self.tensors: list[Tensor] = []
+        self.factors: dict[str, Tensor] = {}  # views of those, under PEFT's names
+
+    def added_to(self, multiply: Multiply, outputs: Mapping[str, int]) -> Multiply:
+        """`multiply` gives these modules' outputs side by side. All their adapters take two more products."""
+        adapted = [module for module in outputs if factor_name(module, "A") in self._shapes]
+        if not adapted:
+            return multiply
+        rank, inputs = self._shapes[factor_name(adapted[0], "A")]
+        a, b = (
+            self._zeros(len(adapted) * rank, inputs),
+            self._zeros(sum(outputs.values()), len(adapted) * rank),
+        )
+        self.tensors += [a, b]
+        rows_of = dict(zip(outputs, b.split([*outputs.values()]), strict=True))
+        for number, module in enumerate(adapted):
+            own = slice(number * rank, (number + 1) * rank)
+            self.factors |= {
+                factor_name(module, "A"): a[own],
+                factor_name(module, "B"): rows_of[module][:, own],
+            }
+        return partial(_with_low_rank, multiply, a.T, b.T, self._lora.scale)
+
+    def add_to_experts(self, path: str, experts: Any) -> None:
+        """transformers holds a layer's experts in two tensors, with no module for each."""
+        if not any(name.startswith(f"{path}.") for name in self._shapes):
+            return
+        experts.forward = partial(_through_experts, list(self._of_experts(path, experts)), experts.act_fn)
+
+    def _of_experts(self, path: str, experts: Any) -> Iterator[tuple[Multiply, Multiply]]:
+        weights = zip(experts.gate_up_proj.detach(), experts.down_proj.detach(), strict=True)
+        for number, (gate_up, down) in enumerate(weights):
+            widths = {f"{path}.{number}.{name}": len(gate_up) // 2 for name in ("gate_proj", "up_proj")}
+            yield (
+                self.added_to(partial(nn.functional.linear, weight=gate_up), widths),
+                self.added_to(
+                    partial(nn.functional.linear, weight=down), {f"{path}.{number}.down_proj": len(down)}
+                ),
+            )
+
+
+def _with_low_rank(multiply: Multiply, a: Tensor, b: Tensor, scale: float, rows: Tensor) -> Tensor:
+    output = multiply(rows)
+    output.view(-1, output.shape[-1]).addmm_(rows.reshape(-1, len(a)) @ a, b, alpha=scale)
+    return output
+
+
+def _through_experts(
+    experts: list[tuple[Multiply, Multiply]],
+    activation: Multiply,
+    hidden: Tensor,
+    chosen: Tensor,
+    gates: Tensor,
+) -> Tensor:
+    """`chosen` and `gates` are [token, choice]. Sorting them takes one wait for the device in a layer."""
+    numbers, order = chosen.flatten().sort(stable=True)
+    counts = numbers.bincount(minlength=len(experts)).tolist()
+    tokens, weights = (order // chosen.shape[1]).split(counts), gates.flatten()[order, None].split(counts)
+    total = torch.zeros_like(hidden)
+    for (gate_up, down), rows, weight in zip(experts, tokens, weights, strict=True):
+        if len(rows):
+            gate, up = gate_up(hidden[rows]).chunk(2, dim=-1)
+            total.index_add_(0, rows, (down(activation(gate) * up) * weight).to(total.dtype))
+    return total
