@@ -121,6 +121,27 @@ def add_gae(rows, gamma, lam):
         row["advantage"] = (row["advantage"] - every.mean()) / (every.var() + 1e-8).sqrt()
 
 
+@torch.no_grad()
+def teacher_distribution(teacher, prompt, response, temperature):
+    """An id that it has no embedding for is read as its last."""
+    prompt, response = ([min(i, teacher.config.vocab_size - 1) for i in ids] for ids in (prompt, response))
+    return distribution(teacher, prompt, response, temperature)
+
+
+def add_teaching(rows, config, logged):
+    """The sampled reverse KL as an advantage, held constant."""
+    teacher, temperature = (
+        language_model(config.roles["teacher"].load),
+        config.generate.sampling_config.temperature,
+    )
+    for row in rows:
+        row["to teacher"] = row["old"] - over_turns(teacher_distribution, teacher, row, temperature)[0]
+        row["advantage"] = row["advantage"] - config.rl.distill_coef * row["to teacher"]
+        assert row["reverse_kl"] == pytest.approx(row["to teacher"].mean().item(), abs=TOLERANCE)
+    mean = torch.cat([row["to teacher"] for row in rows]).mean().item()
+    assert logged["distill/reverse_kl"] == pytest.approx(mean, rel=TOLERANCE)
+
+
 def importance_weight(row, rl):
     """Truncated as in Yao et al., 2025, and masked as IcePop does (Ling Team, 2025)."""
     if not rl.importance_sampling_cap and not rl.importance_sampling_range:
@@ -216,6 +237,8 @@ def replay_on_policy(config, run):
             check_sampling(row, history, config)
         print(f"worst log-prob error {max(row['sampler_error'] for row in rows):.1e}")
         add_gae(rows, rl.gamma, rl.lam) if critic else add_group_advantages(groups, not dr_grpo)
+        if "teacher" in config.roles:
+            add_teaching(rows, config, logged)
         size = rl.mini_batch_size
         batches = [[row for g in groups[i : i + size] for row in g] for i in range(0, len(groups), size)]
         if critic:

@@ -39,7 +39,7 @@ from tests.support.talking_agents import agent_config
 from tests.support.tiny import TIMEOUT_S, VOCAB
 from tests.support.tool_files import sandbox_entry, write_tools
 
-WITH_ROLES = {"reward_config": {"load": "judge"}}
+WITH_ROLES = {"reward_config": {"load": "judge"}, "teacher_config": {"load": "teacher"}}
 # Keys that can only say what holds anyway. The other value is refused.
 ONLY_CHECKED = {
     "generate_config.eplb_token_collects": True,
@@ -83,7 +83,8 @@ def ppo(folder, **run):
     rl = {"use_kl_in_reward": True, "kl_ctrl_type": "adaptive", "actor_forward_micro_batch_size": 2}
     rl["max_staleness"] = 1
     judge = {"load": str(policy_folder(kind=AutoModelForSequenceClassification, num_labels=1))}
-    return run_config(folder, "ray_ppo", rows, run=run, rl=rl, sections={"reward_config": judge})
+    sections = {"reward_config": judge, "teacher_config": {"load": str(policy_folder(seed=1))}}
+    return run_config(folder, "ray_ppo", rows, run=run, rl=rl, sections=sections)
 
 
 def dpo_from_random_weights(folder, **run):

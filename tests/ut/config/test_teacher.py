@@ -1,0 +1,127 @@
+"""What a config with a teacher means, and the teachers that are refused before a worker starts."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+from mindspeed_rl_port.config.criterion import criterion_of
+from mindspeed_rl_port.config.load import config_from_dict
+from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
+from mindspeed_rl_port.config.rules.validate import notices, validate
+from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
+from tests.support.tiny import make_config, model_folder
+
+
+def build(algorithm="grpo", shared=(), teacher=(("load", "large"),), **rl):
+    sections = {"megatron_training": {"load": "small", **dict(shared)}, "teacher_config": dict(teacher)}
+    return config_from_dict(sections | {"rl_config": rl}, algorithm)
+
+
+def test_a_teacher_alone_needs_no_reward_no_group_and_no_reference():
+    validate(config := build(rule_reward=False))
+    assert list(config.roles) == ["actor", "teacher"] and config.rl.distill_coef == 1 and not notices(config)
+    assert config_from_dict(yaml.safe_load(config.to_yaml())) == config
+
+
+def test_it_inherits_a_layout_but_not_what_describes_the_actor():
+    shared = {"model": "qwen25_7b", "tensor_model_parallel_size": 2, "tokenizer_name_or_path": "words"}
+    teacher = build(shared=shared | {"lora_target_modules": ["q_proj"]}).roles["teacher"]
+    assert teacher.layout.tensor_model_parallel_size == 2 and teacher.tokenizer_name_or_path == "large"
+    assert not has_block(teacher) and not teacher.has_adapters
+    assert (
+        build(shared=shared, teacher={"load": "large", "model": "qwen25_32b"})
+        .roles["teacher"]
+        .block.num_layers
+        == 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "rule"),
+    [
+        ({"teacher": {"tensor_model_parallel_size": 1}}, "teacher-weights"),
+        ({"algorithm": "ppo", "rule_reward": False}, "reward-source"),
+        ({"distill_coef": 0, "rule_reward": False, "n_samples_per_prompt": 2}, "reward-source"),
+        ({"distill_coef": 0}, "group-size"),
+        (
+            {
+                "teacher": {},
+                "n_samples_per_prompt": 2,
+                "shared": {"metric_for_best_checkpoint": "reverse_kl"},
+            },
+            "best-metric",
+        ),
+    ],
+)
+def test_refusals(settings, rule):
+    with pytest.raises(UserError, match=rf"\[{rule}\]"):
+        validate(build(**settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({}, "rewards are only logged"),
+        (
+            {"algorithm": "dapo", "n_samples_per_prompt": 4, "filter_groups_enable": True},
+            "no group is filtered",
+        ),
+        ({"teacher": {}, "distill_coef": 0.5}, "No effect in this run: distill_coef."),
+        ({"algorithm": "sft"}, "No effect in this run: teacher_config."),
+    ],
+)
+def test_notices(settings, text):
+    (notice,) = notices(build(**settings))
+    assert text in notice
+
+
+def test_the_reverse_kl_chooses_the_best_checkpoint_if_nothing_scores_or_if_it_is_named():
+    metrics = {"eval/score": 0.75, "eval/reverse_kl": 0.25}
+    assert criterion_of(build()).score(metrics) == 0.75
+    assert criterion_of(build()).score({"eval/reverse_kl": 0.25}) == -0.25
+    assert (
+        criterion_of(build(shared={"metric_for_best_checkpoint": "eval/reverse_kl"})).score(metrics) == -0.25
+    )
+
+
+def swap_two_ids(folder):
+    fields = json.loads((folder / "tokenizer.json").read_text())
+    ids = fields["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(fields))
+
+
+def add_a_token(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(folder)
+
+
+def remove_the_tokenizer(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+
+
+def remove_the_weights(folder):
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("change", "rows", "text"),
+    [
+        (swap_two_ids, 101, "2 token.s. differ. The first is 'a', which is id 68 in the actor's and id 69"),
+        (add_a_token, 101, "'<think>', which is missing in the actor's.*give the actor the teacher's"),
+        (remove_the_tokenizer, 101, "must be compared with the actor's"),
+        (remove_the_weights, 101, "has no model.safetensors"),
+        (str, 99, "has 99 embeddings, but token ids go up to 99"),
+    ],
+)
+def test_a_teacher_that_cannot_read_the_actors_ids_is_refused_by_name(tmp_path, change, rows, text):
+    change(folder := shutil.copytree(model_folder("llama", vocab_size=rows), tmp_path / "teacher"))
+    config = make_config(model_folder(), sections={"teacher_config": {"load": str(folder)}})
+    with pytest.raises(UserError, match=rf"teacher_config.load \({folder}\).*{text}"):
+        open_sources(config, describe_roles(config, print), load_tokenizer(config))
