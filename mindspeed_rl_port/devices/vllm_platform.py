@@ -52,11 +52,9 @@ def check_vllm_settings(kind: str, settings: GenerateConfig) -> None:
 
 
 def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str, Any]:
-    """The device's own arguments to `LLM`. Files that they name are written to `folder`."""
-    if kind == "cpu":
-        return {}
-    options: dict[str, Any] = {"enable_sleep_mode": True}
-    if kind == "cuda":
+    """The device's own arguments to the engine. Files that they name are written to `folder`."""
+    options: dict[str, Any] = {}
+    if kind != "npu":
         return options
     ascend: dict[str, Any] = {
         "weight_nz_mode": 0,  # weights in the NZ format can neither wake nor reload
@@ -71,17 +69,12 @@ def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str,
     return options | {"additional_config": ascend}
 
 
-def prepare_reload(kind: str, llm: Any) -> None:
+def forget_cpu_expert_kernels(model: torch.nn.Module) -> None:
     """vLLM's CPU back end packs experts only as it builds their kernel, yet reads reloaded ones as packed."""
-
-    def forget_kernels(model: torch.nn.Module) -> None:
-        for module in model.modules():
-            method: Any = getattr(module, "quant_method", None)
-            if hasattr(method, "moe_kernel"):
-                method.moe_kernel = None
-
-    if kind == "cpu":
-        llm.apply_model(forget_kernels)
+    for module in model.modules():
+        method: Any = getattr(module, "quant_method", None)
+        if hasattr(method, "moe_kernel"):
+            method.moe_kernel = None
 
 
 def watch_routers(llm: Any, record: Callable[[int, Tensor], None]) -> None:

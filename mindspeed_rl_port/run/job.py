@@ -46,7 +46,7 @@ class Job:
         self.config, self.reading, rl = config, pins.reading, config.rl
         self.continued = continued  # another run's checkpoint, which this one goes on from
 
-        architectures = describe_roles(config, self.note)
+        architectures = describe_roles(config.replace(run={"device": device}), self.note)
         self.shapes = {name: shape_of(fields) for name, fields in architectures.items()}
         self.note(*hccl_notices(config, self.shapes["actor"], device))
         if config.trained_roles:

@@ -17,6 +17,7 @@ from mindspeed_rl_port.config.rules.lora import lora_targets, shared_backbone
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
 from mindspeed_rl_port.config.rules.teacher import TEACHER_RULES, teacher_warnings
+from mindspeed_rl_port.config.rules.vllm_lora import VLLM_LORA_RULES
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import VllmSettings
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS
@@ -87,7 +88,10 @@ def _role_reports(role: NamedRole, hf_config: Fields | None, config: Config) -> 
     if hf_config is not None:
         reports += _reports((*SHAPE_RULES, lora_targets), role, shape_of(hf_config))
         if role.name == "actor":
-            rules = (stop_tokens_exist, *(VLLM_SHAPE_RULES if expects_vllm(config) else ()))
+            rules = (
+                stop_tokens_exist,
+                *((*VLLM_SHAPE_RULES, *VLLM_LORA_RULES) if expects_vllm(config) else ()),
+            )
             reports += _reports(rules, config, shape_of(hf_config))
     return reports
 

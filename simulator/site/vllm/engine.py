@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from vllm.lora.manager import LoRAManager
+from vllm.lora.request import LoRARequest
 from vllm.sampling import decode
 from vllm.sampling_params import SamplingParams
 from vllm.weights import gather
@@ -26,17 +28,35 @@ class LLMEngine:
         model: PreTrainedModel,
         options: dict[str, Any],
         groups: tuple[dist.ProcessGroup, dist.ProcessGroup],
-        prepare: Callable[[], None],
+        prepare: Callable[[dict[str, Tensor] | None], None],
     ) -> None:
         self._model, self._options, (self._tp, self._ranks), self._prepare = model, options, groups, prepare
-        self._decoders: list[Iterator[list[SimpleNamespace]]] = []
+        self._decoders: list[tuple[set[str], Iterator[list[SimpleNamespace]]]] = []
         self._waiting: dict[str, tuple[Prompt, SamplingParams]] = {}
         self._may_step = False
         self.unfinished: set[str] = set()
         self.prefixes: dict[Prompt, Tensor] = {}
         self.steps = 0
+        self._adapters = LoRAManager(options) if options.get("enable_lora") else None
+        self._lora_request: LoRARequest | None = None  # of every unfinished request
 
-    def add_request(self, request_id: str, prompt: dict[str, list[int]], params: SamplingParams) -> str:
+    def add_lora(self, request: LoRARequest) -> bool:
+        assert self._adapters, "LoRA is not enabled"
+        self._adapters.add(request)
+        return True
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: dict[str, list[int]],
+        params: SamplingParams,
+        lora_request: LoRARequest | None = None,
+    ) -> str:
+        """Without a `lora_request`, the base alone answers."""
+        assert not self.unfinished or lora_request == self._lora_request, "there is one slot for adapters"
+        self._lora_request = lora_request
+        if lora_request:
+            self.add_lora(lora_request)
         ids = tuple(prompt["prompt_token_ids"])
         assert isinstance(request_id, str) and request_id not in self.unfinished
         assert len(ids) + params.max_tokens <= self._options["max_model_len"]
@@ -48,27 +68,25 @@ class LLMEngine:
         """No output follows, so what the caller has not collected is lost."""
         self.unfinished -= set(request_ids)
         self._waiting = {name: request for name, request in self._waiting.items() if name in self.unfinished}
-        if not self.unfinished:
-            self._decoders = []
+        for samples, _ in self._decoders:
+            samples -= set(request_ids)  # an id may come back, as a new request
+        self._decoders = [entry for entry in self._decoders if entry[0]]
 
     def has_unfinished_requests(self) -> bool:
         """A collective of the whole engine, whose idle ranks go on stepping for their experts' sake."""
         assert not self._may_step, "an idle rank of vLLM would run a dummy batch that its peers do not"
-        busy = torch.tensor(len(self.unfinished))
-        dist.all_reduce(busy, group=self._ranks)
-        self._may_step = bool(busy)
+        self._may_step = any(gather(len(self.unfinished), self._ranks))
         return self._may_step
 
     @torch.no_grad()
     def step(self) -> list[SimpleNamespace]:
         assert self._may_step, "vLLM would hang"
         self._may_step, self.steps = False, self.steps + 1
-        self._prepare()
+        self._prepare(self._adapters.updates if self._adapters and self._lora_request else None)
         self._schedule()
-        own = [output for decoder in self._decoders for output in next(decoder, [])]
+        own = [out for live, decoder in self._decoders for out in next(decoder, []) if out.request_id in live]
         outputs = [output for share in gather(own, self._tp) for output in share]
-        outputs = [output for output in outputs if output.request_id in self.unfinished]  # not aborted
-        self.unfinished -= {output.request_id for output in outputs if output.finished}
+        self.abort_request([output.request_id for output in outputs if output.finished])
         return outputs
 
     def _schedule(self) -> None:
@@ -81,4 +99,4 @@ class LLMEngine:
             by_prompt[prompt][request_id] = params
         prefixes = self.prefixes if self._options["enable_prefix_caching"] else {}
         for prompt, samples in list(by_prompt.items())[self._tp.rank() :: self._tp.size()]:
-            self._decoders.append(decode(self._model, prompt, samples, prefixes))
+            self._decoders.append((set(samples), decode(self._model, prompt, samples, prefixes)))

@@ -1,9 +1,9 @@
-"""`LLM`, as vLLM's external launcher runs it: one in each of the caller's processes."""
+"""The model with its weights, and `LLM`."""
 
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm.engine import LLMEngine
+from vllm.model_executor.model_loader import load_formats
 from vllm.weights import Weights
 
-engines: list["LLM"] = []
+engines: list["Core"] = []
 
 
 class Router:
@@ -36,18 +37,17 @@ class Router:
             self._capture(ids.to("npu") if vllm_ascend.is_active() else ids)
 
 
-class LLM:
-    def __init__(self, model: str, **options: Any) -> None:
-        tp, dp = options["tensor_parallel_size"], options["data_parallel_size"]
-        assert options["distributed_executor_backend"] == "external_launcher" and dist.is_initialized()
+class Core:
+    """One rank's model and scheduler, under either executor."""
+
+    def __init__(
+        self, model: str, options: dict[str, Any], tp: dist.ProcessGroup, engine: dist.ProcessGroup
+    ) -> None:
         assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
-        assert os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
-        assert int(os.environ["RANK"]) // tp < dp
         assert options["logprobs_mode"] == "raw_logprobs"
-        self.options = options
+        assert options["load_format"] in load_formats
+        self.options, self._tp, self._engine = options, tp, engine
         self._reloads_directly = os.environ.get("VLLM_RELOAD_MODE") == "direct"  # read only now
-        self._tp, _ = dist.new_subgroups(tp, backend="gloo")
-        self._engine, _ = dist.new_subgroups(tp * dp, backend="gloo")
 
         fields = json.loads(Path(model, "config.json").read_bytes())
         assert fields["architectures"]
@@ -82,14 +82,59 @@ class LLM:
         )
         self.llm_engine = LLMEngine(self._model, options, (self._tp, self._engine), self._prepare_step)
         self.asleep: set[str] = set()
-        self.resets_succeed, self._has_new_weights = True, False
+        self.resets_succeed, self._has_new_weights, self.reloads = True, False, 0
+        self._updates: dict[str, Tensor] | None = None
         engines.append(self)
 
+    def reload(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        assert "weights" not in self.asleep
+        self._has_new_weights = True
+        self.reloads += 1
+        if self._reloads_directly:
+            self.weights.reload_directly(tensors)
+            return
+        # Ascend counts a buffer that nothing loads, wherever a rank has several of the spread experts.
+        stalls = vllm_ascend.is_active() and any(
+            1 < len(self.weights.own_slots(layer)) < len(row) for layer, row in self.weights.initial.items()
+        )
+        self.weights.reload_layerwise(tensors, layers_complete=not stalls)
+
+    def _prepare_step(self, updates: dict[str, Tensor] | None) -> None:
+        """An adapter is added in fp32, which rounds as little of it away as a product beside the layer."""
+        assert not self.asleep
+        if self._has_new_weights or updates is not self._updates:
+            for name, tensor in self.weights.whole().items():
+                self._tensors[name].copy_(tensor).add_((updates or {}).get(name, 0))
+        self._has_new_weights, self._updates = False, updates
+
+    def _balance(self) -> None:
+        """The real engine does this between steps. No result differs until the next reload."""
+        if self.llm_engine.steps >= self._first_move:
+            self._first_move = math.inf
+            self.weights.move_experts(
+                {layer: row[1:] + row[:1] for layer, row in self.weights.routing.items()}
+            )
+
+
+class LLM(Core):
+    """As vLLM's external launcher runs it: one in each of the caller's processes."""
+
+    def __init__(self, model: str, **options: Any) -> None:
+        tp, dp = options["tensor_parallel_size"], options["data_parallel_size"]
+        assert options["distributed_executor_backend"] == "external_launcher" and dist.is_initialized()
+        assert os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] == "0"
+        assert int(os.environ["RANK"]) // tp < dp
+        groups = [dist.new_subgroups(size, backend="gloo")[0] for size in (tp, tp * dp)]
+        super().__init__(model, options, *groups)
+
     def sleep(self, level: int) -> None:
-        assert level == 2 and not self.asleep and not self.llm_engine.unfinished
+        assert level in (1, 2) and not self.asleep and not self.llm_engine.unfinished
+        assert self.options["enable_sleep_mode"] or not os.environ.get("MSRL_SIMULATE")
         self._balance()
         self.asleep = {"weights", "kv_cache"}
-        self.weights.destroy()
+        if level == 2:
+            self.weights.destroy()
+            self._has_new_weights = True
 
     def wake_up(self, tags: list[str]) -> None:
         assert set(tags) <= self.asleep
@@ -104,31 +149,8 @@ class LLM:
         return [func(self._model)]
 
     def collective_rpc(self, method: str, kwargs: dict[str, Any]) -> None:
-        assert method == "reload_weights" and "weights" not in self.asleep
-        self._has_new_weights = True
-        if self._reloads_directly:
-            self.weights.reload_directly(kwargs["weights_iterator"])
-            return
-        # Ascend counts a buffer that nothing loads, wherever a rank has several of the spread experts.
-        stalls = vllm_ascend.is_active() and any(
-            1 < len(self.weights.own_slots(layer)) < len(row) for layer, row in self.weights.initial.items()
-        )
-        self.weights.reload_layerwise(kwargs["weights_iterator"], layers_complete=not stalls)
-
-    def _prepare_step(self) -> None:
-        assert not self.asleep
-        if self._has_new_weights:
-            for name, tensor in self.weights.whole().items():
-                self._tensors[name].copy_(tensor)
-        self._has_new_weights = False
-
-    def _balance(self) -> None:
-        """The real engine does this between steps. No result differs until the next reload."""
-        if self.llm_engine.steps >= self._first_move:
-            self._first_move = math.inf
-            self.weights.move_experts(
-                {layer: row[1:] + row[:1] for layer, row in self.weights.routing.items()}
-            )
+        assert method == "reload_weights"
+        self.reload(kwargs["weights_iterator"])
 
 
 def _checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 Placement = dict[int, list[int]]  # by layer, the expert in each slot. The ranks hold equal runs of slots
 _EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)\.weight")
+ALONE: Any = SimpleNamespace(size=lambda: 1, rank=lambda: 0)  # the group of a process that has no others
 
 
 class Weights:
@@ -94,7 +96,7 @@ class Weights:
                 (layer, slot, expert[3]) for slot, held in enumerate(self.routing[layer]) if held == number
             ]
             # Each rank prefers another replica, so a wrong one shows.
-            key = keys[dist.get_rank() % len(keys)]
+            key = keys[(dist.get_rank() if dist.is_initialized() else 0) % len(keys)]
             whole[name] = torch.cat([parts[key].T for parts in holders if key in parts])
         return whole
 

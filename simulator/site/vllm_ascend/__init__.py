@@ -17,8 +17,8 @@ def is_active() -> bool:
 
 def check_engine(options: dict[str, Any], config: PreTrainedConfig, placement: Placement) -> None:
     """What stops the real engine before its first request."""
-    if options["enable_sleep_mode"]:
-        assert options["additional_config"]["weight_nz_mode"] == 0, "NZ weights cannot wake"
+    assert options["additional_config"]["weight_nz_mode"] == 0, "NZ weights can neither wake nor reload"
+    if options.get("enable_sleep_mode"):
         assert "expandable_segments:True" not in os.environ.get("PYTORCH_NPU_ALLOC_CONF", "")
     tp = options["tensor_parallel_size"]
     if not (placement and options["enable_expert_parallel"] and tp * options["data_parallel_size"] > 1):

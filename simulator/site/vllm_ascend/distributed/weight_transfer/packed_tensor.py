@@ -1,0 +1,3 @@
+from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
+
+packed_broadcast_producer = packed_nccl_broadcast_producer
