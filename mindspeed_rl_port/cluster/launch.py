@@ -11,6 +11,7 @@ from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
 from mindspeed_rl_port.cluster.local import LocalGroup
 from mindspeed_rl_port.cluster.ray_session import RankNeeds, RaySession, cluster_accelerators, ray_session
+from mindspeed_rl_port.cluster.remote import RemoteGroup
 from mindspeed_rl_port.cluster.watch import Watch
 from mindspeed_rl_port.config.resolve import torchrun_world_size
 from mindspeed_rl_port.devices.select import choose_device, is_here
@@ -46,14 +47,23 @@ class Cluster(ExitStack):
         self._watch = Watch(timeout_s, folder, logs, "")
 
     def start(
-        self, factory: Factory, size: int, share_with: WorkerGroup | None = None, name: str = ""
+        self,
+        factory: Factory,
+        size: int,
+        share_with: WorkerGroup | None = None,
+        name: str = "",
+        whole_devices: int = 0,
     ) -> WorkerGroup:
         """A group of `size` ranks, on the devices of `share_with` as far as they go, or on its own.
 
-        `name` tells its logs from those of the other groups.
+        `name` tells its logs from those of the other groups. With `whole_devices` it is a RemoteGroup of one
+        rank, which has so many devices to itself, and whose start is a call that has begun.
         """
         if watch := self._watch:
             watch = replace(watch, stacks=Path(mkdtemp(dir=watch.stacks)), log_prefix=name and f"{name}_")
+        if whole_devices:
+            assert size == 1 and not share_with
+            return self.enter_context(self._start_apart(factory, whole_devices, watch))
         return self.enter_context(self._start(factory, size, share_with, watch))
 
     def stop_groups(self) -> None:
@@ -66,7 +76,7 @@ class Cluster(ExitStack):
         self, factory: Factory, size: int, share_with: WorkerGroup | None, watch: Watch | None
     ) -> WorkerGroup:
         group: WorkerGroup
-        if size == 1 and self._may_run_in_process and not self._slots:
+        if size == 1 and self._may_run_in_process and not (self._slots or self.needs.processes):
             group = LocalGroup(factory, watch)
             self._slots[group] = []
             return group
@@ -82,6 +92,12 @@ class Cluster(ExitStack):
         group = RayGroup(self._ray, self.device, factory, size, shared, self.needs, watch)
         self._slots[group] = group.slots
         return group
+
+    def _start_apart(self, factory: Factory, devices: int, watch: Watch | None) -> RemoteGroup:
+        from mindspeed_rl_port.cluster.ray_group import RayGroup
+
+        assert self._ray, "the trainer's ranks come first"
+        return RayGroup(self._ray, self.device, factory, 1, (), self.needs, watch, devices)
 
 
 class TorchrunCluster(Cluster):
@@ -126,6 +142,9 @@ class ForkedCluster(Cluster):
         self, factory: Factory, size: int, share_with: WorkerGroup | None, watch: Watch | None
     ) -> WorkerGroup:
         return ForkedGroup(factory, size, watch, self._timeout_s)
+
+    def _start_apart(self, factory: Factory, devices: int, watch: Watch | None) -> RemoteGroup:
+        return ForkedGroup(factory, 1, watch, self._timeout_s, waits=False)
 
 
 def open_cluster(requested: str) -> Cluster:

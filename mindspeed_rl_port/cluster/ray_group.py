@@ -1,5 +1,6 @@
 """Ranks as Ray actors, one to a slot."""
 
+import math
 import os
 import pickle
 import socket
@@ -15,7 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.cluster.group import LOOPBACK_ENVIRONMENT, Factory, file_store
-from mindspeed_rl_port.cluster.ray_placement import Slot, reserve
+from mindspeed_rl_port.cluster.ray_placement import Slot, reserve, reserve_whole
 from mindspeed_rl_port.cluster.ray_session import ACCELERATORS, RankNeeds, RaySession
 from mindspeed_rl_port.cluster.remote import Rank, RemoteGroup
 from mindspeed_rl_port.cluster.watch import Watch
@@ -56,7 +57,10 @@ class RayRank(Rank):
 
 
 class RayGroup(RemoteGroup):
-    """Uses the slots in `shared` first, and reserves what more it needs."""
+    """Uses the slots in `shared` first, and reserves what more it needs.
+
+    With `whole_devices` its one rank has so many, and sees no others.
+    """
 
     def __init__(
         self,
@@ -67,20 +71,23 @@ class RayGroup(RemoteGroup):
         shared: Sequence[Slot] = (),
         needs: RankNeeds | None = None,
         watch: Watch | None = None,
+        whole_devices: int = 0,
     ) -> None:
         self._session = session
-        self._device = device
+        self._device, self._whole_devices = device, whole_devices
         self._needs = needs or RankNeeds()
         self._prepare = self._needs.prepare
         self.slots = list(shared[:size])
         self._actors: list[Any] = []
         self._replies: dict[int, Future[bytes]] = {}
-        super().__init__(factory, size, watch)
+        super().__init__(factory, size, watch, waits=not whole_devices)
 
     def _start_ranks(self, cleanup: ExitStack) -> str:
         for slot in self.slots:  # their group may close first
             slot.reservation.hold(cleanup)
-        if more := self.size - len(self.slots):
+        if self._whole_devices:
+            self.slots = [reserve_whole(self._session, self._device, self._whole_devices, cleanup)]
+        elif more := self.size - len(self.slots):
             self.slots += reserve(self._session, self._device, more, cleanup, together=self._needs.together)
         known = {node["NodeID"]: node for node in ray.nodes()}
         nodes = [known[slot.node_id] for slot in self.slots]
@@ -89,8 +96,11 @@ class RayGroup(RemoteGroup):
         all_here |= {node["NodeManagerAddress"] for node in nodes} <= {"127.0.0.1", "::1"}
         store = cleanup.enter_context(file_store()) if all_here else None
         cleanup.callback(self._end_ranks)
+        machines = sum(node["Alive"] and "CPU" in node["Resources"] for node in known.values())
         for rank in range(self.size):
-            self._actors.append(self._start_rank(rank, nodes))
+            self._actors.append(self._start_rank(rank, nodes, math.ceil(self._needs.processes / machines)))
+        if self._whole_devices:
+            return ""  # it joins no process group
         if self._device in ACCELERATORS:
             self._sort_by_device()
         if store:
@@ -98,10 +108,11 @@ class RayGroup(RemoteGroup):
         host, port = nodes[0]["NodeManagerAddress"], self.call_all("free_port")[0]
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
-    def _start_rank(self, rank: int, nodes: list[dict[str, Any]]) -> Any:
+    def _start_rank(self, rank: int, nodes: list[dict[str, Any]], crowd: int) -> Any:
+        """`crowd` is the processes of both trainer and samplers that share a node's cores, on average."""
         slot, node = self.slots[rank], nodes[rank]
         neighbours = [other for other in range(self.size) if nodes[other] is node]
-        threads = max(1, int(node["Resources"]["CPU"]) // len(neighbours))
+        threads = max(1, int(node["Resources"]["CPU"]) // max(len(neighbours), crowd))
         one_machine = len({other["NodeManagerAddress"] for other in nodes}) == 1
         variables = {
             **self._session.worker_environment,
@@ -112,8 +123,10 @@ class RayGroup(RemoteGroup):
             **self._needs.environment,
             "LOCAL_RANK": str(neighbours.index(rank)),
         }
-        resources = {}
-        if self._device in ACCELERATORS:
+        resources: dict[str, float] = {}
+        if self._device in ACCELERATORS and self._whole_devices:
+            resources[ACCELERATORS[self._device][0]] = self._whole_devices
+        elif self._device in ACCELERATORS:
             resource, visible = ACCELERATORS[self._device]
             resources[resource] = DEVICE_SHARE
             # Ray would hide a rank's neighbours from it, and vLLM's own all-reduce must see them.

@@ -53,15 +53,27 @@ def reserve(
 
     Each run of `together` slots is on one node.
     """
-    needs = {"CPU": session.cpus_per_rank}
-    if device in ACCELERATORS:
-        needs[ACCELERATORS[device][0]] = 1
-    request = _Request(needs, count, min(together, count), session.resource_wait_s)
+    request = _request(session, device, count, together)
     if on_this_node:
         return request.place([1] * count, cleanup, [ray.get_runtime_context().get_node_id()] * count)
     if request.together > 1:
         return request.place([1] * count, cleanup, _choose_nodes(request))
     return sorted(request.place([1] * count, cleanup), key=lambda slot: slot.node_id)
+
+
+def reserve_whole(session: RaySession, device: str, count: int, cleanup: ExitStack) -> Slot:
+    """One slot with `count` devices of one node, for a sampler."""
+    (slot,) = _request(session, device, count, count, "rollout_resource").place([count], cleanup)
+    return slot
+
+
+def _request(
+    session: RaySession, device: str, count: int, together: int, key: str = "actor_resource"
+) -> "_Request":
+    needs = {"CPU": session.cpus_per_rank}
+    if device in ACCELERATORS:
+        needs[ACCELERATORS[device][0]] = 1
+    return _Request(needs, count, min(together, count), session.resource_wait_s, key)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ class _Request:
     count: int
     together: int
     patience_s: float
+    key: str  # of rl_config, which asks for the ranks
 
     def place(
         self, ranks_per_bundle: Sequence[int], cleanup: ExitStack, nodes: Sequence[str] = ()
@@ -85,7 +98,7 @@ class _Request:
             if (left := deadline - time.monotonic()) < 1:
                 raise UserError(
                     f"Ray found no room for {self.count} more rank(s) in {self.patience_s:g} s: "
-                    f"{self._shortage()}. Add nodes, or lower `num_npus` in `rl_config.actor_resource` or "
+                    f"{self._shortage()}. Add nodes, or lower `num_npus` in `rl_config.{self.key}` or "
                     f"another role's resource{', or the tensor-parallel size' * (self.together > 1)}."
                 )
             print(f"Waiting {left:.0f} s more for Ray: {self._shortage()}.", file=sys.stderr, flush=True)

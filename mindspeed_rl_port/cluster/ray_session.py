@@ -42,15 +42,19 @@ class RankNeeds:
     together: int = 1  # each run of this many ranks is on one node
     environment: dict[str, str] = field(default_factory=dict)  # set before a rank's process starts
     prepare: Callable[[], None] | None = None  # runs in a rank's process before it imports torch
+    # With separate samplers: the processes that compute at the same time. None is then the controller's.
+    processes: int = 0
 
 
 def rank_needs(config: Config, device: str) -> RankNeeds:
     """Roles may share devices, so every tensor-parallel size counts for every group."""
     sizes = [role.layout.tensor_model_parallel_size for role in config.roles.values()]
-    if config.on_policy and config.generate.backend == "vllm":
+    pool = config.separate_devices
+    if config.on_policy and config.generate.backend == "vllm" and not pool:
         sizes.append(config.generate.infer_tensor_parallel_size)
     prepare = partial(prepare_environment, config, device)
-    return RankNeeds(math.lcm(*sizes), runtime_environment(config)[0], prepare)
+    processes = pool and pool + config.actor.layout.num_ranks
+    return RankNeeds(math.lcm(*sizes), runtime_environment(config)[0], prepare, processes)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from mindspeed_rl_port.cluster.group import Factory, WorkerGroup
@@ -64,6 +65,16 @@ class Rank:
         return kind(f"Rank {self._rank} failed:\n{traceback.format_exc().rstrip()}")
 
 
+@dataclass
+class _Call:
+    """One that the ranks are working on."""
+
+    method: str
+    deadline: float
+    replies: dict[int, Any] = field(default_factory=dict)
+    symptom: int | None = None  # the first rank that lost a peer
+
+
 class RemoteGroup(WorkerGroup):
     """A subclass starts the ranks and carries bytes to and from them. A call past timeout_s is an error."""
 
@@ -71,16 +82,23 @@ class RemoteGroup(WorkerGroup):
     _prepared = False  # until then, a rank's log holds only earlier starts
 
     def __init__(
-        self, factory: Factory, size: int, watch: Watch | None = None, timeout_s: float | None = None
+        self,
+        factory: Factory,
+        size: int,
+        watch: Watch | None = None,
+        timeout_s: float | None = None,
+        waits: bool = True,
     ) -> None:
+        """Unless it `waits` for its workers, their start is a call that has begun."""
         super().__init__()
         self._factory, self.size, self._watch = factory, size, watch
         self._timeout_s = min(timeout_s or math.inf, watch.timeout_s + DUMP_WAIT_S) if watch else timeout_s
         with ExitStack() as cleanup:
             init_method = self._start_ranks(cleanup)
-            self.call_all("prepare", watch, self._prepare)
-            self._prepared = True
-            self.call_all("start", factory, size, init_method)
+            self.begin("prepare", [(watch, self._prepare)] * size)
+            self._start_arguments = (factory, size, init_method)
+            if waits:
+                self.poll()
             cleanup.callback(self._close_workers)
             self.push(cleanup.pop_all())
 
@@ -97,6 +115,13 @@ class RemoteGroup(WorkerGroup):
         """Wait for some of these ranks' replies, an error for a dead one. Empty when the time is up."""
 
     def call(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> list[Any]:
+        self.begin(method, args_per_rank)
+        results = self.poll()
+        assert results is not None
+        return results
+
+    def begin(self, method: str, args_per_rank: Sequence[tuple[Any, ...]]) -> None:
+        """The first half of a call. `poll` is the second."""
         assert len(args_per_rank) == self.size, f"{len(args_per_rank)} argument lists for {self.size} ranks"
         assert self.usable, "this group is closed, or an earlier call failed"
         self.usable = False
@@ -106,9 +131,22 @@ class RemoteGroup(WorkerGroup):
             alike[tuple(map(id, args))].append(rank)
         for ranks in alike.values():
             self._send(ranks, pickle.dumps((method, args_per_rank[ranks[0]])))
-        results = self._collect(method)
-        self.usable = True
+        self._call = _Call(method, time.monotonic() + (self._timeout_s or math.inf))
+
+    def poll(self, wait_s: float = math.inf) -> list[Any] | None:
+        """The results of the call that has begun, or None if they take over `wait_s` more."""
+        results = self._collect(time.monotonic() + wait_s)
+        self.usable = results is not None
+        if self.usable and self._call.method == "prepare":
+            self._prepared = True
+            self.begin("start", [self._start_arguments] * self.size)
+            return self.poll(wait_s)
         return results
+
+    def kill(self) -> None:
+        """Ends the ranks without asking them to close."""
+        self.usable = False
+        self.close()
 
     def _close_workers(self) -> None:
         # After a failure some ranks may be stuck in a collective, and can only be ended.
@@ -117,27 +155,29 @@ class RemoteGroup(WorkerGroup):
             self.call_all("close")
             self.usable = False
 
-    def _collect(self, method: str) -> list[Any]:
-        deadline = None if self._timeout_s is None else time.monotonic() + self._timeout_s
-        replies: dict[int, Any] = {}
-        symptom: int | None = None  # the first rank that lost a peer
-        while pending := [rank for rank in range(self.size) if rank not in replies]:
-            arrived = self._receive(pending, None if deadline is None else deadline - time.monotonic())
+    def _collect(self, until: float) -> list[Any] | None:
+        call = self._call
+        while pending := [rank for rank in range(self.size) if rank not in call.replies]:
+            left = min(call.deadline, until) - time.monotonic()
+            arrived = self._receive(pending, None if left == math.inf else left)
             if not arrived:
+                if until < call.deadline:
+                    return None
                 break
-            replies |= arrived
+            call.replies |= arrived
             for rank, reply in arrived.items():
                 if isinstance(reply, _LostPeerError):
-                    if symptom is None:
-                        symptom, deadline = rank, time.monotonic() + ROOT_CAUSE_WAIT_S
+                    if call.symptom is None:
+                        call.symptom, call.deadline = rank, time.monotonic() + ROOT_CAUSE_WAIT_S
                 elif isinstance(reply, UserError | RunError):
                     raise self._with_log(reply, rank)
-        if symptom is not None:
-            raise self._with_log(replies[symptom], symptom)
+        if call.symptom is not None:
+            raise self._with_log(call.replies[call.symptom], call.symptom)
         if pending:
             stacks = f" {self._watch.report(pending, self.size)}" if self._watch and self._prepared else ""
-            raise RunError(f"Ranks {pending} did not finish `{method}` within {self._timeout_s:g} s.{stacks}")
-        return [replies[rank] for rank in range(self.size)]
+            late = f"Ranks {pending} did not finish `{call.method}` within {self._timeout_s:g} s."
+            raise RunError(f"{late}{stacks}")
+        return [call.replies[rank] for rank in range(self.size)]
 
     def _with_log(self, error: Exception, rank: int) -> Exception:
         if self._watch and self._prepared and isinstance(error, RunError):

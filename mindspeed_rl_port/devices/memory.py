@@ -112,6 +112,8 @@ def room_bytes(place: torch.device) -> int:
     """An accelerator's free memory, or this rank's share of its machine's. Every rank must call it."""
     if place.type != "cpu":
         return int(torch.get_device_module(place).mem_get_info()[0])
+    if not dist.is_initialized():  # a separate sampler, which knows of no others
+        return host_bytes()
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname())
     return host_bytes() // hosts.count(socket.gethostname())

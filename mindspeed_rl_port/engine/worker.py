@@ -31,6 +31,8 @@ from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Assignment, Backend, Progress, choose_backend
 from mindspeed_rl_port.rollout.builtin.sampler import Sampler
+from mindspeed_rl_port.rollout.separate.link import Address
+from mindspeed_rl_port.rollout.separate.sending import Senders
 from mindspeed_rl_port.rollout.vllm import VllmEngine, environment_for_vllm
 from mindspeed_rl_port.weights.source import WeightSource
 
@@ -52,7 +54,7 @@ class Worker:
     ) -> None:
         logging.getLogger("megatron").setLevel(logging.ERROR)
         prepare_environment(config, device)
-        samples = "actor" in sources and config.on_policy
+        samples = "actor" in sources and config.on_policy and not config.separate_devices
         with_vllm = samples and choose_backend(config, device)[0].generate.backend == "vllm"
         if with_vllm:
             os.environ.update(environment_for_vllm(config, sources["actor"].config, device, rank))
@@ -80,6 +82,7 @@ class Worker:
                 self.sampler = VllmEngine(sources["actor"].config, config, device)
         elif samples:
             self.sampler = Sampler(sources["actor"], config, self.device.place)
+        self._senders = Senders(source, config, self.device) if config.separate_devices else None
         # After vLLM, which sets seeds too.
         # Tensor-parallel peers must drop out the same units, and other ranks different ones.
         replica = rank // role.layout.tensor_model_parallel_size
@@ -87,7 +90,8 @@ class Worker:
 
         self._profiler = Profiler(config, device, name, rank)
         on_actors_device = "actor" in sources or config.rl.use_integrated_worker
-        self._offloaded = config.generate.offloaded if config.on_policy and on_actors_device else ()
+        takes_turns = config.on_policy and on_actors_device and not config.separate_devices
+        self._offloaded = config.generate.offloaded if takes_turns else ()
         # Roles in another layout are other processes on this device. Neither side hears of the other's
         # turn, so each clears the device whenever its own call, or round of sampling, ends.
         self._has_neighbours = config.rl.use_integrated_worker and len(sources) < len(config.roles)
@@ -162,6 +166,20 @@ class Worker:
             self.device.release_memory()
         self._sampling, self._needs_sync = True, False
 
+    def open_links(self, samplers: Sequence[int]) -> dict[int, Address]:
+        assert self._senders
+        return self._senders.open(samplers)
+
+    def send_weights(self, samplers: Sequence[int], are_new: bool) -> dict[int, str]:
+        """To separate samplers. Returns why they did not reach those that they did not."""
+        assert self._senders
+        assert are_new or not self._needs_sync, "the weights of the samplers' version are gone"
+        self._needs_sync = False
+        if not samplers:
+            return {}
+        with self._training("actor", "sync_sampler") as actor:
+            return self._senders.send(samplers, actor.move_to_device("param").weights())
+
     def generate(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Takes new requests, and does one step. Returns those that the sampler no longer has, by ticket."""
         assert self.sampler
@@ -191,6 +209,8 @@ class Worker:
     def close(self) -> None:
         self._profiler.stop()
         self.offloaders.clear()
+        if self._senders:
+            self._senders.close()
         parallel_state.destroy_model_parallel()
         if self.sampler:
             self.sampler.close()

@@ -13,7 +13,6 @@ from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops import offline, on_policy
 from mindspeed_rl_port.loops.evaluation import evaluate_policy, show_again
-from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.run.folder import (
     conclude,
     final_checkpoint,
@@ -25,6 +24,7 @@ from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.restarts import with_restarts
 from mindspeed_rl_port.run.resuming import starting_point
 from mindspeed_rl_port.run.run import start_run
+from mindspeed_rl_port.run.sampling import open_rollout
 from mindspeed_rl_port.storage.checkpoints import scratch
 from mindspeed_rl_port.tracking.metrics import Metrics
 from mindspeed_rl_port.tracking.monitor import Monitor
@@ -36,7 +36,7 @@ def train(config: Config, cluster: Cluster, worker: type[Worker] = Worker) -> No
     with ExitStack() as cleanup:
         job = Job(config, cluster.device, continued, cleanup)
         player = open_player(job, cleanup)
-        loop = partial(on_policy.train, player=player) if config.on_policy else offline.train
+        loop = partial(on_policy.train, player=player, cluster=cluster) if config.on_policy else offline.train
         folder = cleanup.enter_context(open_folder(job))
 
         def attempt(restarted: bool) -> None:
@@ -77,8 +77,7 @@ def evaluate(config: Config, cluster: Cluster, worker: type[Worker] = Worker) ->
         cleanup.callback(cluster.stop_groups)
         roles = start_roles(job.config, job.sources, cluster, worker)
         if config.on_policy:
-            rollout = Rollout(roles["actor"].group, job.stop_ids)
-            rollout.load(roles["actor"].weights(), 0)
+            rollout = cleanup.enter_context(open_rollout(job, cluster, roles["actor"], 0))
             with Collector(job, rollout, roles.get("reward"), player) as collector:
                 scores, _ = evaluate_policy(collector, roles.get("teacher"), folder, 0)
         else:

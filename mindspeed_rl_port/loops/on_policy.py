@@ -4,19 +4,20 @@ from functools import partial
 
 from mindspeed_rl_port.agents.episodes import Episodes
 from mindspeed_rl_port.agents.play import Player
+from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.loops.batch import Batch, with_advantages, with_log_probs
 from mindspeed_rl_port.loops.evaluation import evaluate_and_show
 from mindspeed_rl_port.loops.updates import update
-from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.run.run import Run
+from mindspeed_rl_port.run.sampling import open_rollout
 
 
-def train(run: Run, player: Player) -> None:
+def train(run: Run, player: Player, cluster: Cluster) -> None:
     job, actor = run.job, run.roles["actor"]
-    rollout = Rollout(actor.group, job.stop_ids)
-    rollout.load(actor.weights(), run.resumed_after)
-
-    with Episodes(run, rollout, player) as episodes:
+    with (
+        open_rollout(job, cluster, actor, run.resumed_after) as rollout,
+        Episodes(run, rollout, player) as episodes,
+    ):
         for iteration in run.iterations(partial(evaluate_and_show, run, episodes)):
             groups, metrics = episodes.take(iteration)  # sampling, tools, rewards, filtering and staleness
             if groups:

@@ -10,6 +10,7 @@ ACCELERATOR_CHUNK_LOGITS = 1 << 27
 MIN_CHUNK_COLUMNS = 256  # below this the matrix product is bound by reading the hidden states
 SWAP_ELEMENTS = 1 << 26  # weights updated at once under swap_optimizer: 512 MiB of Adam's moments
 BUCKET_BYTES = 512 << 20  # of the weight stream, and of an exported file
+SENT_BUCKET_BYTES = 64 << 20  # of the weights on their way to a separate sampler
 CACHE_BYTES, MOST_ROWS = 2 << 30, 256  # of the built-in sampler, unless max_num_seqs is set
 
 

@@ -95,13 +95,15 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
     takes_vllm = settings.prefers_vllm(device) and not missing
     if takes_vllm:
         check_vllm_settings(device, settings)
-        engines = config.actor.layout.num_ranks // settings.ranks_per_engine
+        engines = (config.separate_devices or config.actor.layout.num_ranks) // settings.ranks_per_engine
         line = (
             f"Rollout: vLLM, {engines} engine(s) of TP {settings.infer_tensor_parallel_size} "
             f"x EP {settings.infer_expert_parallel_size}."
         )
     else:
         line = "Rollout: the built-in sampler, one replica a rank"
+        if config.separate_devices:
+            line = f"Rollout: the built-in sampler, {config.separate_devices} replica(s) on separate devices"
         line += f", since {missing[0]} is not installed." if settings.prefers_vllm(device) else "."
         idle = [key for key, default in VllmSettings() if getattr(settings, key) != default]
         if idle and settings.prefers_vllm(config.run.device):  # else already said

@@ -1,5 +1,6 @@
 """The controller's handle on sampling. It keeps every unfinished response, so a rank may forget its own."""
 
+import time
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -55,8 +56,8 @@ class Rollout:
 
     is_separate = False  # whether it has devices of its own, and so can work while the actor trains
 
-    def __init__(self, workers: WorkerGroup, stop_ids: Sequence[int]) -> None:
-        self._workers, self._stop_ids = workers, stop_ids
+    def __init__(self, workers: WorkerGroup, stop_ids: Sequence[int], ranks_per_sampler: int = 1) -> None:
+        self._workers, self._stop_ids, self._ranks_per_sampler = workers, stop_ids, ranks_per_sampler
         self._drafts: dict[int, _Draft] = {}  # by ticket, oldest first
         self._ranks: dict[int, int] = {}  # of the tickets that a rank is working on
         self._episodes: dict[int, _Home | None] = {}  # those not yet dropped
@@ -64,6 +65,9 @@ class Rollout:
         self._withdrawn: set[int] = set()  # tickets and episodes that the ranks hear of at the next step
         self._dropped: set[int] = set()
         self._tickets, self.version, self._is_open = count(), 0, False
+        self._counted_from: float | None = None  # the metrics begin after the first load
+        self._busy_s = 0.0  # of the average sampler
+        self._recomputed_tokens = 0
 
     @property
     def unfinished(self) -> int:
@@ -71,11 +75,12 @@ class Rollout:
 
     def load(self, weights: WeightStream, version: int) -> None:
         """Unfinished responses go on under the new weights, computed again from their ids."""
-        assert weights == (self._workers, "actor"), "the sampler lives in the actor's processes"
+        assert weights == (self._workers, "actor"), "the handle belongs to one actor"
         if self._ranks:
             self.pause()
-        self._workers.call_all("sync_sampler")
+        self._sync()
         self.version = version
+        self._counted_from = self._counted_from or time.monotonic()
 
     def submit(self, request: Request, begun: Turn | None = None) -> int:
         """Returns a ticket. The request starts in a later step, from the end of what was `begun`."""
@@ -107,15 +112,11 @@ class Rollout:
 
     def step(self, in_background: bool = False) -> dict[int, Turn]:
         """A bounded amount of work on every rank. Returns what has finished, by ticket."""
-        finished = {}
         if self._drafts:
             self._is_open = True
-            if self._withdrawn or self._dropped:
-                self._workers.call_all("withdraw", self._withdrawn, self._dropped)
-                self._withdrawn, self._dropped = set(), set()
-            shares = self._assign() if len(self._ranks) < len(self._drafts) else {}
-            arguments = [(shares.get(rank, ()), self._stop_ids) for rank in range(self._workers.size)]
-            finished = self._take(self._workers.call("generate", arguments))
+            self._work(in_background)
+        tickets = [ticket for ticket, draft in self._drafts.items() if draft.finished]
+        finished = {ticket: self._drafts.pop(ticket).as_turn(self._stop_ids) for ticket in tickets}
         if not self._drafts and not self._episodes:
             self.cancel()
         return finished
@@ -143,25 +144,57 @@ class Rollout:
 
     def pop_metrics(self) -> dict[str, float]:
         """Since the last call."""
-        return {}
+        now = time.monotonic()
+        busy_share = self._busy_s / (now - (self._counted_from or 0))
+        metrics = {
+            "idle/sampler": max(0, 1 - busy_share),
+            "rollout/recomputed_tokens": self._recomputed_tokens,
+        }
+        self._counted_from, self._busy_s, self._recomputed_tokens = now, 0.0, 0
+        return metrics
 
     def cancel(self) -> None:
         """Drops every unfinished request and every episode, which ends the round."""
-        if (self._is_open or self._drafts) and self._workers.usable:
-            self._workers.call_all("end_round")
+        if self._is_open or self._drafts:
+            self._end_round()
         self._drafts, self._ranks, self._episodes, self._is_open = {}, {}, {}, False
         self._withdrawn, self._dropped, self._asked = set(), set(), defaultdict(list)
 
-    def _assign(self) -> dict[int, list[Assignment]]:
+    def close(self) -> None:
+        """This sampler ends with the actor's ranks."""
+
+    def _sync(self) -> None:
+        self._workers.call_all("sync_sampler")
+
+    def _work(self, in_background: bool) -> None:
+        assert not in_background, "the sampler needs the actor's devices"
+        if self._withdrawn or self._dropped:
+            self._workers.call_all("withdraw", self._withdrawn, self._dropped)
+            self._withdrawn, self._dropped = set(), set()
+        ranks, size = range(self._workers.size), self._ranks_per_sampler
+        shares, start = self._assign(ranks), time.monotonic()
+        busy_share = len({rank // size for rank in self._ranks.values()}) * size / len(ranks)
+        self._take(self._workers.call("generate", [(shares.get(rank, ()), self._stop_ids) for rank in ranks]))
+        self._busy_s += busy_share * (time.monotonic() - start)
+
+    def _end_round(self) -> None:
+        if self._workers.usable:
+            self._workers.call_all("end_round")
+
+    def _assign(self, ranks: Sequence[int]) -> dict[int, list[Assignment]]:
         """A turn goes to its episode's rank, and a new context to the least busy rank.
 
         Equal contexts are spread only while there are fewer contexts than ranks.
         """
-        ranks, episodes = range(self._workers.size), self._episodes
+        if len(self._ranks) == len(self._drafts):
+            return {}
+        episodes = self._episodes
         placed = [home for home in episodes.values() if home]  # each counts once, even while a tool works
         waiting, new = defaultdict(list), []
         for ticket, draft in self._drafts.items():
             episode = draft.request.episode
+            if draft.finished:
+                continue
             if ticket not in self._ranks:
                 waiting[draft.context_key].append(ticket)
                 if episode is None or not episodes[episode]:
@@ -172,6 +205,7 @@ class Rollout:
         most = (len(placed) + len(new)) / (len(ranks) if len({*homes, *new}) < len(ranks) else 1)
         shares = defaultdict(list)
         for key, tickets in waiting.items():
+            resumed: dict[int, int] = {}  # each rank reads the context again once
             for ticket in tickets:
                 draft = self._drafts[ticket]
                 episode = draft.request.episode
@@ -185,21 +219,23 @@ class Rollout:
                         episodes[episode] = home
                 self._ranks[ticket] = home.rank
                 shares[home.rank].append(Assignment(ticket, draft.request, np.array(draft.ids)))
+                if draft.ids:
+                    resumed[home.rank] = len(draft.request.context)
+                    self._recomputed_tokens += len(draft.ids)
+            self._recomputed_tokens += sum(resumed.values())
         return shares
 
-    def _take(self, replies: Iterable[Mapping[int, Progress]]) -> dict[int, Turn]:
-        """What comes back unfinished was cut short by the sampler's sleep, and waits for a rank again."""
-        finished = {}
-        for ticket, progress in sorted(item for reply in replies for item in reply.items()):
-            if self._ranks.pop(ticket, None) is None:  # withdrawn
+    def _take(self, replies: Iterable[Mapping[int, Progress]], going_on: bool = False) -> None:
+        """What comes back unfinished waits for a rank again, unless its rank is `going_on` with it."""
+        for ticket, progress in (item for reply in replies for item in reply.items()):
+            if ticket not in self._ranks:  # withdrawn
                 continue
             draft = self._drafts[ticket]
             draft.extend(progress.ids, progress.log_probs, progress.finished)
             draft.stopped = progress.stopped
             draft.versions.extend([self.version] * len(progress.ids))
-            if draft.finished:
-                finished[ticket] = self._drafts.pop(ticket).as_turn(self._stop_ids)
-        return finished
+            if draft.finished or not going_on:
+                del self._ranks[ticket]
 
 
 def complete(rollout: Rollout, requests: Iterable[Request]) -> list[Turn]:

@@ -132,6 +132,15 @@ def profile_is_not_empty(config: Config) -> Violations:
     if settings.profile and settings.profile_ranks != "all" and max(settings.profile_ranks) >= ranks:
         problem = f"The ranks go from 0 to {ranks - 1}"
         yield Violation(["profile_ranks"], problem, "list some of those, or `all`")
+    if settings.profile and settings.stage == "actor_generate" and config.separate_devices:
+        keys = [
+            {
+                "profiler_config.integrated.stage": settings.stage,
+                "rl_config.rollout_resource.num_npus": config.separate_devices,
+            }
+        ]
+        fix = "trace another stage, or remove rl_config.rollout_resource for the traced run"
+        yield Violation(keys, "Only the trainer's ranks are traced, and they do not sample", fix)
 
 
 TRAINED_ROLE_RULES = rules_in(globals(), NamedRole)

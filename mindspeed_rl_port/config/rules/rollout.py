@@ -3,6 +3,7 @@
 from math import gcd
 
 from mindspeed_rl_port.config.expert_map import MAKE_A_MAP, expert_map_at_hand
+from mindspeed_rl_port.config.hardware import KNOWN, find_hardware
 from mindspeed_rl_port.config.rules.base import Keys, Violation, Violations, divisors, either, rules_in
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Shape
@@ -17,11 +18,25 @@ def expects_vllm(config: Config) -> bool:
 
 
 def ranks_fit_rollout(config: Config) -> Violations:
-    ranks = config.actor.layout.num_ranks
+    pool, ranks = config.separate_devices, config.separate_devices or config.actor.layout.num_ranks
     if ranks % config.generate.ranks_per_engine:
-        keys: Keys = [{"rl_config.actor_resource.num_npus": ranks}, TP, EP]
+        keys: Keys = [{f"rl_config.{'rollout' if pool else 'actor'}_resource.num_npus": ranks}, TP, EP]
+        holders = "Rollout's devices" if pool else "The actor's ranks"
         fix = f"make {TP} x {EP} equal {either(divisors(ranks))}"
-        yield Violation(keys, "The actor's ranks must hold a whole number of vLLM engines", fix)
+        yield Violation(keys, f"{holders} must hold a whole number of vLLM engines", fix)
+
+
+def separate_engine_fits_a_node(config: Config) -> Violations:
+    hardware = find_hardware(config.run.hardware)
+    if (
+        config.separate_devices
+        and hardware in KNOWN
+        and hardware
+        and config.generate.ranks_per_engine > hardware.per_node
+    ):
+        keys: Keys = [{"rl_config.rollout_resource.num_npus": config.separate_devices}, TP, EP, "hardware"]
+        fix = f"make {TP} x {EP} at most {hardware.per_node}, or remove rl_config.rollout_resource"
+        yield Violation(keys, "On separate devices a vLLM engine must lie on one node", fix)
 
 
 def rollout_pipeline(config: Config) -> Violations:

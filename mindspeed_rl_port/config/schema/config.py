@@ -63,6 +63,11 @@ class Config(Section):
         return self.on_policy and self.generate.prefers_vllm(self.run.device)
 
     @property
+    def separate_devices(self) -> int:
+        """Those that rollout has to itself: none if it takes turns with the actor."""
+        return (self.on_policy and self.rl.rollout_resource.num_npus) or 0
+
+    @property
     def actor(self) -> RoleConfig:
         return self.roles["actor"]
 

@@ -109,7 +109,9 @@ class RunningBatch:
             self._history.drop(episode)
 
     @torch.inference_mode()
-    def step(self, assignments: Collection[Assignment], stop_ids: Iterable[int]) -> dict[int, Progress]:
+    def step(
+        self, assignments: Collection[Assignment], stop_ids: Iterable[int], steps: int = DECODING_STEPS
+    ) -> dict[int, Progress]:
         if assignments:
             # Episodes that have begun go first, before newer ones push them out of the history.
             waiting = [*self._waiting, *(_Waiting(each, self._prompt(each.request)) for each in assignments)]
@@ -117,7 +119,7 @@ class RunningBatch:
             self._waiting = deque(waiting)
         finished: dict[int, Progress] = {}
         prefilled = 0
-        for _ in range(DECODING_STEPS):
+        for _ in range(steps):
             if not self._unfilled:
                 self._admit()
             while self._unfilled and prefilled < self._settings.max_num_batched_tokens:

@@ -10,7 +10,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.devices.memory import room_bytes
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.rollout.backend import Assignment, Progress
+from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.batch import RunningBatch
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
 from mindspeed_rl_port.rollout.stops import Stops
@@ -46,18 +46,23 @@ class Sampler:
         self._batch = None
         self._model.load_adapters(tensors)
 
-    def step(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
+    def step(
+        self, assignments: Sequence[Assignment], stop_ids: Sequence[int], steps: int = DECODING_STEPS
+    ) -> dict[int, Progress]:
         assert self._model is not None
         self._batch = self._batch or RunningBatch(self._model, self._config, self._stops)
-        return self._batch.step(assignments, stop_ids)
+        return self._batch.step(assignments, stop_ids, steps)
+
+    def unfinished(self) -> dict[int, Progress]:
+        return self._batch.unfinished() if self._batch else {}
 
     def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
         if self._batch:
             self._batch.withdraw(tickets, episodes)
 
     def abort(self) -> dict[int, Progress]:
-        batch, self._batch = self._batch, None
-        return batch.unfinished() if batch else {}
+        unfinished, self._batch = self.unfinished(), None
+        return unfinished
 
     def sleep(self) -> None:
         if self._model is not None and self.has_base:

@@ -4,15 +4,21 @@ import json
 import os
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-Address = tuple[str, int]
+from mindspeed_rl_port.child import guarded_folder
+
+Address = tuple[str, int | str]  # the trainer's host, and a port or a file
+ABANDON_WAIT_S = 2.0
+_ABANDONED = "abandoned"
 
 
 class TensorInfo(NamedTuple):
@@ -26,23 +32,21 @@ def own_host() -> str:
     return os.environ.get("VLLM_HOST_IP", "127.0.0.1")
 
 
-class Link:
+class Link(ExitStack):
     """One end of a store that the trainer's rank hosts. Names and shapes pass through it, but no weights."""
 
     def __init__(self, timeout_s: float, address: Address | None = None) -> None:
         """Without an address this is the trainer's end. `timeout_s` bounds each wait for the other end."""
+        super().__init__()
         self.timeout_s, self._numbers = timeout_s, count()
-        timeout = timedelta(seconds=timeout_s)
-        if address:
-            self.address, self.store = address, dist.TCPStore(*address, timeout=timeout)
-            return
-        # Left to itself, the store would listen on every interface.
-        host = own_host()
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address = host, listener.getsockname()[1]
-        self.store = dist.TCPStore(
-            *self.address, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        timeout, self.address = timedelta(seconds=timeout_s), address or self._open(own_host())
+        host, place = self.address
+        self.store: dist.Store = (
+            dist.FileStore(place, -1)
+            if isinstance(place, str)
+            else dist.TCPStore(host, place, timeout=timeout)
         )
+        self.store.set_timeout(timeout)
 
     def announce(self, bucket: Iterable[tuple[str, Tensor]]) -> None:
         """An empty bucket ends one version's stream."""
@@ -58,3 +62,32 @@ class Link:
             if not infos:
                 return
             yield [TensorInfo(name, tuple(shape), getattr(torch, dtype)) for name, shape, dtype in infos]
+
+    @property
+    def is_abandoned(self) -> bool:
+        place = self.address[1]
+        return (
+            Path(place).with_name(_ABANDONED).exists()
+            if isinstance(place, str)
+            else self.store.check([_ABANDONED])
+        )
+
+    def _open(self, host: str) -> Address:
+        if host in ("127.0.0.1", "::1"):  # one machine needs no port, and no look-up of a host's name
+            return host, f"{self.enter_context(guarded_folder('msrl-link-'))}/store"
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+
+def abandon(address: Address) -> None:
+    """Tells the trainer that the sampler is gone, which a collective may take very long to notice."""
+    with suppress(OSError, RuntimeError):  # the trainer may be gone too
+        if isinstance(place := address[1], str):  # a FileStore would wait minutes for a folder that has gone
+            Path(place).with_name(_ABANDONED).touch()
+        else:
+            Link(ABANDON_WAIT_S, address).store.set(_ABANDONED, "")
