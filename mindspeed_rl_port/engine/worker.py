@@ -161,7 +161,11 @@ class Worker:
             self._offload_all_but("actor")
             actor.move_to_host(*(part for part in self._offloaded if part != "param"))
             self.device.release_memory()
-            self.sampler.load(actor.move_to_device("param").weights())
+            engine = actor.move_to_device("param")
+            if not (engine.role.has_adapters and self.sampler.has_base):
+                self.sampler.load(engine.weights())
+            if engine.role.has_adapters:
+                self.sampler.load_adapters(engine.adapters())
             actor.move_to_host(*self._offloaded)
             self.device.release_memory()
         self._sampling, self._needs_sync = True, False

@@ -1,0 +1,125 @@
+"""LoRA in the built-in sampler: against PEFT, what a sync sends, and updates that merging would lose."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mindspeed_rl_port.algorithms.losses import sft_loss
+from mindspeed_rl_port.algorithms.weights import weighted
+from mindspeed_rl_port.engine.role import start_roles
+from mindspeed_rl_port.packing.sample import Sample
+from mindspeed_rl_port.rollout.handle import complete
+from mindspeed_rl_port.rollout.turns import Request
+from simulator.cluster import SimulatedCluster
+from tests.oracles.plain_algorithms import distribution, language_model
+from tests.oracles.with_peft import add_adapters
+from tests.support.sampling import large_update, loaded, ragged_requests
+from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder, running_actor
+
+slow = pytest.mark.slow
+ALL = {"lora_target_modules": ["all-linear"]}
+
+
+class CountingBases(Probe):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.bases, engine = 0, self.engines["actor"]
+        engine.weights = partial(self._counted, engine.weights)
+
+    def _counted(self, stream):
+        self.bases += 1
+        return stream()
+
+    def bases_sent(self):
+        return self.bases
+
+    def bytes_of_sleeping_sampler(self):
+        model = self.sampler._model
+        return sum(t.untyped_storage().nbytes() for t in (*model._base(), *model._adapters.tensors))
+
+
+def assert_follows_peft(actor):
+    """Two updates move A as well as B. The sampler sleeps through each."""
+    rollout = loaded(actor)
+    for _ in range(2):
+        large_update(actor)
+        rollout.load(actor.weights(), actor.steps)
+        turns = complete(rollout, ragged_requests(12)[:8])
+    base, adapted = (language_model(actor.settings.load) for _ in range(2))
+    add_adapters(adapted, actor.settings.lora, actor.group.call_all("weights", "actor")[0])
+    with torch.no_grad():
+        theirs, without = (
+            torch.cat([distribution(model, t.context.tolist(), t.ids.tolist(), 0.7)[0] for t in turns])
+            for model in (adapted, base)
+        )
+    np.testing.assert_allclose(np.concatenate([turn.log_probs for turn in turns]), theirs, atol=1e-4)
+    assert (theirs - without).abs().mean() > 0.05
+    assert set(actor.group.call_all("bases_sent")) == {1}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", {"lora_target_modules": ["q_proj", "v_proj", "linear_fc1"], "lora_r": 3}),
+        ("deepseek_v3", ALL),
+        pytest.param("qwen3_moe", ALL | {"tp": 2, "sp": True}, marks=slow),
+        pytest.param("qwen3_moe", {"lora_target_modules": ["up_proj"], "dp": 2, "ep": 2}, marks=slow),
+    ],
+)
+def test_log_probs_are_pefts_and_the_base_is_sent_once(family, keys):
+    with running_actor(make_config(model_folder(family), **keys), CountingBases) as actor:
+        assert_follows_peft(actor)
+
+
+@slow
+def test_on_a_simulated_accelerator_the_base_waits_on_the_host():
+    sections = {
+        "generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 8, "temperature": 0.7}}
+    }
+    folder = model_folder("deepseek_v3", tie_word_embeddings=True)
+    config = make_config(folder, run={"device": "cuda"}, sections=sections, **ALL)
+    with SimulatedCluster("cuda", TIMEOUT_S) as cluster:
+        actor = start_roles(config, {"actor": actor_source(config)}, cluster, CountingBases)["actor"]
+        assert_follows_peft(actor)
+        large_update(actor)
+        assert actor.group.call_all("bytes_of_sleeping_sampler") == [0]
+
+
+def without_small_weights(folder):
+    """bf16 holds a weight near zero more finely, so in an ordinary model any update moves a few."""
+    shutil.copytree(model_folder("llama", hidden_size=512, intermediate_size=512), folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in (name for name in tensors if name.endswith("proj.weight")):
+        tensors[name] = (
+            (tensors[name].sign() * (0.04 + tensors[name].abs() / 10).clamp(max=0.06)).bfloat16().float()
+        )
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return tensors
+
+
+def test_in_bf16_the_sampler_follows_an_update_that_would_move_no_merged_weight(tmp_path):
+    base = without_small_weights(tmp_path / "model")
+    config = make_config(tmp_path / "model", run={"bf16": True}, **ALL)
+    requests = [Request(np.arange(3, 9) + 7 * n, 0, greedy=True, max_tokens=1) for n in range(8)]
+    with running_actor(config) as actor:
+        before = complete(rollout := loaded(actor), requests)
+        samples = [Sample(number, turn.context, turn.ids) for number, turn in enumerate(before)]
+        start = np.concatenate(actor.infer(samples))
+        actor.update(weighted(samples, True), sft_loss, lr=2e-4)
+        trainers_gain = (np.concatenate(actor.infer(samples)) - start).mean()
+        rollout.load(actor.weights(), 1)
+        after = complete(rollout, requests)
+        adapters = actor.group.call_all("adapters", "actor")[0]
+    for name in (name for name in base if name.endswith("proj.weight")):
+        a, b = (torch.from_numpy(adapters[name.replace(".weight", f".lora_{f}.weight")]) for f in "AB")
+        change = config.actor.lora.scale * b @ a
+        assert change.any() and torch.equal((base[name] + change).bfloat16().float(), base[name])
+    assert [turn.ids.tolist() for turn in after] == [turn.ids.tolist() for turn in before]
+    samplers_gain = np.mean([new.log_probs - old.log_probs for old, new in zip(before, after, strict=True)])
+    print(f"the trainer gained {trainers_gain:.4f} nats, and the sampler {samplers_gain:.4f}")
+    assert trainers_gain > 0.03  # and a merged sampler, whose weights are as they were, would gain nothing
+    assert samplers_gain == pytest.approx(trainers_gain, rel=0.25)
