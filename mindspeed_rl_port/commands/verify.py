@@ -1,4 +1,4 @@
-"""`msrl verify`: the actor's layout against plain transformers."""
+"""`msrl verify`: the actor's and any teacher's layout against plain transformers."""
 
 import re
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, describe, locate, open_source
 from mindspeed_rl_port.weights.tokenizer import load_tokenizer, open_tokenizer
 
-__all__ = ["describe_roles", "load_tokenizer", "open_sources", "open_tokenizer"]
+__all__ = ["check_teacher", "describe_roles", "load_tokenizer", "open_sources", "open_tokenizer"]
 
 
 def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
@@ -38,7 +38,7 @@ def open_sources(
     for name, source in sources.items():
         place = f"{ROLES[name].section}.load ({source.location})"
         if name == "teacher":
-            _check_teacher(config, source, vocabulary, place)
+            check_teacher(config, source, vocabulary)
             continue
         if source.config.vocab_size <= largest_id:
             raise UserError(
@@ -56,8 +56,9 @@ def open_sources(
     return sources
 
 
-def _check_teacher(config: Config, source: WeightSource, actors: Mapping[str, int], place: str) -> None:
+def check_teacher(config: Config, source: WeightSource, actors: Mapping[str, int]) -> None:
     """It is given the actor's ids, and rates each against all of its own tokens. Padding may differ."""
+    place = f"teacher_config.load ({source.location})"
     has_own = any(locate(source.location, SMALL_FILES).glob("tokenizer*"))
     location = source.location if has_own else config.roles["teacher"].tokenizer_name_or_path
     try:

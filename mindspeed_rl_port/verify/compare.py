@@ -77,6 +77,32 @@ def compare(
     return checks
 
 
+def compare_teacher(
+    config: Config,
+    source: WeightSource,
+    samples: Sequence[Sample],
+    cluster: Cluster,
+    worker: type[ProbeWorker],
+) -> list[Check]:
+    """It only ever gives log-probs."""
+    settings = config.roles["teacher"]
+    source = _with_every_expert(source) if settings.bf16 else source
+    teacher = start_roles(_for_comparison(config, samples), {"teacher": source}, cluster, worker)["teacher"]
+    reference = Reference(source, settings, config.generate.sampling_config.temperature)
+    ours, plain = teacher.infer(samples), reference.log_probs(samples)
+    rounding = token_errors(reference.log_probs(samples, bf16=True) if settings.bf16 else plain, plain)
+    checks = _log_prob_checks(ours, plain, rounding, settings.bf16)
+    return [replace(check, name=f"teacher: {check.name}") for check in checks]
+
+
+def _log_prob_checks(
+    ours: Sequence[Floats], plain: Sequence[Floats], rounding: Floats, bf16: bool
+) -> Iterator[Check]:
+    if bf16:
+        yield Check("log-probs, mean", token_errors(ours, plain).mean(), rounding.mean())
+    yield token_check(_WORST_TOKEN if bf16 else "log-probs", ours, plain, rounding.max())
+
+
 def _with_every_expert(source: WeightSource) -> WeightSource:
     """Rounding flips near-tied routes, other ones on each side, and one flip outweighs all other errors."""
     fields = source.config.to_dict()
@@ -104,7 +130,7 @@ def _with_room_for_episodes(config: Config, samples: Sequence[Sample]) -> Config
     episodes = [sample.branch_lengths for sample in samples if sample.scored is not None]
     padded = 0 if config.rl.use_remove_padding else max(max(sample.branch_lengths) for sample in samples)
     largest = max((sum(max(length, padded) for length in lengths) for lengths in episodes), default=0)
-    keys = map(config.budget_key, ("update", "actor_forward"))
+    keys = map(config.budget_key, ("update", "actor_forward", "teacher_forward"))
     needed = largest * config.sequences_per_row
     return config.replace(rl={key: max(getattr(config.rl, key), needed) for key in keys})
 
@@ -113,9 +139,7 @@ def _update(actor: Role, reference: Reference, samples: Sequence[Sample], seed: 
     bf16, ours, plain = actor.settings.bf16, actor.infer(samples), reference.log_probs(samples)
     rounded = reference.log_probs(samples, bf16=True) if bf16 else plain
     rounding = token_errors(rounded, plain)
-    if bf16:
-        yield Check("log-probs, mean", token_errors(ours, plain).mean(), rounding.mean())
-    yield token_check(_WORST_TOKEN if bf16 else "log-probs", ours, plain, rounding.max())
+    yield from _log_prob_checks(ours, plain, rounding, bf16)
 
     # In bf16 each side's ratios start from its own log-probs, as in training. From another's, rounding
     # would push single tokens over the clip range's ends, and chance would decide the comparison.

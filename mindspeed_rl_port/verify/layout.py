@@ -1,4 +1,4 @@
-"""The actor's layout against plain transformers: which model, which text, and in which precisions."""
+"""The actor's and any teacher's layout against plain transformers: which model, which text, and in which precisions."""
 
 import math
 import tempfile
@@ -15,7 +15,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import hf_config_from_block
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.schema.role import ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import Note, UserError
@@ -23,9 +23,9 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.run.quiet import quiet_libraries
-from mindspeed_rl_port.run.setup import load_tokenizer
+from mindspeed_rl_port.run.setup import check_teacher, load_tokenizer
 from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_batch
-from mindspeed_rl_port.verify.compare import compare
+from mindspeed_rl_port.verify.compare import compare, compare_teacher
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture, with_few_ranks, with_layers
@@ -43,19 +43,28 @@ def compare_layout(
     quiet_libraries()
     # vLLM's kernels take neither a tiny model nor fp32. In a run, rollout/logprob_error watches it.
     config = config.replace(generate={"backend": "builtin"})
-    actor, fields = _architecture(config, tiny, note)
-    config = config.with_roles(actor=actor)
-    validate(config, {"actor": fields}, require_inputs=False)
+    architectures = {}
+    for name in filter(config.roles.get, ("actor", "teacher")):
+        role, architectures[name] = _architecture(name, config.roles[name], tiny, note)
+        config = config.with_roles(**{name: role})
+    validate(config, architectures, require_inputs=False)
+    for name, fields in architectures.items():
+        yield from _compare_role(name, config, fields, tiny, note, worker)
+
+
+def _compare_role(
+    name: str, config: Config, fields: dict[str, Any], tiny: bool, note: Note, worker: type[ProbeWorker]
+) -> Iterator[tuple[bool, list[Check]]]:
     with tempfile.TemporaryDirectory(prefix="msrl-verify-") as folder:
         if tiny:
             device = "cpu" if config.run.device == "cpu" else choose_device("auto", cluster_accelerators)
-            role, source = _tiny_model(config, fields, Path(folder))
+            role, source = _tiny_model(name, config, fields, Path(folder))
         else:
             device = choose_device(config.run.device, cluster_accelerators)
-            role, source = _real_model(config, fields, device)
-        layout = role.layout
+            role, source = _real_model(name, config, fields, device)
+        layout, kind = role.layout, "model" if name == "actor" else name
         note(
-            f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} model "
+            f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} {kind} "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
             f"on {layout.num_ranks} {device} rank(s) with transformers in fp32: "
             f"DP {layout.data_parallel_size}, TP {layout.tensor_model_parallel_size}, "
@@ -66,13 +75,15 @@ def compare_layout(
             note(f"With LoRA, the gradients are those of {'its' if source.adapter else 'random'} adapters.")
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True) if role.bf16 else (False,):
-            trial = config.with_roles(actor=role.with_keys(bf16=bf16))
+            trial = config.with_roles(**{name: role.with_keys(bf16=bf16)})
             if bf16 and not tiny:
                 samples, text = _real_text(trial, source.config.vocab_size, note)
             else:
                 samples, text = random_batch(trial, source.config.vocab_size), "random tokens"
             with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
-                checks = compare(trial, source, samples, cluster, worker)
+                checks = (compare if name == "actor" else compare_teacher)(
+                    trial, source, samples, cluster, worker
+                )
             if bf16:
                 experts = ", with every expert chosen" * hasattr(source.config, "num_experts_per_tok")
                 weights = "random" if tiny else "the real"
@@ -83,15 +94,15 @@ def compare_layout(
             yield bf16, checks
 
 
-def _architecture(config: Config, tiny: bool, note: Note) -> tuple[RoleConfig, dict[str, Any]]:
-    """The actor with its hub model pinned to one commit, and the model's config.json."""
-    role = config.actor
+def _architecture(name: str, role: RoleConfig, tiny: bool, note: Note) -> tuple[RoleConfig, dict[str, Any]]:
+    """The role with its hub model pinned to one commit, and the model's config.json."""
     try:
         if not role.load:
-            raise NotAtHandError("The config names no model in megatron_training.load.")
+            section = SHARED if name == "actor" else ROLES[name].section
+            raise NotAtHandError(f"The config names no model in {section}.load.")
         keys = ["load", "tokenizer_name_or_path"] if role.tokenizer_name_or_path == role.load else ["load"]
         role = role.with_keys(**dict.fromkeys(keys, pin_model(role.load, note)))
-        return role, describe("actor", role)[0]
+        return role, describe(name, role)[0]
     except NotAtHandError as error:
         if not tiny:
             raise UserError(_NO_WEIGHTS.format(error)) from error
@@ -100,29 +111,35 @@ def _architecture(config: Config, tiny: bool, note: Note) -> tuple[RoleConfig, d
         raise UserError(f"{error} --tiny needs the model's config.json or a `model` block.") from error
 
 
-def _tiny_model(config: Config, fields: dict[str, Any], folder: Path) -> tuple[RoleConfig, WeightSource]:
-    role = with_few_ranks(config.actor)
+def _tiny_model(
+    name: str, config: Config, fields: dict[str, Any], folder: Path
+) -> tuple[RoleConfig, WeightSource]:
+    role = with_few_ranks(config.roles[name])
     chunks = len(layers_per_chunk(role, fields["num_hidden_layers"]))
     fields, role = with_layers(tiny_architecture(fields, role), role, max(chunks, 2))
     save_random_model(fields, folder)
     role = role.with_keys(load=str(folder))
-    return role, open_source("actor", role, fields, config.run)
+    return role, open_source(name, role, fields, config.run)
 
 
-def _real_model(config: Config, fields: dict[str, Any], device: str) -> tuple[RoleConfig, WeightSource]:
+def _real_model(
+    name: str, config: Config, fields: dict[str, Any], device: str
+) -> tuple[RoleConfig, WeightSource]:
     """With as many layers as fit in two thirds of this machine's memory."""
-    role = config.actor
+    role = config.roles[name]
     try:
-        source = open_source("actor", role, fields, config.run)
+        source = open_source(name, role, fields, config.run)
     except NotAtHandError as error:
         raise UserError(_NO_WEIGHTS.format(error)) from error
     if source.drawn:
         raise UserError(_NO_WEIGHTS.format(f"{role.load} holds a tokenizer only."))
+    if name == "teacher":
+        check_teacher(config, source, load_tokenizer(config).get_vocab())
     memory = host_bytes() * 2 // 3
     room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
     per_layer = np.zeros(source.config.num_hidden_layers)
-    for name, shape in source.shapes.items():
-        per_layer[max(layer_number(name), 0)] += math.prod(shape)
+    for tensor, shape in source.shapes.items():
+        per_layer[max(layer_number(tensor), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
     is_dense = shape_of(source.config.to_dict()).is_dense
     needed = 1 + next((layer for layer, dense in enumerate(is_dense) if not dense), 0)

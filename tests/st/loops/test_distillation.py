@@ -67,6 +67,16 @@ def test_equal_rewards_are_neither_filtered_nor_skipped_and_padding_ids_are_rate
     assert "teach nothing" not in capsys.readouterr().out
 
 
+def test_with_lora_and_the_actor_as_its_own_reference(tmp_path):
+    rl, run = (
+        {"init_kl_coef": 0.1, "distill_coef": 0.5},
+        {"train_iters": 2, "lora_target_modules": ["all-linear"]},
+    )
+    config = run_config(tmp_path, "ray_grpo", run=run, rl=rl, sections=teacher())
+    assert config.reference_is_actor and not config.roles["teacher"].has_adapters
+    assert all(".lora_" in name for name in matching_run(config)[0].steps("actor")[1]["gradients"])
+
+
 @slow
 def test_stale_samples(tmp_path):
     model, run = model_folder("qwen3", eos_token_id=[2, 3, 4, 5]), {"train_iters": 3}

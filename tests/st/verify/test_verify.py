@@ -118,6 +118,31 @@ def test_a_bf16_config_is_checked_in_both_precisions(tmp_path, capsys):
     assert "on the real weights and the built-in passages, with every expert chosen." in output
 
 
+class ColdTeacher(Probe):
+    def __init__(self, *args):
+        super().__init__(*args)
+        if teacher := self.engines.get("teacher"):
+            teacher._temperature = 1.0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tiny", "worker", "status"), [(False, Probe, 0), (True, Probe, 0), (False, ColdTeacher, 1)]
+)
+def test_a_teacher_is_checked_in_its_own_layout_and_precision(capsys, tiny, worker, status):
+    teacher = {
+        "load": str(model_folder("deepseek_v3")),
+        "pipeline_model_parallel_size": 2,
+        "bf16": not status,
+    }
+    rl = {"use_integrated_worker": False}
+    config = make_config(model_folder(), rl=rl, sections={"teacher_config": teacher})
+    assert verify.run(config, tiny, worker) == status
+    output = capsys.readouterr().out
+    assert "deepseek_v3 teacher (2 of 2 layers) on 2 cpu rank(s)" in output
+    assert ("MISMATCH, first in teacher: log-probs" if status else "teacher: log-probs, mean") in output
+
+
 def test_tiny_checks_bf16_too(capsys):
     config = make_config(model_folder("deepseek_v3"), run={"bf16": True})
     assert verify.run(config, tiny=True) == 0
