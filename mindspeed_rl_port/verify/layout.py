@@ -1,4 +1,4 @@
-"""The actor's and any teacher's layout against plain transformers: which model, which text, and in which precisions."""
+"""The actor and any teacher against plain transformers: which model, which text, and in which precisions."""
 
 import math
 import tempfile
