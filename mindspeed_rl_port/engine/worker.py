@@ -182,7 +182,9 @@ class Worker:
         if not samplers:
             return {}
         with self._training("actor", "sync_sampler") as actor:
-            return self._senders.send(samplers, actor.move_to_device("param").weights())
+            engine = actor.move_to_device("param")
+            adapters = engine.adapters if engine.role.has_adapters else None
+            return self._senders.send(samplers, engine.weights, adapters)
 
     def generate(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> dict[int, Progress]:
         """Takes new requests, and does one step. Returns those that the sampler no longer has, by ticket."""

@@ -14,10 +14,6 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families import shape_of
 
 
-def is_adapter(name: str) -> bool:
-    return name.endswith((".lora_A.weight", ".lora_B.weight"))
-
-
 def on_host(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     """Copies, under the names that PEFT's file has. A stream's tensors may be views of one buffer."""
     return {f"base_model.model.{name}": each.to("cpu", copy=True).contiguous() for name, each in tensors}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.pairs import join_pair
 from mindspeed_rl_port.devices.select import Device
+from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.sampler import Sampler
 from mindspeed_rl_port.rollout.separate.backend import Outbox
@@ -60,7 +62,7 @@ class Decoder:
 
     def load(self) -> None:
         self.abort()  # the cache goes with it
-        self._thread.submit(self._sampler.load, self._received()).result()
+        self._thread.submit(self._load).result()
 
     def submit(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
         self._stop_ids = stop_ids
@@ -74,6 +76,10 @@ class Decoder:
 
     def close(self) -> None:
         self.abort()
+
+    def _load(self) -> None:
+        for are_adapters, tensors in groupby(self._received(), lambda each: is_factor(each[0])):
+            (self._sampler.load_adapters if are_adapters else self._sampler.load)(tensors)
 
     def _received(self) -> Iterator[tuple[str, Tensor]]:
         for infos in self._pair.link.buckets():

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -21,6 +21,7 @@ from mindspeed_rl_port.weights.source import WeightSource
 # Of hang_timeout_minutes, for one bucket. The trainer and the other samplers must outlast the wait.
 PATIENCE = 0.25
 LOOK_INTERVAL_S = 0.1  # for the controller's word that a sampler is gone
+Stream = Callable[[], Iterable[tuple[str, Tensor]]]
 
 
 class _Channel:
@@ -70,31 +71,41 @@ class Senders:
         timeout_s = PATIENCE * 60 * config.run.hang_timeout_minutes
         self._new_channel = partial(_Channel, timeout_s, connect, device)
         self._channels: dict[int, _Channel] = {}
+        self._empty: set[int] = set()  # the samplers that have no weights yet, whichever rank serves them
 
-    def open(self, samplers: Iterable[int]) -> dict[int, Address]:
+    def open(self, samplers: Collection[int]) -> dict[int, Address]:
         """New links to those of these samplers that this rank serves."""
         own = [number for number in samplers if number % dist.get_world_size() == dist.get_rank()]
         self.close(own)
+        self._empty.update(samplers)
         self._channels |= {number: self._new_channel() for number in own}
         return {number: self._channels[number].address for number in own}
 
-    def send(self, samplers: Iterable[int], tensors: Iterable[tuple[str, Tensor]]) -> dict[int, str]:
-        """Runs the stream to its end, whatever becomes of the samplers. Returns the causes of failures."""
-        channels = {number: self._channels[number] for number in samplers if number in self._channels}
+    def send(self, samplers: Collection[int], weights: Stream, adapters: Stream | None) -> dict[int, str]:
+        """Runs the streams to their end, whatever becomes of the samplers. Returns the causes of failures.
+
+        With adapters, only a new sampler gets the weights.
+        """
         failures: dict[int, str] = {}
 
-        def send_to_all(bucket: Sequence[tuple[str, Tensor]]) -> None:
+        def send_to(numbers: Collection[int], bucket: Sequence[tuple[str, Tensor]]) -> None:
+            channels = {number: self._channels[number] for number in numbers if number in self._channels}
             for channel in channels.values():
                 channel.begin(bucket)
-            for number in list(channels):
-                if cause := channels[number].finish():
+            for number, channel in channels.items():
+                if cause := channel.finish():
                     failures[number] = cause
-                    del channels[number]
                     self.close([number])
 
-        for bucket in in_buckets(((each, each[1].nbytes) for each in tensors), SENT_BUCKET_BYTES):
-            send_to_all(bucket)
-        send_to_all([])
+        empty = self._empty.intersection(samplers)
+        self._empty -= empty
+        for stream, numbers in (
+            [(weights, empty), (adapters, samplers)] if adapters else [(weights, samplers)]
+        ):
+            sized = ((each, each[1].nbytes) for each in (stream() if numbers else ()))
+            for bucket in in_buckets(sized, SENT_BUCKET_BYTES):
+                send_to(numbers, bucket)
+        send_to(samplers, [])
         return failures
 
     def close(self, samplers: Iterable[int] | None = None) -> None:

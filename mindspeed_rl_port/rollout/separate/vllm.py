@@ -17,12 +17,13 @@ from transformers import PreTrainedConfig
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices import vllm_transfer
+from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.rollout import vllm_setup
 from mindspeed_rl_port.rollout.backend import Assignment
 from mindspeed_rl_port.rollout.separate.backend import Outbox
 from mindspeed_rl_port.rollout.separate.link import Link, TensorInfo
 from mindspeed_rl_port.rollout.stops import Stops
-from mindspeed_rl_port.rollout.vllm_adapters import Adapters, is_adapter
+from mindspeed_rl_port.rollout.vllm_adapters import Adapters
 from mindspeed_rl_port.rollout.vllm_setup import Response
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class AsyncVllm:
     def load(self) -> None:
         """Requests were aborted, and go on from their ids. So no token mixes two versions."""
         self._wait(self._llm.pause_generation(mode="abort", clear_cache=True))
-        for are_adapters, buckets in groupby(self._link.buckets(), lambda bucket: is_adapter(bucket[0].name)):
+        for are_adapters, buckets in groupby(self._link.buckets(), lambda bucket: is_factor(bucket[0].name)):
             (self._load_adapters if are_adapters else self._load_weights)(map(_update_info, buckets))
         self._wait(self._llm.resume_generation())
 
@@ -192,7 +193,7 @@ class VllmSender:
 
     def send(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
         tensors = vllm_setup.as_vllm_holds_them(bucket, self._hf, self._config)
-        for _, group in groupby(tensors, lambda item: is_adapter(item[0])):
+        for _, group in groupby(tensors, lambda item: is_factor(item[0])):
             alike = list(group)
             self._link.announce(alike)
             self._wait_for_sampler()

@@ -1,7 +1,9 @@
 """LoRA in the built-in sampler: against PEFT, what a sync sends, and updates that merging would lose."""
 
 import shutil
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,10 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.algorithms.weights import weighted
+from mindspeed_rl_port.cluster.launch import ForkedCluster
+from mindspeed_rl_port.devices import matmul
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import complete
+from mindspeed_rl_port.rollout.separate.sampler import State
 from mindspeed_rl_port.rollout.turns import Request
+from mindspeed_rl_port.run.sampling import open_rollout
 from simulator.cluster import SimulatedCluster
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.oracles.with_peft import add_adapters
@@ -42,9 +48,8 @@ class CountingBases(Probe):
         return sum(t.untyped_storage().nbytes() for t in (*model._base(), *model._adapters.tensors))
 
 
-def assert_follows_peft(actor):
-    """Two updates move A as well as B. The sampler sleeps through each."""
-    rollout = loaded(actor)
+def assert_follows_peft(actor, rollout, bases=1):
+    """Two updates move A as well as B."""
     for _ in range(2):
         large_update(actor)
         rollout.load(actor.weights(), actor.steps)
@@ -58,7 +63,7 @@ def assert_follows_peft(actor):
         )
     np.testing.assert_allclose(np.concatenate([turn.log_probs for turn in turns]), theirs, atol=1e-4)
     assert (theirs - without).abs().mean() > 0.05
-    assert set(actor.group.call_all("bases_sent")) == {1}
+    assert set(actor.group.call_all("bases_sent")) == {bases}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +77,29 @@ def assert_follows_peft(actor):
 )
 def test_log_probs_are_pefts_and_the_base_is_sent_once(family, keys):
     with running_actor(make_config(model_folder(family), **keys), CountingBases) as actor:
-        assert_follows_peft(actor)
+        assert_follows_peft(actor, loaded(actor))
+
+
+@slow
+def test_separate_samplers_get_the_base_once_and_a_restarted_one_gets_it_again():
+    rl = {"init_kl_coef": 0, "rollout_resource": {"num_npus": 2}}
+    config = make_config(model_folder("deepseek_v3"), rl=rl, dp=2, ep=2, **ALL)
+    sources, stopping = {"actor": actor_source(config)}, SimpleNamespace(signal=None)
+    job = SimpleNamespace(config=config, sources=sources, stop_ids=[], note=print, stopping=stopping)
+    with ForkedCluster(TIMEOUT_S) as cluster:
+        actor = start_roles(config, sources, cluster, CountingBases)["actor"]
+        with open_rollout(job, cluster, actor, 0) as rollout:
+            assert_follows_peft(actor, rollout)
+            lost, deadline = rollout._samplers[1], time.monotonic() + TIMEOUT_S
+            lost._group._processes[0].kill()
+            rollout.submit(Request(np.arange(3, 9), 0))
+            rollout.submit(Request(np.arange(9, 15), 0))
+            while lost.state is not State.EMPTY:
+                assert time.monotonic() < deadline
+                rollout.step(in_background=True)
+            rollout.cancel()
+            assert_follows_peft(actor, rollout, bases=2)
+            assert rollout.pop_metrics()["rollout/sampler_restarts"] == 1
 
 
 @slow
@@ -84,7 +111,7 @@ def test_on_a_simulated_accelerator_the_base_waits_on_the_host():
     config = make_config(folder, run={"device": "cuda"}, sections=sections, **ALL)
     with SimulatedCluster("cuda", TIMEOUT_S) as cluster:
         actor = start_roles(config, {"actor": actor_source(config)}, cluster, CountingBases)["actor"]
-        assert_follows_peft(actor)
+        assert_follows_peft(actor, loaded(actor))
         large_update(actor)
         assert actor.group.call_all("bytes_of_sleeping_sampler") == [0]
 
@@ -101,11 +128,20 @@ def without_small_weights(folder):
     return tensors
 
 
-def test_in_bf16_the_sampler_follows_an_update_that_would_move_no_merged_weight(tmp_path):
+class WithoutBf16Arithmetic(Probe):
+    """On such a CPU the sampler's activations are in fp32."""
+
+    def __init__(self, *args):
+        matmul.cpu_multiplies_bf16 = lambda: False
+        super().__init__(*args)
+
+
+@pytest.mark.parametrize("worker", [Probe, pytest.param(WithoutBf16Arithmetic, marks=slow)])
+def test_in_bf16_the_sampler_follows_an_update_that_would_move_no_merged_weight(tmp_path, worker):
     base = without_small_weights(tmp_path / "model")
     config = make_config(tmp_path / "model", run={"bf16": True}, **ALL)
     requests = [Request(np.arange(3, 9) + 7 * n, 0, greedy=True, max_tokens=1) for n in range(8)]
-    with running_actor(config) as actor:
+    with running_actor(config, worker) as actor:
         before = complete(rollout := loaded(actor), requests)
         samples = [Sample(number, turn.context, turn.ids) for number, turn in enumerate(before)]
         start = np.concatenate(actor.infer(samples))
