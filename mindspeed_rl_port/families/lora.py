@@ -27,10 +27,6 @@ def is_factor(name: str) -> bool:
     return name.endswith((factor_name("", "A"), factor_name("", "B")))
 
 
-def is_factor(name: str) -> bool:
-    return name.endswith((".lora_A.weight", ".lora_B.weight"))
-
-
 def linears(shape: Shape) -> dict[str, tuple[str, ...]]:
     """Each Megatron linear that some layer has, with its Hugging Face modules. {} is an expert's number."""
     present = {module for layer in range(shape.layers) for module in shape.linear_sizes(layer)}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import LoraConfig
+from mindspeed_rl_port.devices.matmul import multiplying_dtype
 from mindspeed_rl_port.families.lora import adapter_shapes, factor_name
 from mindspeed_rl_port.families.shape import Shape
 
@@ -18,7 +19,8 @@ class Adapters:
     """Without targets it adds nothing."""
 
     def __init__(self, shape: Shape, lora: LoraConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self._lora, self._zeros = lora, partial(torch.zeros, dtype=dtype, device=device)
+        self._lora, self._dtype = lora, dtype
+        self._zeros = partial(torch.zeros, dtype=multiplying_dtype(dtype, device), device=device)
         self._shapes = adapter_shapes(shape, lora.lora_target_modules, lora.lora_r)
         self.tensors: list[Tensor] = []
         self.factors: dict[str, Tensor] = {}  # views of those, under PEFT's names
@@ -41,7 +43,7 @@ class Adapters:
                 factor_name(module, "A"): a[own],
                 factor_name(module, "B"): rows_of[module][:, own],
             }
-        return partial(_with_low_rank, multiply, a.T, b.T, self._lora.scale)
+        return partial(_with_low_rank, multiply, a.T, b.T, self._lora.scale, self._dtype)
 
     def add_to_experts(self, path: str, experts: Any) -> None:
         """transformers holds a layer's experts in two tensors, with no module for each."""
@@ -61,10 +63,13 @@ class Adapters:
             )
 
 
-def _with_low_rank(multiply: Multiply, a: Tensor, b: Tensor, scale: float, rows: Tensor) -> Tensor:
-    output = multiply(rows)
+def _with_low_rank(
+    multiply: Multiply, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype, rows: Tensor
+) -> Tensor:
+    """Where a CPU computes bf16 in fp32, this rounds as the trainer does, which loses part of a tiny update."""
+    output = multiply(rows).to(dtype).to(rows.dtype)
     output.view(-1, output.shape[-1]).addmm_(rows.reshape(-1, len(a)) @ a, b, alpha=scale)
-    return output
+    return output.to(dtype).to(rows.dtype)
 
 
 def _through_experts(

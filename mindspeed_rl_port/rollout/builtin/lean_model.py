@@ -86,7 +86,7 @@ class LeanModel:
         self._model.eval()
         self.logits: Callable[[Tensor], Tensor] = self._model.lm_head
         self._takers: dict[str, Callable[[Tensor], object]] = {}
-        self._adapters = Adapters(self.shape, lora, self.dtype, device)
+        self._adapters = Adapters(self.shape, lora, dtype, device)
         self._projections: list[_Projections] = []
         self._base_copy, self._adapter_copy = HostCopy(device, is_frozen=True), HostCopy(device)
         for path, module in self._model.named_modules():
