@@ -1,7 +1,7 @@
 """Save and restore an engine, through `Worker.apply`.
 
 Weights and Adam's moments are stored as blocks of the Hugging Face tensors, so they record no layout. A
-bf16 weight is its fp32 master rounded, so only the master is stored.
+bf16 weight is its fp32 master rounded, so only the master is stored. With LoRA the frozen base is left out.
 """
 
 import zlib
@@ -24,7 +24,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 @torch.no_grad()
 def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
     blocks: list[Block] = []
-    for shard in engine.shards:
+    for shard in engine.trained_shards:
         if not shard.tensor.requires_grad:
             blocks += _blocks(shard, shard.tensor)
         elif master := engine.masters.get(shard.tensor):
@@ -41,7 +41,7 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
 def restore_optimizer(engine: Engine, folder: Path, steps: int) -> None:
     """The model's own weights came from the same folder, as it was built."""
     files = ShardedFiles(folder)
-    for shard in engine.shards:
+    for shard in engine.trained_shards:
         if not (master := engine.masters.get(shard.tensor)):
             continue
         state = master.adam.state[master.values]

@@ -6,11 +6,12 @@ from pathlib import Path
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.memory.disk import disk_warnings
 from mindspeed_rl_port.run.job import Job
-from mindspeed_rl_port.run.resuming import check_same_run
+from mindspeed_rl_port.run.resuming import check_same_run, origins
 from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
 from mindspeed_rl_port.storage.ownership import exported_iteration, folder_for_evaluation
 from mindspeed_rl_port.storage.run_folder import RunFolder
+from mindspeed_rl_port.weights.adapter_export import export_adapter, export_merged
 from mindspeed_rl_port.weights.export import export
 
 
@@ -31,8 +32,9 @@ def open_folder(job: Job) -> RunFolder:
             "Set megatron_training.valid_data_path, or give data_path a validation share with split."
         )
     kept = [Path(path) for role in config.roles.values() for path in (role.load, role.tokenizer_name_or_path)]
+    kept += [Path(source.location) for source in job.sources.values()]  # the base of an adapter
     options = settings.resume, config.rl.use_tensorboard, kept, partial(check_same_run, job)
-    return RunFolder(settings.save, config.to_yaml(), *options, note=job.note)
+    return RunFolder(settings.save, config.to_yaml(), *options, note=job.note, lora=config.actor.has_adapters)
 
 
 def open_evaluation_folder(job: Job) -> RunFolder:
@@ -67,8 +69,27 @@ def conclude(job: Job, folder: RunFolder) -> None:
     if not (last := final_checkpoint(job, folder)):
         job.note(f"Stopped ahead of exit_duration_in_mins. {how_to_resume(job.config)}")
         return
-    if exported_iteration(folder.path) != last.iteration:
+    kinds = ["adapter", "hf"] if job.config.actor.has_adapters else ["hf"]
+    if any(exported_iteration(folder.path, kind) != last.iteration for kind in kinds):
         job.display.phase("export")
+        _export(job, folder, last)
+    if job.config.actor.has_adapters:
+        job.note(f"Saved the adapter to {folder.path / 'adapter'}, and the merged model to {folder.path / 'hf'}")
+    else:
+        job.note(f"Saved the model to {folder.path / 'hf'}")
+
+
+def _export(job: Job, folder: RunFolder, last: Checkpoint) -> None:
+    actor, source = last.path / "actor", job.sources["actor"]
+    if not job.config.actor.has_adapters:
         with folder.replacing_weights(last.iteration) as draft:
-            export(last.path / "actor", draft)
-    job.note(f"Saved the model to {folder.path / 'hf'}")
+            export(actor, draft)
+        return
+    # A finished run may be exported again after its base has moved.
+    is_moved = last.state["origins"] != origins(job.config) or job.config.actor.lora_base_model
+    with folder.replacing_weights(last.iteration, "adapter") as draft:
+        export_adapter(actor, draft, source.location if is_moved else "")
+    with folder.replacing_weights(last.iteration) as draft:
+        export_merged(str(folder.path / "adapter"), draft, job.note)
+    if source.checkpoint or source.per_rank or source.drawn:
+        job.note(f"{source.location} is not a Hugging Face model, so PEFT and vLLM cannot put adapter/ on it. They can open hf/.")

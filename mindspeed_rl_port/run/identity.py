@@ -10,7 +10,7 @@ from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.schema.agents import AgentSettings
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.rl import ON_POLICY_KEYS
-from mindspeed_rl_port.config.schema.role import ROLES, SHARED
+from mindspeed_rl_port.config.schema.role import ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.section import Key
 from mindspeed_rl_port.config.tool_file import tool_file_content
 from mindspeed_rl_port.config.user_code import code_of
@@ -33,7 +33,7 @@ def identify(
     """Models, data and the user's code count by content, so they may move."""
     digests = {TRAINING_DATA: examples.train_totals.digest, HELD_OUT_DATA: examples.valid_totals.digest}
     for name, source in sources.items():
-        digests[f"the {name}'s model"] = _digest(_model_parts(source))
+        digests[f"the {name}'s model"] = _digest([*_model_parts(source), *_lora_parts(config.roles[name], source)])
     rl = config.rl
     for spec in (*_scoring_functions(config), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:
@@ -127,6 +127,14 @@ def _digest(parts: Iterable[bytes]) -> str:
     for part in parts:
         digest.update(len(part).to_bytes(8, "little") + part)
     return digest.hexdigest()[:32]
+
+
+def _lora_parts(role: RoleConfig, source: WeightSource) -> Iterator[bytes]:
+    """A checkpoint does not hold a frozen base, which is therefore looked at more closely."""
+    if role.has_adapters:
+        yield source.fingerprint().encode()
+    if source.loaded:
+        yield from source.loaded.open().samples()
 
 
 def _model_parts(source: WeightSource) -> Iterator[bytes]:

@@ -12,8 +12,9 @@ from mindspeed_rl_port.config.schema.section import Section
 from mindspeed_rl_port.data.folders import hub_repository, pin_data_set
 from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.errors import Note
+from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
-from mindspeed_rl_port.weights.source import pin_model
+from mindspeed_rl_port.weights.source import SMALL_FILES, base_location, locate, pin_model
 
 S = TypeVar("S", bound=Section)
 _MODEL_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path")
@@ -52,7 +53,13 @@ def pin_inputs(config: Config, continued: Checkpoint | None, note: Note) -> tupl
         if repository := hub_repository(data):
             place = pinned(repository, pin_data_set, "data set") + data.removeprefix(repository)
             places |= {(key, data): place for key in _DATA_KEYS}
-    return _with_places(config, places), pins
+    config = _with_places(config, places)
+    for name, role in config.roles.items():
+        if is_adapter(folder := locate(role.load, SMALL_FILES)):
+            base = base_location(folder, role)
+            if not Path(base).expanduser().is_dir() and (commit := pinned(base, pin_model, "model")) != base:
+                config = config.replace(roles=config.roles | {name: role.replace(lora_base_model=commit)})
+    return config, pins
 
 
 def _stored(checkpoint: Checkpoint | None) -> Pins:

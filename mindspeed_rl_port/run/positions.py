@@ -7,6 +7,7 @@ from pathlib import Path
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Fields
+from mindspeed_rl_port.storage.adapter_folder import model_config
 
 
 def beyond_positions(
@@ -34,7 +35,7 @@ def architectures_at_hand(config: Config) -> dict[str, Fields]:
     """Those that need no download. The start of a run explains a config.json that cannot be read."""
     found: dict[str, Fields] = {}
     for name, role in config.roles.items():
-        file = Path(role.load, "config.json").expanduser()
+        file = model_config(Path(role.load).expanduser())
         if not file.is_file():
             from mindspeed_rl_port.data import hub  # its client is slow to import
 

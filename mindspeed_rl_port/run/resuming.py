@@ -5,8 +5,12 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.references import References, escaped, expand_variables
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
+from mindspeed_rl_port.models.architecture import VALUE_HEAD
+from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.run.identity import HELD_OUT_DATA, TRAINING_DATA, differences
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.saved_groups import IN_FLIGHT, SavedGroup, read_in_flight
@@ -82,13 +86,24 @@ def check_same_run(job: Job, checkpoint: Checkpoint) -> None:
             * _may_be_read_differently(checkpoint, changed)
         )
     for name in checkpoint.state["optimizer_steps"].keys() & sources.keys():
-        if open_checked(checkpoint.path / name).shapes != sources[name].shapes:
-            raise UserError(
-                f"{ROLES[name].section}.load has other tensors than {checkpoint.path / name}, so the run "
-                "cannot go on with it. Set megatron_training.save to a new folder."
-            )
+        _check_same_tensors(name, config.roles[name], sources[name], checkpoint.path / name)
     if changed:
         job.note(f"Going on with these changes (resume: allow_changes):{listed}")
+
+
+def _check_same_tensors(name: str, role: RoleConfig, source: WeightSource, folder: Path) -> None:
+    shapes, lora = dict(source.shapes), role.lora
+    if role.has_adapters:
+        shape, targets = shape_of(source.fields), lora.lora_target_modules
+        repeats = repeated_factors(shape, targets)
+        shapes = {tensor: size for tensor, size in shapes.items() if tensor == VALUE_HEAD}
+        shapes |= {n: size for n, size in adapter_shapes(shape, targets, lora.lora_r).items() if n not in repeats}
+    if open_checked(folder).shapes != shapes:
+        keys = ", with these LoRA keys," * (role.has_adapters or is_adapter(folder))
+        raise UserError(
+            f"{ROLES[name].section}.load{keys} has other tensors than {folder}, so the run "
+            "cannot go on with it. Set megatron_training.save to a new folder."
+        )
 
 
 def _may_be_read_differently(checkpoint: Checkpoint, changed: list[str]) -> bool:
@@ -101,7 +116,10 @@ def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSourc
     sources = dict(job.sources)
     if checkpoint:
         for name in checkpoint.state["optimizer_steps"].keys() & sources:
-            sources[name] = replace(sources[name], checkpoint=checkpoint.path / name, drawn={})
+            if job.config.roles[name].has_adapters:
+                sources[name] = replace(sources[name], resumed=checkpoint.path / name)
+            else:
+                sources[name] = replace(sources[name], checkpoint=checkpoint.path / name, drawn={}, loaded=None)
     return sources
 
 

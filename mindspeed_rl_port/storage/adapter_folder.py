@@ -89,6 +89,11 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors*"))
 
 
+def model_config(folder: Path) -> Path:
+    """A model's config.json, or the copy that an adapter of ours has of its base's."""
+    return folder / (BASE_CONFIG if is_adapter(folder) else "config.json")
+
+
 def read_peft_config(folder: Path) -> PeftConfig:
     """Refuses, by name, a field that we would get wrong."""
     file = folder / ADAPTER_CONFIG

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.storage.adapter_folder import ADAPTER_CONFIG, BASE_RECORD
 from mindspeed_rl_port.storage.checkpoints import FOLDER, STATE, checkpoint_folders
 from mindspeed_rl_port.storage.files import iteration_of, write_atomically
 from mindspeed_rl_port.storage.lock import LOCK
@@ -26,8 +27,10 @@ PATTERNS = {
     "report": "report.html",
     "logs": "logs/*rank_[0-9]*.log",
     "hf": "hf",
+    "adapter": "adapter",
     "checkpoints": f"{FOLDER}/iter_*",
 }
+EXPORTS = {"adapter": ADAPTER_CONFIG, "hf": "config.json"}  # each with the file without which it does not load
 EVALUATION_ONLY = "evaluation only"  # among what a marker lists as written, if no run trained here
 _MODEL_FILES = ("config.json", "latest_checkpointed_iteration.txt")
 OTHER_FOLDER = "set `megatron_training.save` to another folder."
@@ -35,8 +38,9 @@ OTHER_FOLDER = "set `megatron_training.save` to another folder."
 
 class Marker(NamedTuple):
     written: Sequence[str] = ()  # keys of PATTERNS
-    exported: int | None = None  # the iteration whose weights are in hf/
+    exported: int | None = None  # the iteration whose weights are in hf/ and adapter/
     hf_files: Sequence[str] = ()
+    adapter_files: Sequence[str] = ()
 
 
 class Ownership:
@@ -51,15 +55,19 @@ class Ownership:
             # `msrl report` writes a page for any run, and a checkpoint is ours wherever it was copied from.
             is_report = file.name == "report.html" and self.marker.written
             if not (is_report or (file.is_dir() and (file / STATE).exists())):
-                raise UserError(
-                    f"{file} was not written by a run, and this run would overwrite it. "
-                    f"Move it, or {OTHER_FOLDER}"
-                )
+                raise _in_the_way(file)
+
+    def refuse_foreign_adapter(self) -> None:
+        """For a run with LoRA. To any other, such a folder is one more of the user's."""
+        folder = self._folder / "adapter"
+        if not self.find_files()["adapter"] and (folder.is_file() or any(folder.glob("*"))):
+            raise _in_the_way(folder)
 
     def find_files(self) -> dict[str, list[Path]]:
         """What matches each of PATTERNS, whoever wrote it."""
         found = {name: sorted(self._folder.glob(pattern)) for name, pattern in PATTERNS.items()}
-        return found | {"checkpoints": checkpoint_folders(self._folder)}
+        adapters = [folder for folder in found["adapter"] if (folder / BASE_RECORD).exists()]
+        return found | {"checkpoints": checkpoint_folders(self._folder), "adapter": adapters}
 
     def refuse_to_lose(self, sources: Iterable[Path]) -> None:
         """What a run loads from must not be among the weights that it moves aside or replaces."""
@@ -68,7 +76,7 @@ class Ownership:
             # The run folder itself stands for its weights, unless it is also a model's folder.
             is_model = any((source / name).exists() for name in _MODEL_FILES)
             whole_run = source == self._folder.resolve() and not is_model
-            for weights in (*found["hf"], *found["checkpoints"]):
+            for weights in (*found["hf"], *found["adapter"], *found["checkpoints"]):
                 if whole_run or source.is_relative_to(weights.resolve()):
                     raise UserError(
                         f"This run loads from {weights}, which it would move aside or replace. "
@@ -91,7 +99,8 @@ class Ownership:
             self.record(written=[*self.marker.written, *new])
 
     def disown_weights(self) -> None:
-        self.record(written=[n for n in self.marker.written if n != "hf"], exported=None, hf_files=())
+        written = [name for name in self.marker.written if name not in EXPORTS]
+        self.record(written=written, exported=None, hf_files=(), adapter_files=())
 
     def record(self, **changes: Any) -> None:
         _write_marker(self._folder, marker := self.marker._replace(**changes))
@@ -123,8 +132,13 @@ def folder_for_evaluation(save: Path) -> Path:
     return next(folder for folder in numbered if not folder.exists())
 
 
-def exported_iteration(folder: Path) -> int | None:
-    return _read_marker(folder).exported if (folder / "hf" / "config.json").exists() else None
+def exported_iteration(folder: Path, kind: str = "hf") -> int | None:
+    marker = _read_marker(folder) if (folder / kind / EXPORTS[kind]).exists() else Marker()
+    return marker.exported if kind == "hf" or marker.adapter_files else None
+
+
+def _in_the_way(file: Path) -> UserError:
+    return UserError(f"{file} was not written by a run, and this run would overwrite it. Move it, or {OTHER_FOLDER}")
 
 
 def _read_marker(folder: Path) -> Marker:
@@ -135,10 +149,10 @@ def _read_marker(folder: Path) -> Marker:
         marker = json.loads(file.read_bytes())
         if marker["format"] > FORMAT:
             raise UserError(f"{folder} was written by a newer release. Upgrade, or {OTHER_FOLDER}")
-        hf_files = list(marker.get("hf_files", ()))
-        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in hf_files):
-            raise ValueError("a file outside hf/")
-        return Marker(list(marker["written"]), marker.get("exported"), hf_files)
+        hf_files, adapter_files = (list(marker.get(key, ())) for key in ("hf_files", "adapter_files"))
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in hf_files + adapter_files):
+            raise ValueError("a file outside its folder")
+        return Marker(list(marker["written"]), marker.get("exported"), hf_files, adapter_files)
     except (ValueError, KeyError, TypeError) as error:
         message = f"{file} is damaged, so the run's files cannot be told from yours: {OTHER_FOLDER}"
         raise UserError(message) from error

@@ -9,11 +9,13 @@ from typing import Any, Literal
 
 from mindspeed_rl_port.errors import Note, RunError, UserError, write_failure
 from mindspeed_rl_port.storage import checkpoints
+from mindspeed_rl_port.storage.adapter_folder import BASE_RECORD
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, DamagedError, checkpoint_folders, scratch
 from mindspeed_rl_port.storage.files import flush, iteration_of, write_atomically, write_json_lines
 from mindspeed_rl_port.storage.lock import hold_lock
 from mindspeed_rl_port.storage.ownership import (
     EVALUATION_ONLY,
+    EXPORTS,
     MARKER,
     PATTERNS,
     Marker,
@@ -42,6 +44,7 @@ class RunFolder(ExitStack[None]):
         accept: Callable[[Checkpoint], None] = lambda checkpoint: None,
         *,
         note: Note,
+        lora: bool = False,
     ) -> None:
         super().__init__()
         self.path = Path(path).expanduser().absolute()
@@ -56,6 +59,8 @@ class RunFolder(ExitStack[None]):
                 cleanup.enter_context(hold_lock(self.path, self._note))
                 self._ownership = Ownership(self.path)  # now that no other run can change it
                 self._ownership.refuse_to_lose(keep)
+                if lora:
+                    self._ownership.refuse_foreign_adapter()
                 if resume != "never" and checkpoint_folders(self.path):
                     self._resume(damaged=[])
                 else:
@@ -118,9 +123,12 @@ class RunFolder(ExitStack[None]):
         return self.checkpoint
 
     @contextmanager
-    def replacing_weights(self, iteration: int) -> Iterator[Path]:
-        """What is written to the folder given takes the place of our files in hf/. A user's files stay."""
-        target = self.path / "hf"
+    def replacing_weights(self, iteration: int, kind: str = "hf") -> Iterator[Path]:
+        """What is written to the folder given takes the place of our files in hf/ or adapter/.
+
+        A user's files stay. The iteration counts as exported once hf/ is written, so adapter/ comes first.
+        """
+        target, config, listing = self.path / kind, EXPORTS[kind], f"{kind}_files"
         with self._writing(), scratch(self.path) as draft:
             try:
                 yield draft
@@ -128,17 +136,18 @@ class RunFolder(ExitStack[None]):
                 self.fall_back(error)
                 raise RunError(f"{error} Resume the run, to train those iterations again.") from error
             flush(*draft.rglob("*"))
-            old = self._ownership.marker.hf_files
+            old = getattr(self._ownership.marker, listing)
             new = [str(file.relative_to(draft)) for file in draft.rglob("*") if file.is_file()]
-            self._ownership.claim("hf")
-            self._ownership.record(exported=None, hf_files=sorted({*old, *new}))
+            self._ownership.claim(kind)
+            self._ownership.record(exported=None, **{listing: sorted({*old, *new})})
             # The config goes first and comes last, so a folder that was cut short does not load.
-            for name in sorted(old, key=lambda name: name != "config.json"):
+            # An adapter's record stays throughout, since it shows that the folder is ours.
+            for name in sorted({*old} - {BASE_RECORD}, key=lambda name: name != config):
                 (target / name).unlink(missing_ok=True)
-            for name in sorted(new, key=lambda name: name == "config.json"):
+            for name in sorted(new, key=lambda name: (name == config, name != BASE_RECORD)):
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).replace(target / name)
-            self._ownership.record(exported=iteration, hf_files=sorted(new))
+            self._ownership.record(exported=iteration if kind == "hf" else None, **{listing: sorted(new)})
 
     def log_metrics(self, iteration: int, metrics: Mapping[str, float]) -> None:
         with self._writing():
@@ -215,8 +224,8 @@ class RunFolder(ExitStack[None]):
         found = self._ownership.find_files()
         ours = {file.read_bytes() for file in self.path.glob(f"{checkpoints.FOLDER}/iter_*/config.yaml")}
         edited = [file for file in found["config"] if file.read_bytes() not in ours]
-        if unknown := (*edited, *found["hf"]):
-            aside = self._ownership.set_aside(found["hf"], copied=edited)
+        if unknown := (*edited, *found["hf"], *found["adapter"]):
+            aside = self._ownership.set_aside(found["hf"] + found["adapter"], copied=edited)
             names = " and ".join(file.name for file in unknown)
             self._note(f"This copy of a run has no {MARKER}, so its {names} went to {aside} for safety.")
         self._ownership.disown_weights()
@@ -230,12 +239,13 @@ class RunFolder(ExitStack[None]):
         self._ownership.marker = Marker()
 
     def _set_later_weights_aside(self, iteration: int) -> None:
-        """Their checkpoint is gone, so hf/ is the only copy."""
-        if (exported := exported_iteration(self.path)) is None or exported <= iteration:
+        """Their checkpoint is gone, so hf/ and adapter/ are the only copies."""
+        exported = exported_iteration(self.path) or exported_iteration(self.path, "adapter")
+        if exported is None or exported <= iteration:
             return
         found = self._ownership.find_files()
-        logs = [file for name in found if name not in ("hf", "checkpoints") for file in found[name]]
-        aside = self._ownership.set_aside(found["hf"], copied=logs)
+        logs = [file for name in found if name not in (*EXPORTS, "checkpoints") for file in found[name]]
+        aside = self._ownership.set_aside(found["hf"] + found["adapter"], copied=logs)
         self._ownership.disown_weights()
         self._note(
             f"hf/ is of iteration {exported}, but the newest whole checkpoint is of {iteration}. "

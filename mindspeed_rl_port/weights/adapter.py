@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -50,7 +50,7 @@ class Adapter:
 
     def __init__(self, folder: Path, shapes: Shapes) -> None:
         self.folder, self._config, self._base_shapes = folder, read_peft_config(folder), shapes
-        self._shapes, self._read = _open_tensors(folder)
+        self._shapes, self._read = open_tensors(folder)
         self.updates: dict[str, _Update] = {}
         self.replaced: dict[str, str] = {}  # whole tensors, with their stored names
         modules: dict[str, dict[str, str]] = {}
@@ -68,16 +68,12 @@ class Adapter:
             self._refuse("it holds no LoRA tensors. Save it again, from the gathered state of all ranks")
 
     @property
-    def changed(self) -> list[str]:
-        return sorted({*self.updates, *self.replaced})
-
-    @property
     def has_magnitudes(self) -> bool:
         return self._config.use_dora
 
     def unties(self) -> bool:
         """Whether it gives the embedding or the head weights of its own, where the base ties them."""
-        changes_ends = not {EMBEDDING, HEAD}.isdisjoint(self.changed)
+        changes_ends = not {EMBEDDING, HEAD}.isdisjoint({*self.updates, *self.replaced})
         if changes_ends and getattr(self._config, "ensure_weight_tying", False):
             self._refuse("ensure_weight_tying is not supported. Merge it with PEFT, and load that model")
         return changes_ends
@@ -110,12 +106,20 @@ class Adapter:
 
         return read_merged if merged else read_base
 
+    def samples(self) -> Iterator[bytes]:
+        """A few of its values, which tell it from another adapter."""
+        for name in _spread(self.updates):
+            a, b, scale = self.factors(name)
+            yield torch.cat([a[0], scale * b[0]]).numpy().tobytes()
+        for name in _spread(self.replaced):
+            yield self.whole(name)[:1].float().numpy().tobytes()
+
     def rounding_warning(self, base: Reader) -> str | None:
         """If bf16 would lose much of the update, as judged by some rows of some weights."""
-        names, rows = sorted(self.updates), (slice(0, _SAMPLED_ROWS),)
+        rows = (slice(0, _SAMPLED_ROWS),)
         read_before, read_after = self.over(base, merged=False), self.over(base, merged=True)
         size = error = 0.0
-        for name in names[:: len(names) // _SAMPLED_UPDATES + 1]:
+        for name in _spread(self.updates):
             before, after = read_before(name, rows).float(), read_after(name, rows)
             kept = after.bfloat16().float() - before.bfloat16().float()
             size += float((after - before).square().sum())
@@ -179,7 +183,11 @@ class Adapter:
         raise UserError(f"The adapter in {self.folder} cannot be used: {problem}.")
 
 
-def _open_tensors(folder: Path) -> tuple[Shapes, Callable[[str], Tensor]]:
+def _spread(names: Collection[str]) -> list[str]:
+    return sorted(names)[:: len(names) // _SAMPLED_UPDATES + 1]
+
+
+def open_tensors(folder: Path) -> tuple[Shapes, Callable[[str], Tensor]]:
     """Each is read from the disk only when it is used."""
     if (folder / METADATA).exists() and (record := read_base_record(folder)):
         files, shape = ShardedFiles(folder), shape_of(json.loads((folder / BASE_CONFIG).read_bytes()))
@@ -193,6 +201,7 @@ def _open_tensors(folder: Path) -> tuple[Shapes, Callable[[str], Tensor]]:
             raise UserError(f"{file} cannot be read ({error}). Download or copy it again.") from error
     elif (file := folder / PICKLED).exists():
         tensors = read_torch_file(file)
+        tensors.pop("_metadata", None)  # an attribute of a state_dict
         if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise UserError(f"{file} holds more than tensors. Save it with PEFT's save_pretrained().")
     else:

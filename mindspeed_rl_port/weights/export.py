@@ -4,12 +4,14 @@ import copy
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
@@ -17,7 +19,9 @@ from mindspeed_rl_port.config.schema.values import as_list
 from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.families import family_of
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
+from mindspeed_rl_port.models.architecture import Shapes
 from mindspeed_rl_port.models.settings import training_dtype
+from mindspeed_rl_port.storage.adapter_folder import model_config
 from mindspeed_rl_port.weights.safetensors import write_weights
 from mindspeed_rl_port.weights.source import description_folder, read_json
 from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers
@@ -32,7 +36,7 @@ def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -
     Models name those in up to three places, and a template may have changed the tokenizer's.
     """
     folder = description_folder(actor)
-    own, model = (read_json(folder / file) or {} for file in ("generation_config.json", "config.json"))
+    own, model = (read_json(file) or {} for file in (folder / "generation_config.json", model_config(folder)))
     named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
     stops = {token for ids in named for token in as_list(ids) if token is not None}
     own.pop("_from_model_config", None)  # it lets transformers prefer config.json
@@ -49,8 +53,21 @@ def write_description(
     folder: Path,
 ) -> None:
     """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
+    write_config(name, training_dtype(role), architecture, folder)
+    write_files(tokenizer_files, folder)
+    if name == "actor":
+        (folder / "generation_config.json").write_bytes(as_json(dict(generation)))
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for file, content in files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(content)
+
+
+def write_config(name: str, dtype: torch.dtype, architecture: PreTrainedConfig, folder: Path) -> None:
     architecture = copy.deepcopy(architecture)
-    architecture.dtype = training_dtype(role)
+    architecture.dtype = dtype
     model_class = family_of(architecture.model_type).model_class
     if ROLES[name].head == "value":
         model_class, architecture.num_labels = model_class.replace("CausalLM", "SequenceClassification"), 1
@@ -59,11 +76,6 @@ def write_description(
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
-    for file, content in tokenizer_files.items():
-        (folder / file).parent.mkdir(exist_ok=True)
-        (folder / file).write_bytes(content)
-    if name == "actor":
-        (folder / "generation_config.json").write_bytes(as_json(dict(generation)))
 
 
 def _add_older_spellings(file: Path) -> None:
@@ -82,16 +94,29 @@ def export(role_folder: Path, target: Path) -> None:
     """In training precision, a file at a time."""
     files = ShardedFiles(role_folder)
     fields = read_json(role_folder / "config.json") or {}
-    fp32 = family_of(fields.get("model_type"), str(role_folder / "config.json")).always_fp32
+    model_type = family_of(fields.get("model_type"), str(role_folder / "config.json")).model_type
     dtype = torch.bfloat16 if fields.get("dtype") == "bfloat16" else torch.float32
-    dtypes = {name: torch.float32 if name.endswith(fp32) else dtype for name in sorted(files.shapes)}
-    sizes = {name: math.prod(files.shapes[name]) * dtypes[name].itemsize for name in dtypes}
-    try:
-        write_weights(sizes, lambda name: files.read(name, ()).to(dtypes[name]), target, BUCKET_BYTES)
+    with writing_export(target):
+        write_model(files.shapes, lambda name: files.read(name, ()), model_type, dtype, target)
         shutil.copytree(role_folder, target, ignore=_SHARDED_FILES, dirs_exist_ok=True)
         stored = read_json(target / SETTINGS) or {}
         if (settings := for_older_readers(stored)) != stored:  # in a checkpoint of an earlier release
             (target / SETTINGS).write_bytes(as_json(settings))
+
+
+def write_model(
+    shapes: Shapes, read: Callable[[str], Tensor], model_type: str, dtype: torch.dtype, target: Path
+) -> None:
+    fp32 = family_of(model_type).always_fp32
+    dtypes = {name: torch.float32 if name.endswith(fp32) else dtype for name in sorted(shapes)}
+    sizes = {name: math.prod(shapes[name]) * dtypes[name].itemsize for name in dtypes}
+    write_weights(sizes, lambda name: read(name).to(dtypes[name]).contiguous(), target, BUCKET_BYTES)
+
+
+@contextmanager
+def writing_export(target: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError) as error:
         # copytree lists every file's failure. The first will do.
         cause = OSError(error.args[0][0][-1]) if isinstance(error, shutil.Error) else error

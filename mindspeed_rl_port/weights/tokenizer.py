@@ -1,21 +1,37 @@
 """Opens a model's tokenizer, in the controller or on a rank."""
 
+from pathlib import Path
+
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.weights.source import SMALL_FILES, locate
+from mindspeed_rl_port.storage.adapter_folder import is_adapter
+from mindspeed_rl_port.weights.source import SMALL_FILES, base_location, locate
 
 
 def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    return open_tokenizer(config.actor.tokenizer_name_or_path, config.generate.trust_remote_code)
+    return open_tokenizer(tokenizer_location(config.actor), config.generate.trust_remote_code)
+
+
+def tokenizer_location(role: RoleConfig) -> str:
+    """An adapter that was saved without a tokenizer has its base's."""
+    folder = locate(role.tokenizer_name_or_path, SMALL_FILES)
+    if is_adapter(folder) and not _has_tokenizer(folder):
+        return base_location(folder, role)
+    return role.tokenizer_name_or_path
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
 
 def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
     folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
     fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
     # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
-    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab.*")):
+    if not _has_tokenizer(folder):
         raise UserError(f"{location} has no tokenizer. {fix}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)

@@ -1,0 +1,133 @@
+"""Writes a LoRA adapter as PEFT's folder, and merged into its base as a Hugging Face folder."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.schema.run import RunConfig
+from mindspeed_rl_port.errors import Note
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import ALL_LINEAR, adapter_shapes
+from mindspeed_rl_port.models.architecture import VALUE_HEAD
+from mindspeed_rl_port.storage.adapter_folder import (
+    ADAPTER_CONFIG,
+    BASE_CONFIG,
+    BASE_RECORD,
+    BaseRecord,
+    read_base_record,
+)
+from mindspeed_rl_port.weights.adapter import PEFT_PREFIX, SAFETENSORS, open_tensors
+from mindspeed_rl_port.weights.export import write_config, write_files, write_model, writing_export
+from mindspeed_rl_port.weights.source import (
+    SMALL_FILES,
+    WeightSource,
+    describe,
+    description_folder,
+    lasting_location,
+    locate,
+    locate_adapter,
+    open_source,
+    read_json,
+)
+from mindspeed_rl_port.weights.tokenizer import tokenizer_location
+from mindspeed_rl_port.weights.tokenizer_files import as_json, stored_tokenizer_files
+
+_GENERATION = "generation_config.json"
+_RECORDED_KEYS = ("bf16", "init_method_std", "moe_tp_extend_ep", "lora_target_modules")
+
+
+def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]:
+    """The files that make a role's folder in a checkpoint an adapter of its base."""
+    lora, shape = role.lora, shape_of(source.fields)
+    own = _with_whole_experts(adapter_shapes(shape, lora.lora_target_modules, lora.lora_r), source.fields)
+    has_head = VALUE_HEAD in source.shapes
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if has_head else "CAUSAL_LM",
+        **_naming(source.location),
+        "r": lora.lora_r,
+        "lora_alpha": int(lora.lora_alpha) if lora.lora_alpha.is_integer() else lora.lora_alpha,
+        "target_modules": _targets(own, adapter_shapes(shape, [ALL_LINEAR], lora.lora_r)),
+        "modules_to_save": ["score"] if has_head else None,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    record = BaseRecord(
+        fingerprint=source.fingerprint(),
+        random_seed=source.seed if source.drawn.keys() - {VALUE_HEAD} else None,
+        role_keys={key: role.value_of(key) for key in _RECORDED_KEYS},
+    )
+    files = {ADAPTER_CONFIG: config, BASE_RECORD: record.model_dump(), BASE_CONFIG: dict(source.fields)}
+    return {file: as_json(fields) for file, fields in files.items()}
+
+
+def export_adapter(role_folder: Path, target: Path, base: str = "") -> None:
+    """From a checkpoint, in fp32. `base` takes the place of the one that it names."""
+    shapes, read = open_tensors(role_folder)
+    padded = _with_whole_experts(shapes, read_json(role_folder / BASE_CONFIG) or {})
+    tensors = {
+        PEFT_PREFIX + name: read(name).float() if name in shapes else torch.zeros(shape)
+        for name, shape in padded.items()
+    }
+    names = (ADAPTER_CONFIG, BASE_RECORD, BASE_CONFIG, _GENERATION)
+    files = stored_tokenizer_files(role_folder) | _read_files(role_folder, names)
+    if base:
+        files[ADAPTER_CONFIG] = as_json((read_json(role_folder / ADAPTER_CONFIG) or {}) | _naming(base))
+    with writing_export(target):
+        save_file(tensors, target / SAFETENSORS, metadata={"format": "pt"})
+        write_files(files, target)
+
+
+def export_merged(adapter: str, target: Path, note: Note, base: str = "", float32: bool = False) -> None:
+    """Each tensor is merged in fp32, and then takes the precision of training, or else of the base."""
+    role = RoleConfig(load=adapter, tokenizer_name_or_path=adapter, lora_base_model=base, bf16=False)
+    folder = locate_adapter(adapter)
+    name = "critic" if any(tensor.endswith(VALUE_HEAD) for tensor in open_tensors(folder)[0]) else "actor"
+    source = open_source(name, role, describe(name, role)[0], RunConfig())
+    record = read_base_record(folder)
+    bf16 = not float32 and (record.role_keys["bf16"] if record else source.config.dtype == torch.bfloat16)
+    for warning in (notice for notice in source.notices if notice.startswith("Warning")):
+        note(warning)
+    if bf16 and (warning := source.rounding_warning()):
+        note(f"{warning} The adapter itself keeps all of it, and so does `msrl export --float32`.")
+    files = stored_tokenizer_files(locate(tokenizer_location(role), (*SMALL_FILES, "*.py")))
+    read = source.reader()
+    with writing_export(target):
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        write_model(source.shapes, lambda tensor: read(tensor, ()), source.config.model_type, dtype, target)
+        write_config(name, dtype, source.config, target)
+        write_files(files | _read_files(description_folder(role), [_GENERATION] * (name == "actor")), target)
+
+
+def _naming(base: str) -> dict[str, str | None]:
+    location = lasting_location(base)
+    name, _, commit = (location, "", "") if Path(location).is_dir() else location.partition("@")
+    return {"base_model_name_or_path": name, "revision": commit or None}
+
+
+def _read_files(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+
+
+def _with_whole_experts(
+    shapes: Mapping[str, tuple[int, ...]], fields: Mapping[str, object]
+) -> dict[str, tuple[int, ...]]:
+    """vLLM needs adapters on all three of a routed expert's layers or on none, and PEFT on gate and up."""
+    rank = next((shape[0] for name, shape in shapes.items() if ".experts." in name and "_A." in name), 0)
+    layers = [f"experts.{name}_proj" for name in ("gate", "up", "down")]
+    return {**(adapter_shapes(shape_of(fields), layers, rank) if rank else {}), **shapes}
+
+
+def _targets(own: Iterable[str], possible: Iterable[str]) -> list[str]:
+    """A layer's last name, unless that would also select one that has no adapter."""
+
+    def kinds(names: Iterable[str]) -> set[tuple[str, str]]:
+        paths = ([part for part in name.split(".")[:-2] if not part.isdecimal()] for name in names)
+        return {(path[-2], path[-1]) for path in paths}
+
+    ambiguous = {layer for _, layer in kinds(possible) - kinds(own)}
+    return sorted({f"{parent}.{layer}" if layer in ambiguous else layer for parent, layer in kinds(own)})
