@@ -28,6 +28,7 @@ class Result:
     folder: Path
     model: Path | None  # the run's hf/. None if exit_duration_in_mins stopped it early
     metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    adapter: Path | None = None  # with LoRA, the run's adapter/ whenever there is a `model`
 
 
 def train(config: ConfigSource, *overrides: str) -> Result:

@@ -67,7 +67,8 @@ def _answer(action: str, source: str | WrittenConfig, overrides: Sequence[str]) 
     folder = Path(config.run.save).expanduser().absolute()
     exported = exported_iteration(folder)
     model = folder / "hf" if exported is not None and exported >= config.run.train_iters else None
-    return folder, model, list(read_objects(folder / "metrics.jsonl"))
+    adapter = folder / "adapter" if model and config.actor.has_adapters else None
+    return folder, model, list(read_objects(folder / "metrics.jsonl")), adapter
 
 
 def _serve() -> None:

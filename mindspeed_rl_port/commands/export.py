@@ -9,14 +9,18 @@ from mindspeed_rl_port.run.exporting import LoraOptions, export_checkpoint, role
 
 def main(argv: Sequence[str]) -> int:
     parser = parser_of("export")
-    parser.add_argument("checkpoint", help="a checkpoint, its critic/ folder, a run folder for its newest, or a LoRA adapter")
+    parser.add_argument(
+        "checkpoint", help="a checkpoint, its critic/ folder, a run folder for its newest, or a LoRA adapter"
+    )
     parser.add_argument("output", help="a folder that is new or empty")
     parser.add_argument("--best", action="store_true", help="take the run's best checkpoint by evaluation")
     parser.add_argument(
         "--skip-optimizer", action="store_true", help="check only the weights, which reads a third as much"
     )
     parser.add_argument("--adapter", action="store_true", help="LoRA: write PEFT's folder, and do not merge")
-    parser.add_argument("--base", default="", help="LoRA: the base model, if not the one that the adapter names")
+    parser.add_argument(
+        "--base", default="", help="LoRA: the base model, if not the one that the adapter names"
+    )
     parser.add_argument("--float32", action="store_true", help="LoRA: do not round the merged model to bf16")
     args = parser.parse_args(argv)
     source = role_folder(Path(args.checkpoint).expanduser().absolute(), args.best)

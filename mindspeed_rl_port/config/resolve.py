@@ -186,6 +186,9 @@ class Resolver:
             roles["reward"] = self._other_role("reward", actor, str(load))
         if not self.offline and self.tables.get("teacher_config"):
             roles["teacher"] = self._teacher(actor)
+        for name, role in roles.items():  # a base belongs to the `load` that it stands beside
+            if role.load != actor.load and not self._states(ROLES[name].section, "lora_base_model"):
+                roles[name] = role.replace(lora_base_model="")
         unused = [ROLES[name].section for name in ROLES.keys() - roles]
         self.hints += filter(self.tables.get, unused)
         return roles

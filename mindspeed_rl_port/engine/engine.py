@@ -27,6 +27,7 @@ from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.stream import stream_tensors
+from mindspeed_rl_port.weights.torch_dist import ShardedFiles
 
 MicroBatch = Sequence[Sample]
 
@@ -89,6 +90,8 @@ class Engine:
         if source.adapter and is_reference_too:
             for adapter in adapters_in(self.chunks):
                 adapter.keep_as_reference()
+        if source.resumed:
+            fill(self.trained_shards, ShardedFiles(source.resumed).read)
 
     @torch.no_grad()
     def infer(self, micro_batches: Sequence[MicroBatch]) -> list[Floats]:

@@ -34,7 +34,9 @@ def config_file(role: RoleConfig) -> Path | None:
 
 def _base_of(role: RoleConfig, folder: Path) -> str:
     if not (base := role.lora_base_model or stated_base(folder)):
-        raise UserError(f"{folder / ADAPTER_CONFIG} names no base model. Name it in lora_base_model, beside load.")
+        raise UserError(
+            f"{folder / ADAPTER_CONFIG} names no base model. Name it in lora_base_model, beside load."
+        )
     return base
 
 

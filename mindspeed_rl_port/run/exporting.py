@@ -14,7 +14,9 @@ class LoraOptions(NamedTuple):
     float32: bool = False
 
 
-def export_checkpoint(source: Path, target: Path, check_optimizer: bool, lora: LoraOptions, note: Note) -> None:
+def export_checkpoint(
+    source: Path, target: Path, check_optimizer: bool, lora: LoraOptions, note: Note
+) -> None:
     if any(lora) and not is_adapter(source):
         raise UserError(f"{source} is not a LoRA adapter. Leave out --adapter, --base and --float32.")
     # These import torch, which takes seconds that a refused path should not cost.
@@ -40,7 +42,9 @@ def export_checkpoint(source: Path, target: Path, check_optimizer: bool, lora: L
             else:
                 export(source, draft)
             # Without its config, a folder that was cut short does not load.
-            for file in sorted(draft.iterdir(), key=lambda file: file.name in ("config.json", ADAPTER_CONFIG)):
+            for file in sorted(
+                draft.iterdir(), key=lambda file: file.name in ("config.json", ADAPTER_CONFIG)
+            ):
                 file.rename(target / file.name)
     except OSError as error:
         raise UserError(f"Cannot write to {target}: {write_failure(error)}. Name another folder.") from error

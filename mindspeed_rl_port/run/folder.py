@@ -74,7 +74,9 @@ def conclude(job: Job, folder: RunFolder) -> None:
         job.display.phase("export")
         _export(job, folder, last)
     if job.config.actor.has_adapters:
-        job.note(f"Saved the adapter to {folder.path / 'adapter'}, and the merged model to {folder.path / 'hf'}")
+        job.note(
+            f"Saved the adapter to {folder.path / 'adapter'}, and the merged model to {folder.path / 'hf'}"
+        )
     else:
         job.note(f"Saved the model to {folder.path / 'hf'}")
 
@@ -92,4 +94,7 @@ def _export(job: Job, folder: RunFolder, last: Checkpoint) -> None:
     with folder.replacing_weights(last.iteration) as draft:
         export_merged(str(folder.path / "adapter"), draft, job.note)
     if source.checkpoint or source.per_rank or source.drawn:
-        job.note(f"{source.location} is not a Hugging Face model, so PEFT and vLLM cannot put adapter/ on it. They can open hf/.")
+        job.note(
+            f"{source.location} is not a Hugging Face model, so PEFT and vLLM cannot put adapter/ on it. "
+            "They can open hf/."
+        )

@@ -33,7 +33,9 @@ def identify(
     """Models, data and the user's code count by content, so they may move."""
     digests = {TRAINING_DATA: examples.train_totals.digest, HELD_OUT_DATA: examples.valid_totals.digest}
     for name, source in sources.items():
-        digests[f"the {name}'s model"] = _digest([*_model_parts(source), *_lora_parts(config.roles[name], source)])
+        digests[f"the {name}'s model"] = _digest(
+            [*_model_parts(source), *_lora_parts(config.roles[name], source)]
+        )
     rl = config.rl
     for spec in (*_scoring_functions(config), rl.policy_loss, rl.adv_estimator):
         if config.on_policy and ":" in spec:

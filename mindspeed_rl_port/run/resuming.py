@@ -10,10 +10,10 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
-from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.run.identity import HELD_OUT_DATA, TRAINING_DATA, differences
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.saved_groups import IN_FLIGHT, SavedGroup, read_in_flight
+from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, find_checkpoint, list_checkpoints
 from mindspeed_rl_port.storage.loop_state import LoopState
 from mindspeed_rl_port.weights.per_rank import is_per_rank
@@ -97,7 +97,9 @@ def _check_same_tensors(name: str, role: RoleConfig, source: WeightSource, folde
         shape, targets = shape_of(source.fields), lora.lora_target_modules
         repeats = repeated_factors(shape, targets)
         shapes = {tensor: size for tensor, size in shapes.items() if tensor == VALUE_HEAD}
-        shapes |= {n: size for n, size in adapter_shapes(shape, targets, lora.lora_r).items() if n not in repeats}
+        shapes |= {
+            n: size for n, size in adapter_shapes(shape, targets, lora.lora_r).items() if n not in repeats
+        }
     if open_checked(folder).shapes != shapes:
         keys = ", with these LoRA keys," * (role.has_adapters or is_adapter(folder))
         raise UserError(
@@ -119,7 +121,9 @@ def sources_at(job: Job, checkpoint: Checkpoint | None) -> dict[str, WeightSourc
             if job.config.roles[name].has_adapters:
                 sources[name] = replace(sources[name], resumed=checkpoint.path / name)
             else:
-                sources[name] = replace(sources[name], checkpoint=checkpoint.path / name, drawn={}, loaded=None)
+                sources[name] = replace(
+                    sources[name], checkpoint=checkpoint.path / name, drawn={}, loaded=None
+                )
     return sources
 
 

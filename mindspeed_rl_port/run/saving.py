@@ -17,7 +17,8 @@ from mindspeed_rl_port.run.stopping import how_to_resume
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, best_checkpoint, list_checkpoints
 from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.metrics import Metrics
-from mindspeed_rl_port.weights.export import write_description
+from mindspeed_rl_port.weights.adapter_export import describe_adapter
+from mindspeed_rl_port.weights.export import write_description, write_files
 
 
 class Saver:
@@ -32,6 +33,10 @@ class Saver:
         self._scores_from = 0  # the first iteration that was evaluated as the next will be
         self._criterion = criterion_of(job.config)
         self._origins = origins(job.config)
+        adapted = {name: role for name, role in job.config.trained_roles.items() if role.has_adapters}
+        self._adapter_files = {
+            name: describe_adapter(role, job.sources[name]) for name, role in adapted.items()
+        }
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
         self._in_flight: Sequence[SavedGroup] = ()
 
@@ -138,6 +143,7 @@ class Saver:
                 write_description(
                     name, role.settings, role.architecture, job.tokenizer_files, job.generation, draft / name
                 )
+                write_files(self._adapter_files.get(name, {}), draft / name)
             if self._in_flight:
                 write_in_flight(draft, self._in_flight)
             return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)

@@ -31,6 +31,8 @@ def open_sources(
     sources = {
         name: open_source(name, role, architectures[name], config.run) for name, role in config.roles.items()
     }
+    if config.reference_is_actor:  # so no adapter is merged into it
+        sources["ref"].notices.clear()
     vocabulary = tokenizer.get_vocab()
     largest_id = max(vocabulary.values())
     if config.on_policy:  # the actor can sample ids that the tokenizer does not have

@@ -30,7 +30,10 @@ PATTERNS = {
     "adapter": "adapter",
     "checkpoints": f"{FOLDER}/iter_*",
 }
-EXPORTS = {"adapter": ADAPTER_CONFIG, "hf": "config.json"}  # each with the file without which it does not load
+EXPORTS = {
+    "adapter": ADAPTER_CONFIG,
+    "hf": "config.json",
+}  # each with the file without which it does not load
 EVALUATION_ONLY = "evaluation only"  # among what a marker lists as written, if no run trained here
 _MODEL_FILES = ("config.json", "latest_checkpointed_iteration.txt")
 OTHER_FOLDER = "set `megatron_training.save` to another folder."
@@ -138,7 +141,9 @@ def exported_iteration(folder: Path, kind: str = "hf") -> int | None:
 
 
 def _in_the_way(file: Path) -> UserError:
-    return UserError(f"{file} was not written by a run, and this run would overwrite it. Move it, or {OTHER_FOLDER}")
+    return UserError(
+        f"{file} was not written by a run, and this run would overwrite it. Move it, or {OTHER_FOLDER}"
+    )
 
 
 def _read_marker(folder: Path) -> Marker:

@@ -46,7 +46,7 @@ class Reference:
         self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
         self._scale, config = role.lora.scale, copy.deepcopy(source.config)
         # transformers cannot load these.
-        if source.fp8_block or source.checkpoint or source.per_rank or source.drawn:
+        if source.fp8_block or source.checkpoint or source.per_rank or source.drawn or source.loaded:
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             read = source.reader()
             self.load({name: read(name, (slice(None),)) for name in source.shapes})

@@ -126,7 +126,9 @@ class Adapter:
             error += float((after - before - kept).square().sum())
         if not size or (share := math.sqrt(error / size)) < _NOTABLE_ROUNDING:
             return None
-        return f"Warning: merging into bf16 rounds the adapter's update, with an error of {share:.0%} of its size."
+        return (
+            f"Warning: bf16 rounds the adapter's update once merged, by an error of {share:.0%} of its size."
+        )
 
     def _updates_of(self, module: str, stored: Mapping[str, str]) -> Iterator[tuple[str, _Update]]:
         config, is_stacked = self._config, module.endswith((".experts", ".experts.base_layer"))
@@ -141,10 +143,9 @@ class Adapter:
         key = parts[0] if config.targets_weight(module) else module
         if is_stacked:
             key, parts, experts = self._stacked(module.removesuffix(".base_layer"), (outputs, inputs))
-        # PEFT renames the targets of experts and routers as it loads them.
-        elif ".experts." not in module and not module.endswith(".gate"):
-            if parts[0] in self._base_shapes and (field := config.field_against(module)):
-                self._refuse(f"it has tensors for {module}, which {field} leaves out. Restore {ADAPTER_CONFIG}")
+        is_renamed = ".experts" in module or module.endswith(".gate")  # by PEFT, among the config's targets
+        if not is_renamed and parts[0] in self._base_shapes and (field := config.field_against(module)):
+            self._refuse(f"it has tensors for {module}, which {field} leaves out. Restore {ADAPTER_CONFIG}")
         rank, scale = config.rank_and_scale(key)
         if {rows_of_a, columns_of_b} != {rank * experts}:
             self._refuse(
@@ -153,11 +154,15 @@ class Adapter:
             )
         height = outputs // len(parts)
         if parts == [EMBEDDING] and config.use_dora:
-            self._refuse("use_dora is not supported on the embedding. Merge it with PEFT, and load that model")
+            self._refuse(
+                "use_dora is not supported on the embedding. Merge it with PEFT, and load that model"
+            )
         for expert in range(experts):
             for number, part in enumerate(parts):
                 name, rows = part.format(expert), slice(number * height, (number + 1) * height)
-                self._check_fit(stored["A"], name, (inputs, height) if name == EMBEDDING else (height, inputs))
+                self._check_fit(
+                    stored["A"], name, (inputs, height) if name == EMBEDDING else (height, inputs)
+                )
                 rows = slice(None) if name == EMBEDDING else rows
                 yield name, _Update(stored, scale, rank, expert, experts, rows)
 

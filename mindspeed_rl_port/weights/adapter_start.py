@@ -37,7 +37,8 @@ class AdapterStart:
 
         def refuse(problem: str, fix: str = "") -> UserError:
             return UserError(
-                f"{section}.load: training cannot go on from the adapter in {adapter.folder}, since {problem}. "
+                f"{section}.load: training cannot go on from the adapter in {adapter.folder}, "
+                f"since {problem}. "
                 + (f"{fix}. Or merge" if fix else "Merge")
                 + " it with `msrl export`, and load that model. Without lora_target_modules it is merged as "
                 "it loads."
@@ -71,5 +72,7 @@ class AdapterStart:
         if 2 * len(own) < len(self._shapes) or any(update.rank < lora.lora_r for update in own.values()):
             notices.append("The LoRA keys ask for more layers or a higher rank, and those start at zero.")
         if any(update.scale != lora.scale for update in own.values()):
-            notices.append(f"Its B is rescaled for lora_alpha / lora_r = {lora.scale:g}, to the same product.")
+            notices.append(
+                f"Its B is rescaled for lora_alpha / lora_r = {lora.scale:g}, to the same product."
+            )
         return notices

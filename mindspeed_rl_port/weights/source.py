@@ -23,7 +23,13 @@ from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes, read_architecture, tensor_shapes
 from mindspeed_rl_port.models.shards import Reader
-from mindspeed_rl_port.storage.adapter_folder import ADAPTER_CONFIG, is_adapter, model_config, read_base_record, stated_base
+from mindspeed_rl_port.storage.adapter_folder import (
+    ADAPTER_CONFIG,
+    is_adapter,
+    model_config,
+    read_base_record,
+    stated_base,
+)
 from mindspeed_rl_port.storage.checkpoints import STATE, find_checkpoint, list_checkpoints, refusing_damage
 from mindspeed_rl_port.storage.ownership import exported_iteration
 from mindspeed_rl_port.weights.adapter import EMBEDDING, HEAD, PICKLED, SAFETENSORS, Adapter
@@ -63,7 +69,9 @@ def base_location(adapter: Path, role: RoleConfig) -> str:
     try:
         folder = locate(base, SMALL_FILES)
     except NotAtHandError as error:
-        raise NotAtHandError(f"The base model of the adapter in {adapter} is missing: {error} {fix}") from error
+        raise NotAtHandError(
+            f"The base model of the adapter in {adapter} is missing: {error} {fix}"
+        ) from error
     if is_adapter(folder):
         raise UserError(
             f"The base of the adapter in {adapter} is {base}, which is an adapter too. Merge that one with "
@@ -229,18 +237,27 @@ def _describe_stored(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[
 def open_source(name: str, role: RoleConfig, fields: Mapping[str, Any], run: RunConfig) -> WeightSource:
     if is_adapter(locate(role.load, SMALL_FILES)):
         return _open_with_adapter(name, role, fields, run)
-    return _open_model(name, role, fields, run)
+    source = _open_model(name, role, fields, run)
+    if role.lora_base_model:
+        source.notices.append(f"lora_base_model has no effect, since {role.load} is not an adapter.")
+    return source
 
 
 def _loaded_adapter(name: str, role: RoleConfig, base_fields: Mapping[str, Any]) -> LoadedAdapter:
     config, value_head = read_architecture(base_fields, role.load), ROLES[name].head == "value"
     shapes = tensor_shapes(config, value_head)
-    loaded = LoadedAdapter(lasting_location(role.load), shapes | {HEAD: shapes[EMBEDDING]}, not role.has_adapters, False)
+    loaded = LoadedAdapter(
+        lasting_location(role.load), shapes | {HEAD: shapes[EMBEDDING]}, not role.has_adapters, False
+    )
     with refusing_damage():
-        return loaded._replace(unties=config.tie_word_embeddings and not value_head and loaded.open().unties())
+        return loaded._replace(
+            unties=config.tie_word_embeddings and not value_head and loaded.open().unties()
+        )
 
 
-def _open_with_adapter(name: str, role: RoleConfig, fields: Mapping[str, Any], run: RunConfig) -> WeightSource:
+def _open_with_adapter(
+    name: str, role: RoleConfig, fields: Mapping[str, Any], run: RunConfig
+) -> WeightSource:
     """A role with LoRA trains on from the adapter. Any other gets it merged into the base."""
     base_fields, spec = _describe_stored(name, role)[0], ROLES[name]
     loaded = _loaded_adapter(name, role, base_fields)
@@ -256,11 +273,13 @@ def _open_with_adapter(name: str, role: RoleConfig, fields: Mapping[str, Any], r
     config, notices = read_architecture(fields, role.load), list(source.notices)
     source = replace(source, fields=fields, config=config, shapes=shapes, loaded=loaded, notices=notices)
     if record and record.fingerprint != source.fingerprint():
-        problem = f"{base} has other weights than the base that the adapter in {adapter.folder} was trained on"
+        problem = (
+            f"{base} has other weights than the base that the adapter in {adapter.folder} was trained on"
+        )
         if not role.lora_base_model:
             raise UserError(
-                f"{problem}. Name that model in lora_base_model, beside load, or with --base in `msrl export`. "
-                "To use the changed one, name it there."
+                f"{problem}. Name that model in lora_base_model, beside load, or with --base in "
+                "`msrl export`. To use the changed one, name it there."
             )
         notices.append(f"Warning: {problem}.")
     if role.has_adapters:
@@ -274,7 +293,9 @@ def _open_with_adapter(name: str, role: RoleConfig, fields: Mapping[str, Any], r
     return source
 
 
-def _starting_adapters(loaded: LoadedAdapter, fields: Mapping[str, Any], lora: LoraConfig, seed: int) -> Reader:
+def _starting_adapters(
+    loaded: LoadedAdapter, fields: Mapping[str, Any], lora: LoraConfig, seed: int
+) -> Reader:
     return AdapterStart(loaded.open(), shape_of(fields), lora, seed).read
 
 
@@ -323,10 +344,13 @@ def _open_model(
         _check_tied(WeightFiles(folder), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     notices += _notices_on_runs(role, run, folder)
-    for file in (*folder.glob(ADAPTER_CONFIG), *folder.glob(f"lora_adapter/{ADAPTER_CONFIG}")):  # verl's place
+    for file in (
+        *folder.glob(ADAPTER_CONFIG),
+        *folder.glob(f"lora_adapter/{ADAPTER_CONFIG}"),
+    ):  # verl's place
         notices.append(
-            f"{folder} holds a model, which is loaded as it is. To apply the adapter of {file}, load a folder "
-            "that holds only the adapter."
+            f"{folder} holds a model, which is loaded as it is. To apply the adapter of {file}, load a "
+            "folder that holds only the adapter."
         )
     return WeightSource(location, fields, config, shapes, drawn, run.seed, notices, checkpoint, per_rank)
 

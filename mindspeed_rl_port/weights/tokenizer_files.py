@@ -42,7 +42,9 @@ def tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
 
 def stored_tokenizer_files(folder: Path) -> dict[str, bytes]:
     """The same without opening the tokenizer, which may need leave to run its code."""
-    paths = [path for pattern in (*_PATTERNS, "*.tiktoken") for path in folder.glob(pattern) if path.is_file()]
+    paths = [
+        path for pattern in (*_PATTERNS, "*.tiktoken") for path in folder.glob(pattern) if path.is_file()
+    ]
     if (folder / SETTINGS).exists():
         paths += _own_code(json.loads((folder / SETTINGS).read_bytes()), folder)
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}

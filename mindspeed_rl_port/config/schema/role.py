@@ -124,6 +124,7 @@ class RoleConfig(Section):
 
     load: ByContent[str] = ""  # unset: tokenizer_name_or_path
     tokenizer_name_or_path: ByContent[str] = ""  # unset: load
+    lora_base_model: ByContent[str] = ""  # of an adapter in `load`. Unset: the one that the adapter names
     bf16: bool = True
     init_method_std: Neutral[Positive] = 0.02  # a checkpoint holds the weights that were drawn
     hidden_dropout: IfTrained[BelowOne] = 0.0
