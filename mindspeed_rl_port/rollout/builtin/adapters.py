@@ -66,7 +66,7 @@ class Adapters:
 def _with_low_rank(
     multiply: Multiply, a: Tensor, b: Tensor, scale: float, dtype: torch.dtype, rows: Tensor
 ) -> Tensor:
-    """Where a CPU computes bf16 in fp32, this rounds as the trainer does, which loses part of a tiny update."""
+    """Where a CPU computes bf16 in fp32, this rounds like the trainer, which loses part of a tiny update."""
     output = multiply(rows).to(dtype).to(rows.dtype)
     output.view(-1, output.shape[-1]).addmm_(rows.reshape(-1, len(a)) @ a, b, alpha=scale)
     return output.to(dtype).to(rows.dtype)
