@@ -8,7 +8,7 @@ megatron_training:
   global_batch_size: 8
   train_iters: 20
   eval_iters: 8
-  bf16: false  # most laptop CPUs have no bf16 arithmetic
+  bf16: true  # on a CPU with bf16 arithmetic, its products are four times as fast
 
 actor_config:
   lr: 1e-4
