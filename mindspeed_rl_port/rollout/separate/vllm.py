@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import socket
 import threading
 from collections import Counter
 from collections.abc import Collection, Coroutine, Iterable, Sequence
@@ -16,12 +15,13 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.devices import vllm_transfer
 from mindspeed_rl_port.families.lora import is_factor
+from mindspeed_rl_port.devices.vllm_transfer import TRANSFER_BACKENDS, Broadcaster
 from mindspeed_rl_port.rollout import vllm_setup
 from mindspeed_rl_port.rollout.backend import Assignment
 from mindspeed_rl_port.rollout.separate.backend import Outbox
 from mindspeed_rl_port.rollout.separate.link import Link, TensorInfo
+from mindspeed_rl_port.rollout.separate.vllm_gloo import GlooBroadcaster
 from mindspeed_rl_port.rollout.stops import Stops
 from mindspeed_rl_port.rollout.vllm_adapters import Adapters
 from mindspeed_rl_port.rollout.vllm_setup import Response
@@ -121,7 +121,7 @@ class AsyncVllm:
             **(self._adapters.options if self._adapters else {}),
             distributed_executor_backend="mp",  # in a Ray actor, vLLM might ask Ray for more devices
             worker_extension_cls=WORKER_EXTENSION,
-            weight_transfer_config={"backend": vllm_transfer.TRANSFER_BACKENDS[kind]},
+            weight_transfer_config={"backend": TRANSFER_BACKENDS[kind]},
             disable_log_stats=True,
         )
         return AsyncLLM.from_engine_args(arguments)
@@ -183,13 +183,11 @@ class VllmSender:
 
     def __init__(self, hf: PreTrainedConfig, config: Config, kind: str, link: Link) -> None:
         self._hf, self._config, self._link, self._collectives = hf, config, link, count()
-        host = link.address[0]
-        with socket.create_server((host, 0)) as probe:
-            port = probe.getsockname()[1]
-        info = vllm_transfer.transfer_info(kind, host, port, config.generate.ranks_per_engine)
-        link.store.set(TRANSFER_INFO, json.dumps(info))
+        workers = config.generate.ranks_per_engine
+        self._broadcaster = GlooBroadcaster(link, workers) if kind == "cpu" else Broadcaster(kind, link.address[0], workers)
+        link.store.set(TRANSFER_INFO, json.dumps(self._broadcaster.init_info))
         self._wait_for_sampler()
-        self._broadcaster = vllm_transfer.Broadcaster(kind, info)
+        self._broadcaster.connect()
 
     def send(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
         tensors = vllm_setup.as_vllm_holds_them(bucket, self._hf, self._config)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mindspeed_rl_port.devices.vllm_transfer import register_gloo_transfer
+from mindspeed_rl_port.rollout.separate.vllm_gloo import register_gloo_transfer
 from mindspeed_rl_port.rollout.vllm_adapters import on_host, save_adapters
 from mindspeed_rl_port.rollout.vllm_setup import register_loader
 

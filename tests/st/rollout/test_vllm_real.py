@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
@@ -74,6 +75,28 @@ def test_grpo_samples_from_the_updated_experts(family, tmp_path):
     print(f"errors {errors}, experts moved by {min(moves):.3f} to {max(moves):.3f} of their norm")
     assert np.median(moves) > 0.01
     assert len(errors) == 4 and max(errors) < 1.05
+
+
+def assert_a_stale_run_replays(tmp_path, rl=None, run=None):
+    """The replay checks each logged log-prob against its logged version, and every gradient."""
+    sampling = {"max_tokens": 100, "temperature": 0.7}
+    config = run_config(
+        tmp_path,
+        "ray_grpo",
+        model=model_folder("llama", eos_token_id=[2, 3], **SIZES),
+        run={"train_iters": 3, "global_batch_size": 2} | (run or {}),
+        rl={"max_staleness": 2, "groups_in_flight": 6} | (rl or {}),
+        sections={"generate_config": {"backend": "vllm", "sampling_config": sampling}},
+    )
+    rows = [row for batch in replay_on_policy(config, record(config)).values() for row in batch]
+    spanning = sum(len(set(row["versions"])) > 1 for row in rows)
+    worst = max(row["sampler_error"] for row in rows)
+    print(f"{spanning} of {len(rows)} responses span versions, and the worst error is {worst:.1e}")
+    return spanning
+
+
+def test_partial_rollout_logs_the_log_probs_of_each_tokens_version(tmp_path):
+    assert assert_a_stale_run_replays(tmp_path) > 0
 
 
 @pytest.fixture
