@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -13,10 +12,10 @@ PACKED_BYTES = 128 << 20  # vLLM holds two such buffers at each end. Its default
 class Broadcaster:
     """Rank 0 of a transfer group, on the current device."""
 
-    def __init__(self, kind: str, host: str, workers: int) -> None:
+    def __init__(self, backend: str, host: str, workers: int) -> None:
         with socket.create_server((host, 0)) as probe:
             port = probe.getsockname()[1]
-        self._kind = kind
+        self._backend = backend
         self.init_info = {
             "master_address": host,
             "master_port": port,
@@ -28,7 +27,7 @@ class Broadcaster:
 
     def connect(self) -> None:
         """While the workers are given `init_info`."""
-        if self._kind == "npu":
+        if self._backend == "hccl":
             from vllm_ascend.distributed.weight_transfer import hccl_common, packed_tensor
 
             self._group = hccl_common.trainer_init(self.init_info)
@@ -45,7 +44,7 @@ class Broadcaster:
 
     def close(self) -> None:
         """NCCL aborts a broadcast that hangs. HCCL waits for it, up to HCCL_EXEC_TIMEOUT."""
-        if self._kind == "npu":
+        if self._backend == "hccl":
             self._group.close()
         else:
             self._group.destroy()

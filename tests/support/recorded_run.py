@@ -12,6 +12,7 @@ from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.weights.stream import stream_tensors
+from simulator.cluster import SimulatedCluster
 from tests.support.tiny import TIMEOUT_S, make_config, model_folder
 
 STOPS = list(range(2, 16))  # so that a random model's responses end at many lengths
@@ -31,7 +32,7 @@ class RecordingWorker(ProbeWorker):
         norm = super().step(role, lr)
         shards = self.engines[role].trained_shards
         copies = stream_tensors(shards, self.device.place, choose_sender=max)
-        record["last copies"] = {name: tensor.numpy().copy() for name, tensor in copies}
+        record["last copies"] = {name: tensor.cpu().numpy().copy() for name, tensor in copies}
         record["after"] = self.weights(role)
         if dist.get_rank() == 0:
             number = len(list(self._records.glob(f"{role}-*.pickle")))
@@ -100,6 +101,9 @@ def run_config(folder, stage, rows=None, model=None, run=None, rl=None, sampling
 
 
 def record(config):
-    with ForkedCluster(TIMEOUT_S) as cluster:
+    kind = config.run.device
+    with (
+        SimulatedCluster(kind, TIMEOUT_S) if kind in ("cuda", "npu") else ForkedCluster(TIMEOUT_S) as cluster
+    ):
         train(config, cluster, RecordingWorker)
     return Recording(Path(config.run.save).parent)

@@ -64,9 +64,13 @@ def expert_balancing(config: Config) -> Violations:
         fix = "count in one run, and give the map to the next with generate_config.expert_counts_path=null"
         yield Violation(named, problem, fix)
     if generate.expert_counts_path and not generate.enforce_eager:
-        keys = ["expert_counts_path", "enforce_eager"]
+        keys: Keys = ["expert_counts_path", "enforce_eager"]
         problem = "Tokens that run in a device graph cannot be counted"
         yield Violation(keys, problem, "set generate_config.enforce_eager=true")
+    if generate.expert_counts_path and config.separate_devices:
+        keys = ["expert_counts_path", {"rl_config.rollout_resource.num_npus": config.separate_devices}]
+        fix = "count in a run without rl_config.rollout_resource. Its map then works with one"
+        yield Violation(keys, "Tokens are counted only in the actor's processes", fix)
     if named and not (generate.spreads_experts and generate.ranks_per_engine > 1):
         keys = [*named, "enable_expert_parallel", TP, EP]
         problem = "Balancing experts needs them spread over several ranks"

@@ -16,6 +16,7 @@ from mindspeed_rl_port.memory.working_sizes import SENT_BUCKET_BYTES, in_buckets
 from mindspeed_rl_port.rollout.separate.backend import WeightSender
 from mindspeed_rl_port.rollout.separate.builtin import BuiltinSender
 from mindspeed_rl_port.rollout.separate.link import Address, Link
+from mindspeed_rl_port.rollout.separate.vllm import VllmSender
 from mindspeed_rl_port.weights.source import WeightSource
 
 # Of hang_timeout_minutes, for one bucket. The trainer and the other samplers must outlast the wait.
@@ -68,6 +69,8 @@ class Senders:
 
     def __init__(self, source: WeightSource, config: Config, device: Device) -> None:
         connect: Callable[[Link], WeightSender] = partial(BuiltinSender, device)
+        if config.generate.backend == "vllm":
+            connect = partial(VllmSender, source.config, config, device.backend)
         timeout_s = PATIENCE * 60 * config.run.hang_timeout_minutes
         self._new_channel = partial(_Channel, timeout_s, connect, device)
         self._channels: dict[int, _Channel] = {}

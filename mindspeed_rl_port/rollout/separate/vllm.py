@@ -181,10 +181,14 @@ def _update_info(bucket: Sequence[TensorInfo]) -> dict[str, Any]:
 class VllmSender:
     """Broadcasts to all of one sampler's workers."""
 
-    def __init__(self, hf: PreTrainedConfig, config: Config, kind: str, link: Link) -> None:
+    def __init__(self, hf: PreTrainedConfig, config: Config, backend: str, link: Link) -> None:
         self._hf, self._config, self._link, self._collectives = hf, config, link, count()
         workers = config.generate.ranks_per_engine
-        self._broadcaster = GlooBroadcaster(link, workers) if kind == "cpu" else Broadcaster(kind, link.address[0], workers)
+        self._broadcaster = (
+            GlooBroadcaster(link, workers)
+            if backend == "gloo"
+            else Broadcaster(backend, link.address[0], workers)
+        )
         link.store.set(TRANSFER_INFO, json.dumps(self._broadcaster.init_info))
         self._wait_for_sampler()
         self._broadcaster.connect()

@@ -30,7 +30,12 @@ class GlooBroadcaster:
         self._link, self._size = link, 1 + workers
         # The two ends meet in the link's store, and this is the one field that can say where that is.
         meeting = json.dumps([link.timeout_s, link.address])
-        self.init_info = {"master_address": meeting, "master_port": 0, "rank_offset": 1, "world_size": self._size}
+        self.init_info = {
+            "master_address": meeting,
+            "master_port": 0,
+            "rank_offset": 1,
+            "world_size": self._size,
+        }
 
     def connect(self) -> None:
         self._communicator = _Communicator(self._link, 0, self._size)

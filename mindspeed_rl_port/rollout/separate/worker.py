@@ -10,6 +10,7 @@ from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.separate.backend import Outbox, SeparateBackend
 from mindspeed_rl_port.rollout.separate.builtin import Decoder
 from mindspeed_rl_port.rollout.separate.link import Address, Link
+from mindspeed_rl_port.rollout.separate.vllm import AsyncVllm
 from mindspeed_rl_port.weights.source import WeightSource
 
 # For a response to finish, before a reply. New requests wait no longer to join a sampler that is at work.
@@ -41,7 +42,10 @@ class SamplerWorker:
         self._stop_ids, self._timeout_s = stop_ids, 60 * config.run.hang_timeout_minutes
         self._outbox = Outbox()
         self.backend: SeparateBackend
-        self.backend = Decoder(source, config, activate(kind, config.run.npu_deterministic), self._outbox)
+        if config.generate.backend == "vllm":  # its workers take the devices, and this process takes none
+            self.backend = AsyncVllm(source.config, config, kind, self._outbox)
+        else:
+            self.backend = Decoder(source, config, activate(kind, config.run.npu_deterministic), self._outbox)
 
     def load(self, address: Address | None) -> None:
         """The first load comes with the address of the trainer's rank that serves this sampler."""

@@ -8,16 +8,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
 from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
+from tests.support.vllm_runs import (
+    assert_a_stale_run_replays,
+    assert_a_stop_string_ends_it_early,
+    assert_responses_go_on_exactly,
+    opened,
+    vllm_config,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 # The smallest sizes that the build's kernels take.
 SIZES = {"hidden_size": 128, "intermediate_size": 64}
+LORA = {"lora_target_modules": ["all-linear"], "lora_r": 3, "lora_alpha": 6}
 EXPERTS = {
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
     "deepseek_v3": {
@@ -35,6 +42,7 @@ EXPERTS = {
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # a separate engine would claim every core
     # vLLM inspects a new model class in a fresh interpreter.
     for module in ("simulator.tiny", "tests.support.tiny", "tests.support.recorded_run"):
         monkeypatch.setattr(f"{module}.TIMEOUT_S", 900)
@@ -77,26 +85,24 @@ def test_grpo_samples_from_the_updated_experts(family, tmp_path):
     assert len(errors) == 4 and max(errors) < 1.05
 
 
-def assert_a_stale_run_replays(tmp_path, rl=None, run=None):
-    """The replay checks each logged log-prob against its logged version, and every gradient."""
-    sampling = {"max_tokens": 100, "temperature": 0.7}
-    config = run_config(
-        tmp_path,
-        "ray_grpo",
-        model=model_folder("llama", eos_token_id=[2, 3], **SIZES),
-        run={"train_iters": 3, "global_batch_size": 2} | (run or {}),
-        rl={"max_staleness": 2, "groups_in_flight": 6} | (rl or {}),
-        sections={"generate_config": {"backend": "vllm", "sampling_config": sampling}},
-    )
-    rows = [row for batch in replay_on_policy(config, record(config)).values() for row in batch]
-    spanning = sum(len(set(row["versions"])) > 1 for row in rows)
-    worst = max(row["sampler_error"] for row in rows)
-    print(f"{spanning} of {len(rows)} responses span versions, and the worst error is {worst:.1e}")
-    return spanning
-
-
 def test_partial_rollout_logs_the_log_probs_of_each_tokens_version(tmp_path):
-    assert assert_a_stale_run_replays(tmp_path) > 0
+    assert_a_stale_run_replays(tmp_path, SIZES)
+
+
+def test_a_separate_sampler_logs_the_log_probs_of_each_tokens_version(tmp_path):
+    assert_a_stale_run_replays(tmp_path, SIZES, separate=1)
+
+
+def test_lora_samples_from_the_updated_adapters(tmp_path):
+    assert_a_stale_run_replays(tmp_path, SIZES, **LORA)
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", {}), ("llama", LORA)], ids=["experts", "lora"])
+def test_the_asynchronous_engine_goes_on_under_new_weights(family, lora):
+    config = vllm_config(model_folder(family, **SIZES, **EXPERTS.get(family, {})), separate=1, **lora)
+    with opened(config) as (actor, rollout):
+        last = assert_responses_go_on_exactly(actor, rollout, config)
+        assert_a_stop_string_ends_it_early(actor, rollout, *last)
 
 
 @pytest.fixture

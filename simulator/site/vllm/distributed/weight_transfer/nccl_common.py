@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+
 @dataclass(kw_only=True)
 class NCCLWeightTransferInitInfo:
     master_address: str
