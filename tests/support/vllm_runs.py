@@ -3,6 +3,7 @@
 import copy
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +23,7 @@ from tests.support.recorded_run import record, run_config
 from tests.support.sampling import large_update
 from tests.support.stopping import length_at_first_stop
 
-LONGEST = 120
+LONGEST = 100
 
 
 class SmallBuckets(tiny.Probe):
@@ -113,16 +114,14 @@ def assert_responses_go_on_exactly(actor, rollout, config):
     assert turns.keys() == set(tickets) and {(len(t.ids), t.finish_reason) for t in turns.values()} == {
         (LONGEST, "length")
     }
-    worst, repeats = 0, []
+    worst = 0
     for turn in turns.values():
         by_version = np.stack([policy(turn) for policy in plain])
         worst = max(worst, np.abs(turn.log_probs - by_version[turn.versions, range(LONGEST)]).max())
         assert (np.abs(np.diff(by_version, axis=0)).mean(axis=1) > 0.01).all(), "the versions are alike"
-        for start in np.flatnonzero(np.diff(turn.versions)) + 1:
-            repeats += list(turn.ids[start:][:16] == turn.ids[: min(16, LONGEST - start)])
-    print(f"worst log-prob error {worst:.1e}, and {np.mean(repeats):.0%} of later tokens repeat")
+    print(f"worst log-prob error {worst:.1e}")
     assert worst < 1e-4
-    assert np.mean(repeats) < 0.25  # with the same random numbers again, most of them would
+    assert any(len(set(turn.versions)) > 1 for turn in turns.values())
     assert not rollout.pop_metrics().get("rollout/sampler_restarts")
     return turns[tickets[-1]], requests[0]
 
@@ -136,6 +135,18 @@ def assert_a_stop_string_ends_it_early(actor, rollout, whole, request):
         ids[: length_at_first_stop(tokenizer, ids, stop)],
         "stop",
     )
+
+
+def assert_going_on_draws_new_numbers(rollout, whole, request):
+    """With its first numbers again, it would equal a new response to the same tokens from the same seed."""
+    begun = replace(whole, ids=whole.ids[:8], log_probs=whole.log_probs[:8], versions=whole.versions[:8])
+    (afresh,) = complete(
+        rollout, [Request(np.append(request.context, begun.ids), request.seed, max_tokens=24)]
+    )
+    ticket, turns = rollout.submit(Request(request.context, request.seed, max_tokens=32), begun), {}
+    while rollout.unfinished:
+        turns |= rollout.step()
+    assert len(turns[ticket].ids) == 32 and turns[ticket].ids[8:].tolist() != afresh.ids.tolist()
 
 
 def assert_a_stale_run_replays(folder, sizes=None, device="cpu", separate=0, **actor):

@@ -15,8 +15,8 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.devices.vllm_transfer import TRANSFER_BACKENDS, Broadcaster
+from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.rollout import vllm_setup
 from mindspeed_rl_port.rollout.backend import Assignment
 from mindspeed_rl_port.rollout.separate.backend import Outbox

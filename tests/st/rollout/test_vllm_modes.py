@@ -8,6 +8,7 @@ from tests.support.tiny import model_folder
 from tests.support.vllm_runs import (
     assert_a_stale_run_replays,
     assert_a_stop_string_ends_it_early,
+    assert_going_on_draws_new_numbers,
     assert_responses_go_on_exactly,
     opened,
     vllm_config,
@@ -30,6 +31,7 @@ def test_a_separate_engine_gives_each_token_its_own_version(kind, family, device
     with opened(config) as (actor, rollout):
         last = assert_responses_go_on_exactly(actor, rollout, config)
         assert_a_stop_string_ends_it_early(actor, rollout, *last)
+        assert_going_on_draws_new_numbers(rollout, *last)
 
 
 @slow

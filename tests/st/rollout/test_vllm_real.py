@@ -16,6 +16,7 @@ from tests.support.tiny import assert_matches, make_config, model_folder, runnin
 from tests.support.vllm_runs import (
     assert_a_stale_run_replays,
     assert_a_stop_string_ends_it_early,
+    assert_going_on_draws_new_numbers,
     assert_responses_go_on_exactly,
     opened,
     vllm_config,
@@ -103,6 +104,7 @@ def test_the_asynchronous_engine_goes_on_under_new_weights(family, lora):
     with opened(config) as (actor, rollout):
         last = assert_responses_go_on_exactly(actor, rollout, config)
         assert_a_stop_string_ends_it_early(actor, rollout, *last)
+        assert_going_on_draws_new_numbers(rollout, *last)
 
 
 @pytest.fixture
