@@ -30,6 +30,12 @@ class Router(TopKRouter):  # type: ignore[misc]
         """A pre-hook of the whole layer, which recompute runs again with the right micro-batch."""
         self.packed = kwargs["packed_seq_params"]
 
+    def gating(self, hidden: Tensor) -> Tensor:
+        if self.weight.requires_grad:
+            return super().gating(hidden)
+        # Megatron's would compute a frozen weight's gradient, and keep its input for that.
+        return nn.functional.linear(hidden.float(), self.weight.float())
+
     def routing(self, logits: Tensor, **unused: Any) -> tuple[Tensor, Tensor]:
         logits = logits.flatten(0, 1)
         if self.score_function == "sigmoid":

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from mindspeed_rl_port.verify.errors import gradient_errors
+from tests.oracles.with_peft import add_adapters, trained_weights
 
 TOLERANCE = 1e-4
 
@@ -50,9 +51,11 @@ def average(sequences, token_level):
 
 
 def assert_same_gradients(step, model):
-    plain = {name: weight.grad for name, weight in model.named_parameters()}
+    plain = {name: weight.grad for name, weight in trained_weights(model).items()}
     assert step["gradients"].keys() == plain.keys()
-    assert all(gradient.any() for gradient in plain.values())
+    for name, gradient in plain.items():  # an A has none while its B is zero, nor has an unused expert
+        is_new = ".lora_A." in name and not step["before"][name.replace("_A.", "_B.")].any()
+        assert gradient.any() or is_new or (".experts." in name and ".lora_" in name), name
     errors = gradient_errors(step["gradients"], plain)
     assert {name: error for name, error in errors.items() if not error <= TOLERANCE} == {}
     return max(errors.values())
@@ -61,7 +64,13 @@ def assert_same_gradients(step, model):
 class Learner:
     def __init__(self, model, settings, recorded_steps):
         self.model, self.settings, self.recorded, self.losses = model, settings, recorded_steps, []
-        matrices, vectors = ([w for w in model.parameters() if w.ndim == ndim] for ndim in (2, 1))
+        if settings.has_adapters:  # A is drawn, so only the run knows it
+            first = recorded_steps[0]["before"]
+            assert not any(first[name].any() for name in first if ".lora_B." in name)
+            add_adapters(model, settings.lora, first)
+        matrices, vectors = (
+            [w for w in trained_weights(model).values() if w.ndim == ndim] for ndim in (2, 1)
+        )
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(
             groups,
@@ -77,7 +86,7 @@ class Learner:
         print(f"worst gradient error {assert_same_gradients(recorded, self.model):.1e}")
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.optimizer.clip_grad)
         self.optimizer.step()
-        for name, weight in self.model.named_parameters():
+        for name, weight in trained_weights(self.model).items():
             torch.testing.assert_close(torch.from_numpy(recorded["after"][name]), weight, rtol=0, atol=1e-5)
         self.losses.append(loss.item())
 

@@ -4,7 +4,6 @@ import re
 from itertools import pairwise
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from mindspeed_rl_port.verify.reference import Reference
@@ -50,6 +49,8 @@ def trained_weights(model):
 
 def add_adapters(model, lora, values):
     """In place. `values` has a tensor for each trained weight."""
+    from peft import LoraConfig, inject_adapter_in_model  # slow to import, and most tests need none
+
     for layer in model.model.layers:
         if stacked := getattr(layer.mlp, "experts", None):
             layer.mlp.experts = SeparateExperts(map(Expert, stacked.gate_up_proj, stacked.down_proj))

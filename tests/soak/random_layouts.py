@@ -1,13 +1,13 @@
 """Draw configs and batches at random, valid or not. Each must match transformers or be refused by a rule.
 
-python -m tests.soak.random_layouts [--count 300] [--first 0]
+python -m tests.soak.random_layouts [--count 300] [--first 0] [--lora-only]
 """
 
 import argparse
 import random
 import sys
 from collections import Counter
-from itertools import pairwise
+from itertools import count, islice, pairwise
 
 import numpy as np
 import torch
@@ -16,7 +16,15 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from tests.support.episodes import draw_episodes, samples_of
-from tests.support.tiny import FAMILIES, actor_source, make_config, model_folder, run_comparison, tiny_fields
+from tests.support.tiny import (
+    FAMILIES,
+    actor_source,
+    lora_targets,
+    make_config,
+    model_folder,
+    run_comparison,
+    tiny_fields,
+)
 
 MOST_RANKS = 8
 LONGEST_PROMPT, LONGEST_RESPONSE = 23, 16
@@ -87,6 +95,18 @@ def draw_training(rng):
     }
 
 
+def draw_lora(rng, family, model):
+    shape = shape_of(tiny_fields(family, **model))
+    modules = {module for layer in range(shape.layers) for module in shape.linear_sizes(layer)}
+    names = sorted({module.rpartition(".")[2] for module in modules})
+    targets = rng.choice([lora_targets(family, rng.randrange(3)), rng.sample(names, rng.randint(1, 4))])
+    return {
+        "lora_target_modules": targets,
+        "lora_r": rng.choice([1, 3, 8]),
+        "lora_alpha": rng.choice([2, 16]),
+    }
+
+
 def draw(seed):
     rng = random.Random(seed)
     family = rng.choice(list(FAMILIES))
@@ -126,6 +146,8 @@ def draw(seed):
         (length(LONGEST_PROMPT), [length(LONGEST_RESPONSE) for _ in range(rng.randint(1, 4))])
         for _ in range(rng.choice([1, 2, 3, 5]))
     ]
+    if rng.random() < 0.35:
+        settings |= draw_lora(rng, family, model)
     return family, model, settings, groups
 
 
@@ -156,11 +178,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--lora-only", action="store_true", help="skip the draws without LoRA")
     args = parser.parse_args()
     torch.set_num_threads(1)
     quiet_libraries()
     outcomes = Counter()
-    for seed in range(args.first, args.first + args.count):
+    seeds = (seed for seed in count(args.first) if not args.lora_only or "lora_r" in draw(seed)[2])
+    for seed in islice(seeds, args.count):
         outcome = try_case(seed)
         fine = outcome in ("matched", "refused")
         outcomes[outcome if fine else "failed"] += 1

@@ -32,3 +32,12 @@ def assert_matches(folder, groups=GROUPS, updates=2, worker=Probe, highest_id=No
     print(f"worst error {max(check.error for check in checks):.1e}")
     assert {check.tolerance for check in checks} == {1e-4}
     assert not [check for check in checks if not check.passed]
+
+
+def lora_targets(family, number):
+    """In turn: an A for each module, one for each fused layer, and some parts of fused layers."""
+    is_latent = "kv_lora_rank" in FAMILIES[family]
+    fused, parts = (
+        ("linear_kv_up_proj", "kv_a_proj_with_mqa") if is_latent else ("linear_qkv", "q_proj,v_proj")
+    )
+    return ["all-linear", f"{fused},linear_proj,linear_fc1,linear_fc2", f"{parts},up_proj"][number % 3]
