@@ -70,6 +70,7 @@ benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).context_traffic
 	$(BENCHMARK).judge
 	$(BENCHMARK).throughput --device $(DEVICE)
+	$(BENCHMARK).lora --device $(DEVICE)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
 	$(BENCHMARK).forest --device $(DEVICE)
 

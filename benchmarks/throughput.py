@@ -49,7 +49,9 @@ def _serve(module: str, trial: Trial, options: dict, pipe: Connection) -> None:
 
 
 @contextmanager
-def _trainer(module: str, trial: Trial, options: dict, environment: dict) -> Iterator[Iterator[Iteration]]:
+def trainer_process(
+    module: str, trial: Trial, options: dict, environment: dict
+) -> Iterator[Iterator[Iteration]]:
     """The trainer's iterations. Its process runs only while one is being waited for."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(
@@ -87,8 +89,8 @@ def measure(name: str, args: argparse.Namespace) -> tuple[list[Iteration], list[
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         trial = Trial(workload, rows, args.model, args.device, folder)
-        ours = stack.enter_context(_trainer("benchmarks.with_ours", trial, {}, {}))
-        trl = stack.enter_context(_trainer("benchmarks.with_trl", trial, options, TRL_ENVIRONMENT))
+        ours = stack.enter_context(trainer_process("benchmarks.with_ours", trial, {}, {}))
+        trl = stack.enter_context(trainer_process("benchmarks.with_trl", trial, options, TRL_ENVIRONMENT))
         for number in range(1 + args.iterations):
             our, rates, their = next(ours), measure_rates(model, args.device, fastest), next(trl)
             wanted = sum(sum(answers) for _, answers in workload.groups)
@@ -128,7 +130,7 @@ def _summary(
     }
 
 
-def _share_one_device() -> None:
+def share_one_device() -> None:
     """TRL would use every device that it sees, and every core, whatever the container's quota."""
     for name in ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"):
         os.environ[name] = os.environ.get(name, "0").partition(",")[0]
@@ -157,7 +159,7 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    _share_one_device()
+    share_one_device()
     args, summary, phases = _parse(), [], []
     quiet_libraries()
     print(f"{describe_machine(args.device)}. {args.model}. TRL {version('trl')} in {args.trl_dtype}.\n")

@@ -1,8 +1,11 @@
 """A workload in this trainer, through `msrl train`'s own code, with default settings."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from unittest.mock import patch
+
+from torch import Tensor
 
 from benchmarks import varied_reward
 from benchmarks.resident import peak_gib
@@ -11,14 +14,15 @@ from mindspeed_rl_port import controller
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.tracking.monitor import Monitor
+from mindspeed_rl_port.weights.stream import stream_tensors
 
 
 class _Measured(Exception):
     """Ends the run ahead of its final checkpoint."""
 
 
-def run(trial: Trial, report: Report) -> None:
-    workload, rows, model, device, folder = trial
+def run(trial: Trial, report: Report, lora_rank: int = 0) -> None:
+    workload, rows, model, device, folder, saves = trial
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     sections = {
         "megatron_training": {
@@ -34,6 +38,9 @@ def run(trial: Trial, report: Report) -> None:
             "lr": LEARNING_RATE,
         }
     }
+    if lora_rank:
+        lora = {"lora_target_modules": "all-linear", "lora_r": lora_rank, "lora_alpha": lora_rank}
+        sections["megatron_training"] |= lora
     if workload.algorithm == "grpo":
         sections["megatron_training"]["stage"] = "ray_grpo"
         sections["rl_config"] = {
@@ -49,6 +56,13 @@ def run(trial: Trial, report: Report) -> None:
     config = config_from_dict(sections)
     validate(config)
 
+    streamed: list[int] = []  # the bytes of each tensor, since the last iteration
+
+    def counted(*args: object) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in stream_tensors(*args):
+            streamed.append(tensor.nbytes)
+            yield name, tensor
+
     def record(monitor: Monitor, iteration: int, metrics: dict[str, float]) -> None:
         assert not metrics.get("train/skipped_samples") and metrics["actor/grad_norm"] > 0
         # A shared prompt counts once, and gives its last token to each answer.
@@ -63,10 +77,16 @@ def run(trial: Trial, report: Report) -> None:
                 metrics.get("timing/resharding_to_infer", 0.0),
                 round(answer_tokens),
                 peak_gib(device),
+                sum(streamed),
             )
         )
-        if iteration == config.run.train_iters:
+        streamed.clear()
+        if iteration == config.run.train_iters and not saves:
             raise _Measured
 
-    with patch.object(Monitor, "log", autospec=True, side_effect=record), suppress(_Measured):
+    with (
+        patch.object(Monitor, "log", autospec=True, side_effect=record),
+        patch("mindspeed_rl_port.engine.engine.stream_tensors", counted),  # one rank runs in this process
+        suppress(_Measured),
+    ):
         controller.run("train", config)

@@ -2,9 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from unittest.mock import patch
 
 from datasets import Dataset, disable_progress_bars
+from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
@@ -32,8 +34,8 @@ class Stopwatch(TrainerCallback):
         self._start, self.generate, self.tokens = time.perf_counter(), 0.0, 0
 
 
-def run(trial: Trial, report: Report, dtype: str, micro_batch: int) -> None:
-    workload, rows, model, device, folder = trial
+def run(trial: Trial, report: Report, dtype: str, micro_batch: int, lora_rank: int = 0) -> None:
+    workload, rows, model, device, folder, saves = trial
     watch = Stopwatch(device, report)
     per_step = workload.prompts * (workload.samples if workload.algorithm == "grpo" else 1)
     micro_batch = min(micro_batch, per_step)
@@ -49,11 +51,13 @@ def run(trial: Trial, report: Report, dtype: str, micro_batch: int) -> None:
         "gradient_accumulation_steps": per_step // micro_batch,
         "max_steps": len(rows) // workload.prompts,
         "report_to": "none",
-        "save_strategy": "no",
+        "save_strategy": "steps" if saves else "no",
+        "save_steps": len(rows) // workload.prompts,
         "disable_tqdm": True,
     }
     disable_progress_bars()
-    build = _grpo if workload.algorithm == "grpo" else _dpo
+    lora = LoraConfig(r=lora_rank, lora_alpha=lora_rank, target_modules="all-linear") if lora_rank else None
+    build = partial(_grpo, lora=lora) if workload.algorithm == "grpo" else _dpo
     with patch("trl.trainer.base_trainer._BaseTrainer._send_telemetry"):
         trainer = build(workload, model, Dataset.from_list(rows), settings, watch)
     trainer.add_callback(watch)
@@ -61,7 +65,9 @@ def run(trial: Trial, report: Report, dtype: str, micro_batch: int) -> None:
     trainer.train()
 
 
-def _grpo(workload: Workload, model: str, rows: Dataset, settings: dict, watch: Stopwatch) -> GRPOTrainer:
+def _grpo(
+    workload: Workload, model: str, rows: Dataset, settings: dict, watch: Stopwatch, lora: LoraConfig | None
+) -> GRPOTrainer:
     class Timed(GRPOTrainer):
         def _generate(self, prompts):
             start = settled_clock(watch.device)
@@ -83,7 +89,7 @@ def _grpo(workload: Workload, model: str, rows: Dataset, settings: dict, watch: 
         shuffle_dataset=False,
         **settings,
     )
-    return Timed(model, rewards, config, rows)
+    return Timed(model, rewards, config, rows, peft_config=lora)
 
 
 def _dpo(workload: Workload, model: str, rows: Dataset, settings: dict, watch: Stopwatch) -> DPOTrainer:

@@ -62,6 +62,7 @@ class Iteration(NamedTuple):
     sync: float  # of the weights to the sampler
     answer_tokens: int
     peak_gib: float
+    sync_bytes: int = 0
 
 
 class Trial(NamedTuple):
@@ -70,6 +71,7 @@ class Trial(NamedTuple):
     model: str
     device: str
     folder: Path
+    saves: bool = False  # a checkpoint, after the last iteration
 
 
 Report = Callable[[Iteration], None]

@@ -40,6 +40,7 @@ from tests.support.tiny import TIMEOUT_S, VOCAB
 from tests.support.tool_files import sandbox_entry, write_tools
 
 WITH_ROLES = {"reward_config": {"load": "judge"}, "teacher_config": {"load": "teacher"}}
+WITH_LORA = {"actor_config": {"lora_target_modules": "all-linear"}}
 # Keys that can only say what holds anyway. The other value is refused.
 ONLY_CHECKED = {
     "generate_config.eplb_token_collects": True,
@@ -161,10 +162,11 @@ def changed_fields(before, after):
 
 
 def fields_that_follow(section, key):
-    base = resolved(section, **WITH_ROLES)
+    sections = WITH_ROLES | (WITH_LORA if key in ("lora_r", "lora_alpha") else {})
+    base = resolved(section, **sections)
     for value in values_to_try(key):
         with suppress(UserError):
-            yield from changed_fields(base, resolved(section, key, value, **WITH_ROLES))
+            yield from changed_fields(base, resolved(section, key, value, **sections))
 
 
 def test_the_working_code_reads_what_each_key_changes(reads):
