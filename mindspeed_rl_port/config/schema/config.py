@@ -183,6 +183,10 @@ class Config(Section):
             follows = self.rl.use_integrated_worker and role.layout.num_ranks == self.actor.layout.num_ranks
             if name != "actor" and (follows or (name == "ref" and self.reference_is_actor)):
                 del sections["rl_config"][ROLES[name].resource]
+            if not role.has_adapters:
+                del sections[ROLES[name].section]["lora_r"], sections[ROLES[name].section]["lora_alpha"]
+        if self.rl.share_backbone == self.actor.has_adapters:
+            del sections["rl_config"]["share_backbone"]
         own_weights = self.run.ref_model or self.rl.integrated_mode_config.ref_model_load_path
         follows = not own_weights and sections.get("ref_config") == sections["actor_config"]
         if follows or self.reference_is_actor:

@@ -104,3 +104,4 @@ def test_a_rank_without_targets_changes_nothing_and_says_so():
     config = build({"load": "model", "lora_r": 64})
     assert config.actor.lora == LoraConfig()
     assert "LoRA is off without lora_target_modules" in notices(config)[0]
+    assert "lora_r:" not in config.to_yaml() and "share_backbone" not in config.to_yaml()
