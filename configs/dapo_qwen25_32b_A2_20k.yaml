@@ -35,6 +35,8 @@ rl_config:
   clip_ratio_high: 0.28
   overlong_buffer_enable: true
   overlong_buffer: 4096
+  # To train without waiting for the longest answers, remove the # below. See docs/staleness.md.
+  # max_staleness: 2
 
 generate_config:
   infer_tensor_parallel_size: 4

@@ -7,6 +7,8 @@ megatron_training:
 
 rl_config:
   max_packing_token_size: 32768
+  # To train without waiting for the longest answers, remove the # below. See docs/staleness.md.
+  # max_staleness: 2
 
 generate_config:
   sampling_config:

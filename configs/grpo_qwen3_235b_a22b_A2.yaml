@@ -35,6 +35,8 @@ rl_config:
   n_samples_per_prompt: 8
   max_prompt_length: 8192
   verifier_function: [acc_for_dapo]
+  # To train without waiting for the longest answers, remove the # below. See docs/staleness.md.
+  # max_staleness: 2
 
 generate_config:
   infer_tensor_parallel_size: 4

@@ -27,6 +27,8 @@ rl_config:
   max_prompt_length: 2048
   verifier_function: [base_acc]
   init_kl_coef: 0.01
+  # To train without waiting for the longest answers, remove the # below. See docs/staleness.md.
+  # max_staleness: 2
 
 generate_config:
   gpu_memory_utilization: 0.8

@@ -1,6 +1,7 @@
 """`msrl check`: say what a valid config means. Imports no torch and reads no weights or data."""
 
 from collections.abc import Iterator
+from itertools import chain
 from math import ceil
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.references import function_as_written
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import LayoutConfig
 from mindspeed_rl_port.config.tool_file import read_tool_file
+from mindspeed_rl_port.memory.estimate import device_count, loaded_roles, trainer_devices
 from mindspeed_rl_port.run.positions import architectures_at_hand, beyond_positions
 
 
@@ -23,6 +26,14 @@ def run(config: Config) -> int:
         "Micro-batches": _micro_batches(config),
         "Shared prompts": _sharing(config),
     }
+    if config.on_policy and (config.rl.max_staleness or config.separate_devices):
+        topics["Rollout (docs/staleness.md)"] = chain(_staleness(config), _pools(config))
+    if config.on_policy and (config.rl.importance_sampling_cap or config.rl.importance_sampling_range):
+        topics["Correction"] = _correction(config.rl)
+    if any(role.has_adapters for role in config.roles.values()):
+        topics["LoRA (docs/lora.md)"] = _lora(config)
+    if "teacher" in config.roles:
+        topics["Teacher"] = _teacher(config)
     if config.rl.has_agent:
         topics["Agent"] = _agent(config)
     if config.rl.tool_config_path:
@@ -55,6 +66,76 @@ def _run(config: Config) -> Iterator[str]:
     yield f"Model {actor.load}, data {', '.join(paths)}"
 
 
+def _staleness(config: Config) -> Iterator[str]:
+    rl, groups = config.rl, config.most_groups_in_flight
+    if not rl.max_staleness:
+        return
+    samples = _count(groups * rl.n_samples_per_prompt, "sample")
+    yield f"A trained token lags the weights by at most {_count(rl.max_staleness, 'version')}."
+    yield f"Up to {_count(groups, 'group')} ({samples}) are in flight, and checkpoints hold them."
+    if rl.groups_in_flight and rl.groups_in_flight > groups:
+        yield f"groups_in_flight={rl.groups_in_flight} is cut to that, since no more can be trained in time."
+    yield f"An update takes the oldest {config.groups_per_update:,} that are whole. The rest go on after it."
+    yield "It waits for any group that would become too stale, and drops none."
+
+
+def _pools(config: Config) -> Iterator[str]:
+    devices, trainer = config.separate_devices, _count(trainer_devices(config), "device")
+    if not devices:
+        yield f"Rollout and training take turns on the actor's {_count(config.actor.layout.num_ranks, 'device')}."
+        return
+    each = config.generate.ranks_per_engine if config.may_use_vllm else 1
+    samplers = f"{_count(devices // each, 'sampler')} of {_count(each, 'device')}"
+    yield f"The trainer has {trainer}, and rollout has {samplers}: {device_count(config)} devices in all."
+    if config.rl.max_staleness:
+        yield "The samplers go on while the actor trains."
+    else:
+        yield (
+            "Warning: with max_staleness=0 the two pools wait for each other, so nothing overlaps. "
+            "Set rl_config.max_staleness=1 or more."
+        )
+
+
+def _correction(rl: RLConfig) -> Iterator[str]:
+    yield "Each token's policy loss is weighted by its probability in the trainer over that in the sampler."
+    if rl.importance_sampling_range:
+        low, high = rl.importance_sampling_range
+        yield f"A weight under {low:g} or over {high:g} becomes 0."
+    if rl.importance_sampling_cap:
+        yield f"A weight is capped at {rl.importance_sampling_cap:g}."
+
+
+def _lora(config: Config) -> Iterator[str]:
+    for name, role in config.trained_roles.items():
+        lora = role.lora
+        if role.has_adapters:
+            targets = ", ".join(lora.lora_target_modules)
+            yield f"The {name} trains adapters of rank {lora.lora_r}, scaled by {lora.scale:g}, on {targets}."
+        else:
+            yield f"The {name} trains all of its weights."
+    if config.reference_is_actor:
+        yield "The reference is the actor as it started, so no second model is loaded."
+    elif "ref" in config.roles:
+        yield f"The reference is a second model, from {config.roles['ref'].load}."
+    if config.actor.has_adapters:
+        yield "Checkpoints hold the adapters, without the base. The run ends with adapter/ and a merged hf/."
+
+
+def _teacher(config: Config) -> Iterator[str]:
+    yield f"{config.roles['teacher'].load} scores each sampled token. Its vocabulary is checked at start-up."
+    if not config.distills:
+        yield "With distill_coef=0 it trains nothing, and only its reverse KL is logged."
+        return
+    yield f"A token's advantage gains {config.rl.distill_coef:g} x (the teacher's log-prob - the actor's)."
+    has_baseline = config.rl.n_samples_per_prompt > 1 or config.algorithm == "ppo"
+    if config.has_scorer and has_baseline:
+        yield "Rewards train the actor too. With rule_reward=false and no other reward, only the teacher does."
+    elif config.rl.has_agent and has_baseline:
+        yield "Any rewards that the episodes give train the actor too."
+    else:
+        yield "Only the teacher trains the actor."
+
+
 def _agent(config: Config) -> Iterator[str]:
     rl = config.rl
     for key, name in rl.agent_functions:
@@ -75,17 +156,18 @@ def _tool_file(path: str) -> Iterator[str]:
 
 
 def _layout(config: Config) -> Iterator[str]:
-    for name, role in config.roles.items():
-        yield f"{name:<7}{_count(role.layout.num_ranks, 'rank')} = {_parallel_sizes(role.layout)}"
+    roles = loaded_roles(config)
+    width = max(7, *(len(name) + 1 for name in roles))
+    for name, role in roles.items():
+        yield f"{name:<{width}}{_count(role.layout.num_ranks, 'rank')} = {_parallel_sizes(role.layout)}"
         block = hf_config_from_block(role) if has_block(role) else None
         if block and role.layout.pipeline_model_parallel_size > 1:
             chunks = layers_per_chunk(role, block["num_hidden_layers"])
-            yield f"{'':<7}layers per pipeline chunk: {', '.join(map(str, chunks))}"
-    if len(config.roles) > 1 and config.rl.use_integrated_worker:
+            yield f"{'':<{width}}layers per pipeline chunk: {', '.join(map(str, chunks))}"
+    if len(roles) > 1 and config.rl.use_integrated_worker:
         yield f"All roles share the actor's {_count(config.actor.layout.num_ranks, 'device')}."
-    elif len(config.roles) > 1:
-        total = sum(role.layout.num_ranks for role in config.roles.values())
-        yield f"Each role has its own devices, {total} in all."
+    elif len(roles) > 1:
+        yield f"Each role has its own devices, {trainer_devices(config)} in all."
 
 
 def _parallel_sizes(layout: LayoutConfig) -> str:

@@ -101,6 +101,28 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
         ),
         ("moe_aux_loss_coeff", "router_aux_loss_coef"),
         ("dpo_label_smoothing", "label_smoothing"),
+        (
+            "lora_target_modules",
+            "use_peft peft_config lora_config use_lora lora target_modules",
+            "which switches LoRA on, as with all-linear. lora_r and lora_alpha size it",
+        ),
+        (
+            "lora_target_modules",
+            "lora_target_parameters target_parameters",
+            "where experts are named as layers are, such as experts.up_proj",
+        ),
+        ("lora_target_modules", "exclude_modules", "which names only the layers to adapt"),
+        ("lora_r", "lora_rank lora.rank lora.r peft_config.r", "with lora_target_modules"),
+        ("lora_alpha", "lora.alpha"),
+        ("load", "lora_adapter_path adapter_path", "which may name a PEFT folder"),
+    ],
+    "teacher_config": [
+        (
+            "load",
+            "teacher teacher_model teacher_model_name_or_path teacher_model_path distillation.enabled",
+            "which switches distillation on",
+        ),
+        ("load", "teacher_model_revision", "as in owner/name@revision"),
     ],
     "actor_config": [
         ("lr", "learning_rate"),
@@ -142,6 +164,42 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
             "importance_sampling_cap",
             "vllm_importance_sampling_cap vllm_importance_sampling_clip_max "
             "vllm_importance_sampling_correction tis_imp_ratio_cap rollout_is_threshold",
+        ),
+        (
+            "importance_sampling_cap",
+            "rollout_is rollout_correction vllm_importance_sampling_mode",
+            "to truncate each token's weight, or importance_sampling_range to mask it",
+        ),
+        (
+            "importance_sampling_range",
+            "rollout_rs rollout_rs_threshold rollout_is_threshold_lower vllm_importance_sampling_clip_min",
+            "as in [0.5, 5], which masks single tokens and never a whole response",
+        ),
+        ("max_staleness", "max_off_policy_threshold max_off_policy_steps", "which counts weight versions"),
+        (
+            "max_staleness",
+            "staleness_threshold",
+            "which counts weight versions. groups_in_flight bounds the samples that are ahead",
+        ),
+        ("max_staleness", "partial_rollout async_training colocate_async", "set to 1 or more"),
+        ("groups_in_flight", "num_warmup_batches", "which counts prompts"),
+        ("mini_batch_size", "require_batches", "with global_batch_size for the prompts between two syncs"),
+        (
+            "rollout_resource.num_npus",
+            "hybrid_engine separate_async rollout.nnodes rollout.n_gpus_per_node vllm_mode",
+            "to give rollout devices of its own, with max_staleness to overlap it with training",
+        ),
+        (
+            "max_staleness",
+            "trainer_mode",
+            "for asynchronous training, and rollout_resource.num_npus for separate devices",
+        ),
+        ("distill_coef", "distillation_loss_coef"),
+        ("rule_reward", "use_task_rewards", "set to false to learn from the teacher alone"),
+        (
+            "teacher_resource.num_npus",
+            "distillation.nnodes distillation.n_gpus_per_node teacher_model.num_replicas",
+            "for the devices of all nodes together",
         ),
         ("entropy_coeff", "entropy_coef"),
         ("init_kl_coef", "kl_coef kl_coeff kl_loss_coef use_kl_loss"),
@@ -199,7 +257,7 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
         ("log_rollouts", "log_completions num_completions_to_print log_val_generations rollout_data_dir"),
     ],
     "generate_config": [
-        ("backend", "use_vllm vllm_mode rollout.name"),
+        ("backend", "use_vllm rollout.name"),
         (
             "sampling_config.max_tokens",
             "max_completion_length max_response_length response_length max_new_tokens",
@@ -228,9 +286,22 @@ OUR_KEYS = {
 
 # What has no key here, by a pattern for its names.
 _NO_KEY = {
-    r"(?<![a-z])(?<!q_)(?<!kv_)(q?lora|rslora|peft|dora)(\b|_)": "LoRA is not supported yet.",
-    r"\btarget_modules": "LoRA is not supported yet.",
-    r"load_in_[48]bit|bnb_|quantization": "Training a quantised model is not supported.",
+    r"lora[._]dropout|(\b|_)(rslora|dora)\b|lora\.type|lora_\w_init": "Adapters are plain LoRA, with no dropout.",
+    r"modules_to_save": "With LoRA, only adapters and a critic's value head are trained.",
+    r"lora\.merge": "Samplers apply adapters unmerged, and hf/ holds the merged model.",
+    r"(parameter|weight)_sync_steps?$|vllm_sync_frequency": "Weights are sent after every iteration.",
+    r"max_off_policy_strategy": "An update waits for a group that would be too stale, and drops none.",
+    r"bypass_mode|rollout_correction\.loss_type": "The loss always clips against the trainer's own log-probs.",
+    r"rollout_is_batch_normalize": "Importance weights are not normalised.",
+    r"vllm_server_": "The run starts its samplers. rl_config.rollout_resource.num_npus sets them apart.",
+    r"\b(lmbda|seq_kd|loss_top_k|teacher_top_k|teacher_temperature)$|distillation_loss\.(?!distillation|use_task)": (
+        "Distillation is the reverse KL on the actor's own samples, weighted by rl_config.distill_coef."
+    ),
+    r"teacher_(model_)?server|teacher_model\.inference\.|teacher_key|teacher_model_init": (
+        "The run loads one teacher as it loads the actor. teacher_config gives its weights and layout."
+    ),
+    r"teacher_tokenizer|\b(use_)?uld_": "The teacher must have the actor's vocabulary.",
+    r"\bqlora|load_in_[48]bit|bnb_|quantization": "Training a quantised model is not supported.",
     r"\binteraction_": "A simulated user is part of an agent, which rl_config.agent names: docs/agents.md.",
     r"tokenization_sanity_check|use_inference_chat_template": "Turns keep their sampled ids: docs/turns.md.",
     r"return_raw_chat": "An agent always gets the row's messages.",
@@ -254,8 +325,15 @@ NO_KEY = {re.compile(pattern): text for pattern, text in _NO_KEY.items()}
 THEIR_SECTIONS = (
     "agent",
     "algorithm",
+    "async_training",
+    "colocate_async",
+    "lora",
     "model",
     "optim",
+    "peft_config",
+    "rollout_correction",
+    "separate_async",
+    "teacher_model",
     "overlong_buffer",
     "policy_loss",
     "val_kwargs",
@@ -266,4 +344,5 @@ ROLE_PREFIXES = {
     "actor_rollout_ref.ref": "ref_config",
     "critic": "critic_config",
     "reward_model": "reward_config",
+    "distillation": "teacher_config",
 }

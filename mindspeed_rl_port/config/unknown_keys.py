@@ -67,7 +67,7 @@ def _translation(place: str) -> str | None:
 def _for_role(key: str, place: str) -> str:
     """A key that each role has goes to the section of the role that `place` is about."""
     space, _, name = key.partition(".")
-    if key_space(space) != SHARED or name not in _ROLE_KEYS:
+    if space not in (SHARED, "actor_config") or name not in _ROLE_KEYS:
         return key
     prefixes = {section: section for section in (SHARED, *ROLE_SECTIONS)} | ROLE_PREFIXES
     return next((f"{prefixes[start]}.{name}" for start in prefixes if place.startswith(f"{start}.")), key)

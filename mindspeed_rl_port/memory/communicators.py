@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from math import ceil
 
 from mindspeed_rl_port.config.groups import groups_in_use, layout_of
 from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
@@ -18,7 +19,12 @@ def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Rol
     processes: dict[tuple[int, str], set[str]] = defaultdict(set)
     for name, shape in shapes.items():
         processes[layout_of(config.roles[name], shape.layers)] |= groups_in_use(config, name, shape)
-    total = sampler.communicators if sampler and "actor" in shapes else 0
+    total = 0.0
+    if sampler and "actor" in shapes and config.separate_devices:
+        engines = config.separate_devices / (config.generate.ranks_per_engine if sampler.is_vllm else 1)
+        total = ceil(engines / config.actor.layout.num_ranks) * link_bytes(config)
+    elif sampler and "actor" in shapes:
+        total = sampler.communicators
     for layout, groups in processes.items():
         if not is_ascend(config.run):
             mib = NCCL_MIB
@@ -28,3 +34,10 @@ def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Rol
             mib = 2 * requested_buffer_mib(config)
         total += len(groups) * mib * 2**20
     return total
+
+
+def link_bytes(config: Config) -> int:
+    """At each end of the group that carries weights from one of the actor's ranks to a separate sampler."""
+    if config.run.device == "cpu":
+        return 0
+    return (2 * requested_buffer_mib(config) if is_ascend(config.run) else NCCL_MIB) << 20

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.families.lora import adapter_shapes
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import gib
-from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
+from mindspeed_rl_port.memory.weights import FP32, count_adapters, count_weights, sent_adapter_bytes, value_bytes
 
 _BLOCK_BYTES = 1820  # a block's zip records, and its entry in the metadata
 _TOKEN_BYTES = 75  # of tokenizer.json, for each token
+_SAMPLED_BYTES = 12  # of a token in flight: its id, its log-prob and its version
 _MODEL_CONFIG_BYTES, _RUN_CONFIG_BYTES = 2000, 5000
 
 
@@ -38,17 +40,29 @@ class DiskNeeds(NamedTuple):
 def disk_needs(config: Config, shapes: Mapping[str, Shape]) -> DiskNeeds:
     settings = config.run
     has_optimizer = not settings.no_save_optim and settings.train_iters > 0
-    checkpoint, export = float(_RUN_CONFIG_BYTES), 0.0
+    checkpoint, export = float(_RUN_CONFIG_BYTES + in_flight_bytes(config)), 0.0
     for name, role in config.trained_roles.items():
         shape, size = shapes[name], value_bytes(role)
         tables = 1 if shape.tied or ROLES[name].head == "value" else 2
         weights = count_weights(shape, range(shape.layers), tables).total
         description = _MODEL_CONFIG_BYTES + _TOKEN_BYTES * shape.vocabulary
         copies, size_saved = (3, FP32) if has_optimizer else (1, size)  # the master, and Adam's two moments
-        checkpoint += copies * (weights * size_saved + _block_count(shape) * _BLOCK_BYTES) + description
-        export += (weights * size + description) * (name == "actor")
+        saved, blocks = weights, _block_count(shape)
+        if role.has_adapters:
+            saved = count_adapters(shape, role.lora, range(shape.layers)).total
+            blocks = len(adapter_shapes(shape, role.lora.lora_target_modules, 1))
+        checkpoint += copies * (saved * size_saved + blocks * _BLOCK_BYTES) + description
+        export += (weights * size + description + sent_adapter_bytes(shape, role)) * (name == "actor")
     saves, kept = _most_saves(config), settings.keep_checkpoints + _evaluates(config)  # and the best
     return DiskNeeds(checkpoint, export, min(kept, saves), min(kept + 1, saves))
+
+
+def in_flight_bytes(config: Config) -> int:
+    """In each checkpoint, if every response that is not yet trained is as long as it may be."""
+    if not (config.on_policy and config.rl.max_staleness):
+        return 0
+    responses = config.most_groups_in_flight * config.rl.n_samples_per_prompt
+    return responses * min(config.max_response_tokens, config.max_sample_tokens) * _SAMPLED_BYTES
 
 
 def disk_warnings(config: Config, shapes: Mapping[str, Shape], folder: Path, saved: float) -> list[str]:

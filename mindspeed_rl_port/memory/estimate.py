@@ -8,8 +8,9 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.hardware import CHOICES, GIB, Hardware, find_hardware
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.families.shape import Shape
-from mindspeed_rl_port.memory.communicators import communicator_bytes
+from mindspeed_rl_port.memory.communicators import communicator_bytes, link_bytes
 from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
 from mindspeed_rl_port.memory.stage import StageMemory, Workload
 
@@ -49,9 +50,22 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.0f} MiB"
 
 
-def device_count(config: Config) -> int:
-    ranks = [role.layout.num_ranks for role in config.roles.values()]
+def loaded_roles(config: Config) -> dict[str, RoleConfig]:
+    """Those with weights of their own."""
+    return {name: role for name, role in config.roles.items() if _engine_of(config, name) == name}
+
+
+def _engine_of(config: Config, name: str) -> str:
+    return "actor" if name == "ref" and config.reference_is_actor else name
+
+
+def trainer_devices(config: Config) -> int:
+    ranks = [role.layout.num_ranks for role in loaded_roles(config).values()]
     return max(ranks) if config.rl.use_integrated_worker else sum(ranks)
+
+
+def device_count(config: Config) -> int:
+    return trainer_devices(config) + config.separate_devices
 
 
 def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | None) -> Estimate:
@@ -62,11 +76,15 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
     for rank, stages in _devices(config, shapes):
         device = _Device(config, stages)
         buffers = communicator_bytes(config, {name: shapes[name] for name in stages}, sampler)
-        host = max(host, device.host())
+        host = max(host, device.host() + (sampler.on_host if sampler and "actor" in stages else 0))
         for phase, usage in (*device.training(), *device.sampling(sampler, share)):
             usage |= {"communicators": buffers} if buffers else {}
             if sum(usage.values()) > sum(phases.get(phase, {}).values()):
                 phases[phase], fullest[phase] = usage, rank
+    if sampler and config.separate_devices:
+        phases["rollout"], fullest["rollout"] = {"sampler": sampler.taken(share) + sampler.received}, 0
+        if buffers := sampler.communicators + link_bytes(config):
+            phases["rollout"]["communicators"] = buffers
     in_order = {phase: phases[phase] for phase in PHASES if phase in phases}
     return Estimate(in_order, host, sampler, share, fullest)
 
@@ -89,7 +107,7 @@ def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = No
 
 def _devices(config: Config, shapes: Mapping[str, Shape]) -> Iterator[tuple[int, dict[str, StageMemory]]]:
     """Each mix of stages that shares a device, and its first rank. A stage is a run of neighbouring ranks."""
-    layouts = {name: role.layout for name, role in config.roles.items()}
+    layouts = {name: role.layout for name, role in loaded_roles(config).items()}
     spans = {name: own.num_ranks // own.pipeline_model_parallel_size for name, own in layouts.items()}
     for names in [list(layouts)] if config.rl.use_integrated_worker else [[name] for name in layouts]:
         for rank in sorted({first for n in names for first in range(0, layouts[n].num_ranks, spans[n])}):
@@ -126,12 +144,13 @@ class _Device:
 
     def __init__(self, config: Config, stages: Mapping[str, StageMemory]) -> None:
         self._config, self._stages = config, stages
-        self._offloaded = config.generate.offloaded if config.on_policy and "actor" in stages else ()
-        self._passes = [kind for kind in passes(config) if role_of(kind) in stages]
+        takes_turns = config.on_policy and "actor" in stages and not config.separate_devices
+        self._offloaded = config.generate.offloaded if takes_turns else ()
+        self._passes = [kind for kind in passes(config) if _engine_of(config, role_of(kind)) in stages]
 
     def training(self) -> Iterator[tuple[str, Usage]]:
         for kind in self._passes:
-            name = role_of(kind)
+            name = _engine_of(self._config, role_of(kind))
             stage, load = self._stages[name], largest_load(self._config, kind)
             if "update" not in kind:
                 yield "log-probs", self._held(name, "param") | {"activations": stage.forward(load)}
@@ -144,7 +163,10 @@ class _Device:
     def sampling(self, sampler: RolloutMemory | None, share: float) -> Iterator[tuple[str, Usage]]:
         if sampler is None or "actor" not in self._stages:
             return
-        yield "rollout", self._held("actor") | {"sampler": max(sampler.least, share * sampler.is_vllm)}
+        if self._config.separate_devices:
+            yield "sync", self._held("actor", "param") | {"sampler": sampler.buckets}
+            return
+        yield "rollout", self._held("actor") | {"sampler": sampler.taken(share)}
         yield "sync", self._held("actor", "param") | {"sampler": sampler.weights + sampler.buckets}
 
     def host(self) -> float:

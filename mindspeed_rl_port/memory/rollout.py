@@ -6,10 +6,11 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.expert_map import expert_map_at_hand
 from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
 from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
+from mindspeed_rl_port.config.rules.vllm_lora import VLLM_RANKS
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Shape
-from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
-from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, CACHE_BYTES, MOST_ROWS
+from mindspeed_rl_port.memory.weights import FP32, count_adapters, count_weights, value_bytes
+from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, CACHE_BYTES, MOST_ROWS, SENT_BUCKET_BYTES
 
 # vllm-ascend gives its communicators these buffers, whatever HCCL_BUFFSIZE says.
 VLLM_GROUP_MIB, VLLM_DP_GROUP_MIB = 200, 50
@@ -17,8 +18,10 @@ VLLM_GROUP_MIB, VLLM_DP_GROUP_MIB = 200, 50
 
 class RolloutMemory(NamedTuple):
     is_vllm: bool
-    weights: float
-    buckets: float  # a sync's peak, beyond the actor's weights and the sampler's
+    weights: float  # with any adapters
+    buckets: float  # a sync's peak on the actor's device, beyond the actor's weights and the sampler's
+    received: float  # a sync's peak on a separate sampler's device, beside its cache
+    on_host: float  # with LoRA, the base while vLLM sleeps
     work: float
     sample_cache: float  # the KV cache of the longest sample
     samples: int  # that must fit the cache at once
@@ -28,6 +31,10 @@ class RolloutMemory(NamedTuple):
     def least(self) -> float:
         return self.weights + self.work + self.samples * self.sample_cache
 
+    def taken(self, share: float) -> float:
+        """vLLM fills its share of the device with cache."""
+        return max(self.least, share * self.is_vllm)
+
 
 def builtin_cache_samples(config: Config, sample_bytes: int) -> int:
     """How many of the longest samples the built-in sampler's cache has room for."""
@@ -36,8 +43,12 @@ def builtin_cache_samples(config: Config, sample_bytes: int) -> int:
     return min(samples, _share(config)) if config.rl.has_agent else samples
 
 
+def sampling_devices(config: Config) -> int:
+    return config.separate_devices or config.actor.layout.num_ranks
+
+
 def _share(config: Config) -> int:
-    return ceil(config.run.global_batch_size / config.actor.layout.num_ranks) * config.rl.n_samples_per_prompt
+    return ceil(config.most_groups_in_flight / sampling_devices(config)) * config.rl.n_samples_per_prompt
 
 
 def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
@@ -50,7 +61,7 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     common, experts = count_weights(shape, range(shape.layers), tables, tp, expert_ranks)
     if is_vllm and shape.experts and (expert_map := expert_map_at_hand(settings)):
         experts *= expert_map.slots / shape.experts
-    weights = (common + experts) * size
+    weights = (common + experts + _adapters(config, shape, tp, expert_ranks)) * size
     cache_size = FP32 if config.run.device == "cpu" and not is_vllm else size
     sample_cache = shape.cached_values(tp, is_vllm) * shape.layers * cache_size * config.max_sample_tokens
 
@@ -62,21 +73,43 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))
     work = settings.max_num_batched_tokens * (3 * ffn + 4 * shape.hidden) * size
     work += 3 * rows * shape.vocabulary * FP32
-    sync, communicators = _stream_peak(config, shape), 0
+    # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
+    copied = is_vllm * 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1)
+    buckets, received, on_host = _stream_peak(config, shape), 0.0, 0.0
+    if config.separate_devices:
+        buckets += SENT_BUCKET_BYTES
+        # One bucket arrives while the loader still holds the last.
+        received = max(2 * max(SENT_BUCKET_BYTES, _largest_tensor(config, shape)), copied)
+    else:
+        buckets = max(buckets, copied)
+        on_host = weights * (is_vllm and config.actor.has_adapters)
+    communicators = _vllm_communicators(config, shape) if is_vllm else 0
+    return RolloutMemory(
+        is_vllm, weights, buckets, received, on_host, work, sample_cache, samples, communicators
+    )
+
+
+def _adapters(config: Config, shape: Shape, tp: int, expert_ranks: int) -> float:
+    lora, is_vllm = config.actor.lora, config.may_use_vllm
     if is_vllm:
-        # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
-        sync = max(sync, 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1))
-        communicators = _vllm_communicators(config, shape)
-    return RolloutMemory(is_vllm, weights, sync, work, sample_cache, samples, communicators)
+        lora = lora.replace(lora_r=min((r for r in VLLM_RANKS if r >= lora.lora_r), default=lora.lora_r))
+    expert_tp = 1 if config.generate.spreads_experts else tp
+    return count_adapters(shape, lora, range(shape.layers), tp, expert_ranks, expert_tp, as_sent=True).total
+
+
+def _largest_tensor(config: Config, shape: Shape) -> int:
+    return max(shape.vocabulary, shape.dense_ffn) * shape.hidden * value_bytes(config.actor)
 
 
 def _stream_peak(config: Config, shape: Shape) -> float:
-    """A bucket arrives and its tensors are put together, while the receiver still holds the last tensor."""
+    """A bucket arrives and its tensors are put together, while the receiver still holds the last tensor.
+
+    LoRA has this peak too, since its first sync sends the base.
+    """
     actor = config.actor
     if actor.layout.num_ranks == 1:
         return 0
-    size = value_bytes(actor)
-    largest = max(shape.vocabulary, shape.dense_ffn) * shape.hidden * size
+    size, largest = value_bytes(actor), _largest_tensor(config, shape)
     model = count_weights(shape, range(shape.layers), 1 if shape.tied else 2).total * size
     if model <= BUCKET_BYTES:
         return model + 2 * largest

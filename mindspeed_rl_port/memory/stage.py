@@ -6,9 +6,10 @@ from typing import NamedTuple
 from mindspeed_rl_port.config.pipeline import layers_of_chunks
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.families.lora import adapted_linears
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory import working_sizes
-from mindspeed_rl_port.memory.weights import FP32, count_weights, value_bytes
+from mindspeed_rl_port.memory.weights import FP32, count_adapters, count_weights, value_bytes
 
 
 class Workload(NamedTuple):
@@ -21,7 +22,7 @@ class Workload(NamedTuple):
 class LayerActivations(NamedTuple):
     """What a layer keeps for its backward pass, in bytes for each token of the rank's stream."""
 
-    between: float  # the norms, and routing
+    between: float  # the norms, routing, and adapters' narrow products
     attention: float
     mlp: float
 
@@ -39,28 +40,33 @@ class StageMemory:
         self._on_cpu = device == "cpu"
         self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
         self._fused_swiglu = self._on_cpu or (role.kernels.use_fused_swiglu and device != "cuda")
-        self._table = shape.vocabulary * shape.hidden / self._tp
+        self._table = 0 if role.has_adapters else shape.vocabulary * shape.hidden / self._tp  # if trained
+        self._expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
         expert_ranks = self._tp * role.layout.expert_model_parallel_size
         layers = [layer for chunk in self._chunks for layer in chunk]
         weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
-        self._updated = weights.total
+        adapters = count_adapters(shape, role.lora, layers, self._tp, expert_ranks, self._expert_tp)
+        trained = adapters if role.has_adapters else weights
+        self._updated = trained.total
         if role.optimizer.use_distributed_optimizer:
             ranks = role.layout.num_ranks / stages
-            self._updated = (weights.common * self._tp + weights.experts * expert_ranks) / ranks
+            self._updated = (trained.common * self._tp + trained.experts * expert_ranks) / ranks
         self._layers = {dense: self._layer(dense) for dense in set(shape.is_dense)}
 
         # What belongs on the device, by the names that `offload_train_*` has for its parts.
-        self.state = {"param": weights.total * self._size}
+        self.state = {"param": (weights.total + adapters.total) * self._size}
         if name in config.trained_roles:
             copies = 2 + role.bf16  # Adam's moments, and fp32 master weights
-            self.state |= {"grad": weights.total * FP32, "optimizer": self._updated * copies * FP32}
+            self.state |= {"grad": trained.total * FP32, "optimizer": self._updated * copies * FP32}
         self.swapped_state = self.state.pop("optimizer", 0) if role.optimizer.swap_optimizer else 0
 
     def step(self) -> float:
         """What an optimizer step adds to the state that is on the device."""
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
+        if self._role.has_adapters:
+            largest = self._role.lora.lora_r * max(2 * self._shape.dense_ffn / self._tp, self._shape.hidden)
         extra = 0 if self._always_fused else 2 * min(largest, self._updated) * FP32
         if self._role.optimizer.swap_optimizer:
             moments = 2 * min(max(working_sizes.SWAP_ELEMENTS, largest), self._updated)
@@ -133,15 +139,28 @@ class StageMemory:
     def _layer(self, dense: bool) -> LayerActivations:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
+        norms += self._adapter_bytes(dense)
         attention = shape.attention_bytes(self._tp, self._own_rows, self._size, self._norm(1))
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
         per_unit = self._size * (3 if self._fused_swiglu else 5)
         if dense:
             return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
-        expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
+        expert_tp = self._expert_tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
         experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
         router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
         shared = per_unit * shape.shared_experts * shape.expert_ffn / self._tp
         return LayerActivations(norms + router + dispatched, attention, experts + shared)
+
+    def _adapter_bytes(self, dense: bool) -> float:
+        """Each A's output. A layer's input is counted as in full training, even where no adapter keeps it."""
+        shape, lora = self._shape, self._role.lora
+        present = shape.linear_sizes(shape.is_dense.index(dense))
+        routed = shape.top_k * self._own_rows * self._expert_tp
+        factors = sum(
+            (1 if shares_a else len(modules)) * (routed if "{}" in linear else 1)
+            for linear, (modules, shares_a) in adapted_linears(shape, lora.lora_target_modules).items()
+            if modules[0] in present
+        )
+        return factors * lora.lora_r * self._size

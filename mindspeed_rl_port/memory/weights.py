@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.config.schema.role import LoraConfig, RoleConfig
+from mindspeed_rl_port.families.lora import adapted_linears
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.families.tensors import COLUMNS, ROWS
 
 FP32 = 4
 
@@ -35,3 +37,36 @@ def count_weights(
     whole = len(layers) * (whole + 2 * hidden) + sparse * shape.experts * hidden
     split += sparse * shape.shared_experts * expert + tables * shape.vocabulary * hidden
     return WeightCounts(whole + split / tensor_size, sparse * shape.experts * expert / expert_ranks)
+
+
+def count_adapters(
+    shape: Shape,
+    lora: LoraConfig,
+    layers: Sequence[int],
+    tensor_size: int = 1,
+    expert_ranks: int = 1,
+    expert_tensor_size: int = 1,
+    as_sent: bool = False,
+) -> WeightCounts:
+    """TP cuts one factor of each. `as_sent` repeats a fused layer's A for each module, as PEFT's format does."""
+    common = experts = 0.0
+    tensors, adapted = shape.tensors(), adapted_linears(shape, lora.lora_target_modules)
+    for sizes in map(shape.linear_sizes, layers if adapted else ()):
+        for linear, (modules, shares_a) in adapted.items():
+            if modules[0] not in sizes:
+                continue
+            is_routed, split = "{}" in linear, tensors[f"{linear}.weight"].split
+            ranks = expert_tensor_size if is_routed else tensor_size
+            a = sizes[modules[0]][1] * (1 if shares_a and not as_sent else len(modules))
+            b = sum(sizes[module][0] for module in modules)
+            held = lora.lora_r * (a / (ranks if split == COLUMNS else 1) + b / (ranks if split == ROWS else 1))
+            if is_routed:
+                experts += held * shape.experts * expert_tensor_size / expert_ranks
+            else:
+                common += held
+    return WeightCounts(common, experts)
+
+
+def sent_adapter_bytes(shape: Shape, role: RoleConfig) -> float:
+    """Of a sync, and of adapter/."""
+    return count_adapters(shape, role.lora, range(shape.layers), as_sent=True).total * value_bytes(role)

@@ -117,3 +117,34 @@ def test_the_first_command_of_the_agents_page_is_valid_and_its_limits_are_shown(
     assert all(text in output for text in ("harbour.py:high_tide", "4,096 tokens of replies", "16 rounds"))
     assert main(["check", *arguments]) != 0
     assert "or rl_config.max_total_response_length to 6145 or less" in capsys.readouterr().err
+
+
+TEACHER = "teacher_config.load=large"
+LORA = "megatron_training.lora_target_modules=q_proj,v_proj"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "texts"),
+    [
+        ("rl_config.max_staleness=2", ["most 2 versions", "20 groups (160 samples)", "capped at 2", "turns"]),
+        ("rl_config.max_staleness=1 rl_config.groups_in_flight=50", ["20 groups", "=50 is cut"]),
+        ("rl_config.importance_sampling_range=[0.5,5]", ["under 0.5 or over 5 becomes 0"]),
+        ("rl_config.rollout_resource.num_npus=4", ["4 samplers of 1 device: 16 devices", "nothing overlaps"]),
+        (
+            "rl_config.rollout_resource.num_npus=4 rl_config.max_staleness=1 generate_config.backend=vllm "
+            "generate_config.infer_tensor_parallel_size=2",
+            ["2 samplers of 2 devices", "go on while the actor trains"],
+        ),
+        (LORA, ["rank 8, scaled by 2, on q_proj, v_proj", "no second model"]),
+        (f"{LORA} rl_config.integrated_mode_config.ref_model_load_path=other", ["second model, from other"]),
+        (TEACHER, ["large scores", "gains 1 x", "Rewards train the actor too"]),
+        (f"{TEACHER} rl_config.rule_reward=false", ["Only the teacher trains"]),
+        (f"{TEACHER} rl_config.distill_coef=0", ["it trains nothing"]),
+    ],
+)
+def test_check_explains_staleness_pools_lora_and_the_teacher(arguments, capsys, overrides, texts):
+    assert main(["check", *arguments]) == 0
+    plain = capsys.readouterr().out
+    assert main(["check", *arguments, *overrides.split()]) == 0
+    output = capsys.readouterr().out
+    assert not [text for text in texts if text not in output or text in plain]

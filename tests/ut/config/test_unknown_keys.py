@@ -54,9 +54,30 @@ THEIRS = {
     "actor_rollout_ref.rollout.agent.default_agent_loop": "rl_config.agent, which names a function",
     "actor_rollout_ref.rollout.mode": "side by side",
     "trainer.total_epochs": "megatron_training.train_iters",
-    "megatron_training.lora_rank": "LoRA is not supported",
-    "actor_rollout_ref.model.lora_rank": "LoRA is not supported",
-    "lora_r": "LoRA is not supported",
+    "megatron_training.lora_rank": "megatron_training.lora_r, with lora_target_modules",
+    "actor_rollout_ref.model.lora.rank": "megatron_training.lora_r,",
+    "actor_rollout_ref.model.lora.target_modules": "megatron_training.lora_target_modules",
+    "actor_rollout_ref.model.lora_adapter_path": "megatron_training.load",
+    "critic.model.lora_rank": "critic_config.lora_r,",
+    "lora_r": "megatron_training.lora_r.",
+    "use_peft": "megatron_training.lora_target_modules",
+    "peft_config.lora_dropout": "with no dropout",
+    "use_dora": "plain LoRA",
+    "async_training.staleness_threshold": "rl_config.max_staleness, which counts",
+    "async_training.trigger_parameter_sync_step": "after every iteration",
+    "trainer.v1.sampler.max_off_policy_threshold": "rl_config.max_staleness",
+    "rollout.n_gpus_per_node": "rl_config.rollout_resource.num_npus",
+    "vllm_server_base_url": "rl_config.rollout_resource.num_npus",
+    "max_staleness": "rl_config.max_staleness",
+    "algorithm.rollout_correction.rollout_is": "rl_config.importance_sampling_cap",
+    "algorithm.rollout_correction.rollout_rs_threshold": "rl_config.importance_sampling_range",
+    "algorithm.rollout_correction.loss_type": "the trainer's own log-probs",
+    "megatron_training.teacher_model_name_or_path": "teacher_config.load",
+    "distillation.teacher_models.teacher_model.model_path": "teacher_config.load",
+    "distillation.teacher_models.teacher_model.inference.dtype": "teacher_config gives",
+    "distillation.nnodes": "rl_config.teacher_resource.num_npus",
+    "distillation.distillation_loss.distillation_loss_coef": "Use rl_config.distill_coef",
+    "distillation.distillation_loss.loss_mode": "reverse KL",
 }
 
 
@@ -90,7 +111,7 @@ def test_keys_with_no_counterpart_share_a_line():
 
 def test_objects_under_trls_names_in_a_python_mapping_are_explained(tmp_path):
     sections = {"reward_funcs": [len], "train_dataset": [{"prompt": "a"}], "peft_config": object()}
-    with pytest.raises(UserError, match=r"(?s)verifier_function.*data_path.*LoRA is not supported"):
+    with pytest.raises(UserError, match=r"(?s)verifier_function.*data_path.*lora_target_modules"):
         WrittenConfig(sections, tmp_path)
 
 

@@ -143,6 +143,16 @@ def test_the_plan_counts_the_checkpoints_on_disk_at_once(capsys, overrides, coun
     assert float(line[1].replace(",", "")) == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_presets_with_long_answers_say_how_to_stop_waiting_for_them(tmp_path):
+    names = [name for name in NAMES if load_config(name).generate.sampling_config.max_tokens >= 8192]
+    assert names
+    for name in names:
+        text = (PRESETS / f"{name}.yaml").read_text()
+        (tmp_path / "mine.yaml").write_text(text.replace("# max_staleness:", "max_staleness:"))
+        assert load_config("mine", tmp_path).rl.max_staleness == 2
+        assert plan(str(tmp_path / "mine.yaml")) == 0
+
+
 def test_offloading_moves_the_state_to_the_host():
     kept = [f"generate_config.offload_train_{part}=false" for part in ("param", "grad", "optimizer")]
     offloaded, resident = (
