@@ -33,6 +33,7 @@ FAMILIES = {
 }
 SHARDED = {"use_distributed_optimizer": True}
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+LORA = {"lora_target_modules": "all-linear"}
 LAYOUTS = {
     "one rank": ("qwen2", {}),
     "bf16": ("qwen2", {"bf16": True}),
@@ -46,6 +47,9 @@ LAYOUTS = {
     "full recompute": ("qwen2", RECOMPUTE),
     "experts, EP2": ("qwen3_moe", {"dp": 2, "ep": 2, **SHARDED}),
     "latent attention, TP2 + SP": ("deepseek_v3", {"tp": 2, "sp": True, "moe_tp_extend_ep": True}),
+    "LoRA": ("qwen2", LORA),
+    "LoRA, TP2 + SP": ("qwen2", {"tp": 2, "sp": True, **LORA}),
+    "LoRA, experts, EP2": ("qwen3_moe", {"dp": 2, "ep": 2, **SHARDED, **LORA}),
 }
 
 

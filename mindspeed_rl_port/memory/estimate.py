@@ -76,8 +76,11 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
     for rank, stages in _devices(config, shapes):
         device = _Device(config, stages)
         buffers = communicator_bytes(config, {name: shapes[name] for name in stages}, sampler)
-        host = max(host, device.host() + (sampler.on_host if sampler and "actor" in stages else 0))
-        for phase, usage in (*device.training(), *device.sampling(sampler, share)):
+        asleep = sampler.asleep if sampler and "actor" in stages else 0
+        stays = {"sampler": asleep} if asleep and config.run.device == "cpu" else {}  # it has nowhere to go
+        host = max(host, device.host() + (0 if stays else asleep))
+        training = ((phase, usage | stays) for phase, usage in device.training())
+        for phase, usage in (*training, *device.sampling(sampler, share)):
             usage |= {"communicators": buffers} if buffers else {}
             if sum(usage.values()) > sum(phases.get(phase, {}).values()):
                 phases[phase], fullest[phase] = usage, rank

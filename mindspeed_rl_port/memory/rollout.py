@@ -21,7 +21,7 @@ class RolloutMemory(NamedTuple):
     weights: float  # with any adapters
     buckets: float  # a sync's peak on the actor's device, beyond the actor's weights and the sampler's
     received: float  # a sync's peak on a separate sampler's device, beside its cache
-    on_host: float  # with LoRA, the base while vLLM sleeps
+    asleep: float  # with LoRA, the base that it keeps while the actor trains on its device
     work: float
     sample_cache: float  # the KV cache of the longest sample
     samples: int  # that must fit the cache at once
@@ -75,17 +75,17 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     work += 3 * rows * shape.vocabulary * FP32
     # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
     copied = is_vllm * 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1)
-    buckets, received, on_host = _stream_peak(config, shape), 0.0, 0.0
+    buckets, received, asleep = _stream_peak(config, shape), 0.0, 0.0
     if config.separate_devices:
         buckets += SENT_BUCKET_BYTES
         # One bucket arrives while the loader still holds the last.
         received = max(2 * max(SENT_BUCKET_BYTES, _largest_tensor(config, shape)), copied)
     else:
         buckets = max(buckets, copied)
-        on_host = weights * (is_vllm and config.actor.has_adapters)
+        asleep = weights * config.actor.has_adapters
     communicators = _vllm_communicators(config, shape) if is_vllm else 0
     return RolloutMemory(
-        is_vllm, weights, buckets, received, on_host, work, sample_cache, samples, communicators
+        is_vllm, weights, buckets, received, asleep, work, sample_cache, samples, communicators
     )
 
 

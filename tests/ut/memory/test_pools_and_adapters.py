@@ -75,6 +75,8 @@ def test_lora_has_state_for_as_many_weights_as_peft_trains():
     assert found.sampler.weights == found.host == pytest.approx(2 * total, rel=1e-4)
     assert disk.checkpoint == pytest.approx(12 * trained, rel=0.02)
     assert disk.export == pytest.approx(2 * total, rel=1e-3)
+    on_cpu = planned(LORA, "megatron_training.device=cpu")[2]
+    assert (on_cpu.host, on_cpu.phases["update"]["sampler"]) == (0, pytest.approx(2 * total, rel=1e-4))
 
 
 @pytest.mark.parametrize("targets", ["all-linear", "linear_fc1,linear_q_up_proj", "experts.down_proj"])
