@@ -73,8 +73,6 @@ def _staleness(config: Config) -> Iterator[str]:
     samples = _count(groups * rl.n_samples_per_prompt, "sample")
     yield f"A trained token lags the weights by at most {_count(rl.max_staleness, 'version')}."
     yield f"Up to {_count(groups, 'group')} ({samples}) are in flight, and checkpoints hold them."
-    if rl.groups_in_flight and rl.groups_in_flight > groups:
-        yield f"groups_in_flight={rl.groups_in_flight} is cut to that, since no more can be trained in time."
     yield f"An update takes the oldest {config.groups_per_update:,} that are whole. The rest go on after it."
     yield "It waits for any group that would become too stale, and drops none."
 
@@ -82,7 +80,7 @@ def _staleness(config: Config) -> Iterator[str]:
 def _pools(config: Config) -> Iterator[str]:
     devices, trainer = config.separate_devices, _count(trainer_devices(config), "device")
     if not devices:
-        yield f"Rollout and training take turns on the actor's {_count(config.actor.layout.num_ranks, 'device')}."
+        yield "Rollout and training take turns on the same devices."
         return
     each = config.generate.ranks_per_engine if config.may_use_vllm else 1
     samplers = f"{_count(devices // each, 'sampler')} of {_count(each, 'device')}"
@@ -129,7 +127,7 @@ def _teacher(config: Config) -> Iterator[str]:
     yield f"A token's advantage gains {config.rl.distill_coef:g} x (the teacher's log-prob - the actor's)."
     has_baseline = config.rl.n_samples_per_prompt > 1 or config.algorithm == "ppo"
     if config.has_scorer and has_baseline:
-        yield "Rewards train the actor too. With rule_reward=false and no other reward, only the teacher does."
+        yield "Rewards train the actor too. With rule_reward=false, the verifiers' do not."
     elif config.rl.has_agent and has_baseline:
         yield "Any rewards that the episodes give train the actor too."
     else:

@@ -42,7 +42,9 @@ def run(config: Config) -> int:
     _print_adapters(config, shapes)
     print(f"Disk: {disk_needs(config, shapes)}.")
     if in_flight := in_flight_bytes(config):
-        print(f"A checkpoint includes up to {gib(in_flight)} for {config.most_groups_in_flight:,} groups in flight.")
+        print(
+            f"Of a checkpoint, up to {gib(in_flight)} is for the groups in flight."
+        )
     print(f"\n{verdict(config, shapes).removesuffix(' `msrl plan` proposes layouts.')}")
     if hardware is None:
         fitting = [kind.name for kind in KNOWN if not estimate(config, shapes, kind).problems(kind)]
@@ -56,13 +58,17 @@ def run(config: Config) -> int:
 def _print_estimate(config: Config, found: Estimate, per_node: int) -> None:
     devices, apart = trainer_devices(config), config.separate_devices
     whose = "the trainer's " if apart else ""
-    print(f"\nGiB on the fullest of {whose}{devices} device(s), at {config.max_sample_tokens:,} tokens a sample")
+    print(
+        f"\nGiB on the fullest of {whose}{devices} device(s), at {config.max_sample_tokens:,} tokens a sample"
+    )
     print(f"  {'':<10}" + "".join(f"{title:>12}" for title in (*_COLUMNS.values(), "total")))
     for phase in found.phases:
         if not (apart and phase == "rollout"):
             _print_phase(found, phase)
     if apart:
-        print(f"GiB on each of rollout's own {apart} device(s), with {config.most_groups_in_flight:,} groups in flight")
+        print(
+            f"GiB on each of rollout's {apart} device(s), for {config.most_groups_in_flight:,} groups"
+        )
         _print_phase(found, "rollout")
     on_node = min(devices, per_node)
     print(f"Host memory for offloaded state: {gib(found.host * on_node)} on a node with {on_node} device(s).")
@@ -79,7 +85,9 @@ def _print_adapters(config: Config, shapes: Mapping[str, Shape]) -> None:
             shape, layers = shapes[name], range(shapes[name].layers)
             trained = count_adapters(shape, role.lora, layers).total
             share = trained / count_weights(shape, layers, 1 if shape.tied else 2).total
-            print(f"LoRA trains {trained / 1e6:,.1f} million weights of the {name}, {share:.2%} of its base's.")
+            print(
+                f"LoRA trains {trained / 1e6:,.1f} million weights of the {name}, {share:.2%} of its base's."
+            )
     if config.on_policy and config.actor.has_adapters:
         sent = gib(sent_adapter_bytes(shapes["actor"], config.actor))
         print(f"The sampler keeps its base, so each sync after the first sends {sent}.")

@@ -286,15 +286,15 @@ OUR_KEYS = {
 
 # What has no key here, by a pattern for its names.
 _NO_KEY = {
-    r"lora[._]dropout|(\b|_)(rslora|dora)\b|lora\.type|lora_\w_init": "Adapters are plain LoRA, with no dropout.",
+    r"lora[._]dropout|(\b|_)(rslora|dora)\b|lora\.type|lora_\w_init": "LoRA is plain, with no dropout.",
     r"modules_to_save": "With LoRA, only adapters and a critic's value head are trained.",
     r"lora\.merge": "Samplers apply adapters unmerged, and hf/ holds the merged model.",
     r"(parameter|weight)_sync_steps?$|vllm_sync_frequency": "Weights are sent after every iteration.",
     r"max_off_policy_strategy": "An update waits for a group that would be too stale, and drops none.",
-    r"bypass_mode|rollout_correction\.loss_type": "The loss always clips against the trainer's own log-probs.",
+    r"bypass_mode|rollout_correction\.loss_type": "The loss clips against the trainer's own log-probs.",
     r"rollout_is_batch_normalize": "Importance weights are not normalised.",
     r"vllm_server_": "The run starts its samplers. rl_config.rollout_resource.num_npus sets them apart.",
-    r"\b(lmbda|seq_kd|loss_top_k|teacher_top_k|teacher_temperature)$|distillation_loss\.(?!distillation|use_task)": (
+    r"\blmbda|seq_kd|loss_top_k|teacher_(top_k|temperature)|distillation_loss\.(?!distillation|use_task)": (
         "Distillation is the reverse KL on the actor's own samples, weighted by rl_config.distill_coef."
     ),
     r"teacher_(model_)?server|teacher_model\.inference\.|teacher_key|teacher_model_init": (
@@ -334,6 +334,7 @@ THEIR_SECTIONS = (
     "rollout_correction",
     "separate_async",
     "teacher_model",
+    "teacher_models",
     "overlong_buffer",
     "policy_loss",
     "val_kwargs",

@@ -10,7 +10,13 @@ from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.families.lora import adapter_shapes
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import gib
-from mindspeed_rl_port.memory.weights import FP32, count_adapters, count_weights, sent_adapter_bytes, value_bytes
+from mindspeed_rl_port.memory.weights import (
+    FP32,
+    count_adapters,
+    count_weights,
+    sent_adapter_bytes,
+    value_bytes,
+)
 
 _BLOCK_BYTES = 1820  # a block's zip records, and its entry in the metadata
 _TOKEN_BYTES = 75  # of tokenizer.json, for each token

@@ -85,7 +85,9 @@ def _fitting(
                 break
             if not found.problems(hardware):
                 shown.add(sizes)
-                yield Proposal(cost + rollout_cost, changed, found, _overrides(config, changed, by_role, rollout))
+                yield Proposal(
+                    cost + rollout_cost, changed, found, _overrides(config, changed, by_role, rollout)
+                )
                 break
 
 
@@ -180,7 +182,9 @@ def _overrides(config: Config, changed: Config, by_role: Mapping[str, Keys], rol
     devices = {ROLES[name].resource: ranks for name, role in roles.items() if role.layout.num_ranks != ranks}
     if changed.separate_devices != config.separate_devices:
         devices["rollout_resource"] = changed.separate_devices
-    shared = {key: keys[key] for key in keys if any(role.value_of(key) != keys[key] for role in roles.values())}
+    shared = {
+        key: keys[key] for key in keys if any(role.value_of(key) != keys[key] for role in roles.values())
+    }
     own = {
         f"{ROLES[name].section}.{key}": value
         for name, role in roles.items()

@@ -139,7 +139,7 @@ class StageMemory:
     def _layer(self, dense: bool) -> LayerActivations:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
-        norms += self._adapter_bytes(dense)
+        norms += self._adapter_bytes(dense) if role.has_adapters else 0
         attention = shape.attention_bytes(self._tp, self._own_rows, self._size, self._norm(1))
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
         per_unit = self._size * (3 if self._fused_swiglu else 5)

@@ -48,10 +48,12 @@ def count_adapters(
     expert_tensor_size: int = 1,
     as_sent: bool = False,
 ) -> WeightCounts:
-    """TP cuts one factor of each. `as_sent` repeats a fused layer's A for each module, as PEFT's format does."""
+    """TP cuts one factor of each. `as_sent` repeats a fused layer's A for each module, as PEFT does."""
+    if not lora.lora_target_modules:
+        return WeightCounts(0, 0)
     common = experts = 0.0
     tensors, adapted = shape.tensors(), adapted_linears(shape, lora.lora_target_modules)
-    for sizes in map(shape.linear_sizes, layers if adapted else ()):
+    for sizes in map(shape.linear_sizes, layers):
         for linear, (modules, shares_a) in adapted.items():
             if modules[0] not in sizes:
                 continue
@@ -59,7 +61,9 @@ def count_adapters(
             ranks = expert_tensor_size if is_routed else tensor_size
             a = sizes[modules[0]][1] * (1 if shares_a and not as_sent else len(modules))
             b = sum(sizes[module][0] for module in modules)
-            held = lora.lora_r * (a / (ranks if split == COLUMNS else 1) + b / (ranks if split == ROWS else 1))
+            held = lora.lora_r * (
+                a / (ranks if split == COLUMNS else 1) + b / (ranks if split == ROWS else 1)
+            )
             if is_routed:
                 experts += held * shape.experts * expert_tensor_size / expert_ranks
             else:

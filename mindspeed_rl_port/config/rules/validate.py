@@ -137,6 +137,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
         "filter_groups_max_batches": rl.filter_groups_enable,
         "groups_in_flight": rl.max_staleness,
+        "offload_train_param offload_train_grad offload_train_optimizer": not config.separate_devices,
         "gamma lam cliprange_value critic_warmup": "critic" in config.roles,
         "clip_ratio": not rl.clip_higher_enable,
         "kl_target kl_horizon": rl.kl_ctrl_type == "adaptive",

@@ -127,7 +127,7 @@ LORA = "megatron_training.lora_target_modules=q_proj,v_proj"
     ("overrides", "texts"),
     [
         ("rl_config.max_staleness=2", ["most 2 versions", "20 groups (160 samples)", "capped at 2", "turns"]),
-        ("rl_config.max_staleness=1 rl_config.groups_in_flight=50", ["20 groups", "=50 is cut"]),
+        ("rl_config.max_staleness=1 rl_config.groups_in_flight=15", ["15 groups (120 samples)", "oldest 10"]),
         ("rl_config.importance_sampling_range=[0.5,5]", ["under 0.5 or over 5 becomes 0"]),
         ("rl_config.rollout_resource.num_npus=4", ["4 samplers of 1 device: 16 devices", "nothing overlaps"]),
         (

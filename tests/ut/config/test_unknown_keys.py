@@ -62,7 +62,7 @@ THEIRS = {
     "lora_r": "megatron_training.lora_r.",
     "use_peft": "megatron_training.lora_target_modules",
     "peft_config.lora_dropout": "with no dropout",
-    "use_dora": "plain LoRA",
+    "use_dora": "LoRA is plain",
     "async_training.staleness_threshold": "rl_config.max_staleness, which counts",
     "async_training.trigger_parameter_sync_step": "after every iteration",
     "trainer.v1.sampler.max_off_policy_threshold": "rl_config.max_staleness",
@@ -159,7 +159,7 @@ def test_only_a_slip_of_the_hand_gets_a_guess(written, meant):
 
 def test_keys_that_mean_something_else_in_trl_are_explained():
     config = load_config(PRESET, overrides=["rl_config.beta=0.04", "megatron_training.lora_r=8"])
-    assert re.search(r"init_kl_coef.*LoRA is off without lora_target_modules", " ".join(notices(config)))
+    assert re.search(r"LoRA is off without lora_target_modules.*init_kl_coef", " ".join(notices(config)))
 
 
 def test_every_choice_may_be_in_any_letter_case():

@@ -43,7 +43,10 @@ def test_each_pool_holds_only_its_own(capsys):
     assert apart.host == 0
     assert apart.phases["update"]["param"] == pytest.approx(BASE_BYTES, rel=0.01)
     assert plan(FULL, *APART) == 0
-    assert re.search(r"(?s)trainer's 8 .*update.*own 4 device.*64 groups.*rollout ", capsys.readouterr().out)
+    assert re.search(
+        r"(?s)No effect.* offload.*trainer's 8 .*update.*rollout's 4 .*64 groups.*rollout ",
+        capsys.readouterr().out,
+    )
 
 
 def test_the_built_in_samplers_cache_grows_with_its_share_of_the_groups_in_flight():
@@ -60,7 +63,7 @@ def test_a_checkpoint_holds_twelve_bytes_for_each_token_in_flight(capsys):
     plain, stale = (disk_needs(*planned(LORA, f"rl_config.max_staleness={n}")[:2]) for n in (0, 2))
     assert stale.checkpoint - plain.checkpoint == pytest.approx(64 * 8 * 2048 * 12)
     plan(LORA, "rl_config.max_staleness=2")
-    assert "up to 12 MiB for 64 groups in flight" in capsys.readouterr().out
+    assert "up to 12 MiB is for the groups in flight" in capsys.readouterr().out
 
 
 def test_lora_has_state_for_as_many_weights_as_peft_trains():
@@ -81,7 +84,9 @@ def test_lora_has_state_for_as_many_weights_as_peft_trains():
 
 @pytest.mark.parametrize("targets", ["all-linear", "linear_fc1,linear_q_up_proj", "experts.down_proj"])
 def test_adapters_of_experts_and_latent_attention_add_up_to_their_tensors(targets):
-    config, shapes, _ = planned("grpo_deepseek_r1_671b_A3", f"megatron_training.lora_target_modules={targets}")
+    config, shapes, _ = planned(
+        "grpo_deepseek_r1_671b_A3", f"megatron_training.lora_target_modules={targets}"
+    )
     shape, lora = shapes["actor"], config.actor.lora
     sizes = {name: math.prod(size) for name, size in adapter_shapes(shape, targets.split(","), 8).items()}
     repeats = sum(sizes[name] for name in repeated_factors(shape, targets.split(",")))
@@ -104,7 +109,7 @@ def test_a_teacher_adds_its_weights_in_its_own_layout_and_no_training_state():
     config, shapes, found = planned(FULL, *teacher)
     without = planned(FULL, "rl_config.init_kl_coef=0")
     assert found.phases["log-probs"]["param"] == pytest.approx(2 * 32.76e9 / 8, rel=0.01)
-    assert found.phases["update"]["optimizer"] == without[2].phases["update"]["optimizer"]
+    assert found.phases["update"] == without[2].phases["update"]  # the teacher waits on the host
     assert disk_needs(config, shapes) == disk_needs(*without[:2])
 
 
