@@ -42,9 +42,7 @@ def run(config: Config) -> int:
     _print_adapters(config, shapes)
     print(f"Disk: {disk_needs(config, shapes)}.")
     if in_flight := in_flight_bytes(config):
-        print(
-            f"Of a checkpoint, up to {gib(in_flight)} is for the groups in flight."
-        )
+        print(f"Of a checkpoint, up to {gib(in_flight)} is for the groups in flight.")
     print(f"\n{verdict(config, shapes).removesuffix(' `msrl plan` proposes layouts.')}")
     if hardware is None:
         fitting = [kind.name for kind in KNOWN if not estimate(config, shapes, kind).problems(kind)]
@@ -66,9 +64,7 @@ def _print_estimate(config: Config, found: Estimate, per_node: int) -> None:
         if not (apart and phase == "rollout"):
             _print_phase(found, phase)
     if apart:
-        print(
-            f"GiB on each of rollout's {apart} device(s), for {config.most_groups_in_flight:,} groups"
-        )
+        print(f"GiB on each of rollout's {apart} device(s), for {config.most_groups_in_flight:,} groups")
         _print_phase(found, "rollout")
     on_node = min(devices, per_node)
     print(f"Host memory for offloaded state: {gib(found.host * on_node)} on a node with {on_node} device(s).")
