@@ -19,6 +19,8 @@ from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine import training_state as checkpoints
 from mindspeed_rl_port.engine.worker import Worker
+from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.memory.estimate import largest_load, role_of, takes_one_step
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.packing.sharing import with_sharing
@@ -169,4 +171,13 @@ class _Iteration:
 
         with patch.object(checkpoints, "write_blocks", count):
             self._worker.apply(name, checkpoints.save_engine, None, not self._config.run.no_save_optim)
-        return sizes["bytes"] / sizes["weights"] * sum(map(math.prod, self._sources[name].shapes.values()))
+        source, role = self._sources[name], self._config.roles[name]
+        saved = source.shapes
+        if role.has_adapters:
+            shape, targets = shape_of(source.config.to_dict()), role.lora.lora_target_modules
+            factors, repeats = (
+                adapter_shapes(shape, targets, role.lora.lora_r),
+                repeated_factors(shape, targets),
+            )
+            saved = {factor: size for factor, size in factors.items() if factor not in repeats}
+        return sizes["bytes"] / sizes["weights"] * sum(map(math.prod, saved.values()))

@@ -18,6 +18,7 @@ from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.engine import worker
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.lora import adapter_shapes, adapter_table, is_factor
 from mindspeed_rl_port.families.tensors import ENDS
 from mindspeed_rl_port.memory.rollout import sampler_memory
 from mindspeed_rl_port.models import builder
@@ -44,10 +45,14 @@ class _Sampler:
     def __init__(self, hf: Any, config: Config, kind: str) -> None:
         self._planned = sampler_memory(config, shape_of(hf.to_dict()))
         LEDGER.communicator_bytes += int(self._planned.communicators)
+        self.has_base = False  # so every sync is the first, which is the largest
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         LEDGER.allocated.reset_peak()  # the training state has left by now
         self._weights = torch.empty(int(self._planned.weights) // 2, dtype=torch.bfloat16, device=device())
+        self.load_adapters(tensors)
+
+    def load_adapters(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for _name, _tensor in tensors:  # like any loader, it holds one tensor while it asks for the next
             pass
 
@@ -85,7 +90,7 @@ def peers_holding_the_rest(role: RoleConfig, source: WeightSource, rank: int) ->
     def gather(held: list[list[Any]], own: list[Any]) -> None:
         held[rank], known = own, set(own)
         peers = [peer for peer in range(len(held)) if peer != rank]
-        for piece in _pieces(role, source):
+        for piece in _pieces(role, source, of_adapters=all(is_factor(piece[0].names[0]) for piece in own)):
             if piece not in known:
                 held[peers[piece.number % len(peers)]].append(piece)
 
@@ -103,20 +108,23 @@ def _outline(name: str, fields: dict[str, Any]) -> WeightSource:
     return _Outline("", fields, hf, shapes, drawn={}, seed=0, notices=[])
 
 
-def _pieces(role: RoleConfig, source: WeightSource) -> Iterator[Any]:
+def _pieces(role: RoleConfig, source: WeightSource, of_adapters: bool) -> Iterator[Any]:
     model = shape_of(source.config.to_dict())
     sizes = parallel_sizes(role, model.layers)
-    rows = list(ENDS.values())
+    rows, table, whole = list(ENDS.values()), model.tensors(), source.shapes
+    if of_adapters:
+        targets = role.lora.lora_target_modules
+        table, whole = adapter_table(model, targets), adapter_shapes(model, targets, role.lora.lora_r)
     for layer in range(model.layers):
-        for key, row in model.tensors().items():
+        for key, row in table.items():
             for expert in range(model.experts if "{}" in key else 1):
                 parts = tuple(f"model.layers.{layer}.{part.format(expert)}" for part in row.parts)
                 rows.append(row._replace(parts=parts))
-    for names, split, per_kv_head in (row for row in rows if row.parts[0] in source.shapes):
+    for names, split, per_kv_head in (row for row in rows if row.parts[0] in whole):
         ranks = sizes[
             "expert_tensor_parallel_size" if ".experts." in names[0] else "tensor_model_parallel_size"
         ]
-        count, shapes = 1 if split is None else ranks, tuple(source.shapes[name] for name in names)
+        count, shapes = 1 if split is None else ranks, tuple(whole[name] for name in names)
         cut = ShardSlice(names, shapes, split or 0, count, model.kv_heads // count if per_kv_head else 1)
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
         shape[cut.dim] = -(-shape[cut.dim] // count)

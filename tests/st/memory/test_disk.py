@@ -30,6 +30,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 1024}
         pytest.param("sft", WIDE, {"bf16": True, "no_save_optim": True}, marks=slow),
         pytest.param("sft", {"family": "qwen3_moe", "moe_intermediate_size": 256, **WIDE}, {}, marks=slow),
         pytest.param("ray_ppo", WIDE, {}, marks=slow),
+        pytest.param("sft", WIDE, {"lora_target_modules": "all-linear", "lora_r": 64}, marks=slow),
     ],
 )
 def test_the_estimate_is_what_a_run_writes(tmp_path, stage, model, keys):
@@ -40,7 +41,7 @@ def test_the_estimate_is_what_a_run_writes(tmp_path, stage, model, keys):
     shape = shape_of(json.loads((model / "config.json").read_text()))
     needs = disk_needs(config, dict.fromkeys(config.roles, shape))
     checkpoint = find_checkpoint(tmp_path / "run").size
-    export = sum(file.stat().st_size for file in (tmp_path / "run/hf").iterdir())
+    export = sum(file.stat().st_size for name in ("hf", "adapter") for file in tmp_path.glob(f"run/{name}/*"))
     print(f"checkpoint: {needs.checkpoint:.0f} planned, {checkpoint}. export: {needs.export:.0f}, {export}")
     assert needs.checkpoint == pytest.approx(checkpoint, rel=0.01)
     assert needs.export == pytest.approx(export, rel=0.01, abs=4096)

@@ -109,7 +109,8 @@ def test_a_teacher_adds_its_weights_in_its_own_layout_and_no_training_state():
     config, shapes, found = planned(FULL, *teacher)
     without = planned(FULL, "rl_config.init_kl_coef=0")
     assert found.phases["log-probs"]["param"] == pytest.approx(2 * 32.76e9 / 8, rel=0.01)
-    assert found.phases["update"] == without[2].phases["update"]  # the teacher waits on the host
+    assert found.host - without[2].host == pytest.approx(found.phases["log-probs"]["param"])
+    assert found.phases["update"]["grad"] == without[2].phases["update"]["grad"]
     assert disk_needs(config, shapes) == disk_needs(*without[:2])
 
 
