@@ -11,7 +11,7 @@ megatron_training:
   bf16: true  # on a CPU with bf16 arithmetic, its products are four times as fast
 
 actor_config:
-  lr: 1e-4
+  lr: 2e-4  # bf16 would round much of a smaller change away
 
 teacher_config:
   load: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -25,6 +25,7 @@ TOOL_FILE = "the tool file"
 _UNREAD_FIELDS = ("transformers_version", "_name_or_path")
 _SAMPLED_TENSORS = 16
 _CODE = "the code of "
+_TEACHER = "the teacher"
 
 
 def identify(
@@ -46,6 +47,7 @@ def identify(
     settings = {key.place: _shown(key.value, config) for key in maths_keys(config)}
     if config.on_policy:
         settings |= {"the stop tokens": str(stop_ids), "the reward model": show("reward" in config.roles)}
+        settings[_TEACHER] = show("teacher" in config.roles)
     if config.data.data_weights:  # the same rows might be divided in another way
         settings["the rows of each data set"] = show(examples.sizes)
     settings = {f"{SHARED}.stage": config.algorithm, **settings}
@@ -71,6 +73,7 @@ def differences(earlier: Identity, now: Identity, config: Config) -> list[str]:
     What else only one side has, a role or a function, follows from a setting that is listed.
     """
     was, digests, stage = dict(earlier["settings"]), earlier["digests"], f"{SHARED}.stage"
+    was.setdefault(_TEACHER, show(False))
     sections = {place.partition(".")[0] for place in was} if was[stage] == config.algorithm else set()
     for key in maths_keys(config):
         section, _, name = key.place.partition(".")
@@ -94,6 +97,8 @@ def changes_scores(earlier: Identity, now: Identity, config: Config) -> bool:
         starts += [f"generate_config.sampling_config.{key}" for key in ("max_tokens", "ignore_eos", "stop")]
         starts += [_CODE + _shown(spec, config) for spec in _scoring_functions(config)]
         starts += [TOOL_FILE, *(f"rl_config.{key}:" for key in AgentSettings.model_fields)]
+        if "teacher" in config.roles:  # its figure is of sampled answers
+            starts += [_TEACHER, ROLES["teacher"].section, "generate_config.sampling_config"]
     else:
         starts += [f"{SHARED}.dpo_", "rl_config.", "the ref's model", ROLES["ref"].section]
     return any(line.startswith(tuple(starts)) for line in differences(earlier, now, config))
