@@ -63,6 +63,8 @@ def introduce(job: Job, folder: RunFolder, device: str) -> None:
         f"{config.algorithm.upper()} on {config.actor.load}: {ranks} {device} rank(s), "
         f"{len(examples.train)} training rows, {len(examples.valid)} held out. Writing to {folder.path}"
     )
+    if teacher := config.roles.get("teacher"):
+        job.note(f"The teacher is {teacher.load}, with distill_coef {config.rl.distill_coef:g}.")
 
 
 def conclude(job: Job, folder: RunFolder) -> None:
