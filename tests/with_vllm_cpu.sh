@@ -12,4 +12,4 @@ if [ ! -e "$venv/.ready" ]; then
     "$venv/bin/pip" uninstall --quiet --yes torchvision torchaudio torchcodec
     touch "$venv/.ready"
 fi
-exec "$venv/bin/python" -m pytest -m slow tests/st/rollout/test_vllm_real.py
+exec "$venv/bin/python" -m pytest -m slow tests/st/rollout/test_vllm_real.py tests/st/weights/test_adapter_in_vllm.py

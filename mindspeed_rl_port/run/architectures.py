@@ -55,7 +55,7 @@ def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]
 
             folder, wanted = Path(role.load).expanduser(), ["config.json", ADAPTER_CONFIG]
             folder = folder if is_adapter(folder) else hub.download(role.load, "model", wanted)
-            if is_adapter(folder):
+            if is_adapter(folder) and not (folder / "config.json").exists():
                 base = Path(location := _base_of(role, folder)).expanduser()
                 folder = base if base.is_dir() else hub.download(location, "model", wanted)
             file = folder / "config.json"

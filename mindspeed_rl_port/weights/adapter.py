@@ -71,6 +71,10 @@ class Adapter:
     def has_magnitudes(self) -> bool:
         return self._config.use_dora
 
+    @property
+    def had_dropout(self) -> bool:
+        return bool(getattr(self._config, "lora_dropout", 0))
+
     def unties(self) -> bool:
         """Whether it gives the embedding or the head weights of its own, where the base ties them."""
         changes_ends = not {EMBEDDING, HEAD}.isdisjoint({*self.updates, *self.replaced})

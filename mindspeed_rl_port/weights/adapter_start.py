@@ -75,4 +75,6 @@ class AdapterStart:
             notices.append(
                 f"Its B is rescaled for lora_alpha / lora_r = {lora.scale:g}, to the same product."
             )
+        if adapter.had_dropout:
+            notices.append("It was trained with lora_dropout, which is not applied here.")
         return notices

@@ -53,7 +53,10 @@ def locate(location: str, patterns: tuple[str, ...]) -> Path:
     if path.is_dir():
         return path if (path / "config.json").exists() or is_per_rank(path) else _newest_weights(path)
     with _from_hub(location):
-        return hub.download(location, "model", patterns)
+        folder = hub.download(location, "model", patterns)
+        if is_adapter(folder):  # unless the repository has a model's weights too
+            hub.download(location, "model", WEIGHT_FILES)
+        return folder
 
 
 def locate_adapter(location: str) -> Path:
@@ -262,7 +265,8 @@ def _open_with_adapter(
     base_fields, spec = _describe_stored(name, role)[0], ROLES[name]
     loaded = _loaded_adapter(name, role, base_fields)
     with refusing_damage():
-        adapter = loaded.open()
+        if ((adapter := loaded.open()).folder / METADATA).exists():
+            open_checked(adapter.folder)
     record, base = read_base_record(adapter.folder), base_location(adapter.folder, role)
     is_random = record is not None and record.random_seed is not None
     as_trained = {"load": base, "tokenizer_name_or_path": base if is_random else ""}
@@ -270,7 +274,8 @@ def _open_with_adapter(
     base_run = run.replace(seed=record.random_seed) if record and is_random else run
     source = _open_model(name, base_role, base_fields, base_run, has_head=VALUE_HEAD in adapter.replaced)
     shapes = {tensor: loaded.shapes[tensor] for tensor in (*source.shapes, *[HEAD] * loaded.unties)}
-    config, notices = read_architecture(fields, role.load), list(source.notices)
+    config = read_architecture(fields, role.load)
+    notices = [*source.notices, *_notices_on_runs(role, run, adapter.folder)]
     source = replace(source, fields=fields, config=config, shapes=shapes, loaded=loaded, notices=notices)
     if record and record.fingerprint != source.fingerprint():
         problem = (

@@ -11,27 +11,31 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+import mindspeed_rl_port as msrl
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.config.load import load_config
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops.launch import evaluate
+from mindspeed_rl_port.run.architectures import architectures_of
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint
 from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.support.adapters import (
     SAMPLES,
     ScoringWorker,
     assert_same_change,
+    edit_config,
     log_probs,
     open_with_peft,
     plain_log_probs,
     save_with_peft,
     trainers_log_probs,
 )
+from tests.support.mock_hub import RankWithItsOwnCache, mock_hub
 from tests.support.paths import FIXTURES
 from tests.support.recorded_run import policy_folder, read_rows, run_config
 from tests.support.resumable import differing, resumable_config, run, run_until, weights
-from tests.support.tiny import TIMEOUT_S, Probe, make_config, model_folder, running_actor
+from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder, running_actor
 
 slow = pytest.mark.slow
 FUSED = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
@@ -301,3 +305,36 @@ def test_a_base_of_random_weights_is_drawn_again(tmp_path, capsys):
     run(run_config(tmp_path, "sft", model=tmp_path / "tokenizer", run=keys), ScoringWorker)
     assert "PEFT and vLLM cannot" in capsys.readouterr().out
     np.testing.assert_allclose(plain_log_probs(tmp_path / "run/hf"), trainers_log_probs(tmp_path), rtol=1e-5)
+
+
+@slow
+def test_an_adapter_from_the_hub_keeps_the_commit_of_its_base(tmp_path, monkeypatch):
+    save_with_peft(policy_folder(), tmp_path / "adapter", safetensors=False)
+    edit_config(tmp_path / "adapter", base_model_name_or_path="lab/model")
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        first = hub.push("lab/model", policy_folder())
+        hub.push("lab/adapter", tmp_path / "adapter")
+        config = resumable_config(tmp_path, run=ALL, model="lab/adapter")
+        assert architectures_of(config)["actor"]["model_type"] == "qwen3"
+        run(config.replace(run={"exit_duration_in_mins": 1e-6}), RankWithItsOwnCache)
+        hub.push("lab/model", policy_folder(seed=1))
+        run(config, RankWithItsOwnCache)
+        hub.push("lab/both", shutil.copytree(policy_folder(), tmp_path / "adapter", dirs_exist_ok=True))
+        assert actor_source(make_config("lab/both")).loaded is None
+    written = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert (written["base_model_name_or_path"], written["revision"]) == ("lab/model", first)
+
+
+@slow
+def test_the_python_result_names_the_adapter(tmp_path):
+    rows = [{"question": "a", "answer": "1"}] * 2
+    keys = {
+        "stage": "sft",
+        "load": str(policy_folder()),
+        "device": "cpu",
+        "data_path": rows,
+        "train_iters": 1,
+    }
+    result = msrl.train({"megatron_training": LORA | keys | {"save": str(tmp_path), "global_batch_size": 2}})
+    assert (result.model, result.adapter) == (tmp_path / "hf", tmp_path / "adapter")
+    assert (result.adapter / "adapter_model.safetensors").exists()

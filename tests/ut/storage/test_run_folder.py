@@ -350,3 +350,33 @@ def test_a_file_system_without_locks_gets_a_note(tmp_path, monkeypatch, code):
     monkeypatch.setattr(fcntl, "flock", refuse)
     (note,) = run(tmp_path)
     assert "nothing keeps a second run out of it" in note
+
+
+def export_adapter(folder, *names):
+    with folder.replacing_weights(1, "adapter") as draft:
+        for name in ("adapter_config.json", "base_model.json", *names):
+            (draft / name).write_text("{}")
+
+
+def test_a_users_adapter_folder_is_in_the_way_of_lora_alone(tmp_path):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text("mine")
+    run(tmp_path)
+    run(tmp_path, resume="never")
+    before = files(tmp_path)
+    with pytest.raises(UserError, match="adapter was not written by a run"):
+        run(tmp_path, lora=True)
+    assert files(tmp_path) == before and before["adapter/adapter_config.json"] == b"mine"
+
+
+def test_our_adapter_is_replaced_moved_aside_and_never_lost_while_it_is_loaded(tmp_path):
+    with opened(tmp_path, lora=True) as folder:
+        export_adapter(folder, "old")
+        (tmp_path / "adapter/README.md").write_text("mine")
+        export_adapter(folder, "new")
+    before = files(tmp_path / "adapter")
+    assert before.keys() == {"adapter_config.json", "base_model.json", "new", "README.md"}
+    with pytest.raises(UserError, match="would move aside or replace"):
+        run(tmp_path, keep=[tmp_path / "adapter"])
+    run(tmp_path)
+    assert files(tmp_path / "previous/1/adapter") == before and not (tmp_path / "adapter").exists()
