@@ -109,7 +109,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
         )
     for field, value in (config.model_extra or {}).items():
         if value and field not in _IDLE_FIELDS.split():
-            raise UserError(f"{file}: {field}={show(value)} is not supported. {_MERGE}")
+            remove = "If the field is only a note, remove it."
+            raise UserError(f"{file}: {field}={show(value)} is not supported. {_MERGE} {remove}")
     if not config.lora_alpha:
         raise UserError(
             f"{file}: lora_alpha is 0, so the adapter would change nothing. Set the value that it was "
