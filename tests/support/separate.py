@@ -93,3 +93,21 @@ class FaultySampler(SamplerWorker):
             if fault == "hang":
                 time.sleep(600)
             os.kill(os.getpid(), signal.SIGKILL if fault == "die" else signal.SIGSTOP)
+
+
+class RationedSampler(SamplerWorker):
+    """It takes as many decoding steps as the file `allowed` has bytes, and adds a byte to `taken` for each."""
+
+    def __init__(self, config, *others):
+        super().__init__(config, *others)
+        allowed, taken, step = Path(config.run.save, "allowed"), Path(config.run.save, "taken"), RunningBatch.step
+
+        def step_if_allowed(batch, assignments, stop_ids, steps):
+            if taken.stat().st_size >= allowed.stat().st_size:
+                time.sleep(0.01)
+                return step(batch, assignments, stop_ids, 0)
+            with taken.open("a") as file:
+                file.write(".")
+            return step(batch, assignments, stop_ids, steps)
+
+        RunningBatch.step = step_if_allowed

@@ -375,3 +375,33 @@ def test_an_address_without_a_cluster_is_refused(address, monkeypatch, tmp_path)
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(UserError, match=f"RAY_ADDRESS={address}"), ray_session():
         pass
+
+
+def samplers_beside_a_trainer():
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 4, "CPU": 8}'
+    os.environ["CUDA_VISIBLE_DEVICES"] = "4,5,6,7"
+    with Cluster("cuda") as cluster:
+        cluster.needs = RankNeeds(processes=4)
+        trainer = cluster.start(Bare, 1)
+
+        def start_sampler(devices):
+            group = cluster.start(Bare, 1, whole_devices=devices)
+            group.poll()
+            ((_, visible, local_rank, threads),) = group.call_all("variables", *names)
+            assert (local_rank, threads) == ("0", "2")
+            return group, visible.split(",")
+
+        names = "CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "OMP_NUM_THREADS"
+        ((_, visible, local_rank, threads),) = trainer.call_all("variables", *names)
+        (pair, two), (_, one) = start_sampler(2), start_sampler(1)
+        assert threads == "2" and sorted([visible.split(",")[int(local_rank)], *two, *one]) == list("4567")
+        record_processes()
+        pair.begin("fail", [("hang", b"")])
+        assert pair.poll(0.1) is None
+        pair.kill()
+        assert sorted(start_sampler(2)[1]) == sorted(two)
+
+
+@pytest.mark.slow
+def test_a_sampler_has_whole_devices_and_its_successor_gets_them(scenario):
+    scenario(samplers_beside_a_trainer)

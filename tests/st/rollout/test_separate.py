@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,11 +23,14 @@ from mindspeed_rl_port.run import sampling
 from simulator.cluster import SimulatedCluster
 from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support.faulty_workers import Faulty
+from tests.support.paths import ROOT
+from tests.support.processes import isolated
 from tests.support.recorded_run import LAYOUTS, Recording, record, write_rows
 from tests.support.resumable import iterations, run
 from tests.support.sampling import large_update, plain_policy
 from tests.support.separate import (
     FaultySampler,
+    RationedSampler,
     assert_each_prompt_trained_once,
     separate_config,
     started_processes,
@@ -43,20 +48,26 @@ class SmallBuckets(Probe):
         super().__init__(*args)
 
 
-@contextmanager
-def opened(samplers):
-    sampling_config = {"max_tokens": 400, "temperature": 0.7}
-    config = make_config(
-        model_folder("qwen2"),
-        rl={"init_kl_coef": 0, "rollout_resource": {"num_npus": samplers}},
-        sections={"generate_config": {"backend": "builtin", "sampling_config": sampling_config}},
-    )
-    sources, stopping = {"actor": actor_source(config)}, SimpleNamespace(signal=None)
-    job = SimpleNamespace(config=config, sources=sources, stop_ids=[], note=print, stopping=stopping)
-    with ForkedCluster(TIMEOUT_S) as cluster:
+@pytest.fixture
+def opened(tmp_path, monkeypatch):
+    """The samplers decode only as far as they are allowed, so that no test depends on their speed."""
+    monkeypatch.setattr(sampling, "SamplerWorker", RationedSampler)
+    (tmp_path / "taken").touch()
+
+    def allow(steps):
+        (tmp_path / "allowed").write_text("." * steps)
+
+    def start(samplers):
+        allow(0)
+        rl = {"init_kl_coef": 0, "rollout_resource": {"num_npus": samplers}}
+        config = make_config(model_folder("qwen2"), run={"save": str(tmp_path)}, rl=rl)
+        sources, stopping = {"actor": actor_source(config)}, SimpleNamespace(signal=None)
+        job = SimpleNamespace(config=config, sources=sources, stop_ids=[], note=print, stopping=stopping)
         actor = start_roles(config, sources, cluster, SmallBuckets)["actor"]
-        with sampling.open_rollout(job, cluster, actor, 0) as rollout:
-            yield actor, rollout
+        return actor, rollouts.enter_context(sampling.open_rollout(job, cluster, actor, 0)), allow
+
+    with ForkedCluster(TIMEOUT_S) as cluster, ExitStack() as rollouts:
+        yield start
 
 
 def step_until(rollout, is_done, in_background=False):
@@ -74,55 +85,60 @@ def assert_exact(turn, plain):
     np.testing.assert_allclose(turn.log_probs, by_version[turn.versions, places, turn.ids], atol=1e-4)
 
 
-def test_a_response_outlives_an_update_and_its_only_sampler():
-    with opened(1) as (actor, rollout):
-        plain, (sampler,) = [plain_policy(actor)], rollout._samplers
-        ticket = rollout.submit(Request(CONTEXT, 1, episode=0))
-        step_until(rollout, lambda: len(rollout.so_far(ticket).ids))
-        sampler._group._processes[0].kill()
-        large_update(actor)
-        plain.append(plain_policy(actor))
-        # The actor's weights are those of the next version, so the new sampler must wait for the load.
-        step_until(rollout, lambda: sampler.state is State.EMPTY, in_background=True)
-        kept = rollout.so_far(ticket).ids
-        assert not rollout.step(in_background=True) and sampler.state is State.EMPTY
-        rollout.load(actor.weights(), 1)
-        turn = step_until(rollout, lambda: not rollout.unfinished)[ticket]
-        metrics = rollout.pop_metrics()
+def test_a_response_outlives_an_update_and_its_only_sampler(opened):
+    actor, rollout, allow = opened(1)
+    plain, (sampler,) = [plain_policy(actor)], rollout._samplers
+    ticket = rollout.submit(Request(CONTEXT, 1, episode=0))
+    allow(5)
+    step_until(rollout, lambda: len(rollout.so_far(ticket).ids) == 5)
+    kept = rollout.so_far(ticket).ids.tolist()
+    sampler._group._processes[0].kill()
+    large_update(actor)
+    plain.append(plain_policy(actor))
+    # The actor's weights are those of the next version, so the new sampler must wait for the load.
+    step_until(rollout, lambda: sampler.state is State.EMPTY, in_background=True)
+    allow(100)
+    assert not rollout.step(in_background=True) and sampler.state is State.EMPTY
+    rollout.load(actor.weights(), 1)
+    turn = step_until(rollout, lambda: not rollout.unfinished)[ticket]
 
-    assert turn.ids[: len(kept)].tolist() == kept.tolist()
-    assert turn.versions.tolist() == [0] * len(kept) + [1] * (400 - len(kept))
+    assert turn.ids[:5].tolist() == kept and turn.versions.tolist() == [0] * 5 + [1] * 11
     assert_exact(turn, plain)
+    metrics = rollout.pop_metrics()
     assert metrics["rollout/sampler_restarts"] == 1 and 0 < metrics["idle/sampler"] < 1
-    assert metrics["rollout/recomputed_tokens"] == len(CONTEXT) + len(kept)
+    assert metrics["rollout/recomputed_tokens"] == len(CONTEXT) + 5
 
 
-def test_samplers_decode_between_steps_and_keep_an_episode_until_it_is_dropped():
-    with opened(2) as (actor, rollout):
-        tickets = [rollout.submit(Request(CONTEXT + n // 2, n, episode=n)) for n in range(4)]
-        rollout.step()
-        first, _, second, _ = homes = [rollout._ranks[ticket] for ticket in tickets]
-        assert homes == [first, first, second, second] and first != second
-        rollout.drop(0)
-        rollout.drop(1)
-        later_turn = rollout.submit(Request(np.append(CONTEXT + 1, 5), 4, episode=2))
-        newcomer = rollout.submit(Request(CONTEXT + 9, 5, episode=4))
-        rollout.step()
-        assert (rollout._ranks[later_turn], rollout._ranks[newcomer]) == (second, first)
+def test_samplers_keep_their_episodes_and_decode_between_steps(tmp_path, opened):
+    actor, rollout, allow = opened(2)
+    tickets = [rollout.submit(Request(CONTEXT + n // 2, n, episode=n)) for n in range(4)]
+    rollout.step()
+    assert [rollout._ranks[ticket] for ticket in tickets] == [0, 0, 1, 1]
+    rollout.drop(0)
+    rollout.drop(1)
+    later_turn = rollout.submit(Request(np.append(CONTEXT + 1, 5), 4, episode=2))
+    newcomer = rollout.submit(Request(CONTEXT + 9, 5, episode=4))
+    rollout.step()
+    assert (rollout._ranks[later_turn], rollout._ranks[newcomer]) == (1, 0)
+    rollout.cancel()
 
-        rollout.cancel()
-        ticket, plain = rollout.submit(Request(CONTEXT, 1)), [plain_policy(actor)]
-        step_until(rollout, lambda: len(rollout.so_far(ticket).ids))
-        while rollout._samplers[rollout._ranks[ticket]].is_called:
-            rollout._listen()
-        drawn = len(rollout.so_far(ticket).ids)
-        large_update(actor)  # no step, and no call of the sampler
-        rollout.load(actor.weights(), 1)
-        assert len(rollout.so_far(ticket).ids) > drawn + 1
-        with rollout.set_aside():
-            assert not rollout.unfinished
-        plain.append(plain_policy(actor))
-        assert_exact(step_until(rollout, lambda: not rollout.unfinished)[ticket], plain)
+    long, short = (rollout.submit(Request(CONTEXT, most, max_tokens=most, episode=5)) for most in (16, 4))
+    plain, deadline = [plain_policy(actor)], time.monotonic() + TIMEOUT_S
+    rollout.load(actor.weights(), 0)  # which also hands the requests out
+    allow(9)
+    while (tmp_path / "taken").stat().st_size < 9:  # with no step
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    large_update(actor)
+    rollout.load(actor.weights(), 1)
+    with rollout.set_aside():
+        assert not rollout.unfinished
+    assert [rollout.so_far(ticket).finish_reason for ticket in (long, short)] == ["paused", "length"]
+    allow(100)
+    turns = step_until(rollout, lambda: not rollout.unfinished)
+    assert turns[long].versions.tolist() == [0] * 9 + [1] * 7 and turns[short].versions.tolist() == [0] * 4
+    for turn in turns.values():
+        assert_exact(turn, [*plain, plain_policy(actor)])
 
 
 @pytest.mark.parametrize(
@@ -231,3 +247,26 @@ def test_the_built_in_sampler_takes_its_weights_on_a_simulated_accelerator(tmp_p
         train(config, cluster)
     assert_each_prompt_trained_once(config)
     assert not any(row["rollout/sampler_restarts"] for row in Recording(tmp_path).metrics.values())
+
+
+BETWEEN_NODES = """
+import psutil, torch
+from mindspeed_rl_port.rollout.separate.link import Link, abandon
+
+trainer = Link(60)
+sampler = Link(60, trainer.address)
+trainer.announce([("w", torch.zeros(2, 3, dtype=torch.bfloat16))])
+trainer.announce([])
+assert list(sampler.buckets()) == [[("w", (2, 3), torch.bfloat16)]] and not trainer.is_abandoned
+abandon(trainer.address)
+trainer.store.wait(["abandoned"])
+assert trainer.is_abandoned
+listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+assert listening == [trainer.address], listening
+"""
+
+
+@slow
+def test_between_nodes_a_link_listens_on_its_nodes_address_alone():
+    variables = os.environ | {"VLLM_HOST_IP": "127.0.0.2", "PYTHONPATH": str(ROOT)}
+    subprocess.run([*isolated(), sys.executable, "-c", BETWEEN_NODES], env=variables, check=True)

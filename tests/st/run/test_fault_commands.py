@@ -16,6 +16,7 @@ from tests.support.paths import ROOT
 from tests.support.processes import isolated, survivors
 from tests.support.recorded_run import read_rows, run_config
 from tests.support.resumable import differing, iterations, resumable_config, run
+from tests.support.separate import separate_config, started_processes
 
 ENDLESS = {"train_iters": 10**6, "eval_iters": 0, "lr": 1e-3}
 # While the file `hold` exists, a run that has finished iteration 3 waits in its verifier.
@@ -196,3 +197,26 @@ def test_a_hang_in_the_controllers_process_ends_with_its_stack(tmp_path):
         assert process.wait(timeout=600) == 1
     assert "did not finish `backward` within 15 s" in (tmp_path / "log").read_text()
     assert "line 4 in stuck" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.slow
+def test_on_ray_samplers_are_restarted_and_none_outlives_the_controller(tmp_path):
+    log, logs = tmp_path / "log", tmp_path / "run/logs"
+    with command(separate_config(tmp_path, 1, {**ENDLESS, "hang_timeout_minutes": 2})) as process:
+
+        def train_on():
+            """For longer than the groups in flight could last."""
+            done = len(list(tmp_path.glob("run/rollouts/iter_*")))
+            while not (tmp_path / f"run/rollouts/iter_{done + 5:07}.jsonl").exists():
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            train_on()
+            os.kill(started_processes(logs / "sampler_0_rank_0.log")[-1], number)
+        train_on()
+        *lost, last = started_processes(logs / "sampler_0_rank_0.log")
+        assert len(lost) == 2 and not survivors(lost) and len(started_processes(logs / "rank_0.log")) == 1
+        everyone = [each.pid for each in process.children(recursive=True)]
+        process.kill()
+        assert last in everyone and not survivors(everyone)

@@ -19,11 +19,16 @@ MOE = {"model": "qwen3_30b_a3b", "sequence_parallel": True}  # 128 experts
 FULL = {"recompute_granularity": "full"}
 HYBRID = {"context_parallel_algo": "hybrid_cp_algo"}
 SMALL_MAP = str(FIXTURES / "expert_map.json")  # 2 layers of 4 experts
+ON_H100 = {"megatron_training": {"hardware": "H100"}}
 INFER_TP, INFER_EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 
 
 def vllm(model, ranks, **keys):
     return {"actor": model, "ranks": ranks, "generate_config": {"backend": "vllm", **keys}}
+
+
+def pool(devices):
+    return {"rl": {"rollout_resource": {"num_npus": devices}}}
 
 
 def profiled(**keys):
@@ -112,6 +117,9 @@ REFUSED = [
     ("label-smoothing", {"algorithm": "dpo", "actor": {"dpo_loss_type": "ipo", "dpo_label_smoothing": 0.1}}),
     ("ranks-fit-rollout", vllm(MOE, 4, **{INFER_TP: 2, INFER_EP: 4})),
     ("ranks-fit-rollout", {"actor": {"device": "npu"}, "generate_config": {INFER_TP: 2}}),
+    ("ranks-fit-rollout", vllm(DENSE, 4, **{INFER_TP: 2}) | pool(3)),
+    ("separate-engine-fits-a-node", vllm(MOE, 1, **{INFER_TP: 4, INFER_EP: 4}) | pool(16) | ON_H100),
+    ("profile-is-not-empty", profiled(stage="actor_generate") | pool(1)),
     ("rollout-pipeline", vllm(DENSE, 2, infer_pipeline_parallel_size=2)),
     ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json")),
     ("expert-balancing", vllm(MOE, 2, expert_map_path="map.json", expert_counts_path="c", **{INFER_EP: 2})),
@@ -127,6 +135,7 @@ REFUSED = [
 ]
 
 ACCEPTED = [
+    vllm(DENSE, 3, **{INFER_TP: 2}) | pool(4),
     {"algorithm": "ppo", "critic_config": {"finetune": False, "save_interval": 7}},
     vllm(MOE | {TP: 2, EP: 2}, 32, **{INFER_TP: 8, INFER_EP: 2}),  # more ranks than KV heads
     {"actor": {"device": "cpu"}, "generate_config": {INFER_TP: 8}},
