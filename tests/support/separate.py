@@ -100,7 +100,11 @@ class RationedSampler(SamplerWorker):
 
     def __init__(self, config, *others):
         super().__init__(config, *others)
-        allowed, taken, step = Path(config.run.save, "allowed"), Path(config.run.save, "taken"), RunningBatch.step
+        allowed, taken, step = (
+            Path(config.run.save, "allowed"),
+            Path(config.run.save, "taken"),
+            RunningBatch.step,
+        )
 
         def step_if_allowed(batch, assignments, stop_ids, steps):
             if taken.stat().st_size >= allowed.stat().st_size:
