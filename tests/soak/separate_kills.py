@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import psutil
 import torch
@@ -87,7 +88,7 @@ def main():
     rng.shuffle(victims)
     with tempfile.TemporaryDirectory(prefix="msrl-kills-") as root:
         run(separate_config(Path(root, "warm")))  # starts the fork server
-        iteration_s = max(row["timing/all"] for row in Recording(Path(root, "warm")).metrics.values())
+        iteration_s = median(row["timing/all"] for row in Recording(Path(root, "warm")).metrics.values())
         os.environ["TMPDIR"] = tempfile.tempdir = root  # a killed controller leaves its temporary files
         for number, (samplers, layout) in enumerate(itertools.cycle(CASES)):
             if not victims:

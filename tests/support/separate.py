@@ -96,7 +96,7 @@ class FaultySampler(SamplerWorker):
 
 
 class RationedSampler(SamplerWorker):
-    """It takes as many decoding steps as the file `allowed` has bytes, and adds a byte to `taken` for each."""
+    """It takes a decoding step for each byte of the file `allowed`, and adds a byte to `taken` for each."""
 
     def __init__(self, config, *others):
         super().__init__(config, *others)
