@@ -86,6 +86,8 @@ def _check_rehearsable(config: Config) -> None:
         raise UserError("A rehearsal needs megatron_training.device=cuda or npu.")
     if layouts_may_differ(config) or not (config.rl.use_integrated_worker or len(config.roles) == 1):
         raise UserError("A rehearsal follows one process, so every role needs the actor's layout and ranks.")
+    if config.separate_devices:
+        raise UserError("A rehearsal follows one process. Rehearse without rl_config.rollout_resource.")
     if config.on_policy and not config.may_use_vllm:
         raise UserError("The built-in sampler needs values. Rehearse with generate_config.backend=vllm.")
 
