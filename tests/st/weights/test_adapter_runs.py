@@ -297,10 +297,8 @@ def test_a_reward_adapter_scores_as_its_merged_model(tmp_path):
 @slow
 def test_a_base_of_random_weights_is_drawn_again(tmp_path, capsys):
     save_tiny_tokenizer(tmp_path / "tokenizer")
-    block = {
-        "num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4,
-        "vocab_size": 101, "max_position_embeddings": 128, "rotary_base": 10000, "norm_epsilon": 1e-5,
-    }  # fmt: skip
+    block = {"num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48, "num_attention_heads": 4}
+    block |= {"num_query_groups": 2, "kv_channels": 16, "padded_vocab_size": 101, "qk_layernorm": True}
     keys = LORA | block | {"seed": 7, "init_method_std": 0.2, "train_iters": 2}
     run(run_config(tmp_path, "sft", model=tmp_path / "tokenizer", run=keys), ScoringWorker)
     assert "PEFT and vLLM cannot" in capsys.readouterr().out
