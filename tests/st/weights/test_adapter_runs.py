@@ -33,6 +33,7 @@ from tests.support.adapters import (
 )
 from tests.support.mock_hub import RankWithItsOwnCache, mock_hub
 from tests.support.paths import FIXTURES
+from tests.support.per_rank_writer import write_per_rank
 from tests.support.recorded_run import policy_folder, read_rows, run_config
 from tests.support.resumable import differing, resumable_config, run, run_until, weights
 from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder, running_actor
@@ -336,3 +337,14 @@ def test_the_python_result_names_the_adapter(tmp_path):
     result = msrl.train({"megatron_training": LORA | keys | {"save": str(tmp_path), "global_batch_size": 2}})
     assert (result.model, result.adapter) == (tmp_path / "hf", tmp_path / "adapter")
     assert (result.adapter / "adapter_model.safetensors").exists()
+
+
+@slow
+def test_a_per_rank_checkpoint_serves_as_the_base(tmp_path):
+    base = write_per_rank(policy_folder(), tmp_path / "per_rank")
+    keys = LORA | {"tokenizer_name_or_path": str(policy_folder()), "train_iters": 2}
+    run(run_config(tmp_path, "sft", model=base, run=keys), ScoringWorker)
+    assert export(tmp_path / "run", tmp_path / "merged") == 0
+    expected, before = trainers_log_probs(tmp_path), plain_log_probs(policy_folder())
+    for merged in ("run/hf", "merged"):
+        assert_same_change(plain_log_probs(tmp_path / merged), expected, before)
