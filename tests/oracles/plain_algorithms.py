@@ -168,6 +168,8 @@ def policy_objective(actor, rows, rl, temperature, kl_coef, fixed_length):
         ratio = (log_prob - row["old"]).exp()
         if rl.policy_loss == "gspo":  # Zheng et al., 2025, equation 7
             ratio = ratio.prod() ** (1 / len(ratio))
+            if rl.importance_sampling_cap or rl.importance_sampling_range:  # equation 14, as tokens differ
+                ratio = ratio.detach() * (log_prob - log_prob.detach()).exp()
         gain = torch.minimum(ratio * row["advantage"], ratio.clamp(1 - low, 1 + high) * row["advantage"])
         if rl.policy_loss == "cispo":  # MiniMax, 2025, equation 4
             gain = ratio.detach().clamp(1 - low, 1 + high) * row["advantage"] * log_prob
