@@ -18,6 +18,7 @@ from statistics import median
 import psutil
 import torch
 
+from mindspeed_rl_port.cluster.forked import _start_server
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from tests.soak.random_kills import launch, ranks
 from tests.support.processes import survivors
@@ -27,8 +28,8 @@ from tests.support.separate import assert_each_prompt_trained_once, separate_con
 
 LOGS = {"trainer": "rank_*.log", "sampler": "sampler_*.log"}
 VICTIMS = ("controller", *LOGS)
-ITERATIONS, MOST_KILLS = 24, 15  # of one run
-KEYS = {"train_iters": ITERATIONS, "save_interval": 2, "keep_checkpoints": 1, "max_restarts": 1000}
+MOST_KILLS, ITERATIONS_A_KILL = 15, 2  # of one run
+KEYS = {"save_interval": 2, "keep_checkpoints": 1, "max_restarts": 1000}
 # The number of samplers, and the trainer's layout.
 CASES = [(2, {"tp": 2}), (1, {"dp": 2, "use_distributed_optimizer": True})]
 
@@ -86,15 +87,17 @@ def main():
     quiet_libraries()
     rng, victims = random.Random(args.seed), [VICTIMS[number % 3] for number in range(args.kills)]
     rng.shuffle(victims)
+    _start_server(launch)  # with that module imported, a new rank has nothing left to import
     with tempfile.TemporaryDirectory(prefix="msrl-kills-") as root:
-        run(separate_config(Path(root, "warm")))  # starts the fork server
+        run(separate_config(Path(root, "warm"), 1, {"train_iters": 3}))
         iteration_s = median(row["timing/all"] for row in Recording(Path(root, "warm")).metrics.values())
         os.environ["TMPDIR"] = tempfile.tempdir = root  # a killed controller leaves its temporary files
         for number, (samplers, layout) in enumerate(itertools.cycle(CASES)):
             if not victims:
                 break
             folder = Path(root, f"broken{number}")
-            config = separate_config(folder, samplers, KEYS, **layout)
+            length = {"train_iters": ITERATIONS_A_KILL * min(len(victims), MOST_KILLS) + 2}
+            config = separate_config(folder, samplers, KEYS | length, **layout)
             killed = Counter(break_run(config, folder / "log", victims, iteration_s, rng))
             lags = dict(sorted(assert_each_prompt_trained_once(config).items()))
             assert not ranks()
