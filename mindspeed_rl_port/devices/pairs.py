@@ -19,9 +19,10 @@ def join_pair(device: Device, store: dist.Store, rank: int, host: str, timeout: 
     """`host` is this process's address."""
     if device.backend == "gloo":
         # GLOO_SOCKET_IFNAME names the loopback if the trainer's ranks share a node, wherever the peer is.
-        options = dist.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], timeout
-        return dist.ProcessGroupGloo(store, rank, 2, options)
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        return gloo(store, rank, 2, options)
     variable = _RAISE_IN_CALLER[device.backend]
     with _BUILDING:
         before, os.environ[variable] = os.environ.get(variable, "0"), "1"

@@ -1,7 +1,7 @@
 """The built-in sampler on a device of its own, and the sender of its weights."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 from itertools import groupby
 from typing import Any
@@ -89,8 +89,11 @@ class Decoder:
             yield from bucket.items()
 
     def _queue(self, function: Callable[..., None], *args: Any) -> None:
-        work = self._thread.submit(function, *args)
-        work.add_done_callback(lambda done: (error := done.exception()) and self._outbox.fail(error))
+        self._thread.submit(function, *args).add_done_callback(self._report_failure)
+
+    def _report_failure(self, work: Future[None]) -> None:
+        if error := work.exception():
+            self._outbox.fail(error)
 
     def _step(self, assignments: Sequence[Assignment]) -> None:
         self._handed_over |= {each.ticket: 0 for each in assignments}
