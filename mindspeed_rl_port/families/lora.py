@@ -66,7 +66,7 @@ def adapter_table(shape: Shape, targets: Sequence[str]) -> WeightTable:
 
 def adapter_shapes(shape: Shape, targets: Sequence[str], rank: int) -> dict[str, tuple[int, int]]:
     """Every tensor that PEFT would store, so a shared A is here once for each module."""
-    shapes = {}
+    shapes: dict[str, tuple[int, int]] = {}
     for sizes, _ in _in_every_layer(shape, targets):
         for module, (outputs, inputs) in sizes.items():
             shapes |= {factor_name(module, "A"): (rank, inputs), factor_name(module, "B"): (outputs, rank)}
@@ -75,7 +75,7 @@ def adapter_shapes(shape: Shape, targets: Sequence[str], rank: int) -> dict[str,
 
 def repeated_factors(shape: Shape, targets: Sequence[str]) -> dict[str, str]:
     """Each A that is not a weight of its own, with the name of the one that it repeats."""
-    repeats = {}
+    repeats: dict[str, str] = {}
     for sizes, shares_a in _in_every_layer(shape, targets):
         first, *others = (factor_name(module, "A") for module in sizes)
         repeats |= dict.fromkeys(others if shares_a else (), first)
