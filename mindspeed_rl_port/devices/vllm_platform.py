@@ -20,6 +20,15 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families.shape import Shape
 
 VLLM_PACKAGES = {"cpu": ("vllm",), "cuda": ("vllm",), "npu": ("vllm", "vllm_ascend")}
+# vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
+LOAD_FORMAT = "streamed"
+
+
+def register_loader() -> None:
+    """In each process that builds the model."""
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    register_model_loader(LOAD_FORMAT)(DummyModelLoader)
 
 
 def vllm_environment(kind: str, config: Config, shape: Shape) -> dict[str, str]:

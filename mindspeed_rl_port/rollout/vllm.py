@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack
 from itertools import chain
 
 import torch.distributed as dist
@@ -43,12 +44,13 @@ class VllmEngine:
         self._unfinished: dict[int, Response] = {}
         self._asleep: set[str] = set()
 
-        self._folder = vllm_setup.model_folder(hf, config)
-        self._adapters = Adapters(hf, config, self._folder.name) if config.actor.has_adapters else None
+        self._cleanup = ExitStack()
+        self._folder = vllm_setup.model_folder(hf, config, self._cleanup)
+        self._adapters = Adapters(hf, config, self._folder) if config.actor.has_adapters else None
         self.has_base = False
-        vllm_setup.register_loader()
+        vllm_platform.register_loader()
         self._llm = LLM(
-            **vllm_setup.engine_options(hf, config, kind, self._folder.name),
+            **vllm_setup.engine_options(hf, config, kind, self._folder),
             **(self._adapters.options if self._adapters else {}),
             distributed_executor_backend="external_launcher",
             enable_sleep_mode=kind != "cpu",
@@ -125,7 +127,7 @@ class VllmEngine:
         del self._llm
         destroy_model_parallel()
         destroy_distributed_environment()  # torch's process group goes with it
-        self._folder.cleanup()
+        self._cleanup.close()
 
     def _hand_over(self, tickets: Iterable[int]) -> dict[int, Progress]:
         """The first of the peers answers for them all."""

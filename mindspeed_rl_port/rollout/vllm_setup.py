@@ -2,14 +2,15 @@
 
 import copy
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from mindspeed_rl_port.child import guarded_folder
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.errors import RunError
@@ -18,8 +19,6 @@ from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.stops import Stops
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-# vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
-LOAD_FORMAT = "streamed"
 SEED_STRIDE = 0x9E3779B97F4A7C15  # odd, and far from every small number
 
 
@@ -36,23 +35,16 @@ def common_environment(config: Config, hf: PreTrainedConfig, kind: str) -> dict[
     }
 
 
-def register_loader() -> None:
-    """In each process that builds the model."""
-    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
-
-    register_model_loader(LOAD_FORMAT)(DummyModelLoader)
-
-
-def model_folder(hf: PreTrainedConfig, config: Config) -> tempfile.TemporaryDirectory[str]:
+def model_folder(hf: PreTrainedConfig, config: Config, cleanup: ExitStack) -> str:
     """It has no weights, and no generation_config.json to bring sampling defaults of its own."""
-    hf, folder = copy.deepcopy(hf), tempfile.TemporaryDirectory(prefix="msrl-vllm-")
+    hf, folder = copy.deepcopy(hf), cleanup.enter_context(guarded_folder("msrl-vllm-"))
     hf.architectures = [shape_of(hf.to_dict()).model_class]
     # The trainer takes any length, but vLLM's rotary table ends here. YaRN may derive its scale from it.
     if hf.rope_parameters["rope_type"] != "yarn":
         hf.max_position_embeddings = max(hf.max_position_embeddings, config.max_sample_tokens)
     # A kernel may keep its own form of the head, and vLLM renews that only if the head itself is sent.
     hf.tie_word_embeddings = False
-    hf.save_pretrained(folder.name)
+    hf.save_pretrained(folder)
     return folder
 
 
@@ -61,7 +53,7 @@ def engine_options(hf: PreTrainedConfig, config: Config, kind: str, folder: str)
     settings = config.generate
     return {
         "model": folder,
-        "load_format": LOAD_FORMAT,
+        "load_format": vllm_platform.LOAD_FORMAT,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "tensor_parallel_size": settings.infer_tensor_parallel_size,

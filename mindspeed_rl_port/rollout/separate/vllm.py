@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import math
 import os
 import threading
 from collections import Counter
 from collections.abc import Collection, Coroutine, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from itertools import count, groupby
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.devices.vllm_platform import register_loader
 from mindspeed_rl_port.devices.vllm_transfer import TRANSFER_BACKENDS, Broadcaster
 from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.rollout import vllm_setup
@@ -47,12 +49,16 @@ class AsyncVllm:
             VLLM_WORKER_MULTIPROC_METHOD="spawn",  # this process has threads
             PYTHONPATH=import_path(),
         )
+        # vLLM gives a step 5 minutes, and its first one may compile kernels for longer.
+        seconds = math.ceil(60 * config.run.hang_timeout_minutes)
+        os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(seconds))
         self._config, self._outbox, self._stops = config, outbox, Stops(config)
         self._running: dict[int, _Running] = {}
         self._episode_replicas: dict[int, int] = {}
         self._collectives = count()
-        self._folder = vllm_setup.model_folder(hf, config)
-        self._adapters = Adapters(hf, config, self._folder.name) if config.actor.has_adapters else None
+        self._cleanup = ExitStack()
+        self._folder = vllm_setup.model_folder(hf, config, self._cleanup)
+        self._adapters = Adapters(hf, config, self._folder) if config.actor.has_adapters else None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._llm = self._wait(self._start(hf, kind))
@@ -87,7 +93,7 @@ class AsyncVllm:
     def close(self) -> None:
         self._wait(self._shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._folder.cleanup()
+        self._cleanup.close()
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
@@ -115,9 +121,9 @@ class AsyncVllm:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        vllm_setup.register_loader()
+        register_loader()
         arguments = AsyncEngineArgs(
-            **vllm_setup.engine_options(hf, self._config, kind, self._folder.name),
+            **vllm_setup.engine_options(hf, self._config, kind, self._folder),
             **(self._adapters.options if self._adapters else {}),
             distributed_executor_backend="mp",  # in a Ray actor, vLLM might ask Ray for more devices
             worker_extension_cls=WORKER_EXTENSION,

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from mindspeed_rl_port.devices.vllm_platform import register_loader
 from mindspeed_rl_port.rollout.separate.vllm_gloo import register_gloo_transfer
 from mindspeed_rl_port.rollout.vllm_adapters import on_host, save_adapters
-from mindspeed_rl_port.rollout.vllm_setup import register_loader
 
 register_loader()
 register_gloo_transfer()
