@@ -13,7 +13,7 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.run.quiet import quiet_libraries
 from mindspeed_rl_port.verify.compare import ragged_batch
-from mindspeed_rl_port.weights.source import describe
+from mindspeed_rl_port.weights.opening import describe
 from simulator.tiny import Probe, make_config, model_folder, running_actor
 
 TOKENS, SAMPLES = 256, 4

@@ -16,7 +16,7 @@ from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import save_random_model
-from mindspeed_rl_port.weights.source import describe, open_source
+from mindspeed_rl_port.weights.opening import describe, open_source
 from simulator.tiny_tokenizer import save_tiny_tokenizer
 
 TIMEOUT_S = 120

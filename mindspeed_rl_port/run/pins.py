@@ -14,7 +14,7 @@ from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.errors import Note
 from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.storage.checkpoints import Checkpoint, list_checkpoints
-from mindspeed_rl_port.weights.source import SMALL_FILES, base_location, locate, pin_model
+from mindspeed_rl_port.weights.locations import SMALL_FILES, base_location, locate, pin_model
 
 S = TypeVar("S", bound=Section)
 _MODEL_KEYS = ("load", "tokenizer_name_or_path", "ref_model", "ref_model_load_path")

@@ -8,7 +8,9 @@ from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import Note, UserError
-from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, describe, locate, open_source
+from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
+from mindspeed_rl_port.weights.opening import describe, open_source
+from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.tokenizer import load_tokenizer, open_tokenizer
 
 __all__ = ["check_teacher", "describe_roles", "load_tokenizer", "open_sources", "open_tokenizer"]

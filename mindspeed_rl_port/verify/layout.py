@@ -29,7 +29,9 @@ from mindspeed_rl_port.verify.compare import compare, compare_teacher
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture, with_few_ranks, with_layers
-from mindspeed_rl_port.weights.source import NotAtHandError, WeightSource, describe, open_source, pin_model
+from mindspeed_rl_port.weights.locations import NotAtHandError, pin_model
+from mindspeed_rl_port.weights.opening import describe, open_source
+from mindspeed_rl_port.weights.source import WeightSource
 
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24

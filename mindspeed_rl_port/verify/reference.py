@@ -19,7 +19,8 @@ from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.verify.errors import whole_norm
 from mindspeed_rl_port.verify.plain_adapters import WithAdapters
-from mindspeed_rl_port.weights.source import SMALL_FILES, WeightSource, locate
+from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
+from mindspeed_rl_port.weights.source import WeightSource
 
 
 class _Bf16Products(TorchFunctionMode):

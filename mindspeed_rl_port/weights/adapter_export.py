@@ -21,17 +21,16 @@ from mindspeed_rl_port.storage.adapter_folder import (
 )
 from mindspeed_rl_port.weights.adapter import PEFT_PREFIX, SAFETENSORS, open_tensors
 from mindspeed_rl_port.weights.export import write_config, write_files, write_model, writing_export
-from mindspeed_rl_port.weights.source import (
+from mindspeed_rl_port.weights.locations import (
     SMALL_FILES,
-    WeightSource,
-    describe,
     description_folder,
     lasting_location,
     locate,
     locate_adapter,
-    open_source,
     read_json,
 )
+from mindspeed_rl_port.weights.opening import describe, open_source
+from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.tokenizer import tokenizer_location
 from mindspeed_rl_port.weights.tokenizer_files import as_json, stored_tokenizer_files
 

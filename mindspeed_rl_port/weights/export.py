@@ -22,8 +22,8 @@ from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import Shapes
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.storage.adapter_folder import model_config
+from mindspeed_rl_port.weights.locations import description_folder, read_json
 from mindspeed_rl_port.weights.safetensors import write_weights
-from mindspeed_rl_port.weights.source import description_folder, read_json
 from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 

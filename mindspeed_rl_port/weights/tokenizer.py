@@ -8,7 +8,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.storage.adapter_folder import is_adapter
-from mindspeed_rl_port.weights.source import SMALL_FILES, base_location, locate
+from mindspeed_rl_port.weights.locations import SMALL_FILES, base_location, locate
 
 
 def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:

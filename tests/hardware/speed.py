@@ -18,7 +18,7 @@ from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import estimate
 from mindspeed_rl_port.verify.compare import ragged_batch
-from mindspeed_rl_port.weights.source import open_source
+from mindspeed_rl_port.weights.opening import open_source
 from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.hardware.cluster import LocalCluster
 from tests.hardware.workers import Gauged, peak_since

@@ -15,7 +15,7 @@ from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.rollout.turns import Turn
-from mindspeed_rl_port.weights.source import describe, open_source
+from mindspeed_rl_port.weights.opening import describe, open_source
 from tests.oracles.plain_algorithms import (
     assert_same_gradients,
     classifier,

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.verify.compare import ragged_batch
-from mindspeed_rl_port.weights.source import describe, open_source
+from mindspeed_rl_port.weights.opening import describe, open_source
 from simulator.tiny_tokenizer import save_tiny_tokenizer
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.support.per_rank_writer import (

@@ -12,7 +12,8 @@ from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.data.row_source import RowSource
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run import pins
-from mindspeed_rl_port.weights.source import SMALL_FILES, describe, locate, open_source
+from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
+from mindspeed_rl_port.weights.opening import describe, open_source
 from tests.support.mock_hub import mock_hub, stall, use_cache
 from tests.support.tiny import make_config, model_folder
 
