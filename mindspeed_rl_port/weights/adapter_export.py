@@ -89,8 +89,9 @@ def export_merged(adapter: str, target: Path, note: Note, base: str = "", float3
     source = open_source(name, role, describe(name, role)[0], RunConfig())
     record = read_base_record(folder)
     bf16 = not float32 and (record.role_keys["bf16"] if record else source.config.dtype == torch.bfloat16)
-    for warning in (notice for notice in source.notices if notice.startswith("Warning")):
-        note(warning)
+    for notice in source.notices:
+        if notice.startswith("Warning"):
+            note(notice)
     if bf16 and (warning := source.rounding_warning()):
         note(f"{warning} The adapter itself keeps all of it, and so does `msrl export --float32`.")
     files = stored_tokenizer_files(locate(tokenizer_location(role), (*SMALL_FILES, "*.py")))

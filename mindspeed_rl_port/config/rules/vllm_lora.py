@@ -1,6 +1,6 @@
 """The adapters that vLLM cannot apply. Some it would refuse late, and others it would ignore in silence."""
 
-from mindspeed_rl_port.config.rules.base import Violation, Violations, rules_in
+from mindspeed_rl_port.config.rules.base import Keys, Violation, Violations, rules_in
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.lora import adapted_linears
 from mindspeed_rl_port.families.shape import Shape
@@ -38,7 +38,7 @@ def vllm_lora_dtype(config: Config, shape: Shape) -> Violations:
         and config.run.device in ("cuda", "npu")
         and config.generate.dtype == "float32"
     ):
-        keys = [_targets(config), {"generate_config.dtype": "float32"}]
+        keys: Keys = [_targets(config), {"generate_config.dtype": "float32"}]
         problem = "vLLM's LoRA kernels take only 16-bit numbers"
         yield Violation(keys, problem, f"set generate_config.dtype=bfloat16{_OR_BUILTIN}")
 

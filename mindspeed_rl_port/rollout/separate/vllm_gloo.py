@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -14,7 +15,8 @@ from mindspeed_rl_port.rollout.separate.link import Link
 
 class _Communicator:
     def __init__(self, link: Link, rank: int, size: int) -> None:
-        self.group = dist.ProcessGroupGloo(dist.PrefixStore("vllm/gloo", link.store), rank, size)
+        store, timeout = dist.PrefixStore("vllm/gloo", link.store), timedelta(seconds=link.timeout_s)
+        self.group: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def broadcast(self, tensor: Tensor, src: int, stream: object = None) -> None:
         self.group.broadcast(tensor, src).wait()
