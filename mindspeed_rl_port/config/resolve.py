@@ -145,7 +145,8 @@ class Resolver:
         fail_on([refusals[key].message(*stated[key]) for key in refused])
         if space != "msprobe_config":  # settings of a tool that is switched off
             self.hints += stated.keys() & HINTS[space]
-        return {key: entry for key, entry in stated.items() if FIELDS[space].get(key)}
+        idle = () if "lora_target_modules" in stated else LoraConfig.model_fields  # they may hold anything
+        return {key: entry for key, entry in stated.items() if FIELDS[space].get(key) and key not in idle}
 
     def _build(self, model: type[S], *sections: str) -> S:
         paths = FIELDS[key_space(sections[-1])]
@@ -186,12 +187,19 @@ class Resolver:
             roles["reward"] = self._other_role("reward", actor, str(load))
         if not self.offline and self.tables.get("teacher_config"):
             roles["teacher"] = self._teacher(actor)
-        for name, role in roles.items():  # a base belongs to the `load` that it stands beside
-            if role.load != actor.load and not self._states(ROLES[name].section, "lora_base_model"):
-                roles[name] = role.replace(lora_base_model="")
         unused = [ROLES[name].section for name in ROLES.keys() - roles]
         self.hints += filter(self.tables.get, unused)
-        return roles
+        return {name: self._with_base(name, role, actor) for name, role in roles.items()}
+
+    def _with_base(self, name: str, role: RoleConfig, actor: RoleConfig) -> RoleConfig:
+        """lora_base_model belongs to the `load` beside it, and so to each role that loads the same."""
+        if self._states(ROLES[name].section, "lora_base_model"):
+            return role
+        shared = self.tables.get(SHARED, {})
+        bases = {str(shared.get("load") or actor.load): str(shared.get("lora_base_model") or "")}
+        if self._states("actor_config", "lora_base_model"):
+            bases[actor.load] = actor.lora_base_model
+        return role.replace(lora_base_model=bases.get(role.load, ""))
 
     def _teacher(self, actor: RoleConfig) -> RoleConfig:
         """It inherits a layout. The shared section's model block and tokenizer describe the actor alone."""

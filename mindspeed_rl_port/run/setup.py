@@ -35,6 +35,7 @@ def open_sources(
     }
     if config.reference_is_actor:  # so no adapter is merged into it
         sources["ref"].notices.clear()
+        _check_same_iteration(sources["actor"], sources["ref"])
     vocabulary = tokenizer.get_vocab()
     largest_id = max(vocabulary.values())
     if config.on_policy:  # the actor can sample ids that the tokenizer does not have
@@ -60,11 +61,21 @@ def open_sources(
     return sources
 
 
+def _check_same_iteration(actor: WeightSource, reference: WeightSource) -> None:
+    """One per-rank checkpoint may hold several, so the same path need not mean the same weights."""
+    if actor.per_rank and reference.per_rank and actor.per_rank[0] != reference.per_rank[0]:
+        raise UserError(
+            f"refer_model_iter makes the reference {reference.per_rank[0]}, so it cannot share the actor's "
+            f"weights, which are {actor.per_rank[0]}. Set rl_config.share_backbone=false."
+        )
+
+
 def check_teacher(config: Config, source: WeightSource, actors: Mapping[str, int]) -> None:
     """It is given the actor's ids, and rates each against all of its own tokens. Padding may differ."""
-    place = f"teacher_config.load ({source.location})"
-    has_own = any(locate(source.location, SMALL_FILES).glob("tokenizer*"))
-    location = source.location if has_own else config.roles["teacher"].tokenizer_name_or_path
+    place, role = f"teacher_config.load ({source.location})", config.roles["teacher"]
+    # An adapter may have been trained with another tokenizer than its base's.
+    own = (each for each in (role.load, source.location) if any(locate(each, SMALL_FILES).glob("tokenizer*")))
+    location = next(own, role.tokenizer_name_or_path)
     try:
         teachers = open_tokenizer(location, config.generate.trust_remote_code).get_vocab()
     except UserError as error:

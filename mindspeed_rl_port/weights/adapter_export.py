@@ -19,7 +19,7 @@ from mindspeed_rl_port.storage.adapter_folder import (
     BaseRecord,
     read_base_record,
 )
-from mindspeed_rl_port.weights.adapter import PEFT_PREFIX, SAFETENSORS, open_tensors
+from mindspeed_rl_port.weights.adapter import EMBEDDING, PEFT_PREFIX, SAFETENSORS, open_tensors
 from mindspeed_rl_port.weights.export import write_config, write_files, write_model, writing_export
 from mindspeed_rl_port.weights.locations import (
     SMALL_FILES,
@@ -55,10 +55,16 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
         "bias": "none",
         "inference_mode": True,
     }
+    role_keys = {key: role.value_of(key) for key in _RECORDED_KEYS}
+    # The base of a loaded adapter is read with that adapter's keys, which may not be this role's.
+    if source.per_rank:
+        role_keys["moe_tp_extend_ep"] = source.per_rank[1]
+    if EMBEDDING in source.drawn:
+        role_keys["init_method_std"] = source.drawn[EMBEDDING]
     record = BaseRecord(
         fingerprint=source.fingerprint(),
         random_seed=source.seed if source.drawn.keys() - {VALUE_HEAD} else None,
-        role_keys={key: role.value_of(key) for key in _RECORDED_KEYS},
+        role_keys=role_keys,
     )
     files = {ADAPTER_CONFIG: config, BASE_RECORD: record.model_dump(), BASE_CONFIG: dict(source.fields)}
     return {file: as_json(fields) for file, fields in files.items()}

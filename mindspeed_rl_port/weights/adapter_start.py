@@ -23,13 +23,18 @@ class AdapterStart:
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
         values, (module, _, factor) = self._draw(name, ()), name.partition(".lora_")
-        if f"{module}.weight" in self._adapter.updates:
-            a, b, scale = self._adapter.factors(f"{module}.weight")
+        if loaded := self._loaded(f"{module}.weight"):
+            a, b, scale = loaded
             if factor.startswith("A"):
                 values[: len(a)] = a
             else:
                 values[:, : len(a)] = b * (scale / self._lora.scale)
         return values[index]
+
+    def _loaded(self, weight: str) -> tuple[Tensor, Tensor, float] | None:
+        """adapter/ pads experts with zeros. From those neither factor would ever get a gradient."""
+        factors = self._adapter.factors(weight) if weight in self._adapter.updates else None
+        return factors if factors and factors[0].any() else None
 
     def check(self, section: str, value_head: bool) -> list[str]:
         """Refuses an adapter that the role's keys cannot hold. Returns how they differ from its own."""
@@ -51,9 +56,11 @@ class AdapterStart:
             raise refuse(f"it holds all of {whole[0]} (modules_to_save or bias)")
         own, others = {}, []
         for name, update in adapter.updates.items():
+            if not (loaded := self._loaded(name)):
+                continue
             if factor_name(module := name.removesuffix(".weight"), "A") in self._shapes:
                 own[module] = update
-            elif name not in unused and adapter.factors(name)[1].any():
+            elif name not in unused and loaded[1].any():
                 others.append(module)
         if others:
             leaves = sorted({module.rpartition(".")[2] for module in (*own, *others)})

@@ -303,7 +303,21 @@ def test_a_base_of_random_weights_is_drawn_again(tmp_path, capsys):
     keys = LORA | block | {"seed": 7, "init_method_std": 0.2, "train_iters": 2}
     run(run_config(tmp_path, "sft", model=tmp_path / "tokenizer", run=keys), ScoringWorker)
     assert "PEFT and vLLM cannot" in capsys.readouterr().out
-    np.testing.assert_allclose(plain_log_probs(tmp_path / "run/hf"), trainers_log_probs(tmp_path), rtol=1e-5)
+    # A run that goes on from the adapter has another seed and deviation, and the same base.
+    run(run_config(tmp_path / "next", "sft", model=tmp_path / "run", run=LORA), ScoringWorker)
+    for folder in (tmp_path, tmp_path / "next"):
+        np.testing.assert_allclose(plain_log_probs(folder / "run/hf"), trainers_log_probs(folder), rtol=1e-5)
+
+
+@slow
+def test_layers_that_an_adapter_only_padded_can_be_trained(tmp_path):
+    keys = LORA | {"lora_target_modules": ["experts.down_proj"], "train_iters": 1}
+    run(run_config(tmp_path / "a", "sft", model=policy_folder(family="qwen3_moe"), run=keys))
+    keys |= {"lora_target_modules": ["linear_fc1", "linear_fc2"]}
+    run(run_config(tmp_path / "b", "sft", model=tmp_path / "a/run/adapter", run=keys))
+    for name, learned in (("a", False), ("b", True)):
+        tensors = load_file(tmp_path / name / "run/adapter/adapter_model.safetensors")
+        assert any(b.any() for tensor, b in tensors.items() if "up_proj.lora_B" in tensor) == learned
 
 
 @slow

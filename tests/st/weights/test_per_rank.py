@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.weights.opening import describe, open_source
 from simulator.tiny_tokenizer import save_tiny_tokenizer
@@ -103,6 +104,20 @@ def test_refer_model_iter_picks_the_references_iteration(copy):
     for name, seed in (("actor", 1), ("ref", 0)):
         role = config.roles[name]
         assert_holds(open_source(name, role, describe(name, role)[0], config.run), policy_folder(seed))
+
+
+def test_with_lora_the_actor_cannot_stand_in_for_another_iteration(copy):
+    write_per_rank(policy_folder(seed=1), copy, iteration=9)
+
+    def opened(iteration):
+        keys = {"ref_model": str(copy), "refer_model_iter": iteration, "lora_target_modules": "q_proj"}
+        config = config_for(copy, policy_folder(), "dpo", **keys)
+        assert config.reference_is_actor
+        return open_sources(config, describe_roles(config, print), load_tokenizer(config))
+
+    assert_holds(opened(9)["ref"], policy_folder(seed=1))
+    with pytest.raises(UserError, match=r"iter_0000007, so it cannot share .*share_backbone=false"):
+        opened(7)
 
 
 def test_a_value_head_is_merged_and_its_bias_named(copy):

@@ -100,8 +100,25 @@ def test_a_backbone_that_cannot_be_shared_is_refused(shared, text):
         validate(build(shared, rl={"share_backbone": True}))
 
 
-def test_a_rank_without_targets_changes_nothing_and_says_so():
-    config = build({"load": "model", "lora_r": 64})
+@pytest.mark.parametrize(
+    ("shared", "actor", "expected"),
+    [
+        ({}, {"load": "adapter", "lora_base_model": "base"}, ["base", "base", "base", ""]),
+        ({"load": "adapter", "lora_base_model": "base"}, {}, ["base", "base", "base", ""]),
+        ({"lora_base_model": "base"}, {"load": "adapter"}, ["base", "base", "base", ""]),
+        ({"load": "judge", "lora_base_model": "base"}, {"load": "adapter"}, ["", "", "", "base"]),
+    ],
+)
+def test_a_named_base_goes_to_each_role_that_loads_its_adapter(shared, actor, expected):
+    sections = {"ref_config": {"micro_batch_size": 1}, "reward_config": {"load": "judge"}}
+    config = build(shared, "ppo", {"use_kl_in_reward": True}, actor_config=actor, **sections)
+    assert [config.roles[name].lora_base_model for name in ("actor", "ref", "critic", "reward")] == expected
+    assert config_from_dict(yaml.safe_load(config.to_yaml())) == config
+
+
+@pytest.mark.parametrize("keys", [{"lora_r": 64}, {"lora_r": 0, "lora_alpha": 0}])
+def test_a_rank_without_targets_changes_nothing_and_says_so(keys):
+    config = build({"load": "model", **keys})
     assert config.actor.lora == LoraConfig()
     assert "LoRA is off without lora_target_modules" in notices(config)[0]
     assert "lora_r:" not in config.to_yaml() and "share_backbone" not in config.to_yaml()

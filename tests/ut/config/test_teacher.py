@@ -13,6 +13,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
+from tests.support.adapters import save_with_peft
 from tests.support.tiny import make_config, model_folder
 
 
@@ -124,4 +125,14 @@ def test_a_teacher_that_cannot_read_the_actors_ids_is_refused_by_name(tmp_path, 
     change(folder := shutil.copytree(model_folder("llama", vocab_size=rows), tmp_path / "teacher"))
     config = make_config(model_folder(), sections={"teacher_config": {"load": str(folder)}})
     with pytest.raises(UserError, match=rf"teacher_config.load \({folder}\).*{text}"):
+        open_sources(config, describe_roles(config, print), load_tokenizer(config))
+
+
+def test_a_teacher_that_is_an_adapter_has_the_tokenizer_that_it_was_trained_with(tmp_path):
+    save_with_peft(model_folder(), tmp_path)
+    config = make_config(model_folder(), sections={"teacher_config": {"load": str(tmp_path)}})
+    assert open_sources(config, describe_roles(config, print), load_tokenizer(config))["teacher"].loaded
+    AutoTokenizer.from_pretrained(model_folder()).save_pretrained(tmp_path)
+    swap_two_ids(tmp_path)
+    with pytest.raises(UserError, match="another vocabulary than the actor"):
         open_sources(config, describe_roles(config, print), load_tokenizer(config))

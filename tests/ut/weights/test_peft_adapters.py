@@ -148,16 +148,6 @@ def test_verls_folder_opens_with_a_base_that_the_user_names(adapter, tmp_path):
     assert architectures_of(config)["actor"]["hidden_size"] == 32
 
 
-def test_a_base_is_named_for_one_load_only(adapter):
-    others = {"reward_config": {"load": "judge"}}
-    config = make_config(adapter, "ray_ppo", run={"lora_base_model": "base"}, sections=others)
-    assert [config.roles[name].lora_base_model for name in ("actor", "critic", "reward")] == [
-        "base",
-        "base",
-        "",
-    ]
-
-
 @pytest.mark.parametrize(("size", "warns"), [(1e-3, True), (0.1, False)])
 def test_rounding_to_bf16_is_reported_with_its_size(tmp_path, capsys, size, warns):
     base = shutil.copytree(model_folder(), tmp_path / "base")
