@@ -2,6 +2,7 @@
 
 from mindspeed_rl_port.config.rules.base import Keys, Violation, Violations, rules_in
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.errors import show
 from mindspeed_rl_port.families.lora import adapted_linears
 from mindspeed_rl_port.families.shape import Shape
 
@@ -65,11 +66,19 @@ def vllm_lora_on_experts(config: Config, shape: Shape) -> Violations:
 
 
 def vllm_lora_on_latent_attention(config: Config, shape: Shape) -> Violations:
-    """Their decoding kernels read these layers' weights, and never call the layers."""
+    """The decoding kernels of Ascend and the CPU read these layers' weights, and never call the layers.
+
+    Elsewhere, vLLM 0.35's prefill calls the kv_b_proj that it kept before LoRA wrapped that layer.
+    """
     adapted = sorted(_LATENT & {name.split(".")[-1] for name in adapted_modules(config, shape)})
     if adapted and config.run.device in ("cpu", "npu"):
         problem = f"On {config.run.device}, vLLM may decode without the adapters of {', '.join(adapted)}"
         fix = "leave them out of lora_target_modules, which may name linear_proj, linear_fc1 and linear_fc2"
+        yield Violation([_targets(config)], problem, fix + _OR_BUILTIN)
+    elif "kv_b_proj" in adapted:
+        problem = "vLLM reads a prompt without the adapters of kv_b_proj, which is linear_kv_up_proj"
+        others = {name.split(".")[-1] for name in adapted_modules(config, shape)} - {"kv_b_proj"}
+        fix = f"set lora_target_modules={show(sorted(others) or ['o_proj'])}"
         yield Violation([_targets(config)], problem, fix + _OR_BUILTIN)
 
 

@@ -45,7 +45,7 @@ def test_a_run_with_stale_samples_replays(tmp_path, monkeypatch, kind, separate)
 @pytest.mark.parametrize(
     ("kind", "family", "targets", "ranks"),
     [
-        ("cuda", "deepseek_v3", "all-linear", 1),
+        ("cuda", "deepseek_v3", "q_a_proj,q_b_proj,kv_a_proj_with_mqa,o_proj,gate_proj,up_proj,down_proj", 1),
         pytest.param("npu", "qwen3_moe", "linear_qkv,linear_fc1,linear_fc2", 2, marks=slow),
     ],
 )

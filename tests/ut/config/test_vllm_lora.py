@@ -34,6 +34,14 @@ def check(device, model, targets, rank=8, **generate):
         ("cuda", MOE, "linear_fc1", {}, "only gate_proj and up_proj"),
         ("npu", MOE, "all-linear", MAPPED, "adapters by a map"),
         ("npu", LATENT, "all-linear", {}, "kv_a_proj_with_mqa, kv_b_proj, q_a_proj, q_b_proj"),
+        (
+            "cuda",
+            LATENT,
+            "all-linear",
+            {},
+            "of kv_b_proj.*=.down_proj,gate_proj,kv_a_proj_with_mqa,o_proj,q_a",
+        ),
+        ("cuda", LATENT, "linear_kv_up_proj", {}, "of kv_b_proj.*=.o_proj."),
     ],
 )
 def test_what_vllm_cannot_apply_is_refused_by_name(device, model, targets, keys, problem):
@@ -45,7 +53,12 @@ def test_what_vllm_cannot_apply_is_refused_by_name(device, model, targets, keys,
 @pytest.mark.parametrize(
     ("device", "model", "targets", "keys"),
     [
-        ("cuda", LATENT, "all-linear", {"rank": 512}),
+        (
+            "cuda",
+            LATENT,
+            "down_proj gate_proj kv_a_proj_with_mqa o_proj q_a_proj q_b_proj up_proj",
+            {"rank": 512},
+        ),
         ("npu", LATENT, "linear_proj linear_fc1 linear_fc2", {}),
         ("npu", MOE, "linear_qkv", MAPPED),
         ("cpu", MOE, "linear_qkv linear_proj", {"dtype": "float32"}),

@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _READ_BY_ASCENDS_KERNELS = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+_MISSED_BY_PREFILL = ("kv_b_proj",)
 
 
 class LoRAManager:
@@ -49,5 +50,5 @@ class LoRAManager:
     def _is_applied(self, module: str) -> bool:
         """The others are ignored in silence."""
         target = "experts" if ".experts." in module else module.rpartition(".")[2]
-        is_bypassed = vllm_ascend.is_active() and target in _READ_BY_ASCENDS_KERNELS
+        is_bypassed = target in (_READ_BY_ASCENDS_KERNELS if vllm_ascend.is_active() else _MISSED_BY_PREFILL)
         return target in self._options["lora_target_modules"] and not is_bypassed
