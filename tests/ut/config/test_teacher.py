@@ -48,6 +48,7 @@ def test_it_inherits_a_layout_but_not_what_describes_the_actor():
         ({"algorithm": "ppo", "rule_reward": False}, "reward-source"),
         ({"distill_coef": 0, "rule_reward": False, "n_samples_per_prompt": 2}, "reward-source"),
         ({"distill_coef": 0}, "group-size"),
+        ({"init_kl_coef": 0.1, "use_kl_in_reward": True}, "kl-needs-a-baseline"),
         (
             {
                 "teacher": {},
