@@ -102,9 +102,9 @@ class InFlight:
         return batch if all(lag <= staleness for lag in lags) else None
 
     def _left_to_look_at(self) -> int:
-        """None, if a whole round's worth has failed. That is reported, and more would fail too."""
-        has_a_round = len(self._dropped) >= self._config.run.global_batch_size
-        if has_a_round and all(math.isnan(episode.reward) for episode in chain(*self._dropped)):
+        """None, if the latest round's worth has failed. More would fail too, and use up the data."""
+        latest = self._dropped[-(size := self._config.run.global_batch_size) :]
+        if len(latest) == size and all(math.isnan(episode.reward) for episode in chain(*latest)):
             return 0
         return self._filter.most_groups - len(self._dropped)
 

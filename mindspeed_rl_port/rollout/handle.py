@@ -65,6 +65,7 @@ class Rollout:
         self._withdrawn: set[int] = set()  # tickets and episodes that the ranks hear of at the next step
         self._dropped: set[int] = set()
         self._tickets, self.version, self._is_open = count(), 0, False
+        self._is_awake = False  # from a load or a step, until a pause or the end of the round
         self._counted_from: float | None = None  # the metrics begin after the first load
         self._busy_s = 0.0  # of the average sampler
         self._recomputed_tokens = 0
@@ -79,7 +80,7 @@ class Rollout:
         if self._ranks:
             self.pause()
         self._sync()
-        self.version = version
+        self.version, self._is_awake = version, True
         self._counted_from = self._counted_from or time.monotonic()
 
     def submit(self, request: Request, begun: Turn | None = None) -> int:
@@ -113,7 +114,7 @@ class Rollout:
     def step(self, in_background: bool = False) -> dict[int, Turn]:
         """A bounded amount of work on every rank. Returns what has finished, by ticket."""
         if self._drafts:
-            self._is_open = True
+            self._is_open = self._is_awake = True
             self._work(in_background)
         tickets = [ticket for ticket, draft in self._drafts.items() if draft.finished]
         finished = {ticket: self._drafts.pop(ticket).as_turn(self._stop_ids) for ticket in tickets}
@@ -124,10 +125,11 @@ class Rollout:
     def pause(self) -> None:
         """Gives up the device. Partial responses are kept, and go on at the next step."""
         self._take(self._workers.call_all("pause_sampler"))
+        self._is_awake = False
 
     def make_way(self) -> None:
-        """Another role is about to use the actor's devices."""
-        if self._is_open:
+        """Another role is about to use the actor's devices. There may have been no step since the load."""
+        if self._is_awake:
             self.pause()
 
     @contextmanager
@@ -157,6 +159,7 @@ class Rollout:
         """Drops every unfinished request and every episode, which ends the round."""
         if self._is_open or self._drafts:
             self._end_round()
+            self._is_awake = False
         self._drafts, self._ranks, self._episodes, self._is_open = {}, {}, {}, False
         self._withdrawn, self._dropped, self._asked = set(), set(), defaultdict(list)
 

@@ -47,6 +47,9 @@ class Bare:
         child.terminate()
         return child.wait()
 
+    def start_a_child(self):
+        return subprocess.Popen(["sleep", "60"]).pid
+
     def measure(self, thing):
         return len(thing)
 

@@ -35,6 +35,9 @@ class SeparateRollout(Rollout):
     def __init__(self, trainer: RemoteGroup, stop_ids: Sequence[int], pool: Pool) -> None:
         super().__init__(trainer, stop_ids)
         self._trainer, self._pool, self._restarts = trainer, pool, 0
+        # Why a sampler cannot be replaced. Raised between an optimizer step and the end of its iteration,
+        # it would leave nothing to save.
+        self._fault: Exception | None = None
         self._samplers = [RemoteSampler(number, pool.start, pool.timeout_s) for number in range(pool.size)]
 
     def load(self, weights: WeightStream, version: int) -> None:
@@ -53,7 +56,8 @@ class SeparateRollout(Rollout):
         self._ranks.clear()
 
     def make_way(self) -> None:
-        """No other role uses these devices."""
+        """No other role uses these devices. But no update begins in a run that must end."""
+        self._raise_fault()
 
     def pop_metrics(self) -> dict[str, float]:
         restarts, self._restarts = self._restarts, 0
@@ -73,6 +77,7 @@ class SeparateRollout(Rollout):
         while self._counted_from is None and self._in(State.STARTING) and not self._pool.is_stopping():
             self._listen()
             self._restart_lost()
+            self._raise_fault()
         self._listen(0)
         self._send_weights(self._in(State.READY, State.EMPTY), are_new=True)
         self._restart_lost()
@@ -86,6 +91,8 @@ class SeparateRollout(Rollout):
             if self._listen() or time.monotonic() > deadline:
                 break
         self._restart_lost()
+        if not in_background:
+            self._raise_fault()
 
     def _end_round(self) -> None:
         self._order_abort()
@@ -168,16 +175,25 @@ class SeparateRollout(Rollout):
 
     def _restart_lost(self) -> None:
         self._take_back_from_lost()
-        most = self._pool.max_restarts
-        for sampler in () if self._pool.is_stopping() else self._in(State.LOST):
-            if isinstance(sampler.error, UserError | OutOfMemoryError):  # a new one would fare no better
-                raise sampler.error
-            problem = f"Sampler {sampler.number} is lost. {sampler.error}"
-            if sampler.losses > most:
-                raise RunError(
-                    f"{problem}\nIt finished no response in {most} restart(s), which is all that "
-                    "megatron_training.max_restarts allows. Mend the cause, and resume the run."
-                )
-            self._pool.note(f"{problem}\nRestarting that sampler ({sampler.losses} of {most}).")
-            sampler.start()
-            self._restarts += 1
+        try:
+            for sampler in () if self._fault or self._pool.is_stopping() else self._in(State.LOST):
+                self._restart(sampler)
+        except (RunError, UserError) as error:
+            self._fault = error
+
+    def _restart(self, sampler: RemoteSampler) -> None:
+        if isinstance(sampler.error, UserError | OutOfMemoryError):  # a new one would fare no better
+            raise sampler.error
+        problem, most = f"Sampler {sampler.number} is lost. {sampler.error}", self._pool.max_restarts
+        if sampler.losses > most:
+            raise RunError(
+                f"{problem}\nIt finished no response in {most} restart(s), which is all that "
+                "megatron_training.max_restarts allows. Mend the cause, and resume the run."
+            )
+        self._pool.note(f"{problem}\nRestarting that sampler ({sampler.losses} of {most}).")
+        sampler.start()
+        self._restarts += 1
+
+    def _raise_fault(self) -> None:
+        if self._fault:
+            raise self._fault

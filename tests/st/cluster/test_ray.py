@@ -393,13 +393,17 @@ def samplers_beside_a_trainer():
 
         names = "CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "OMP_NUM_THREADS"
         ((_, visible, local_rank, threads),) = trainer.call_all("variables", *names)
-        (pair, two), (_, one) = start_sampler(2), start_sampler(1)
+        (pair, two), (single, one) = start_sampler(2), start_sampler(1)
         assert threads == "2" and sorted([visible.split(",")[int(local_rank)], *two, *one]) == list("4567")
         record_processes()
+        # vLLM's engine does not notice its parent's death, and would keep the devices.
+        engines = [*pair.call_all("start_a_child"), *single.call_all("start_a_child")]
+        with pytest.raises(WorkerDiedError):
+            single.call_all("fail", "kill", b"")
         pair.begin("fail", [("hang", b"")])
         assert pair.poll(0.1) is None
         pair.kill()
-        assert sorted(start_sampler(2)[1]) == sorted(two)
+        assert sorted(start_sampler(2)[1]) == sorted(two) and not survivors(engines)
 
 
 @pytest.mark.slow

@@ -219,6 +219,16 @@ def test_a_sampler_that_always_dies_ends_the_run(tmp_path, faulty):
 
 
 @slow
+def test_a_sampler_that_cannot_be_replaced_costs_no_trained_iteration(tmp_path, faulty):
+    with pytest.raises(RunError, match="Sampler 0 is lost"):
+        run(faulty("die receiving", samplers=1, run={"max_restarts": 0}))
+    assert iterations(tmp_path / "run") == [1]
+    config = faulty(samplers=1)
+    run(config)
+    assert_each_prompt_trained_once(config)
+
+
+@slow
 @pytest.mark.parametrize(("moment", "saved"), [("starting", []), ("decoding", []), ("receiving", [1])])
 def test_a_signal_stops_a_run_whose_sampler_is_frozen(tmp_path, faulty, moment, saved):
     config = faulty(f"signal {moment}", samplers=1)

@@ -40,11 +40,11 @@ class Ranks:
     size, usable = 1, True
 
     def __init__(self):
-        self.running, self.steps = {}, 0
+        self.running, self.steps, self.holds_device = {}, 0, False
 
     def call(self, method, arguments):
         self.running |= {each.ticket: (each, Progress()) for each in arguments[0][0]}
-        self.steps += 1
+        self.steps, self.holds_device = self.steps + 1, True
         for (_, request, sampled), progress in self.running.values():
             count = len(sampled) + len(progress.ids) + 1
             stops = count == length_of(request.seed)
@@ -52,12 +52,16 @@ class Ranks:
         return [{t: self.running.pop(t)[1] for t in list(self.running) if self.running[t][1].finished}]
 
     def call_all(self, method, tickets=(), *others):
+        self.holds_device = {"sync_sampler": True, "withdraw": self.holds_device}.get(method, False)
         leaving = tickets if method == "withdraw" else list(self.running)
         return [{ticket: self.running.pop(ticket)[1] for ticket in leaving}]
 
 
 class Separate(Rollout):
     is_separate = True
+
+    def _work(self, in_background):
+        super()._work(False)  # these ranks train nothing
 
 
 async def one_turn(messages, row, policy):
@@ -171,6 +175,40 @@ def test_an_agent_that_always_fails_is_reported_before_the_data_is_used_up(train
     filtering = {"filter_groups_enable": True, "filter_groups_max_batches": 100}
     with training(broken, **filtering) as run, pytest.raises(RunError, match=r"All \d\d samples failed"):
         run.iteration(1)
+
+
+async def breaking(messages, row, policy):
+    """The first two groups are flat, and then there is an outage."""
+    await policy(messages)
+    return {0: 0, 1: 0}[row["number"]]
+
+
+def test_an_outage_that_follows_flat_groups_does_not_use_up_the_data(training):
+    with training(breaking, filter_groups_enable=True, filter_groups_max_batches=100) as run:
+        run.iteration(1)
+        assert run.state.position <= 5 * BATCH
+
+
+async def one_token(messages, row, policy):
+    await policy(messages, max_tokens=1)
+    return 1
+
+
+def test_the_sampler_leaves_the_device_before_an_update_that_needed_no_step(training):
+    def update():
+        assert not run.ranks.holds_device
+        steps.append(run.ranks.steps)
+
+    steps = []
+    with training(one_token, groups_in_flight=3 * BATCH) as run:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        run.episodes._in_flight._start_more()
+        while run.episodes._collector.is_sampling:
+            assert time.monotonic() < deadline
+            run.episodes._collector.advance()
+        for number in (1, 2):
+            run.iteration(number, update)
+    assert steps[0] == steps[1]
 
 
 def test_samplers_on_their_own_devices_go_on_with_new_turns_during_an_update(training):
