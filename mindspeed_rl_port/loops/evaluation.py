@@ -98,6 +98,8 @@ def evaluate_and_show(run: Run, episodes: Episodes, iteration: int) -> Metrics:
     with episodes.set_aside() as collector:
         metrics, answers = evaluate_policy(collector, run.roles.get("teacher"), run.folder, iteration)
     rows = [shown_row(answer, job.tokenizer) for answer in answers[:SHOWN]]
+    if "eval/score" not in metrics:  # distillation alone gives no reward
+        rows = [(prompt, response, None) for prompt, response, _ in rows]
     figures = {name: metrics[f"eval/{name}"] for name in _HEADLINES if f"eval/{name}" in metrics}
     shown["after" if iteration else "before"] = figures | {"rows": rows}
     if iteration == 0:
