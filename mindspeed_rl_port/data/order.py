@@ -2,9 +2,9 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import count as count_from
 from itertools import islice
 
@@ -17,7 +17,8 @@ _HALF = Fraction(1, 2)
 def batch_indices(size: int, start: int, count: int, seed: int, shuffle: bool, stream: int = 0) -> list[int]:
     """The rows at positions `start` to `start + count` of the stream over `size` rows."""
     places = (divmod(position, size) for position in range(start, start + count))
-    return [int(_permutation(size, seed, epoch, stream)[row]) if shuffle else row for epoch, row in places]
+    permutation = _permutations(stream)
+    return [int(permutation(size, seed, epoch)[row]) if shuffle else row for epoch, row in places]
 
 
 def mixed_indices(
@@ -51,7 +52,12 @@ def _turns(weights: Sequence[float], start: int, count: int) -> list[tuple[int, 
     return [turn[1:] for turn in islice(heapq.merge(*map(due, shares)), early, early + count)]
 
 
-@lru_cache(maxsize=16)
+@cache
+def _permutations(stream: int) -> Callable[[int, int, int], NDArray[np.intp]]:
+    """Rows are asked for one at a time, so each stream keeps its latest, however many streams take turns."""
+    return lru_cache(maxsize=2)(partial(_permutation, stream=stream))
+
+
 def _permutation(size: int, seed: int, epoch: int, stream: int) -> NDArray[np.intp]:
     # numpy keeps a bit generator's raw output stable across versions, but not its shuffles.
     keys = np.random.PCG64([seed % 2**64, epoch, stream] if stream else [seed % 2**64, epoch]).random_raw(

@@ -5,8 +5,10 @@ import random
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
+import numpy as np
 import pytest
 
 from mindspeed_rl_port.commands.main import main
@@ -109,6 +111,13 @@ def test_each_set_has_an_order_of_its_own_and_one_set_keeps_the_usual_order():
     assert mixed_indices([10], [3], 5, 30, 7, True) == batch_indices(10, 5, 30, 7, True)
     assert mixed_indices([2, 3], [0.1, 0.2], 0, 6, 7, False) == [2, 0, 3, 4, 1, 2]
     assert Counter(row < 5 for row in mixed_indices([5, 5], [0.3, 0.7], 10**12, 10, 7, True))[True] == 3
+
+
+def test_many_sets_that_are_read_row_by_row_are_each_shuffled_once():
+    sizes, weights = [53] * 40, [1] * 40
+    with patch.object(np.random, "PCG64", wraps=np.random.PCG64) as shuffles:
+        rows = [mixed_indices(sizes, weights, position, 1, 7, True)[0] for position in range(200)]
+    assert shuffles.call_count == 40 and rows == mixed_indices(sizes, weights, 0, 200, 7, True)
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "ppo", "dpo", "sft"])
