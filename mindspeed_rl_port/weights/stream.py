@@ -29,8 +29,11 @@ def stream_tensors(
     Ranks say which shards they hold, so this knows nothing of tensor, pipeline or expert parallelism.
     """
     mine = {_Piece(s.cut, s.index, tuple(s.tensor.shape), s.tensor.dtype): s.tensor.detach() for s in shards}
-    held: list[list[_Piece]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(held, list(mine))
+    held = [list(mine)] * dist.get_world_size()
+    # A large gather starts a second OpenMP team on gloo's thread. With more such threads than cores, OpenMP
+    # stops spinning between operations for good, which halves a lone CPU rank's speed of decoding.
+    if len(held) > 1:
+        dist.all_gather_object(held, list(mine))
     holders: dict[ShardSlice, dict[_Piece, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, pieces in enumerate(held):
         for piece in pieces:

@@ -58,7 +58,8 @@ class Block(NamedTuple):
 def write_blocks(blocks: Iterable[Block], folder: Path) -> None:
     """Every rank calls this. A block that several ranks hold is written by one."""
     try:
-        dcp.save({}, storage_writer=_BlockWriter(str(folder)), planner=_BlockPlanner(blocks))
+        alone = dist.get_world_size() == 1  # and so spared a gather, for the reason in stream.py
+        dcp.save({}, storage_writer=_BlockWriter(str(folder)), planner=_BlockPlanner(blocks), no_dist=alone)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise RunError(f"Rank {rank} cannot write to {folder}: {write_failure(cause)}") from None
