@@ -145,7 +145,7 @@ def measure_shared(args):
 
 def measure_separate(args):
     """The start of a longer run, since the sampler has nothing to do in a run's last iterations."""
-    rl = {"max_staleness": args.staleness, "epochs": args.epochs, "rollout_resource": {"num_npus": 1}}
+    rl = {"max_staleness": args.staleness, "rollout_resource": {"num_npus": 1}, **args.trainer}
     rl["groups_in_flight"] = args.in_flight or (args.staleness + 1) * args.prompts
     with patch.dict(os.environ, {"OMP_NUM_THREADS": "1"} if args.device == "cpu" else {}):
         metrics, _ = train(args, unused_iterations=args.staleness + 1, **rl)
@@ -161,12 +161,12 @@ def measure_separate(args):
             "Trained tokens a second": f"{tokens / sum(seconds):.1f}",
         }
 
-    print(f"A device each, {args.epochs} epoch(s), {rl['groups_in_flight']} groups in flight.\n")
+    print(f"A device each, with {rl}.\n")
     each_alone = [row(number, [each]) for number, each in enumerate(metrics, 1)]
     print_table([*each_alone, row("All", metrics), row("All but the first", metrics[1:])])
 
 
-PARTS = {"shared": measure_shared, "separate": measure_separate}
+PARTS = {"shared": (measure_shared, 2), "separate": (measure_separate, 4)}  # with the usual staleness
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
@@ -177,12 +177,17 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--samples", type=int, default=4, help="of a prompt")
     parser.add_argument("--iterations", type=int, default=8)
-    parser.add_argument("--staleness", type=int, default=2)
+    parser.add_argument("--staleness", type=int, help="unset: 2 on shared devices, and 4 on separate ones")
     parser.add_argument("--in-flight", type=int, help="groups. Unset: two batches, or the most if separate")
-    parser.add_argument("--epochs", type=int, default=2, help="of `separate`: raise it if the trainer idles")
+    parser.add_argument(
+        "--trainer",
+        type=json.loads,
+        default={"init_kl_coef": 0.01, "mini_batch_size": 2},
+        help="keys of rl_config that balance the sides of `separate`, as in '{\"epochs\": 2}'",
+    )
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if args.iterations < 2 or args.staleness < 1:
+    if args.iterations < 2 or (args.staleness is not None and args.staleness < 1):
         parser.error("--iterations must be 2 or more, and --staleness 1 or more")
     quiet_libraries()
     if args.tiny:
@@ -191,6 +196,7 @@ if __name__ == "__main__":
     print(f"{args.iterations} iterations of {args.prompts} prompts x {args.samples} samples.\n")
     try:
         for part in args.parts:
-            PARTS[part](args)
+            measure, staleness = PARTS[part]
+            measure(argparse.Namespace(**vars(args) | {"staleness": args.staleness or staleness}))
     except UserError as error:
         parser.error(str(error))

@@ -66,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
     parser.add_argument("--device", choices=["cpu", "cuda", "npu"], default="cpu")
     parser.add_argument("--model", default=MODEL, help="a dense model's folder or hub id")
-    parser.add_argument("--rank", type=int, default=16, help="of an adapter on every linear layer")
+    parser.add_argument("--rank", type=int, default=8, help="of an adapter on every linear layer")
     parser.add_argument("--prompts", type=int, default=WORKLOADS["plain"].prompts)
     parser.add_argument("--iterations", type=int, default=3, help="after one to warm up")
     args = parser.parse_args()

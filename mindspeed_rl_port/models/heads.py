@@ -47,6 +47,8 @@ class _LogProbs(torch.autograd.Function):
     """Logits exist for a chunk of this rank's vocabulary at a time, and are recomputed in backward.
 
     It returns one weight gradient even for no rows, since Megatron's overlapped reduction counts them.
+    With a frozen weight, a log-prob's gradient is one vector for each row. The forward pass sums that up, so
+    only an entropy term makes the backward pass recompute.
     """
 
     @staticmethod
@@ -58,12 +60,19 @@ class _LogProbs(torch.autograd.Function):
         # With x = logit - peak, `mass` sums exp(x) and `moment` sums x exp(x).
         mass, moment, label_logit = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
         peak = torch.full_like(mass, -1e30)
+        is_frozen = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
+        # Sums exp(x) times the weight's rows. Without the label's, a probability near 1 loses no precision.
+        others = torch.zeros_like(hidden, dtype=torch.float32) if is_frozen else None
         for chunk in _chunks(operand(hidden), real, labels, packed.temperature):
             label_logit = torch.where(chunk.has_label, chunk.logits.gather(1, chunk.columns), label_logit)
             earlier, peak = peak, peak.maximum(chunk.logits.amax(1, keepdim=True))
             mass, moment = _rebased(mass, moment, peak - earlier)
             masses = chunk.logits.sub_(peak).exp()
             mass += masses.sum(1, keepdim=True)
+            if others is not None:
+                kept = masses.to(chunk.weight.dtype, copy=True)
+                kept.scatter_(1, chunk.columns, kept.gather(1, chunk.columns) * ~chunk.has_label)
+                others.mul_((earlier - peak).exp()).add_(kept @ chunk.weight)
             if packed.with_entropy:
                 moment += masses.mul_(chunk.logits).sum(1, keepdim=True)
 
@@ -71,21 +80,32 @@ class _LogProbs(torch.autograd.Function):
         shards = local.new_empty((group.size(), *local.shape))
         dist.all_gather_into_tensor(shards.flatten(0, 1), local, group=group)
         peaks, masses, moments, label_logits = shards.unbind(1)
-        peak = peaks.amax(0)
+        own_peak, peak = peak, peaks.amax(0)
         mass, moment = (sums.sum(0) for sums in _rebased(masses, moments, peak - peaks))
-        ctx.save_for_backward(hidden, weight, labels, peak, mass, moment / mass)
+        log_prob = label_logits.sum(0) - peak - mass.log()
+        if others is not None:  # it becomes the gradient: (1 - p) times the label's row, less the others'
+            is_own = ((labels >= 0) & (labels < len(real)))[:, None]
+            label_rows = weight.index_select(0, labels.clamp(0, len(weight) - 1))
+            others.mul_(-(own_peak - peak).exp() / mass).addcmul_(label_rows, -log_prob.expm1() * is_own)
+        ctx.save_for_backward(hidden, weight, labels, peak, mass, moment / mass, others)
         ctx.real_rows, ctx.temperature = len(real), packed.temperature
         ctx.set_materialize_grads(False)  # so backward can tell that the loss has no entropy term
         entropy = mass.log() - moment / mass if packed.with_entropy else torch.full_like(mass, torch.nan)
-        return (label_logits.sum(0) - peak - mass.log())[:, 0], entropy[:, 0]
+        return log_prob[:, 0], entropy[:, 0]
 
     @staticmethod
     def backward(  # type: ignore[override]
         ctx: Any, d_log_prob: Tensor | None, d_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, peak, mass, mean = ctx.saved_tensors
+        hidden, weight, labels, peak, mass, mean, direction = ctx.saved_tensors
         d_label = torch.zeros_like(mass) if d_log_prob is None else d_log_prob[:, None] / ctx.temperature
-        rows, d_hidden = operand(hidden), torch.zeros_like(hidden, dtype=torch.float32)
+        if direction is None:
+            d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        else:
+            d_hidden, d_label = direction * d_label, torch.zeros_like(d_label)
+            if d_entropy is None:
+                return d_hidden, None, None, None, None
+        rows = operand(hidden)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None  # LoRA freezes it
         if d_weight is not None:
             d_weight[ctx.real_rows :] = 0

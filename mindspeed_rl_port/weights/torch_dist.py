@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import zipfile
+import warnings
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -57,9 +58,11 @@ class Block(NamedTuple):
 
 def write_blocks(blocks: Iterable[Block], folder: Path) -> None:
     """Every rank calls this. A block that several ranks hold is written by one."""
+    writer, planner = _BlockWriter(str(folder)), _BlockPlanner(blocks)
     try:
-        alone = dist.get_world_size() == 1  # and so spared a gather, for the reason in stream.py
-        dcp.save({}, storage_writer=_BlockWriter(str(folder)), planner=_BlockPlanner(blocks), no_dist=alone)
+        with warnings.catch_warnings():  # a lone rank is spared a gather, for the reason in stream.py
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.save({}, storage_writer=writer, planner=planner, no_dist=dist.get_world_size() == 1)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise RunError(f"Rank {rank} cannot write to {folder}: {write_failure(cause)}") from None

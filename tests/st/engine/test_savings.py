@@ -162,8 +162,11 @@ class SmallChunks(Probe):
         super().__init__(*args)
 
 
-def test_the_vocabulary_in_many_chunks():
-    assert_matches(model_folder(tie_word_embeddings=True), worker=SmallChunks, tp=2, sp=True, cp=2)
+@pytest.mark.parametrize(
+    "keys", [{"cp": 2}, {"lora_target_modules": "all-linear"}], ids=["trained", "frozen"]
+)
+def test_the_vocabulary_in_many_chunks(keys):
+    assert_matches(model_folder(tie_word_embeddings=True), worker=SmallChunks, tp=2, sp=True, **keys)
 
 
 class Widening(Probe):
