@@ -8,8 +8,8 @@ import io
 import json
 import os
 import pickle
-import zipfile
 import warnings
+import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePath
