@@ -38,6 +38,8 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         LORA: ("benchmarks.with_ours", {"lora_rank": args.rank}, {}),
         TRL: ("benchmarks.with_trl", {"lora_rank": args.rank, **trl}, TRL_ENVIRONMENT),
     }
+    if args.without_trl:
+        del sides[TRL]
     with tempfile.TemporaryDirectory() as root:
         with ExitStack() as stack:
             trainers = {}
@@ -69,6 +71,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=8, help="of an adapter on every linear layer")
     parser.add_argument("--prompts", type=int, default=WORKLOADS["plain"].prompts)
     parser.add_argument("--iterations", type=int, default=3, help="after one to warm up")
+    parser.add_argument("--without-trl", action="store_true", help="which leaves time for more iterations")
     args = parser.parse_args()
     if min(args.rank, args.prompts, args.iterations) < 1:
         parser.error("--rank, --prompts and --iterations must be 1 or more")
