@@ -202,6 +202,7 @@ def test_every_rank_reads_the_commit_that_the_controller_opened(hub, tmp_path, m
 def test_a_model_and_a_data_set_of_one_name_keep_their_own_commits(tmp_path, monkeypatch):
     monkeypatch.setattr(pins, "pin_model", lambda name, note: f"{name}@{'a' * 40}")
     monkeypatch.setattr(pins, "pin_data_set", lambda name, note: f"{name}@{'b' * 40}")
+    monkeypatch.setattr(pins, "locate", lambda name, patterns: tmp_path)  # which holds no adapter
     run = {"load": "lab/limo", "data_path": "lab/limo", "save": str(tmp_path)}
     config, _ = pins.pin_inputs(config_from_dict({"megatron_training": run}, "dpo"), None, print)
     assert config.actor.load == config.actor.tokenizer_name_or_path == f"lab/limo@{'a' * 40}"
