@@ -6,12 +6,15 @@ megatron_training:
   data_path: openai/gsm8k:main:train
   valid_data_path: openai/gsm8k:main:test
   global_batch_size: 8
-  train_iters: 20
+  train_iters: 40
   eval_iters: 8
   bf16: true  # on a CPU with bf16 arithmetic, its products are four times as fast
+  lora_target_modules: all-linear  # in bf16, whole weights would round much of a small change away
+  lora_r: 16
+  lora_alpha: 32
 
 actor_config:
-  lr: 2e-4  # bf16 would round much of a smaller change away
+  lr: 7e-4
 
 teacher_config:
   load: HuggingFaceTB/SmolLM2-360M-Instruct
