@@ -82,7 +82,7 @@ def ppo(folder, **run):
     run |= {"split": "2,1", "global_batch_size": 2, "lr_decay_style": "cosine"}
     run |= {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1}
     rl = {"use_kl_in_reward": True, "kl_ctrl_type": "adaptive", "actor_forward_micro_batch_size": 2}
-    rl["max_staleness"] = 1
+    rl |= {"max_staleness": 1, "init_kl_coef": 0.01}  # a teacher would leave the KL term off
     run["lora_target_modules"] = "all-linear"
     judge = {"load": str(policy_folder(kind=AutoModelForSequenceClassification, num_labels=1))}
     sections = {"reward_config": judge, "teacher_config": {"load": str(policy_folder(seed=1))}}

@@ -191,7 +191,6 @@ def test_byte_order_mark_and_crlf(load):
         ("megatron_training.model=qwen3_8", "Did you mean qwen3_8b?"),
         ("actor_config.model=[qwen3_8b]", "the name of one model block"),
         ("critic_config.global_batch_size=3", "the whole run has one global_batch_size"),
-        ("actor_config.lora_r=0", "actor_config.lora_r=0: should be greater than or equal to 1"),
         ("megatron_training.attention_dropout=0.1", "megatron_training.attention_dropout=0.1"),
         ("generate_config.backend=other", "generate_config.backend=other: should be 'auto'"),
         ("msprobe_config.msprobe=true", "msprobe is not supported"),

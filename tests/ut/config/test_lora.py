@@ -122,3 +122,8 @@ def test_a_rank_without_targets_changes_nothing_and_says_so(keys):
     assert config.actor.lora == LoraConfig()
     assert "LoRA is off without lora_target_modules" in notices(config)[0]
     assert "lora_r:" not in config.to_yaml() and "share_backbone" not in config.to_yaml()
+
+
+def test_with_targets_a_rank_of_zero_is_refused():
+    with pytest.raises(UserError, match="lora_r=0: should be greater than or equal to 1"):
+        build(LORA | {"lora_r": 0})
