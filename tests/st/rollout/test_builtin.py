@@ -107,12 +107,13 @@ class FixedResponses(RecordingWorker):
     def __init__(self, config, *others):
         super().__init__(config, *others)
         self._plain = language_model(config.actor.load).requires_grad_(False)
+        self._temperature = config.generate.sampling_config.temperature
 
     def generate(self, assignments, stop_ids):
         responses = itertools.cycle(([A, B], [B, UNKNOWN, A, A], [A, B, B]))
         finished = {assignment.ticket: Progress() for assignment in assignments}
         for (ticket, request, _), ids in zip(assignments, responses, strict=False):
-            log_probs = distribution(self._plain, request.context.tolist(), ids, 1.0)[0]
+            log_probs = distribution(self._plain, request.context.tolist(), ids, self._temperature)[0]
             finished[ticket].extend(ids, log_probs.tolist(), finished=True)
         return finished
 
