@@ -76,6 +76,26 @@ FAMILIES = {
             "n_shared_experts": [1, 2],
         },
     },
+    "glm4_moe": {
+        "head_dim": 12,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 12,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 16,
+        },
+        "variants": {
+            "attention_bias": [False, True],
+            "use_qk_norm": [False, True],
+            "first_k_dense_replace": [0, 1, 3],
+        },
+    },
 }
 CP_ALGORITHMS = {"ring": "megatron_cp_algo", "ulysses": "ulysses_cp_algo", "hybrid": "hybrid_cp_algo"}
 

@@ -33,6 +33,8 @@ def install(down_projection: type[nn.Module]) -> None:
     multi_latent_attention.Linear = down_projection
     # 0.21: with no query rank, MLA swaps in a linear that needs Transformer Engine and adds a norm.
     multi_latent_attention.QKNormConfigResolver = lambda _, slots: SimpleNamespace(resolve=vars(slots).copy)
+    # Its plain attention has no way to take YaRN's magnitude, or a device's kernel, from us.
+    attention.apply_rotary_pos_emb = multi_latent_attention.apply_rotary_pos_emb = _apply_rotary
 
 
 def _l2_norm(chunk_size: int, flag: Tensor, lists: list[list[Tensor]], *unused: Any) -> tuple[Tensor, None]:
@@ -46,12 +48,15 @@ def _l2_norm(chunk_size: int, flag: Tensor, lists: list[list[Tensor]], *unused: 
 def rotate_with(rotate: Callable[[Tensor, Tensor, Tensor], Tensor], config: TransformerConfig) -> None:
     """Megatron's only fused RoPE is Transformer Engine's. Models with another config are not affected."""
     config.fused_rotate = rotate
-    attention.apply_rotary_pos_emb = multi_latent_attention.apply_rotary_pos_emb = _apply_rotary
 
 
 def _apply_rotary(x: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, **others: Any) -> Any:
+    mscale = getattr(config, "rotary_magnitude", mscale)
     if not hasattr(config, "fused_rotate"):
         return rope_utils.apply_rotary_pos_emb(x, angles, config=config, mscale=mscale, **others)
+    if (turned := angles.shape[-1]) < x.shape[-1]:  # the kernels turn whole heads
+        first = _apply_rotary(x[..., :turned].contiguous(), angles, config, mscale)
+        return torch.cat([first, x[..., turned:]], dim=-1)
     if getattr(config, "rotates_neighbours", False):  # the kernels pair a channel with one in the other half
         x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
     angles = angles.view(len(x), 1, 1, -1)

@@ -15,7 +15,7 @@ _IMPLIED = {
     "qk_layernorm": "qwen3",
     "add_qkv_bias": "qwen2",
 }
-_FIXED = {"hidden_act": "silu", "attention_dropout": 0.0, "partial_rotary_factor": 1.0}
+_FIXED = {"hidden_act": "silu", "attention_dropout": 0.0}
 # The other types change their frequencies with the length of the batch, so packing would change the result.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -39,9 +39,10 @@ def refuse_unsupported(fields: Fields, place: str) -> None:
     family = family_of(fields.get("model_type"), place)
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     given = {**fields, **rope}
+    whole_heads = {} if family.partial_rotary else {"partial_rotary_factor": 1.0}
     problems = [
         f"{name}={given[name]!r} (only {value!r} works)"
-        for name, value in {**_FIXED, **family.fixed}.items()
+        for name, value in {**_FIXED, **whole_heads, **family.fixed}.items()
         if given.get(name, value) not in (value, None)
     ]
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:

@@ -24,6 +24,8 @@ class Shape:
     model_class: str  # in transformers
     fixed: ClassVar[Fields] = {}  # config.json fields that work with one value only
     qk_norm = qkv_bias = False
+    # The default partial_rotary_factor of a family whose RoPE may turn only the first channels of a head.
+    partial_rotary: float | None = None
     needs_sequence_parallel = False  # to be exact under TP
     always_fp32: tuple[str, ...] = ()  # the endings of such tensors' names
     config_class = "TransformerConfig"  # in Megatron
@@ -36,7 +38,8 @@ class Shape:
         self.layers, self.vocabulary = self.size("num_hidden_layers"), self.size("vocab_size")
         self.hidden, self.heads = self.size("hidden_size"), self.size("num_attention_heads")
         self.kv_heads = self.size("num_key_value_heads") or self.heads
-        self.head_dim = self.rotary_dim = self.size("head_dim") or self.hidden // (self.heads or 1)
+        self.head_dim = self.size("head_dim") or self.hidden // (self.heads or 1)
+        self.rotary_dim = int(self.head_dim * self._rotary_share())
         self.saved_blocks = 3 * self.kv_heads  # a checkpoint stores queries, keys and values by KV head
         self.is_dense = tuple(not self.has_experts(layer) for layer in range(self.layers))
         self.dense_layers = sum(self.is_dense)
@@ -44,6 +47,15 @@ class Shape:
 
     def size(self, *names: str) -> int:
         return next((int(self.fields[name]) for name in names if self.fields.get(name)), 0)
+
+    def _rotary_share(self) -> float:
+        if self.partial_rotary is None:
+            return 1.0
+        given = {
+            **self.fields,
+            **(self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}),
+        }
+        return float(given.get("partial_rotary_factor") or self.partial_rotary)
 
     def has_experts(self, layer: int) -> bool:
         return bool(self.experts)
@@ -91,7 +103,7 @@ class Shape:
 
     def softmax_scale(self, magnitude: float) -> float:
         """YaRN lengthens whole queries and keys by `magnitude`, which scales their product twice."""
-        return magnitude**2 / sqrt(self.head_dim)
+        return (1 if self.partial_rotary else magnitude**2) / sqrt(self.head_dim)
 
     def attention_weights(self, tp: int) -> tuple[int, int]:
         """A layer's that TP splits, and those that it does not. vLLM repeats KV heads to fill its ranks."""

@@ -21,7 +21,10 @@ def megatron_config(role: RoleConfig, hf: PreTrainedConfig, shape: Shape) -> tra
     settings = _architecture(hf, shape) | parallel_sizes(role, shape.layers) | _pipeline(role, shape.layers)
     if not shape.experts:
         settings |= {"expert_model_parallel_size": 1, "expert_tensor_parallel_size": None}
-    return getattr(transformer, shape.config_class)(**settings | _training(role) | shape.settings())
+    config = getattr(transformer, shape.config_class)(**settings | _training(role) | shape.settings())
+    if shape.partial_rotary:  # YaRN lengthens only the channels that turn, so no softmax scale can do it
+        config.rotary_magnitude = frequencies_and_magnitude(hf, shape)[1]
+    return config
 
 
 def _architecture(hf: PreTrainedConfig, shape: Shape) -> dict[str, Any]:

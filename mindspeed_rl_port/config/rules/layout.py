@@ -131,6 +131,9 @@ def attention_heads(role: NamedRole, shape: Shape) -> Violations:
     if shape.attention_sizes().get("kv_channels", 0) % 2:
         problem = "RoPE turns pairs of channels"
         yield Violation([{"kv_channels": shape.head_dim}], problem, "set kv_channels to an even number")
+    elif shape.partial_rotary and shape.rotary_dim % 2:
+        problem = f"RoPE turns pairs of channels, and partial_rotary_factor gives it {shape.rotary_dim}"
+        yield Violation([{"kv_channels": shape.head_dim}], problem, "set kv_channels to a multiple of 8")
 
 
 def router_groups(role: NamedRole, shape: Shape) -> Violations:
