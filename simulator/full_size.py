@@ -120,12 +120,12 @@ def _pieces(role: RoleConfig, source: WeightSource, of_adapters: bool) -> Iterat
             for expert in range(model.experts if "{}" in key else 1):
                 parts = tuple(f"model.layers.{layer}.{part.format(expert)}" for part in row.parts)
                 rows.append(row._replace(parts=parts))
-    for names, split, per_kv_head in (row for row in rows if row.parts[0] in whole):
+    for row in (row for row in rows if row.parts[0] in whole):
         ranks = sizes[
-            "expert_tensor_parallel_size" if ".experts." in names[0] else "tensor_model_parallel_size"
+            "expert_tensor_parallel_size" if ".experts." in row.parts[0] else "tensor_model_parallel_size"
         ]
-        count, shapes = 1 if split is None else ranks, tuple(whole[name] for name in names)
-        cut = ShardSlice(names, shapes, split or 0, count, model.kv_heads // count if per_kv_head else 1)
+        cut = ShardSlice.of(row, whole, 1 if row.split is None else ranks, model.kv_heads)
+        names, shapes, count = cut.names, cut.shapes, cut.count
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
         shape[cut.dim] = -(-shape[cut.dim] // count)
         dtype = torch.float32 if names[0].endswith(model.always_fp32) else training_dtype(role)

@@ -83,17 +83,20 @@ def _blocks(shard: Shard, values: Tensor, start: int = 0, prefix: str = "") -> I
     cut, flat, width = shard.cut, values.detach().view(-1), shard.tensor[0].numel()
     position = -start  # in `flat`, of the rows at hand
     for turn in range(cut.rounds):
-        for name, shape in zip(cut.names, cut.shapes, strict=True):
+        for name, whole, first_row, shape in cut.bands():
             rows = cut.rows_per_round(shape)
             top = ((shard.index * cut.rounds if cut.dim == 0 else 0) + turn) * rows
             left = shard.index * width if cut.dim == 1 else 0
+            inner = len(shape) - 2  # a convolution's weight has a dimension of size 1 between the two
             at, end = max(-position, 0), min(min(rows, shape[0] - top) * width, len(flat) - position)
             while at < end:  # the end of a row, whole rows, then the start of a row
                 row, column = divmod(at, width)
                 size = (1, min(width - column, end - at))
                 if column == 0 and end - at >= width:
                     size = ((end - at) // width, width)
-                part = flat[position + at :][: size[0] * size[1]].view(size[: len(shape)])
-                yield Block(prefix + name, shape, (top + row, left + column)[: len(shape)], part)
+                sizes = (size[0], *[1] * inner, size[1])[: len(shape)]
+                offsets = (first_row + top + row, *[0] * inner, left + column)[: len(shape)]
+                part = flat[position + at :][: size[0] * size[1]].view(sizes)
+                yield Block(prefix + name, whole, offsets, part)
                 at += part.numel()
             position += rows * width

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
+from typing import Any
 
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families.shape import Fields, Shape
@@ -16,6 +17,9 @@ _IMPLIED = {
     "add_qkv_bias": "qwen2",
 }
 _FIXED = {"hidden_act": "silu", "attention_dropout": 0.0}
+# Fields beside a text_config: those that beat its own, and those that fill its gaps.
+_OF_THE_WHOLE = ("tie_word_embeddings", "quantization_config")
+_OF_EITHER = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 # The other types change their frequencies with the length of the batch, so packing would change the result.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -27,10 +31,25 @@ def all_families() -> Mapping[str, type[Shape]]:
     return {family.model_type: family for family in classes if "model_type" in vars(family)}  # type: ignore[attr-defined]
 
 
+def _nested_families() -> Mapping[str, type[Shape]]:
+    return {family.nested_in: family for family in all_families().values() if family.nested_in}
+
+
+def text_fields(fields: Fields) -> dict[str, Any]:
+    """A config.json as that of its text model. Any other stays as it is."""
+    family, text = _nested_families().get(str(fields.get("model_type"))), fields.get("text_config")
+    if not (family and isinstance(text, Mapping)):
+        return dict(fields)
+    outer = {name: fields[name] for name in _OF_THE_WHOLE if fields.get(name) is not None}
+    spare = {name: fields[name] for name in _OF_EITHER if text.get(name) is None and name in fields}
+    return {**text, **spare, **outer, "model_type": family.model_type}
+
+
 def family_of(model_type: object, place: str = "config.json") -> type[Shape]:
-    if family := all_families().get(str(model_type)):
+    families = {**all_families(), **_nested_families()}
+    if family := families.get(str(model_type)):
         return family
-    choices = ", ".join(all_families())
+    choices = ", ".join(sorted(families))
     raise UserError(f"{place}: model_type {model_type!r} is not supported. Use one of {choices}.")
 
 
@@ -62,4 +81,4 @@ def family_of_block(block: Fields) -> type[Shape]:
 
 
 def shape_of(fields: Fields) -> Shape:
-    return family_of(fields.get("model_type"))(fields)
+    return family_of(fields.get("model_type"))(text_fields(fields))

@@ -56,11 +56,12 @@ def adapter_table(shape: Shape, targets: Sequence[str]) -> WeightTable:
     """TP cuts the factor on the side where it cuts the weight. A shared A has its first module's name."""
     table, weights = {}, shape.tensors()
     for linear, (modules, shares_a) in adapted_linears(shape, targets).items():
-        split = weights[f"{linear}.weight"].split
+        weight = weights[f"{linear}.weight"]
+        split, sections = weight.split, weight.sections if weight.parts[0] == f"{modules[0]}.weight" else ()
         a, b = (tuple(factor_name(module, factor) for module in modules) for factor in "AB")
         a_split, b_split = (split if split == side else WHOLE for side in (COLUMNS, ROWS))
         table[f"{linear}.adapter.a"] = WeightMapping(a[:1] if shares_a else a, a_split)
-        table[f"{linear}.adapter.b"] = WeightMapping(b, b_split)
+        table[f"{linear}.adapter.b"] = WeightMapping(b, b_split, sections=sections)
     return table
 
 

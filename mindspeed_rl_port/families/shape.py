@@ -2,18 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 from math import ceil, sqrt
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from mindspeed_rl_port.families.tensors import (
     LAYER,
     QK_NORMS,
+    STACKS,
     LinearSizes,
+    Stack,
     WeightTable,
     mlp_sizes,
     qkv_tensors,
 )
 
 Fields = Mapping[str, Any]  # a config.json, or a model block
+LayerKind = Literal[
+    "full", "window", "delta"
+]  # attention to all earlier tokens, to the last few, or a delta net
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set
 
 
@@ -28,6 +33,12 @@ class Shape:
     partial_rotary: float | None = None
     needs_sequence_parallel = False  # to be exact under TP
     always_fp32: tuple[str, ...] = ()  # the endings of such tensors' names
+    stacks: ClassVar[Mapping[str, Stack]] = STACKS  # how transformers holds a layer's experts
+    exports_stacked = False  # or each expert apart
+    nested_in = ""  # the model_type of a config.json that has this one as its text_config
+    # The starts of the names of tensors that go to the export untouched. A family with any is exported in
+    # the very form of its input.
+    carried: tuple[str, ...] = ()
     config_class = "TransformerConfig"  # in Megatron
     spec_options: ClassVar[Fields] = {}  # for Megatron's layer spec
     experts = expert_ffn = shared_experts = top_k = router_groups = top_groups = 0
@@ -42,6 +53,7 @@ class Shape:
         self.rotary_dim = int(self.head_dim * self._rotary_share())
         self.saved_blocks = 3 * self.kv_heads  # a checkpoint stores queries, keys and values by KV head
         self.is_dense = tuple(not self.has_experts(layer) for layer in range(self.layers))
+        self.kinds = tuple(map(self.kind_of, range(self.layers)))
         self.dense_layers = sum(self.is_dense)
         self.dense_ffn = self.size("intermediate_size") if self.dense_layers else 0
 
@@ -59,6 +71,14 @@ class Shape:
 
     def has_experts(self, layer: int) -> bool:
         return bool(self.experts)
+
+    def kind_of(self, layer: int) -> LayerKind:
+        return "full"
+
+    @classmethod
+    def starts_at_one(cls, name: str) -> bool:
+        """Whether this published vector is a scale, where others are added to something."""
+        return "norm" in name
 
     def tiny(self, tp: int) -> dict[str, Any]:
         """The fields that `verify --tiny` shrinks."""

@@ -11,6 +11,15 @@ class WeightMapping(NamedTuple):
     parts: tuple[str, ...]
     split: int | None  # the dimension that tensor parallelism cuts
     per_kv_head: bool = False  # the parts alternate once per KV head
+    sections: tuple[int, ...] = ()  # the first part's rows, if tensor parallelism cuts each section apart
+
+
+class Stack(NamedTuple):
+    """A tensor [expert, row, ...] in which transformers holds these tensors of all of a layer's experts."""
+
+    parts: tuple[str, ...]  # one below the other
+    transposed: bool = False  # it is [expert, column, row]
+    interleaved: bool = False  # the parts' rows alternate
 
 
 # Keys are Megatron's names. In a layer, both sides leave out its prefix, and {} is an expert's number.
@@ -43,6 +52,10 @@ def attention_tensors(**renamed: tuple[str, int | None]) -> WeightTable:
     }
 
 
+STACKS = {  # by the name after `experts.`
+    "gate_up_proj": Stack(("gate_proj.weight", "up_proj.weight")),
+    "down_proj": Stack(("down_proj.weight",)),
+}
 ENDS = {
     "embedding.word_embeddings.weight": WeightMapping(("model.embed_tokens.weight",), ROWS),
     "decoder.final_layernorm.weight": WeightMapping(("model.norm.weight",), WHOLE),

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import family_of, refuse_unsupported
+from mindspeed_rl_port.families import family_of, refuse_unsupported, text_fields
+from mindspeed_rl_port.families.tensors import Stack
 
 Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by their published names
 VALUE_HEAD = "score.weight"
@@ -18,7 +19,7 @@ VALUE_HEAD = "score.weight"
 
 def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig:
     """Refuses, by name, a family or field that we would get wrong."""
-    fields = copy.deepcopy(dict(fields))
+    fields = copy.deepcopy(text_fields(fields))
     family = family_of(fields.get("model_type"), place)
     model_type = family.model_type
     refuse_unsupported(AutoConfig.for_model(model_type).to_dict() | fields, place)  # defaults count too
@@ -31,17 +32,27 @@ def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig
         raise UserError(f"{place}: transformers rejects this config: {error}") from error
 
 
-def published_tensors(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Views of a transformers model's tensors under the names in its files, which hold each expert apart."""
+def published_tensors(tensors: Mapping[str, Tensor], model_type: str) -> Iterator[tuple[str, Tensor]]:
+    """Views of a transformers model's tensors under our names, which hold each expert apart."""
     for name, tensor in tensors.items():
-        prefix, _, kind = name.rpartition(".")
-        if not prefix.endswith(".experts"):
+        if stack := stack_of(name, family_of(model_type).stacks):
+            for number, expert in enumerate(tensor):
+                yield from unstacked(name, stack, number, expert).items()
+        else:
             yield name, tensor
-            continue
-        for number, expert in enumerate(tensor):
-            parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-            for part, rows in zip(parts, expert.chunk(len(parts)), strict=True):
-                yield f"{prefix}.{number}.{part}.weight", rows
+
+
+def stack_of(name: str, stacks: Mapping[str, Stack]) -> Stack | None:
+    prefix, _, kind = name.rpartition(".")
+    return stacks.get(kind) if prefix.endswith(".experts") else None
+
+
+def unstacked(name: str, stack: Stack, number: int, expert: Tensor) -> dict[str, Tensor]:
+    """Views of one expert's slice of the stack that has this name."""
+    rows, count = expert.T if stack.transposed else expert, len(stack.parts)
+    views = [rows[first::count] for first in range(count)] if stack.interleaved else rows.chunk(count)
+    prefix = name.rpartition(".")[0]
+    return {f"{prefix}.{number}.{part}": view for part, view in zip(stack.parts, views, strict=True)}
 
 
 def layer_number(name: str) -> int:
@@ -52,7 +63,8 @@ def layer_number(name: str) -> int:
 def tensor_shapes(config: PreTrainedConfig, value_head: bool) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         model = getattr(transformers, family_of(config.model_type).model_class)(copy.deepcopy(config))
-    shapes = {name: tuple(tensor.shape) for name, tensor in published_tensors(model.state_dict())}
+    tensors = published_tensors(model.state_dict(), config.model_type)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors}
     if value_head or config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     if value_head:

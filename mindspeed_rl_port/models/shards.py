@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import torch
 from megatron.core import parallel_state
@@ -17,6 +19,15 @@ from mindspeed_rl_port.models.architecture import Shapes
 Reader = Callable[[str, tuple[slice, ...]], Tensor]
 
 
+class Band(NamedTuple):
+    """Rows of a Hugging Face tensor that are cut as one: all of them, or a section."""
+
+    name: str
+    whole: tuple[int, ...]  # the tensor's shape
+    top: int
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class ShardSlice:
     """How Hugging Face tensors are cut into `count` shards and stacked. The same on every rank."""
@@ -26,6 +37,19 @@ class ShardSlice:
     dim: int
     count: int
     rounds: int  # how many times the parts alternate within a shard
+    sections: tuple[int, ...] = ()  # of the first tensor
+
+    @classmethod
+    def of(cls, mapping: WeightMapping, shapes: Shapes, count: int, kv_heads: int) -> "ShardSlice":
+        part_shapes = tuple(shapes[part] for part in mapping.parts)
+        rounds = kv_heads // count if mapping.per_kv_head else 1
+        return cls(mapping.parts, part_shapes, mapping.split or 0, count, rounds, mapping.sections)
+
+    def bands(self) -> Iterator[Band]:
+        for name, shape in zip(self.names, self.shapes, strict=True):
+            heights = (name == self.names[0] and self.sections) or shape[:1]
+            for height, bottom in zip(heights, accumulate(heights), strict=True):
+                yield Band(name, shape, bottom - height, (height, *shape[1:]))
 
     def _extent(self, shape: tuple[int, ...]) -> int:
         return -(-shape[self.dim] // self.count)  # only a vocabulary is ever rounded up
@@ -33,24 +57,25 @@ class ShardSlice:
     def rows_per_round(self, shape: tuple[int, ...]) -> int:
         return (self._extent(shape) if self.dim == 0 else shape[0]) // self.rounds
 
-    def _parts(self, shard: Tensor) -> tuple[Tensor, ...]:
-        """Views [round, rows, ...] of a shard, one per name."""
-        rows = [self.rows_per_round(shape) for shape in self.shapes]
+    def parts(self, shard: Tensor) -> tuple[Tensor, ...]:
+        """Views [round, rows, ...] of a shard, one per band."""
+        rows = [self.rows_per_round(band.shape) for band in self.bands()]
         return shard.unflatten(0, (self.rounds, -1)).split(rows, dim=1)
 
     def fill(self, shard: Tensor, index: int, read: Reader) -> None:
-        for name, shape, part in zip(self.names, self.shapes, self._parts(shard), strict=True):
+        for (name, _, top, shape), part in zip(self.bands(), self.parts(shard), strict=True):
             start, end = (min(i * self._extent(shape), shape[self.dim]) for i in (index, index + 1))
             real_rows = (end - start if self.dim == 0 else shape[0]) // self.rounds
             part[:, real_rows:] = 0
             if real_rows:
-                values = read(name, (slice(None),) * self.dim + (slice(start, end),))
+                values = read(name, (slice(None),) * self.dim + (slice(top + start, top + end),))
                 part[:, :real_rows] = values.unflatten(0, (self.rounds, -1))
 
     def assemble(self, shards: Sequence[Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for name, shape, *parts in zip(self.names, self.shapes, *map(self._parts, shards), strict=True):
-            pieces = [part.flatten(0, 1) for part in parts]
-            whole = torch.cat(pieces, self.dim) if self.count > 1 else pieces[0]
+        by_band = zip(self.bands(), *map(self.parts, shards), strict=True)
+        for (name, shape), bands in groupby(by_band, key=lambda row: row[0][:2]):
+            pieces = [part.flatten(0, 1) for _, *parts in bands for part in parts]
+            whole = torch.cat(pieces, self.dim) if len(pieces) > 1 else pieces[0]
             yield name, whole.narrow(self.dim, 0, shape[self.dim])
 
 
@@ -82,10 +107,7 @@ def local_shards(
             mapping, is_expert = _look_up(name, chunk, table, shape.tied)
             group = expert_group if is_expert else tensor_group
             index, count = (0, 1) if mapping.split is None else (group.rank(), group.size())
-            rounds = shape.kv_heads // count if mapping.per_kv_head else 1
-            part_shapes = tuple(shapes[part] for part in mapping.parts)
-            cut = ShardSlice(mapping.parts, part_shapes, mapping.split or 0, count, rounds)
-            yield Shard(cut, index, tensor)
+            yield Shard(ShardSlice.of(mapping, shapes, count, shape.kv_heads), index, tensor)
 
 
 def _look_up(name: str, chunk: GPTModel, table: WeightTable, tied: bool) -> tuple[WeightMapping, bool]:

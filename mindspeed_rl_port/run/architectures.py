@@ -13,7 +13,7 @@ from mindspeed_rl_port.config.mindspeed.model_blocks import (
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import refuse_unsupported
+from mindspeed_rl_port.families import refuse_unsupported, text_fields
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.storage.adapter_folder import ADAPTER_CONFIG, is_adapter, model_config, stated_base
 
@@ -59,7 +59,7 @@ def _architecture(name: str, role: RoleConfig, config: Config) -> dict[str, Any]
                 base = Path(location := _base_of(role, folder)).expanduser()
                 folder = base if base.is_dir() else hub.download(location, "model", wanted)
             file = folder / "config.json"
-        fields = dict(json.loads(file.read_bytes()))
+        fields = text_fields(dict(json.loads(file.read_bytes())))
         shape = Shape(fields)
     except Exception as error:  # the hub's, the system's, and whatever a file of another shape raises
         cause = str(error).strip().partition("\n")[0]

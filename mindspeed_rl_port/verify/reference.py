@@ -88,7 +88,7 @@ class Reference:
         ids = torch.tensor([context + sampled], dtype=torch.long)
         rounded = {name: weight.bfloat16() for name, weight in self.model.named_parameters() if bf16}
         options = {"use_cache": False, "logits_to_keep": len(sampled) + 1}
-        weights = dict(published_tensors(rounded or self.model.state_dict())) if self._factors else {}
+        weights = self._published(rounded or self.model.state_dict()) if self._factors else {}
         with _Bf16Products(), WithAdapters(weights, self._factors, self._scale):
             logits: Tensor = functional_call(self.model, rounded, (ids,), options).logits[0, :-1]
         # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
@@ -130,12 +130,15 @@ class Reference:
 
     def gradients(self) -> dict[str, Tensor]:
         trained = self._adapters or dict(self.model.named_parameters())
-        return dict(published_tensors({name: p.grad for name, p in trained.items() if p.grad is not None}))
+        return self._published({name: p.grad for name, p in trained.items() if p.grad is not None})
+
+    def _published(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return dict(published_tensors(tensors, self.model.config.model_type))
 
     def weights(self) -> dict[str, Tensor]:
         """Views of the live weights. With LoRA, of the adapters."""
         adapters = {name: factor.detach() for name, factor in self._adapters.items()}
-        return adapters or dict(published_tensors(self.model.state_dict()))
+        return adapters or self._published(self.model.state_dict())
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         own = self.weights()

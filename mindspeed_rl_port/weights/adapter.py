@@ -23,6 +23,7 @@ from mindspeed_rl_port.storage.adapter_folder import (
     read_base_record,
     read_peft_config,
 )
+from mindspeed_rl_port.weights.safetensors import text_name
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 from mindspeed_rl_port.weights.torch_file import read_torch_file
 
@@ -55,7 +56,7 @@ class Adapter:
         self.replaced: dict[str, str] = {}  # whole tensors, with their stored names
         modules: dict[str, dict[str, str]] = {}
         for stored in sorted(self._shapes):
-            name = stored.removeprefix(PEFT_PREFIX)
+            name = text_name(stored.removeprefix(PEFT_PREFIX))
             if match := _LORA_TENSOR.fullmatch(name):
                 modules.setdefault(match[1], {})[match[2]] = stored
             else:

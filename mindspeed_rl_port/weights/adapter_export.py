@@ -20,7 +20,7 @@ from mindspeed_rl_port.storage.adapter_folder import (
     read_base_record,
 )
 from mindspeed_rl_port.weights.adapter import EMBEDDING, PEFT_PREFIX, SAFETENSORS, open_tensors
-from mindspeed_rl_port.weights.export import write_config, write_files, write_model, writing_export
+from mindspeed_rl_port.weights.export import write_config, write_files, writing_export
 from mindspeed_rl_port.weights.locations import (
     SMALL_FILES,
     description_folder,
@@ -101,11 +101,11 @@ def export_merged(adapter: str, target: Path, note: Note, base: str = "", float3
     if bf16 and (warning := source.rounding_warning()):
         note(f"{warning} The adapter itself keeps all of it, and so does `msrl export --float32`.")
     files = stored_tokenizer_files(locate(tokenizer_location(role), (*SMALL_FILES, "*.py")))
-    read = source.reader()
+    read, form = source.reader(), source.stored_form()
     with writing_export(target):
         dtype = torch.bfloat16 if bf16 else torch.float32
-        write_model(source.shapes, lambda tensor: read(tensor, ()), source.config.model_type, dtype, target)
-        write_config(name, dtype, source.config, target)
+        form.write_model(source.shapes, lambda tensor: read(tensor, ()), dtype, target)
+        write_config(name, dtype, source.config, form, target)
         write_files(files | _read_files(description_folder(role), [_GENERATION] * (name == "actor")), target)
 
 

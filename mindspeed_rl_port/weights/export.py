@@ -2,32 +2,29 @@
 
 import copy
 import json
-import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.values import as_list
 from mindspeed_rl_port.errors import RunError, write_failure
-from mindspeed_rl_port.families import family_of
-from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
-from mindspeed_rl_port.models.architecture import Shapes
+from mindspeed_rl_port.families import family_of, text_fields
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.storage.adapter_folder import model_config
 from mindspeed_rl_port.weights.locations import description_folder, read_json
-from mindspeed_rl_port.weights.safetensors import write_weights
+from mindspeed_rl_port.weights.stored_form import CARRIED, StoredForm
 from mindspeed_rl_port.weights.tokenizer_files import SETTINGS, as_json, for_older_readers
 from mindspeed_rl_port.weights.torch_dist import METADATA, ShardedFiles
 
-_SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp")
+_SHARDED_FILES = shutil.ignore_patterns(METADATA, "metadata.json", "common.pt", "*.distcp", CARRIED)
 
 
 def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
@@ -37,6 +34,7 @@ def generation_settings(actor: RoleConfig, tokenizer: PreTrainedTokenizerBase) -
     """
     folder = description_folder(actor)
     own, model = (read_json(file) or {} for file in (folder / "generation_config.json", model_config(folder)))
+    model = text_fields(model)
     named = (own.get("eos_token_id"), model.get("eos_token_id"), tokenizer.eos_token_id)
     stops = {token for ids in named for token in as_list(ids) if token is not None}
     own.pop("_from_model_config", None)  # it lets transformers prefer config.json
@@ -48,12 +46,14 @@ def write_description(
     name: str,
     role: RoleConfig,
     architecture: PreTrainedConfig,
+    form: StoredForm,
     tokenizer_files: Mapping[str, bytes],
     generation: Mapping[str, Any],
     folder: Path,
 ) -> None:
     """All of a Hugging Face folder but the weights, so that a checkpoint needs nothing outside itself."""
-    write_config(name, training_dtype(role), architecture, folder)
+    write_config(name, training_dtype(role), architecture, form, folder)
+    form.keep_in(folder)
     write_files(tokenizer_files, folder)
     if name == "actor":
         (folder / "generation_config.json").write_bytes(as_json(dict(generation)))
@@ -65,7 +65,15 @@ def write_files(files: Mapping[str, bytes], folder: Path) -> None:
         (folder / file).write_bytes(content)
 
 
-def write_config(name: str, dtype: torch.dtype, architecture: PreTrainedConfig, folder: Path) -> None:
+def write_config(
+    name: str, dtype: torch.dtype, architecture: PreTrainedConfig, form: StoredForm, folder: Path
+) -> None:
+    write_files(form.processor_files, folder)
+    if form.outer_config:
+        fields = _as_trained(form.outer_config, dtype, architecture)
+        fields["text_config"] = _as_trained(fields["text_config"], dtype, architecture)
+        (folder / "config.json").write_bytes(as_json(fields))
+        return
     architecture = copy.deepcopy(architecture)
     architecture.dtype = dtype
     model_class = family_of(architecture.model_type).model_class
@@ -76,6 +84,12 @@ def write_config(name: str, dtype: torch.dtype, architecture: PreTrainedConfig, 
         architecture.num_mtp_layers = 0
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
+
+
+def _as_trained(fields: Mapping[str, Any], dtype: torch.dtype, text: PreTrainedConfig) -> dict[str, Any]:
+    kept = {name: value for name, value in fields.items() if name not in ("quantization_config", "auto_map")}
+    dtypes = dict.fromkeys({"dtype", *fields.keys() & {"torch_dtype"}}, str(dtype).removeprefix("torch."))
+    return kept | dtypes | {"tie_word_embeddings": text.tie_word_embeddings}
 
 
 def _add_older_spellings(file: Path) -> None:
@@ -94,23 +108,16 @@ def export(role_folder: Path, target: Path) -> None:
     """In training precision, a file at a time."""
     files = ShardedFiles(role_folder)
     fields = read_json(role_folder / "config.json") or {}
-    model_type = family_of(fields.get("model_type"), str(role_folder / "config.json")).model_type
+    family = family_of(fields.get("model_type"), str(role_folder / "config.json"))
     dtype = torch.bfloat16 if fields.get("dtype") == "bfloat16" else torch.float32
     with writing_export(target):
-        write_model(files.shapes, lambda name: files.read(name, ()), model_type, dtype, target)
+        StoredForm(family, role_folder).write_model(
+            files.shapes, partial(files.read, index=()), dtype, target
+        )
         shutil.copytree(role_folder, target, ignore=_SHARDED_FILES, dirs_exist_ok=True)
         stored = read_json(target / SETTINGS) or {}
         if (settings := for_older_readers(stored)) != stored:  # in a checkpoint of an earlier release
             (target / SETTINGS).write_bytes(as_json(settings))
-
-
-def write_model(
-    shapes: Shapes, read: Callable[[str], Tensor], model_type: str, dtype: torch.dtype, target: Path
-) -> None:
-    fp32 = family_of(model_type).always_fp32
-    dtypes = {name: torch.float32 if name.endswith(fp32) else dtype for name in sorted(shapes)}
-    sizes = {name: math.prod(shapes[name]) * dtypes[name].itemsize for name in dtypes}
-    write_weights(sizes, lambda name: read(name).to(dtypes[name]).contiguous(), target, BUCKET_BYTES)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Read and write safetensors folders a tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,43 +12,45 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families.shape import Fields, Shape
+from mindspeed_rl_port.families.tensors import Stack
+from mindspeed_rl_port.models.architecture import stack_of, unstacked
 
+Read = Callable[[str], Tensor]
+TEXT_PREFIX = "model.language_model."  # in a model that also has a vision tower. We leave out its second part
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # and their parts, by rows
+_DTYPES = {"F32": torch.float32, "F16": torch.float16}  # fp8 is read as bf16
 
 
 class _Place(NamedTuple):
-    """Where a tensor lies. transformers can save a layer's experts as one [expert, row, column]."""
+    """Where a tensor lies."""
 
     stored: str
-    expert: tuple[int, ...] = ()
-    first_row: int = 0
+    stack: Stack | None = None
+    expert: int = 0
 
 
-def _places(stored: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], _Place]]:
-    """The name and shape of each published tensor in a stored one."""
-    prefix, _, kind = stored.rpartition(".")
-    if not (prefix.endswith(".experts") and kind in _FUSED and len(shape) == 3):
-        yield stored, shape, _Place(stored)
-        return
-    experts, rows, columns = shape[0], shape[1] // len(_FUSED[kind]), shape[2]
-    for expert in range(experts):
-        for number, part in enumerate(_FUSED[kind]):
-            yield (
-                f"{prefix}.{expert}.{part}.weight",
-                (rows, columns),
-                _Place(stored, (expert,), number * rows),
-            )
+def fp8_block_of(fields: Fields) -> tuple[int, ...] | None:
+    return tuple((fields.get("quantization_config") or {}).get("weight_block_size") or ()) or None
+
+
+def text_name(stored: str) -> str:
+    return stored.replace(TEXT_PREFIX, "model.")
 
 
 class WeightFiles:
     """The tensors of a Hugging Face folder, with each expert apart. A folder with no weights has no names."""
 
-    def __init__(self, folder: Path, fp8_block: tuple[int, ...] | None = None) -> None:
-        self._fp8_block = fp8_block
+    def __init__(
+        self, folder: Path, fp8_block: tuple[int, ...] | None = None, family: type[Shape] = Shape
+    ) -> None:
+        self._fp8_block, self._family = fp8_block, family
         self._files: dict[str, Path] = {}
         self._places: dict[str, _Place] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.carried: dict[str, tuple[int, ...]] = {}  # the shapes of those that we only pass on
+        self.dtypes: dict[str, torch.dtype] = {}
+        self.is_nested = self.is_stacked = False
         path = folder / _INDEX
         try:
             if path.exists() and not (folder / _SINGLE).exists():
@@ -60,23 +62,45 @@ class WeightFiles:
                 with safe_open(path, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118
                         self._files[stored] = path
-                        for name, shape, place in _places(stored, tuple(file.get_slice(stored).get_shape())):
-                            self.shapes[name], self._places[name] = shape, place
+                        header = file.get_slice(stored)
+                        self._add(stored, tuple(header.get_shape()), header.get_dtype())
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise UserError(f"{path} cannot be read ({error}). Download or copy it again.") from error
 
+    def _add(self, stored: str, shape: tuple[int, ...], dtype: str) -> None:
+        places = {}
+        if stored.startswith(self._family.carried):
+            if not stored.endswith("_scale_inv"):
+                self.carried[stored], places[stored] = shape, _Place(stored)
+        elif stack := stack_of(stored, self._family.stacks):
+            self.is_stacked, outline = True, torch.empty(shape[1:], device="meta")
+            for expert in range(shape[0]):
+                for name, view in unstacked(text_name(stored), stack, expert, outline).items():
+                    self.shapes[name], places[name] = tuple(view.shape), _Place(stored, stack, expert)
+        else:
+            self.is_nested |= stored.startswith(TEXT_PREFIX)
+            self.shapes[text_name(stored)], places[text_name(stored)] = shape, _Place(stored)
+        self._places |= places
+        self.dtypes |= dict.fromkeys(places, _DTYPES.get(dtype, torch.bfloat16))
+
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
-        stored, expert, first_row = self._places[name]
-        start, stop, _ = (index[0] if index else slice(None)).indices(self.shapes[name][0])
-        index = (slice(first_row + start, first_row + stop), *index[1:])
+        stored, stack, expert = self._places[name]
+        if stack:
+            return unstacked(text_name(stored), stack, expert, self._read_whole(stored, expert))[name][index]
+        if f"{stored}_scale_inv" in self._files:
+            return self._read_whole(stored, slice(None))[index]
+        return self._read_stored(stored, index or (slice(None),))
+
+    def _read_whole(self, stored: str, expert: int | slice) -> Tensor:
+        """One expert of a stack, or all of another tensor."""
+        weight = self._read_stored(stored, (expert,))
         if f"{stored}_scale_inv" not in self._files:
-            return self._read_stored(stored, (*expert, *index))
+            return weight
         assert self._fp8_block
-        whole: tuple[int | slice, ...] = (*expert, slice(None))
-        weight, scales = (self._read_stored(each, whole).float() for each in (stored, f"{stored}_scale_inv"))
-        for dim, size in enumerate(self._fp8_block):
+        scales = self._read_stored(f"{stored}_scale_inv", (expert,)).float()
+        for dim, size in enumerate(self._fp8_block, -2):
             scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
-        return (weight * scales).to(torch.bfloat16)[index]
+        return (weight.float() * scales).to(torch.bfloat16)
 
     def _read_stored(self, stored: str, index: tuple[int | slice, ...]) -> Tensor:
         # Opened per tensor, so that the pages it maps are given back at once.
@@ -85,7 +109,7 @@ class WeightFiles:
             return part
 
 
-def write_weights(sizes: Mapping[str, int], read: Callable[[str], Tensor], folder: Path, limit: int) -> None:
+def write_weights(sizes: Mapping[str, int], read: Read, folder: Path, limit: int) -> None:
     """Holds one file's tensors at a time. The tensors' sizes and the limit on a file are in bytes."""
     plan = split_state_dict_into_shards_factory(
         dict(sizes), get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=limit

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.models.architecture import Shapes
+from mindspeed_rl_port.families import family_of
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
 from mindspeed_rl_port.models.shards import Reader
 from mindspeed_rl_port.weights.adapter import EMBEDDING, HEAD, Adapter
 from mindspeed_rl_port.weights.locations import SMALL_FILES, WEIGHT_FILES, locate, locate_adapter
 from mindspeed_rl_port.weights.per_rank import PerRankFiles
-from mindspeed_rl_port.weights.safetensors import WeightFiles
+from mindspeed_rl_port.weights.safetensors import WeightFiles, fp8_block_of
+from mindspeed_rl_port.weights.stored_form import StoredForm
 from mindspeed_rl_port.weights.torch_dist import ShardedFiles
 
 _FINGERPRINT_ROWS = 8
@@ -52,7 +55,17 @@ class WeightSource:
 
     @property
     def fp8_block(self) -> tuple[int, ...] | None:
-        return tuple((self.fields.get("quantization_config") or {}).get("weight_block_size") or ()) or None
+        return fp8_block_of(self.fields)
+
+    @property
+    def family(self) -> type[Shape]:
+        return family_of(self.config.model_type)
+
+    def stored_form(self) -> StoredForm:
+        """A value head's model is exported as the text model alone."""
+        if VALUE_HEAD in self.shapes or self.per_rank or not self.family.carried:
+            return StoredForm(self.family)
+        return StoredForm(self.family, locate(self.location, WEIGHT_FILES + SMALL_FILES))
 
     def reader(self) -> Reader:
         base = self._base_reader()
@@ -78,7 +91,9 @@ class WeightSource:
         elif self.per_rank:
             files = PerRankFiles(*self.per_rank, self.config, self.shapes)
         else:
-            files = WeightFiles(locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block)
+            files = WeightFiles(
+                locate(self.location, WEIGHT_FILES + SMALL_FILES), self.fp8_block, self.family
+            )
 
         def read(name: str, index: tuple[slice, ...]) -> Tensor:
             name = EMBEDDING if name == HEAD and self.loaded and self.loaded.unties else name
@@ -90,6 +105,6 @@ class WeightSource:
         """Drawn whole from the seed and the name, so that every layout gets the same values."""
         shape = self.shapes[name]
         if len(shape) == 1:
-            return torch.full(shape, float("norm" in name))
+            return torch.full(shape, float(self.family.starts_at_one(name)))
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
         return torch.randn(shape, generator=generator) * self.drawn[name]

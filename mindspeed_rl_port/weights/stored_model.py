@@ -11,6 +11,7 @@ from mindspeed_rl_port.config.mindspeed import model_blocks
 from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import family_of, text_fields
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.storage.adapter_folder import (
     ADAPTER_CONFIG,
@@ -39,7 +40,7 @@ def describe_stored(name: str, role: RoleConfig) -> tuple[dict[str, Any], list[s
     if fields := read_json(model_config(folder)):
         try:
             read_architecture(fields, str(model_config(folder)))
-            return fields, model_blocks.compare_with_block(role, fields)
+            return text_fields(fields), model_blocks.compare_with_block(role, fields)
         except UserError:
             # A tokenizer may come from a model of another size, and then the block describes the weights.
             if not model_blocks.has_block(role) or folder == locate(role.load, SMALL_FILES):
@@ -61,10 +62,10 @@ def open_model(
     place = f"{ROLES[name].section}.load ({folder})"
     config = read_architecture(fields, place)
     value_head, trained = ROLES[name].head == "value", ROLES[name].trained
-    shapes = tensor_shapes(config, value_head)
+    shapes, family = tensor_shapes(config, value_head), family_of(config.model_type)
     checkpoint = folder if (folder / METADATA).exists() else None
     with refusing_damage():
-        stored = (open_checked(folder) if checkpoint else WeightFiles(folder)).shapes
+        stored = (open_checked(folder) if checkpoint else WeightFiles(folder, family=family)).shapes
     drawn, notices, per_rank = {}, [], None
     if not stored and is_per_rank(folder):
         iteration = run.refer_model_iter if name == "ref" and role.load == run.ref_model else None
@@ -94,7 +95,7 @@ def open_model(
             found = f"has shape {list(stored[tensor])}" if tensor in stored else "is missing"
             raise UserError(f"{place}: {tensor} {found}, but the architecture needs {list(shape)}.")
     if config.tie_word_embeddings and "lm_head.weight" in stored and not (checkpoint or per_rank):
-        _check_tied(WeightFiles(folder), place)
+        _check_tied(WeightFiles(folder, family=family), place)
     notices += _check_leftovers(stored.keys() - shapes.keys(), config, place)
     notices += notices_on_runs(role, run, folder)
     for file in (

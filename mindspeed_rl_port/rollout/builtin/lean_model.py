@@ -106,7 +106,7 @@ class LeanModel:
             norm.forward = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        own = published_tensors(self._model.state_dict())
+        own = published_tensors(self._model.state_dict(), self.shape.model_type)
         takers = {name: tensor.copy_ for name, tensor in own if tensor.numel()} | self._takers
         tied = takers.pop("lm_head.weight") if self._model.config.tie_word_embeddings else None
         for name, tensor in tensors:

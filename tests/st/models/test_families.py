@@ -150,7 +150,7 @@ def test_grpo_end_to_end(tmp_path, family):
     ],
 )
 def test_import_then_export_is_bit_identical(tmp_path, monkeypatch, family, sizes, published_name):
-    monkeypatch.setattr("mindspeed_rl_port.weights.export.BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("mindspeed_rl_port.weights.stored_form.BUCKET_BYTES", 20_000)
     folder = model_folder(family, tie_word_embeddings=family == "llama")
     target = imported_and_exported(tmp_path, folder, sp=True, **sizes)
     assert published_name in tensors_in(target)
