@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     """Slice i of the first dimension goes to rank i. The exchange is its own transpose."""
 
     @staticmethod
@@ -21,7 +21,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _AllToAll.apply(grad, ctx.group), None
+        return AllToAll.apply(grad, ctx.group), None
 
 
 def _resize_heads(rows: Tensor, repeats: int, heads: int) -> Tensor:
@@ -60,8 +60,8 @@ def ulysses(
         _resize_heads(rows, times, count * size).unflatten(1, (size, count)).transpose(0, 1)
         for rows, times, count in zip((query, key, value), (1, repeats, repeats), counts, strict=True)
     ]
-    gathered = _AllToAll.apply(torch.cat(by_rank, dim=2), group).flatten(0, 1)
+    gathered = AllToAll.apply(torch.cat(by_rank, dim=2), group).flatten(0, 1)
     output = attend(*gathered.split(counts, dim=1))
-    returned: Tensor = _AllToAll.apply(output.unflatten(0, (size, -1)), group)
+    returned: Tensor = AllToAll.apply(output.unflatten(0, (size, -1)), group)
     by_set = returned.transpose(0, 1).flatten(1, 2).unflatten(1, (sets, -1))
     return by_set[:, :, : heads // sets].flatten(1, 2)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mindspeed_rl_port.attention.blocks import Call, ring_steps
+from mindspeed_rl_port.attention.delta import DeltaOrder
 from mindspeed_rl_port.attention.ring import Ring, RingAttention
 from mindspeed_rl_port.attention.ulysses import ulysses
 from mindspeed_rl_port.devices.select import Device
@@ -41,6 +42,7 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     steps: list[list[Call]]
     ring: Ring
     ulysses_group: torch.distributed.ProcessGroup
+    delta_order: DeltaOrder | None = None  # the first delta net works it out, for all of them
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         def over_ring(*inputs: Tensor) -> Tensor:
