@@ -15,6 +15,7 @@ from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
+SLOW_DECAY = 0.01  # about the share of its state that a head loses with each token
 
 
 def tiny_architecture(fields: Mapping[str, Any], role: RoleConfig) -> dict[str, Any]:
@@ -72,4 +73,6 @@ def save_random_model(
         noise = torch.randn(tensor.shape, generator=generator)
         fan_in = tensor.shape[-1] or 1
         tensor.copy_(noise / math.sqrt(fan_in) if tensor.ndim > 1 else 0.2 * noise + ("norm" in name))
+        if name.endswith(".A_log"):  # a delta net that forgot within a few tokens would hide a leaked state
+            tensor.copy_(noise + math.log(SLOW_DECAY))
     model.save_pretrained(folder)
