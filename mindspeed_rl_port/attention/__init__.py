@@ -1,1 +1,1 @@
-"""Attention over a token layout: block merging, ring and Ulysses. Free of any device."""
+"""Attention over a token layout: block merging, ring, Ulysses and windows. Free of any device."""

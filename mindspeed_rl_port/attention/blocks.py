@@ -1,56 +1,104 @@
-"""A layout's blocks as kernel calls, and the merging of their results."""
+"""A layout's blocks as kernel calls, and the sums of their results."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.attention.halo import Halo
 from mindspeed_rl_port.devices.kernel import Spans
 from mindspeed_rl_port.packing.layout import Blocks, Layout, ranges
 from mindspeed_rl_port.packing.sample import Ints
+from mindspeed_rl_port.packing.window import window_blocks
 
 Rows = slice | Tensor
+# Under a window, every child has a copy of its parent's last keys. A call's keys are at most so many streams.
+MOST_KEY_COPIES = 2
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One kernel call. No row appears twice in it."""
+    """One kernel call. No query row appears twice in it."""
 
     spans: Spans
     queries: Rows
     keys: Rows
 
 
-def ring_steps(layout: Layout, ring_rank: int, device: torch.device) -> list[list[Call]]:
-    """The calls of each ring step. At step s a rank holds the keys of the rank s places before it."""
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """One ring rank's calls. A sum of two parts is rounded once anyway, so only longer ones need fp32."""
+
+    steps: list[list[Call]]  # at step s, a rank holds the keys of the rank s places before it
+    fp32_queries: bool  # for the output and the queries' gradient
+    fp32_keys: bool
+    halo: Halo | None = None
+
+
+def schedule_of(layout: Layout, window: int | None, ring_rank: int, device: torch.device) -> Schedule:
+    if window and layout.positions.max(initial=0) >= window:
+        return _within_window(layout, window, ring_rank, device)
     key_ranks = ((ring_rank - step) % layout.ring_size for step in range(layout.ring_size))
-    return [[_call(blocks, device) for blocks in layout.blocks(ring_rank, rank)] for rank in key_ranks]
+    steps = [[_call(blocks, device) for blocks in layout.blocks(ring_rank, rank)] for rank in key_ranks]
+    is_long = sum(map(len, steps)) > 2
+    return Schedule(steps, is_long, is_long or layout.ring_size > 1)
 
 
 def _call(blocks: Blocks, device: torch.device) -> Call:
     return Call(
         Spans(blocks.causal, tuple(blocks.query_lengths.tolist()), tuple(blocks.key_lengths.tolist())),
-        _rows(blocks.query_starts, blocks.query_lengths, device),
-        _rows(blocks.key_starts, blocks.key_lengths, device),
+        _rows(ranges(blocks.query_starts, blocks.query_lengths), device),
+        _rows(ranges(blocks.key_starts, blocks.key_lengths), device),
     )
 
 
-def _rows(starts: Ints, lengths: Ints, device: torch.device) -> Rows:
-    first, end = int(starts[0]), int(starts[-1] + lengths[-1])
-    if end - first == lengths.sum():
-        return slice(first, end)  # a view, not a copy
-    return torch.from_numpy(ranges(starts, lengths)).to(device)
+def _within_window(layout: Layout, window: int, ring_rank: int, device: torch.device) -> Schedule:
+    """One step, in which each query meets all its keys in one block."""
+    blocks, calls, halo = window_blocks(layout, window, ring_rank), [], None
+    if len(blocks.keys):
+        spans = Spans(True, tuple(blocks.query_lengths.tolist()), tuple(blocks.key_lengths.tolist()), window)
+        parts = spans.split(len(blocks.keys), MOST_KEY_COPIES * int(blocks.query_lengths.sum()))
+        calls = [Call(part, queries, _rows(blocks.keys[keys], device)) for part, queries, keys in parts]
+    if blocks.has_halo:
+        sent = _indices(np.concatenate(blocks.sent), device)
+        halo = Halo(sent, [len(rows) for rows in blocks.sent], blocks.received)
+    return Schedule([calls], False, blocks.has_halo or len(blocks.keys) > blocks.query_lengths.sum(), halo)
 
 
-def merge(output: Tensor, lse: Tensor, rows: Rows, block_output: Tensor, block_lse: Tensor) -> None:
-    """Fold attention over more keys into the running fp32 output and log-sum-exp."""
-    merged = torch.logaddexp(lse[rows], block_lse)
-    output[rows] = torch.lerp(output[rows], block_output.float(), (block_lse - merged).exp().unsqueeze(-1))
-    lse[rows] = merged
+def _rows(rows: Ints, device: torch.device) -> Rows:
+    if (np.diff(rows) == 1).all():
+        return slice(int(rows[0]), int(rows[-1]) + 1)  # a view, not a copy
+    return _indices(rows, device)
 
 
-def accumulate(total: Tensor, rows: Rows, part: Tensor) -> None:
-    if isinstance(rows, slice):
-        total[rows].add_(part)
-    else:
-        total.index_add_(0, rows, part.float())
+def _indices(rows: Ints, device: torch.device) -> Tensor:
+    return torch.from_numpy(rows).to(device, non_blocking=True)
+
+
+class Total:
+    """A tensor that kernel calls fill by rows. A first part with all the rows becomes it, without a copy."""
+
+    def __init__(self, like: Tensor, in_fp32: bool, blank: float = 0.0) -> None:
+        self._like, self._dtype, self._blank = like, torch.float32 if in_fp32 else like.dtype, blank
+        self._tensor: Tensor | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        if self._tensor is None:
+            self._tensor = self._like.new_full(self._like.shape, self._blank, dtype=self._dtype)
+        return self._tensor
+
+    def put(self, rows: Rows, part: Tensor) -> None:
+        if self._tensor is None and isinstance(rows, slice) and len(part) == len(self._like):
+            self._tensor = part.to(self._dtype)
+        else:
+            self.tensor[rows] = part if isinstance(rows, slice) else part.to(self._dtype)
+
+    def add(self, rows: Rows, part: Tensor) -> None:
+        if not isinstance(rows, slice):
+            self.tensor.index_add_(0, rows, part.to(self._dtype))
+        elif self._tensor is None:
+            self.put(rows, part)
+        else:
+            self._tensor[rows].add_(part)

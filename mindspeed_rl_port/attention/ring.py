@@ -3,7 +3,7 @@
 A ring of one rank is attention without context parallelism. Tensors are [rows, heads, dim].
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_rl_port.attention.blocks import Call, accumulate, merge
-from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, check_inputs
+from mindspeed_rl_port.attention.blocks import Call, Schedule, Total
+from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, Merge, check_inputs
 
 
 @dataclass(frozen=True)
@@ -41,62 +41,90 @@ class Ring:
 
 
 class RingAttention(torch.autograd.Function):
-    """Rows that no block covers, the end padding, get zero output and zero gradient."""
+    """Rows that no block covers, the end padding, get zero output and zero gradient.
+
+    `sinks` [heads] are the scores of one more key, which every query sees and whose value is zero.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, steps: list[list[Call]], ring: Ring, scale: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        schedule: Schedule,
+        ring: Ring,
+        scale: float,
+        merge: Merge,
     ) -> Tensor:
-        output = query.new_zeros(query.shape, dtype=torch.float32)
-        lse = output.new_full(query.shape[:2], -torch.inf)
-        held = (key, value)
-        for step, calls in enumerate(steps, start=1):
-            receive = ring.pass_on(*held) if step < len(steps) else None
+        outputs, lses = Total(query, schedule.fp32_queries), Total(query[..., 0], True, -torch.inf)
+        for calls, keys, values in _steps(schedule, ring, key, value):
             for call in calls:
-                rows, keys = call.queries, call.keys
-                blocks = KernelInputs(query[rows], held[0][keys], held[1][keys], call.spans, scale)
-                check_inputs(blocks)
-                block_output, block_lse = ring.kernel.forward(blocks)
-                if call.spans.causal:  # always the first call, so there is nothing to merge with
-                    output[rows], lse[rows] = block_output, block_lse
-                else:
-                    merge(output, lse, rows, block_output, block_lse)
-            if receive:
-                held = receive()  # type: ignore[assignment]
+                rows = call.queries
+                block = ring.kernel.forward(_inputs(call, query, keys, values, scale))
+                if not call.spans.causal:  # which is a row's first call, with nothing to merge with
+                    block = merge(outputs.tensor[rows], lses.tensor[rows], *block)
+                outputs.put(rows, block[0])
+                lses.put(rows, block[1])
+        output, lse = outputs.tensor, lses.tensor
+        if sinks is not None:
+            output.mul_((lse - sinks).sigmoid().unsqueeze(-1))
+            lse = torch.logaddexp(lse, sinks.float())
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, lse)
-        ctx.steps, ctx.ring, ctx.scale = steps, ring, scale
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
+        ctx.schedule, ctx.ring, ctx.scale = schedule, ring, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        query, key, value, output, lse = ctx.saved_tensors
-        grad = grad.contiguous()
-        d_query = query.new_zeros(query.shape, dtype=torch.float32)
-        held = (key, value)
-        at_home = key.new_zeros((2, *key.shape), dtype=torch.float32)
+        query, key, value, sinks, output, lse = ctx.saved_tensors
+        grad, schedule, ring = grad.contiguous(), ctx.schedule, ctx.ring
+        d_query = Total(query, schedule.fp32_queries)
         receive_grads = None
-        for step, calls in enumerate(ctx.steps, start=1):
-            receive = ctx.ring.pass_on(*held) if step < len(ctx.steps) else None
-            d_key, d_value = at_home if step == 1 else torch.zeros_like(at_home)
+        for step, (calls, keys, values) in enumerate(_steps(schedule, ring, key, value)):
+            d_key, d_value = Total(keys, schedule.fp32_keys), Total(values, schedule.fp32_keys)
             for call in calls:
-                rows, keys = call.queries, call.keys
-                blocks = KernelInputs(query[rows], held[0][keys], held[1][keys], call.spans, ctx.scale)
-                check_inputs(blocks)
-                parts = ctx.ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
-                accumulate(d_query, rows, parts[0])
-                accumulate(d_key, keys, parts[1])
-                accumulate(d_value, keys, parts[2])
+                rows, blocks = call.queries, _inputs(call, query, keys, values, ctx.scale)
+                parts = ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
+                d_query.add(rows, parts[0])
+                d_key.add(call.keys, parts[1])
+                d_value.add(call.keys, parts[2])
             # Other ranks' gradients of a rank's keys follow them round the ring, and end at home.
             if receive_grads:
-                _add((d_key, d_value), receive_grads())
-            if step > 1:
-                receive_grads = ctx.ring.pass_on(d_key, d_value)
-            if receive:
-                held = receive()
+                _add((d_key.tensor, d_value.tensor), receive_grads())
+            if step:
+                receive_grads = ring.pass_on(d_key.tensor, d_value.tensor)
+            else:
+                at_home = d_key.tensor, d_value.tensor
         if receive_grads:
             _add(at_home, receive_grads())
-        return *(total.to(query.dtype) for total in (d_query, *at_home)), None, None, None
+        if schedule.halo:
+            at_home = schedule.halo.give_back(*at_home, ring.group)
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            d_sinks = -((sinks - lse).exp() * (grad * output).sum(-1, dtype=torch.float32)).sum(0)
+        grads = (total.to(query.dtype) for total in (d_query.tensor, *at_home))
+        return *grads, d_sinks, None, None, None, None
+
+
+def _steps(
+    schedule: Schedule, ring: Ring, key: Tensor, value: Tensor
+) -> Iterator[tuple[list[Call], Tensor, Tensor]]:
+    """Each step's calls, with the keys and values that they read. The next step's travel meanwhile."""
+    if schedule.halo:  # backward fetches it again, so that no layer keeps other ranks' rows
+        key, value = schedule.halo.fetch(key, value, ring.group)
+    for step, calls in enumerate(schedule.steps, start=1):
+        receive = ring.pass_on(key, value) if step < len(schedule.steps) else None
+        yield calls, key, value
+        if receive:
+            key, value = receive()
+
+
+def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, scale: float) -> KernelInputs:
+    blocks = KernelInputs(query[call.queries], key[call.keys], value[call.keys], call.spans, scale)
+    check_inputs(blocks)
+    return blocks
 
 
 def _add(totals: Iterable[Tensor], parts: Iterable[Tensor]) -> None:

@@ -55,7 +55,8 @@ def _examine(requested: str) -> int:
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         try:
             check_kernel(device.kernel, device.place, dtype)
-            checked = ["attention", *check_fused(device.fused(EVERY_FUSION), device.place, dtype)]
+            check_kernel(device.kernel, device.place, dtype, windows=True)
+            checked = ["attention", "windows", *check_fused(device.fused(EVERY_FUSION), device.place, dtype)]
             _row(name, f"ok: {', '.join(checked)}")
         except (RunError, UserError, RuntimeError) as error:
             failed = True

@@ -49,6 +49,12 @@ def _bounds(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, int, in
     return *spans.offsets(device), max(2, *spans.query_lengths), max(spans.key_lengths)
 
 
+def _masking(spans: Spans) -> dict[str, int]:
+    """The left size leaves out the query's own key."""
+    band = {"window_size_left": spans.window - 1, "window_size_right": 0} if spans.window else {}
+    return {"is_causal": spans.causal, **band}
+
+
 def _flash_takes(query: Tensor) -> bool:
     return query.dtype in FLASH_DTYPES and query.shape[2] <= LARGEST_FLASH_HEAD
 
@@ -62,7 +68,7 @@ class CudaFlashKernel(TiledKernel):
             return super().forward(blocks)
         inputs, bounds = map(_aligned, (query, key, value)), _bounds(spans, query.device)
         output, lse, *_ = torch.ops.aten._flash_attention_forward(
-            *inputs, *bounds, dropout_p=0.0, is_causal=spans.causal, return_debug_mask=False, scale=scale
+            *inputs, *bounds, dropout_p=0.0, return_debug_mask=False, scale=scale, **_masking(spans)
         )
         return output[..., : query.shape[2]], lse.T
 
@@ -75,10 +81,10 @@ class CudaFlashKernel(TiledKernel):
             lse.T.contiguous(),  # read as raw [heads, rows] memory, whatever its strides
             *_bounds(spans, query.device),
             dropout_p=0.0,
-            is_causal=spans.causal,
             rng_state=query.new_empty(2, dtype=torch.uint64),  # only dropout reads these two
             unused=query.new_empty(0),
             scale=scale,
+            **_masking(spans),
         )
         d_query, d_key, d_value = (part[..., : query.shape[2]] for part in grads)
         return d_query, d_key, d_value

@@ -5,8 +5,8 @@ lse (natural log-sum-exp of the scaled scores, fp32) [query rows, heads].
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
 from typing import NamedTuple, Protocol
 
@@ -14,22 +14,32 @@ import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of query, key and value
+Merge = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+WINDOW_TILE = 192  # queries. Each is computed against up to so many keys outside its window
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Block i is the next query_lengths[i] query rows against the next key_lengths[i] key rows."""
+    """Block i is the next query_lengths[i] query rows against the next key_lengths[i] key rows.
+
+    In a causal block the queries are the last of the keys' tokens. With a window, each sees that many keys,
+    its own included, and up to window - 1 keys may come before the first query's.
+    """
 
     causal: bool
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]
+    window: int | None = None
     _offsets: list[Tensor] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        # Kernels die on an empty block, and disagree on how to align an uneven causal one.
+        # Kernels die on an empty block, and disagree on a query that sees no key.
         assert len(self.query_lengths) == len(self.key_lengths)
         assert min(self.query_lengths + self.key_lengths) > 0
-        assert not self.causal or self.query_lengths == self.key_lengths
+        if self.causal:
+            pairs = zip(self.query_lengths, self.key_lengths, strict=True)
+            assert all(0 <= keys - queries < (self.window or 1) for queries, keys in pairs)
+        assert self.causal or not self.window
 
     def runs(self) -> Iterator[tuple[int, slice, slice]]:
         """Neighbouring blocks of one shape, as (count, their query rows, their key rows)."""
@@ -40,6 +50,21 @@ class Spans:
             yield count, slice(query_start, query_end), slice(key_start, key_end)
             query_start, key_start = query_end, key_end
 
+    def tiles(self, size_for: Callable[[int], int]) -> Iterator[tuple[slice, slice]]:
+        """Some query rows of one block, and the key rows that any of them sees.
+
+        `size_for` bounds a tile's queries by the most keys that one of them sees.
+        """
+        query_start = key_start = 0
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            reach = min(self.window or keys, keys)
+            size, earlier = min(size_for(reach), WINDOW_TILE if self.window else queries), keys - queries
+            for first in range(0, queries, size):
+                end = min(first + size, queries)
+                low, high = (max(earlier + first + 1 - reach, 0), earlier + end) if self.causal else (0, keys)
+                yield slice(query_start + first, query_start + end), slice(key_start + low, key_start + high)
+            query_start, key_start = query_start + queries, key_start + keys
+
     def split(self, most_blocks: int, most_rows: int) -> Iterator[tuple["Spans", slice, slice]]:
         """Neighbouring blocks within a kernel's limits, as (their spans, query rows, key rows)."""
         queries, keys = ([0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths))
@@ -47,7 +72,9 @@ class Spans:
         while first < len(self.query_lengths):
             fitting = (bisect_right(ends, ends[first] + most_rows) - 1 for ends in (queries, keys))
             end = max(min(first + most_blocks, *fitting), first + 1)
-            part = Spans(self.causal, self.query_lengths[first:end], self.key_lengths[first:end])
+            part = replace(
+                self, query_lengths=self.query_lengths[first:end], key_lengths=self.key_lengths[first:end]
+            )
             yield part, slice(queries[first], queries[end]), slice(keys[first], keys[end])
             first = end
 
@@ -58,6 +85,13 @@ class Spans:
                 on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
                 self._offsets.append(on_host.to(device, non_blocking=True))
         return self._offsets[0], self._offsets[1]
+
+
+def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """The mask of a causal block or tile."""
+    earlier = keys - queries
+    causal = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(earlier)
+    return causal.triu_(earlier + 1 - window) if window else causal
 
 
 class KernelInputs(NamedTuple):
@@ -83,4 +117,13 @@ class Kernel(Protocol):
         """The output and lse of these blocks alone."""
 
     def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
-        """These blocks' share of the gradients, given the merged output and lse."""
+        """These blocks' share of the gradients, given the merged output and lse, with any sinks in them."""
+
+
+def plain_merge(
+    output: Tensor, lse: Tensor, block_output: Tensor, block_lse: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over the keys of both, in the dtypes of `output` and `lse`."""
+    merged = torch.logaddexp(lse, block_lse)
+    share = (block_lse - merged).exp().unsqueeze(-1)
+    return torch.lerp(output.float(), block_output.float(), share).to(output.dtype), merged

@@ -15,13 +15,20 @@ _CASES = (
     Spans(False, (5, 1, 18), (2, 21, 7)),
     Spans(False, (1, 1, 1), (4, 1, 9)),
 )
+# Blocks shorter than the window and longer than a kernel's tile, with and without earlier keys.
+_WINDOW_CASES = (
+    Spans(True, (1, 3, 19, 6, 1), (1, 3, 19, 10, 5), window=5),
+    Spans(True, (1, 1), (2, 1), window=2),
+    Spans(True, (300, 40), (300, 169), window=130),
+)
 _SCALE = 0.2
 _COUNTS = [5, 0, 11]
 Shape = tuple[int, ...]
 
 
-def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
-    for spans in _CASES:
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, windows: bool = False) -> None:
+    """Windows are checked apart, so that a fault in them stops only the models that have one."""
+    for spans in _WINDOW_CASES if windows else _CASES:
         query_shape, key_shape = (sum(spans.query_lengths), 4, 32), (sum(spans.key_lengths), 2, 32)
         grad, *inputs = _draw([query_shape, query_shape, key_shape, key_shape], dtype)
         leaves = [tensor.double().requires_grad_() for tensor in inputs]
@@ -34,7 +41,9 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> No
         blocks = KernelInputs(query, key, value, spans, _SCALE)
         ours = (*kernel.forward(blocks), *kernel.backward(blocks, grad, merged, lse))
         names = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
-        _compare("attention", zip(names, ours, plain, strict=True), dtype, "")
+        _compare(
+            "window attention" if windows else "attention", zip(names, ours, plain, strict=True), dtype, ""
+        )
 
 
 def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -102,8 +111,11 @@ def _plain_attention(
 ) -> tuple[Tensor, Tensor]:
     """The output and lse, with one more key whose value is zero."""
     query, key, value = inputs
-    blocks = [torch.ones(q, k) for q, k in zip(spans.query_lengths, spans.key_lengths, strict=True)]
-    visible = torch.block_diag(*(block.tril() if spans.causal else block for block in blocks)).bool()
+    blocks = []
+    for queries, keys in zip(spans.query_lengths, spans.key_lengths, strict=True):
+        distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        blocks.append((distance >= 0) & (distance < (spans.window or keys)) | (not spans.causal))
+    visible = torch.block_diag(*blocks)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * _SCALE
     scores = nn.functional.pad(scores.masked_fill(~visible, -torch.inf), (0, 1), value=other_score)

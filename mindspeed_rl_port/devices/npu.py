@@ -70,6 +70,8 @@ def _calls(query: Tensor, spans: Spans) -> Iterator[tuple[slice, slice, dict[str
             "atten_mask": _causal_mask(query.device) if spans.causal else None,  # no mode works without it
             "sparse_mode": 3 if spans.causal else 0,
         }
+        if spans.window:  # a band, whose width leaves out the query's own key
+            shared |= {"sparse_mode": 4, "pre_tockens": spans.window - 1, "next_tockens": 0}
         yield queries, keys, shared
 
 

@@ -8,26 +8,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.kernel import Gradients, KernelInputs, Spans
+from mindspeed_rl_port.devices.kernel import Gradients, KernelInputs, Spans, visible
 
 TILE_SCORES = 1 << 25  # elements, so 128 MiB
 
 
 def _tiles(query: Tensor, key: Tensor, spans: Spans, scale: float) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's query rows, the key rows that they see, and their scores [q, k, g, t]."""
-    query_start = key_start = 0
-    for queries, keys in zip(spans.query_lengths, spans.key_lengths, strict=True):
-        size = max(TILE_SCORES // (query.shape[1] * query.shape[2] * keys), 1)
-        for first in range(0, queries, size):
-            end = min(first + size, queries)
-            rows = slice(query_start + first, query_start + end)
-            seen = slice(key_start, key_start + (end if spans.causal else keys))
-            scores = torch.einsum("qkgd,tkd->qkgt", query[rows], key[seen]).mul_(scale)
-            if spans.causal:
-                later = scores.new_ones((end - first, end), dtype=torch.bool).triu_(first + 1)
-                scores.masked_fill_(later[:, None, None], -torch.inf)
-            yield rows, seen, scores
-        query_start, key_start = query_start + queries, key_start + keys
+    per_head = TILE_SCORES // (query.shape[1] * query.shape[2])
+    for rows, seen in spans.tiles(lambda reach: max(per_head // reach, 1)):
+        scores = torch.einsum("qkgd,tkd->qkgt", query[rows], key[seen]).mul_(scale)
+        if spans.causal:
+            mask = visible(len(scores), scores.shape[3], spans.window, scores.device)
+            scores.masked_fill_(~mask[:, None, None], -torch.inf)
+        yield rows, seen, scores
 
 
 class TiledKernel:

@@ -5,6 +5,7 @@ from typing import Any
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.kernel import Merge, plain_merge
 from mindspeed_rl_port.models.packed import Packed
 
 
@@ -35,9 +36,14 @@ class ReplicatedLinear(nn.Linear):
 
 
 class CoreAttention(nn.Module):
+    window: int | None = None  # the keys that a query sees, its own included
+    sinks: Tensor | None
+
     def __init__(self, config: TransformerConfig, **unused: Any) -> None:
         super().__init__()
         self.scale: float = config.softmax_scale
+        self.merge: Merge = plain_merge
+        self.register_parameter("sinks", None)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Packed, **unused: Any
@@ -50,5 +56,5 @@ class CoreAttention(nn.Module):
             for x in (query, key, value)
         )
         query, key, value = (x.flatten(0, -3) for x in inputs)
-        output = packed_seq_params.attend(query, key, value, self.scale)
+        output = packed_seq_params.attend(query, key, value, self.sinks, self.window, self.scale, self.merge)
         return output[..., :value_dim].flatten(1).unsqueeze(1)

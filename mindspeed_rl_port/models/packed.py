@@ -1,7 +1,8 @@
 """One rank's share of a micro-batch, on the device. It travels through Megatron with the activations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mindspeed_rl_port.attention.blocks import Call, ring_steps
+from mindspeed_rl_port.attention.blocks import Schedule, schedule_of
 from mindspeed_rl_port.attention.delta import DeltaOrder
 from mindspeed_rl_port.attention.ring import Ring, RingAttention
 from mindspeed_rl_port.attention.ulysses import ulysses
+from mindspeed_rl_port.devices.kernel import Merge
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.packing.layout import NONE, Layout
 from mindspeed_rl_port.packing.sample import Ints
@@ -39,16 +41,25 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     token_weight: float  # 1 / the real tokens of the whole mini-batch
     temperature: float
     with_entropy: bool  # false in a pass with no loss, where it is NaN
-    steps: list[list[Call]]
+    schedule: Callable[[int | None], Schedule]  # for a window, or for none. Made once, for all layers
     ring: Ring
     ulysses_group: torch.distributed.ProcessGroup
     delta_order: DeltaOrder | None = None  # the first delta net works it out, for all of them
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        def over_ring(*inputs: Tensor) -> Tensor:
-            return RingAttention.apply(*inputs, self.steps, self.ring, scale)
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        window: int | None,
+        scale: float,
+        merge: Merge,
+    ) -> Tensor:
+        def over_ring(*inputs: Tensor | None) -> Tensor:
+            return RingAttention.apply(*inputs, self.schedule(window), self.ring, scale, merge)
 
-        return ulysses(over_ring, query, key, value, self.ulysses_group)
+        return ulysses(over_ring, query, key, value, sinks, self.ulysses_group)
 
 
 def pack(
@@ -87,7 +98,7 @@ def pack(
         token_weight=token_weight,
         temperature=temperature,
         with_entropy=with_entropy,
-        steps=ring_steps(layout, ring_group.rank(), device.place),
+        schedule=cache(partial(schedule_of, layout, ring_rank=ring_group.rank(), device=device.place)),
         ring=Ring(device.kernel, ring_group),
         ulysses_group=ulysses_group,
     )

@@ -81,18 +81,20 @@ class Layout:
         """Each plain-stream token's position in its own sequence."""
         return ranges(self._sum_over_ancestors(self.lengths), self.lengths)
 
-    def sources(self, cp_rank: int) -> Ints:
-        """For each row of a rank's stream, its index in the plain stream, or NONE for end padding."""
-        ring_rank, ulysses_rank = divmod(cp_rank, self.ulysses_size)
+    def pieces(self, ring_rank: int) -> tuple[Ints, Ints]:
+        """A ring rank's [segment, early or late] pieces, as starts in the plain stream and lengths."""
         early = self._held // 2
         late = self._held - early
         segment_starts = _starts(self.lengths)
         early_starts = segment_starts + early[:, :ring_rank].sum(axis=1)
         late_starts = segment_starts + self.lengths - late[:, : ring_rank + 1].sum(axis=1)
-        real = ranges(
-            np.column_stack([early_starts, late_starts]).ravel(),
-            np.column_stack([early[:, ring_rank], late[:, ring_rank]]).ravel(),
-        )
+        lengths = np.column_stack([early[:, ring_rank], late[:, ring_rank]])
+        return np.column_stack([early_starts, late_starts]), lengths
+
+    def sources(self, cp_rank: int) -> Ints:
+        """For each row of a rank's stream, its index in the plain stream, or NONE for end padding."""
+        ring_rank, ulysses_rank = divmod(cp_rank, self.ulysses_size)
+        real = ranges(*(column.ravel() for column in self.pieces(ring_rank)))
         stream = np.full(self.rows_per_rank * self.ulysses_size, NONE)
         stream[: len(real)] = real
         return stream.reshape(self.ulysses_size, -1)[ulysses_rank]

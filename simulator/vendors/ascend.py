@@ -109,8 +109,10 @@ def _layout(a, scale):
     alignment = None
     if a.atten_mask is not None:  # without one, sparse_mode is ignored
         assert a.atten_mask.dtype == torch.bool and torch.equal(a.atten_mask, _CAUSAL_MASK)
-        alignment = {2: "top-left", 3: "bottom-right"}[a.sparse_mode]
-    return [0, *a.actual_seq_qlen], [0, *a.actual_seq_kvlen], alignment, scale
+        alignment = {2: "top-left", 3: "bottom-right", 4: "bottom-right"}[a.sparse_mode]
+    before = a.pre_tockens if a.sparse_mode == 4 else None  # the other modes ignore the band
+    assert before is None or (before >= 0 and a.next_tockens == 0), "only causal bands are modelled"
+    return [0, *a.actual_seq_qlen], [0, *a.actual_seq_kvlen], alignment, scale, before
 
 
 def _memory_order(a):

@@ -7,8 +7,11 @@ import torch
 NAN = float("nan")
 
 
-def _sequences(query, key, query_bounds, key_bounds, alignment, scale):
-    """Rows, key rows and scores [heads, rows, key rows]. The alignment of a causal mask is a corner."""
+def _sequences(query, key, query_bounds, key_bounds, alignment, scale, before=None):
+    """Rows, key rows and scores [heads, rows, key rows].
+
+    The alignment of a causal mask is a corner. Under a band, a row sees so many keys `before` the diagonal's.
+    """
     assert len(query_bounds) == len(key_bounds) and query.shape[1] % key.shape[1] == 0
     assert query_bounds[-1] <= len(query) and key_bounds[-1] <= len(key), "out-of-bounds read"
     for (q0, q1), (k0, k1) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
@@ -17,6 +20,9 @@ def _sequences(query, key, query_bounds, key_bounds, alignment, scale):
         if alignment:
             shift = (k1 - k0) - (q1 - q0) if alignment == "bottom-right" else 0
             scores = scores.masked_fill(torch.ones(q1 - q0, k1 - k0).triu(shift + 1).bool(), -torch.inf)
+            if before is not None:
+                too_old = torch.ones(q1 - q0, k1 - k0).tril(shift - before - 1).bool()
+                scores = scores.masked_fill(too_old, -torch.inf)
         yield slice(q0, q1), slice(k0, k1), scores
 
 
@@ -41,7 +47,7 @@ def attend_backward(grad, query, key, value, output, lse, *layout):
             _heads_first(x, query) for x in (grad[rows], query[rows], output[rows], key[keys], value[keys])
         )
         probs = (scores - lse[rows].T.unsqueeze(-1)).exp()
-        d_scores = probs * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * layout[-1]
+        d_scores = probs * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * layout[3]
         d_query[rows] = (d_scores @ k).transpose(0, 1)
         for total, per_head in ((d_key, d_scores.mT @ q), (d_value, probs.mT @ g)):
             total[keys] = per_head.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)

@@ -44,14 +44,30 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     "kernel", [cpu.CpuFlashKernel, cuda.CudaFlashKernel, npu.FusionKernel, tiled.TiledKernel]
 )
-def test_every_kernel_passes_the_start_up_check(stand_ins, kernel, dtype):
-    check_kernel(kernel(), CPU, dtype)
+@pytest.mark.parametrize("windows", [False, True])
+def test_every_kernel_passes_the_start_up_check(stand_ins, kernel, dtype, windows):
+    check_kernel(kernel(), CPU, dtype, windows)
+
+
+@pytest.mark.parametrize("operator", ["npu_fusion_attention", "npu_fusion_attention_grad"])
+@pytest.mark.parametrize("error", [-1, 1])
+def test_the_check_catches_a_band_that_is_off_by_one(stand_ins, monkeypatch, operator, error):
+    body = getattr(ascend, f"_{operator}")
+
+    def shifted(given):
+        given.pre_tockens += error
+        return body(given)
+
+    monkeypatch.setattr(ascend, f"_{operator}", shifted)
+    with pytest.raises(RunError, match="window attention kernel disagrees"):
+        check_kernel(npu.FusionKernel(), CPU, torch.bfloat16, windows=True)
 
 
 @pytest.mark.parametrize("scores", [1, 300])
 def test_tiles_of_any_size_give_the_same_attention(monkeypatch, scores):
     monkeypatch.setattr(tiled, "TILE_SCORES", scores)
-    check_kernel(tiled.TiledKernel(), CPU, torch.float32)
+    for windows in (False, True):
+        check_kernel(tiled.TiledKernel(), CPU, torch.float32, windows)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +234,7 @@ def test_doctor_reports_versions_devices_and_kernels():
     rows = {line[:20].strip(): line[20:] for line in done.stdout.splitlines()}
     assert (done.returncode, done.stderr) == (0, "")
     assert rows["torch"].startswith(torch.__version__.partition("+")[0])
-    assert rows["bf16"] == rows["fp32"] == "ok: attention, RMSNorm, SwiGLU, RoPE"
+    assert rows["bf16"] == rows["fp32"] == "ok: attention, windows, RMSNorm, SwiGLU, RoPE"
 
 
 def test_doctor_fails_on_a_wrong_kernel_and_refuses_an_absent_device(machine, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from mindspeed_rl_port.packing.planner import Planner
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.packing.stream import build_stream
+from mindspeed_rl_port.packing.window import window_blocks
 from tests.support.episodes import draw_episodes, samples_of
 
 RANKS = (1, 2, 3, 8, 61, 1024)
@@ -128,6 +129,34 @@ def test_blocks_show_each_token_its_own_past_exactly_once(ring):
                     seen[block] += np.tri(queries, keys, dtype=int) if call.causal else 1
         segment = np.repeat(np.arange(len(stream.lengths)), stream.lengths)
         assert np.array_equal(seen, np.tril(sees[np.ix_(segment, segment)]))
+
+
+@pytest.mark.parametrize("ring", [1, 2, 3, 8])
+def test_under_a_window_a_rank_reads_and_fetches_only_what_its_tokens_see(ring):
+    for seed in range(20):
+        rng = np.random.default_rng([ring, seed])
+        samples = samples_of(draw_episodes(rng, 50, rng.integers(1, 4), longest=rng.choice([3, 12, 40])))
+        stream = build_stream(sometimes_shared(rng, samples), remove_padding=bool(rng.integers(2)))
+        window, layout = int(rng.choice([1, 2, 5, 30])), Layout(stream.lengths, stream.parents, ring)
+        branches = []  # each segment's tokens, after those of its ancestors
+        tokens = np.split(np.arange(len(stream.tokens)), np.cumsum(stream.lengths)[:-1])
+        for own, parent in zip(tokens, stream.parents, strict=True):
+            branches.append([*(branches[parent] if parent != NONE else ()), *own])
+        sees = {token: branch[: at + 1][-window:] for branch in branches for at, token in enumerate(branch)}
+        sources = [layout.sources(rank) for rank in range(ring)]
+        by_rank = [window_blocks(layout, window, rank) for rank in range(ring)]
+        for rank, blocks in enumerate(by_rank):
+            halo = [sources[peer][by_rank[peer].sent[rank]] for peer in range(ring)]
+            assert list(map(len, halo)) == blocks.received
+            keys = np.concatenate([sources[rank], *halo])[blocks.keys]
+            queries, ends = sources[rank][sources[rank] != NONE], np.cumsum(blocks.key_lengths)
+            own_keys = ranges(ends - blocks.query_lengths, blocks.query_lengths)
+            firsts = np.repeat(ends - blocks.key_lengths, blocks.query_lengths)
+            for query, own, first in zip(queries, own_keys, firsts, strict=True):
+                assert keys[first : own + 1][-window:].tolist() == sees[query]
+            needed = {key for query in queries for key in sees[query]}
+            assert sorted(np.concatenate(halo)) == sorted(needed - set(queries))
+            assert (blocks.key_lengths - blocks.query_lengths < window).all()
 
 
 def test_a_layout_refuses_a_child_that_is_apart_from_its_parent():
