@@ -33,6 +33,26 @@ BASE = {
     "eos_token_id": 2,
     "tie_word_embeddings": False,
 }
+_HYBRID = {
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+}
+_HYBRID_VARIANTS = {
+    "full_attention_interval": [2, 2, 3, 4],
+    "linear_num_value_heads": [4, 8, 12],
+    "linear_conv_kernel_dim": [2, 4, 4],
+}
+_GATED_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 12,
+    "shared_expert_intermediate_size": 24,
+    "norm_topk_prob": True,
+}
 # One entry for each family: what its tiny config.json has beyond BASE. `variants` lists other values of
 # some fields, which `make random-layouts` draws from.
 FAMILIES = {
@@ -95,6 +115,13 @@ FAMILIES = {
             "use_qk_norm": [False, True],
             "first_k_dense_replace": [0, 1, 3],
         },
+    },
+    "qwen3_5_text": _HYBRID | {"variants": _HYBRID_VARIANTS},
+    "qwen3_5_moe_text": _HYBRID | _GATED_EXPERTS | {"variants": _HYBRID_VARIANTS},
+    "qwen3_next": _HYBRID
+    | _GATED_EXPERTS
+    | {
+        "variants": _HYBRID_VARIANTS | {"norm_topk_prob": [False, True], "mlp_only_layers": [[], [0], [1, 2]]}
     },
 }
 CP_ALGORITHMS = {"ring": "megatron_cp_algo", "ulysses": "ulysses_cp_algo", "hybrid": "hybrid_cp_algo"}

@@ -64,6 +64,7 @@ def refuse_unsupported(fields: Fields, place: str) -> None:
         for name, value in {**_FIXED, **whole_heads, **family.fixed}.items()
         if given.get(name, value) not in (value, None)
     ]
+    problems += family.field_problems(fields)
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in _ROPE_TYPES:
         problems.append(f"rope_type={rope_type!r} (only {', '.join(_ROPE_TYPES)} work)")
     quantization = fields.get("quantization_config") or {}

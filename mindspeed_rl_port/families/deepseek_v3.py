@@ -132,7 +132,7 @@ class GroupedExperts(Experts):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
-            "moe_shared_expert_intermediate_size": self.expert_ffn * self.shared_experts or None,
+            "moe_shared_expert_intermediate_size": self.shared_ffn or None,
             "moe_router_num_groups": self.fields["n_group"],
             "moe_router_group_topk": self.fields["topk_group"],
             "moe_router_topk_scaling_factor": self.fields["routed_scaling_factor"],

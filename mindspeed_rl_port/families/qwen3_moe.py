@@ -7,12 +7,16 @@ from mindspeed_rl_port.families.qwen3 import Qwen3
 from mindspeed_rl_port.families.shape import Fields
 
 
+def is_sparse(fields: Fields, layer: int) -> bool:
+    step, dense = fields.get("decoder_sparse_step") or 1, fields.get("mlp_only_layers") or ()
+    return layer not in dense and (layer + 1) % step == 0
+
+
 class Qwen3Moe(Experts, Qwen3):
     model_type, model_class = "qwen3_moe", "Qwen3MoeForCausalLM"
 
     def has_experts(self, layer: int) -> bool:
-        step, dense = self.size("decoder_sparse_step") or 1, self.fields.get("mlp_only_layers") or ()
-        return super().has_experts(layer) and layer not in dense and (layer + 1) % step == 0
+        return super().has_experts(layer) and is_sparse(self.fields, layer)
 
     @classmethod
     def block_values(cls) -> dict[str, tuple[Any, ...]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from math import ceil, sqrt
 from typing import Any, ClassVar, Literal
 
+from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.families.tensors import (
     LAYER,
     QK_NORMS,
@@ -19,6 +20,10 @@ Fields = Mapping[str, Any]  # a config.json, or a model block
 LayerKind = Literal[
     "full", "window", "delta"
 ]  # attention to all earlier tokens, to the last few, or a delta net
+DELTA_KEYS = (  # in a config.json and in a model block, in the order of DeltaSizes
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "linear_conv_kernel_dim",
+)
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set
 
 
@@ -39,6 +44,10 @@ class Shape:
     # The starts of the names of tensors that go to the export untouched. A family with any is exported in
     # the very form of its input.
     carried: tuple[str, ...] = ()
+    delta: DeltaSizes | None = None
+    norm_class, attention_class = "RMSNorm", ""  # in models/layers.py. Without one, Megatron's attention
+    norm_offset = 0.0  # a norm scales by its weight plus this
+    shared_name = "mlp.shared_experts"
     config_class = "TransformerConfig"  # in Megatron
     spec_options: ClassVar[Fields] = {}  # for Megatron's layer spec
     experts = expert_ffn = shared_experts = top_k = router_groups = top_groups = 0
@@ -69,6 +78,16 @@ class Shape:
         }
         return float(given.get("partial_rotary_factor") or self.partial_rotary)
 
+    @property
+    def shared_ffn(self) -> int:
+        """Of all shared experts, which run as one MLP."""
+        return self.shared_experts * self.expert_ffn
+
+    @classmethod
+    def field_problems(cls, fields: Fields) -> Iterable[str]:
+        """What we would get wrong in a config.json, beyond `fixed`."""
+        return ()
+
     def has_experts(self, layer: int) -> bool:
         return bool(self.experts)
 
@@ -90,11 +109,15 @@ class Shape:
 
     def linear_sizes(self, layer: int) -> LinearSizes:
         """The linear layers that can take a LoRA adapter."""
-        sizes = {f"self_attn.{name}": size for name, size in self.projection_sizes().items()}
+        sizes = self.mixer_sizes(layer)
         if not self.has_experts(layer):
             return sizes | mlp_sizes("mlp", self.hidden, self.dense_ffn)
-        shared = mlp_sizes("mlp.shared_experts", self.hidden, self.expert_ffn * self.shared_experts)
+        shared = mlp_sizes(self.shared_name, self.hidden, self.shared_ffn)
         return sizes | mlp_sizes("mlp.experts.{}", self.hidden, self.expert_ffn) | shared
+
+    def mixer_sizes(self, layer: int) -> LinearSizes:
+        """Those of the layer's attention or delta net."""
+        return {f"self_attn.{name}": size for name, size in self.projection_sizes().items()}
 
     def projection_sizes(self) -> LinearSizes:
         """Those of attention."""
@@ -140,10 +163,21 @@ class Shape:
         """By a rank of the sampler, for each token in each layer."""
         return 2 * ceil(self.kv_heads / tp) * self.head_dim
 
+    def cache_bytes(self, tp: int, in_vllm: bool, value_bytes: int) -> tuple[int, int]:
+        """What a rank of the sampler holds for each token, and for each sequence however long it is."""
+        deltas = self.kinds.count("delta")
+        per_token = (self.layers - deltas) * self.cached_values(tp, in_vllm) * value_bytes
+        if not self.delta:
+            return per_token, 0
+        own = self.delta.share(tp)
+        state, tail = 4 * own.key_dim * own.value_channels, (own.conv_width - 1) * own.conv_channels
+        return per_token, deltas * (state + tail * value_bytes)
+
     @classmethod
     def block_values(cls) -> dict[str, tuple[Any, ...]]:
         """The values that a model block may give these keys, if it sets them."""
         lacking = {"multi_latent_attention": (False,), "num_experts": (None,)}
+        lacking |= dict.fromkeys((*DELTA_KEYS, "full_attention_interval"), (None,))
         return {"add_qkv_bias": (cls.qkv_bias,), "qk_layernorm": (cls.qk_norm,), **lacking}
 
     @classmethod

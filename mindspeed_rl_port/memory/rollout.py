@@ -36,6 +36,11 @@ class RolloutMemory(NamedTuple):
         return max(self.least, share * self.is_vllm)
 
 
+def sample_cache_bytes(config: Config, token_bytes: int, state_bytes: int) -> int:
+    """Of the longest sample. A delta net has a state after the prompt, and one after the answer."""
+    return config.max_sample_tokens * token_bytes + 2 * state_bytes
+
+
 def builtin_cache_samples(config: Config, sample_bytes: int) -> int:
     """How many of the longest samples the built-in sampler's cache has room for."""
     samples = config.generate.max_num_seqs or min(max(CACHE_BYTES // sample_bytes, 1), MOST_ROWS)
@@ -63,7 +68,7 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
         experts *= expert_map.slots / shape.experts
     weights = (common + experts + _adapters(config, shape, tp, expert_ranks)) * size
     cache_size = FP32 if config.run.device == "cpu" and not is_vllm else size
-    sample_cache = shape.cached_values(tp, is_vllm) * shape.layers * cache_size * config.max_sample_tokens
+    sample_cache = sample_cache_bytes(config, *shape.cache_bytes(tp, is_vllm, cache_size))
 
     rows, samples = settings.max_num_seqs or MOST_ROWS, 1
     if not is_vllm:

@@ -33,9 +33,13 @@ def count_weights(
     hidden, (split, whole) = shape.hidden, shape.attention_weights(tensor_size)
     dense = sum(shape.is_dense[layer] for layer in layers)
     sparse, expert = len(layers) - dense, 3 * hidden * shape.expert_ffn
-    split = len(layers) * split + dense * 3 * hidden * shape.dense_ffn
-    whole = len(layers) * (whole + 2 * hidden) + sparse * shape.experts * hidden
-    split += sparse * shape.shared_experts * expert + tables * shape.vocabulary * hidden
+    deltas = [layer for layer in layers if shape.kinds[layer] == "delta"]
+    attending = len(layers) - len(deltas)
+    split = attending * split + dense * 3 * hidden * shape.dense_ffn
+    split += sum(rows * columns for layer in deltas for rows, columns in shape.mixer_sizes(layer).values())
+    split += len(deltas) * shape.delta.conv_channels * shape.delta.conv_width if shape.delta else 0
+    whole = attending * whole + len(layers) * 2 * hidden + sparse * shape.experts * hidden
+    split += sparse * 3 * hidden * shape.shared_ffn + tables * shape.vocabulary * hidden
     return WeightCounts(whole + split / tensor_size, sparse * shape.experts * expert / expert_ranks)
 
 

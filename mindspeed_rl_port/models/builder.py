@@ -26,6 +26,7 @@ from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models import layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
+from mindspeed_rl_port.models.delta_net import DeltaNet
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
 from mindspeed_rl_port.models.lora import add_adapters
 from mindspeed_rl_port.models.packed import Packed
@@ -87,7 +88,7 @@ def build_chunks(
         specs = [_layer_spec(role, shape, layer) for layer in layers_of[number]]
         chunk = PackedGPT(
             config,
-            TransformerBlockSubmodules(layer_specs=specs, layer_norm=layers.RMSNorm),
+            TransformerBlockSubmodules(layer_specs=specs, layer_norm=getattr(layers, shape.norm_class)),
             vocab_size=-(-hf.vocab_size // tensor_size) * tensor_size,
             max_sequence_length=hf.max_position_embeddings,
             pre_process=number == 0,
@@ -117,9 +118,13 @@ def _layer_spec(role: RoleConfig, shape: Shape, layer: int) -> ModuleSpec:
         num_experts=experts, moe_grouped_gemm=False, normalization="RMSNorm", **shape.spec_options
     )
     slots = spec.submodules
-    slots.input_layernorm = slots.pre_mlp_layernorm = layers.RMSNorm
+    slots.input_layernorm = slots.pre_mlp_layernorm = getattr(layers, shape.norm_class)
     for slot, name in {"core_attention": "CoreAttention", **shape.slots()}.items():
         setattr(slots.self_attention.submodules, slot, getattr(layers, name))
+    if shape.kinds[layer] == "delta":
+        slots.self_attention = ModuleSpec(DeltaNet, params={"sizes": shape.delta})
+    elif shape.attention_class:
+        slots.self_attention.module = getattr(layers, shape.attention_class)
     if experts:
         fixes.mlp_slots(slots.mlp).router = partial(
             Router,

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mindspeed_rl_port.devices.kernel import Merge, plain_merge
 from mindspeed_rl_port.models.packed import Packed
@@ -22,6 +25,42 @@ class FixedEpsilonNorm(RMSNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(config, hidden_size, 1e-6)
+
+
+class ZeroCentredNorm(nn.Module):
+    """Scales by 1 + weight. That sum is taken in fp32, since bf16 would round a small weight away.
+
+    It is no RMSNorm, so that no device's kernel takes its place.
+    """
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.eps, self.weight = eps, nn.Parameter(torch.zeros(hidden_size, dtype=config.params_dtype))
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Computed again in the backward pass, which therefore keeps no copy in fp32."""
+        return checkpoint(self._in_fp32, hidden, self.weight, use_reentrant=False, preserve_rng_state=False)
+
+    def _in_fp32(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        return nn.functional.rms_norm(hidden.float(), weight.shape, 1 + weight.float(), self.eps).to(
+            hidden.dtype
+        )
+
+
+class GatedAttention(SelfAttention):  # type: ignore[misc]
+    """In transformers' order, where each head's gate follows its query. Megatron's follows all queries."""
+
+    def get_query_key_value_tensors(self, hidden: Tensor, *unused: Any, **others: Any) -> tuple[Tensor, ...]:
+        dim, groups = self.hidden_size_per_attention_head, self.num_query_groups_per_partition
+        heads = self.linear_qkv(hidden)[0].unflatten(2, (groups, -1, dim))
+        pairs, key, value = heads.split([heads.shape[3] - 2, 1, 1], dim=3)
+        query, gate = pairs.unflatten(3, (-1, 2)).unbind(4)
+        return self.q_layernorm(query).flatten(2, 3), self.k_layernorm(key.squeeze(3)), value.squeeze(3), gate
+
+    def _apply_output_gate(self, output: Tensor, gate: Tensor) -> Tensor:
+        """Megatron's is compiled, and keeps its gate in fp32."""
+        return output * gate.sigmoid().reshape(output.shape)
 
 
 class ReplicatedLinear(nn.Linear):

@@ -14,7 +14,7 @@ from mindspeed_rl_port.child import guarded_folder
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families import family_of, shape_of
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.stops import Stops
 
@@ -81,8 +81,9 @@ def as_vllm_holds_them(
     Logits are linear in the final norm's weight, so that takes the temperature, and vLLM samples at 1.
     """
     temperature = config.generate.sampling_config.temperature
+    offset = family_of(hf.model_type).norm_offset
     for name, tensor in tensors:
-        yield name, tensor.float() / temperature if name == FINAL_NORM else tensor
+        yield name, (tensor.float() + offset) / temperature - offset if name == FINAL_NORM else tensor
         if hf.tie_word_embeddings and name == EMBEDDING:
             yield HEAD, tensor
 

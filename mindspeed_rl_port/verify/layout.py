@@ -143,8 +143,9 @@ def _real_model(
     for tensor, shape in source.shapes.items():
         per_layer[max(layer_number(tensor), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
-    is_dense = shape_of(source.config.to_dict()).is_dense
-    needed = 1 + next((layer for layer, dense in enumerate(is_dense) if not dense), 0)
+    model = shape_of(source.config.to_dict())
+    forms = list(zip(model.kinds, model.is_dense, strict=True))
+    needed = 1 + max(map(forms.index, forms))  # so that a layer of every form is checked
     if layers < needed:
         raise UserError(
             f"The check needs the first {needed} layer(s) of {role.load}, and only {layers} fit in this "

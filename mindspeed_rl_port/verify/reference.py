@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import LoraConfig, RoleConfig
-from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families import family_of, shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.sample import Floats, Sample
@@ -60,7 +60,8 @@ class Reference:
             self._adapters = self._add_adapters(source, role.lora)
         self._trained = list(self._adapters.values() or self.model.parameters())
         # Both sides start from the same numbers, or the rounding of fp32 weights would blunt the yardstick.
-        for weight in {*self.model.parameters(), *self._trained} if role.bf16 else ():
+        weights = (*self._rounded_weights().values(), *self._adapters.values())
+        for weight in weights if role.bf16 else ():
             weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
         groups = [
@@ -69,6 +70,11 @@ class Reference:
         ]
         betas = adam.adam_beta1, adam.adam_beta2
         self._optimizer = torch.optim.AdamW(groups, adam.lr, betas, adam.adam_eps)
+
+    def _rounded_weights(self) -> dict[str, nn.Parameter]:
+        """Those that a bf16 run holds in bf16."""
+        fp32 = family_of(self.model.config.model_type).always_fp32
+        return {name: weight for name, weight in self.model.named_parameters() if not name.endswith(fp32)}
 
     def _add_adapters(self, source: WeightSource, lora: LoraConfig) -> dict[str, Tensor]:
         assert source.adapter
@@ -86,7 +92,7 @@ class Reference:
 
     def _of_turn(self, context: list[int], sampled: list[int], bf16: bool) -> Tensor:
         ids = torch.tensor([context + sampled], dtype=torch.long)
-        rounded = {name: weight.bfloat16() for name, weight in self.model.named_parameters() if bf16}
+        rounded = {name: weight.bfloat16() for name, weight in self._rounded_weights().items() if bf16}
         options = {"use_cache": False, "logits_to_keep": len(sampled) + 1}
         weights = self._published(rounded or self.model.state_dict()) if self._factors else {}
         with _Bf16Products(), WithAdapters(weights, self._factors, self._scale):

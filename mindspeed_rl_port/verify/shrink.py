@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from mindspeed_rl_port.config.pipeline import layers_per_chunk
 from mindspeed_rl_port.config.rules.layout import CHUNK, CP, EP, PP, TP
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families import family_of, shape_of
 from mindspeed_rl_port.models.architecture import read_architecture
 
 MOST_TINY_RANKS = 16
@@ -43,8 +43,8 @@ def with_layers(
         "noop_layers": tuple(per_chunk * (chunk + 1) - 1 for chunk in short_chunks),
         CHUNK: role.value_of(CHUNK) and per_chunk,
     }
-    kept = {name: value for name, value in fields.items() if name != "layer_types"}
-    return kept | {"num_hidden_layers": layers}, role.with_keys(**layout)
+    types = {"layer_types": fields["layer_types"][:layers]} if fields.get("layer_types") else {}
+    return {**fields, **types, "num_hidden_layers": layers}, role.with_keys(**layout)
 
 
 def with_few_ranks(role: RoleConfig) -> RoleConfig:
@@ -68,11 +68,12 @@ def save_random_model(
 ) -> None:
     """Written by transformers. Norms and biases are random too, and activations are of order one."""
     model = kind.from_config(read_architecture(fields, "the tiny model"), dtype=torch.float32)
+    starts_at_one = family_of(model.config.model_type).starts_at_one
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         fan_in = tensor.shape[-1] or 1
-        tensor.copy_(noise / math.sqrt(fan_in) if tensor.ndim > 1 else 0.2 * noise + ("norm" in name))
+        tensor.copy_(noise / math.sqrt(fan_in) if tensor.ndim > 1 else 0.2 * noise + starts_at_one(name))
         if name.endswith(".A_log"):  # a delta net that forgot within a few tokens would hide a leaked state
             tensor.copy_(noise + math.log(SLOW_DECAY))
     model.save_pretrained(folder)

@@ -8,7 +8,7 @@ from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import fail_on, show
 from mindspeed_rl_port.families import all_families, family_of_block, shape_of
-from mindspeed_rl_port.families.shape import NEEDED, Fields, Shape
+from mindspeed_rl_port.families.shape import DELTA_KEYS, NEEDED, Fields, Shape
 
 _REQUIRED = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "padded_vocab_size")
 
@@ -131,6 +131,9 @@ def _built_shapes(shape: Shape, noop: tuple[int, ...]) -> dict[str, Any]:
         "num_experts": shape.experts,
         **shape.attention_sizes(),
     }
+    if shape.delta:
+        sizes |= dict(zip(DELTA_KEYS, shape.delta, strict=False))
+        sizes["full_attention_interval"] = (*shape.kinds, "full").index("full") + 1
     if shape.experts:
         sizes["moe_ffn_hidden_size"] = shape.expert_ffn
         sizes["n_shared_experts"] = shape.shared_experts

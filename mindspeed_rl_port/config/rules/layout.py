@@ -72,7 +72,8 @@ def sizes_divide_by_tp(role: NamedRole, shape: Shape) -> Violations:
         "num_query_groups (KV heads)": shape.kv_heads,
         "ffn_hidden_size": shape.dense_ffn,
         "moe_ffn_hidden_size": 0 if role.layout.moe_tp_extend_ep else shape.expert_ffn,
-        "shared experts' FFN size": shape.shared_experts * shape.expert_ffn,
+        "shared experts' FFN size": shape.shared_ffn,
+        "linear_num_key_heads": shape.delta.key_heads if shape.delta else 0,
     }
     uneven = {key: size for key, size in sizes.items() if size % role.layout.tensor_model_parallel_size}
     if uneven:
@@ -134,6 +135,13 @@ def attention_heads(role: NamedRole, shape: Shape) -> Violations:
     elif shape.partial_rotary and shape.rotary_dim % 2:
         problem = f"RoPE turns pairs of channels, and partial_rotary_factor gives it {shape.rotary_dim}"
         yield Violation([{"kv_channels": shape.head_dim}], problem, "set kv_channels to a multiple of 8")
+
+
+def delta_heads(role: NamedRole, shape: Shape) -> Violations:
+    if (delta := shape.delta) and delta.value_heads % delta.key_heads:
+        heads = {"linear_num_value_heads": delta.value_heads, "linear_num_key_heads": delta.key_heads}
+        fix = f"set linear_num_key_heads to {either(divisors(delta.value_heads))}"
+        yield Violation([heads], "Each key head must serve the same number of value heads", fix)
 
 
 def router_groups(role: NamedRole, shape: Shape) -> Violations:

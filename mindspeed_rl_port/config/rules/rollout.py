@@ -78,8 +78,9 @@ def expert_balancing(config: Config) -> Violations:
 
 
 def sizes_divide_by_rollout_tp(config: Config, shape: Shape) -> Violations:
-    expert_ffn = shape.expert_ffn * (shape.shared_experts if config.generate.spreads_experts else 1)
+    expert_ffn = gcd(shape.shared_ffn, 0 if config.generate.spreads_experts else shape.expert_ffn)
     sizes = {"num_attention_heads": shape.heads, "FFN size": shape.dense_ffn, "expert FFN size": expert_ffn}
+    sizes["linear_num_key_heads"] = shape.delta.key_heads if shape.delta else 0
     dividing = divisors(gcd(*sizes.values()))
     # Unlike Megatron, vLLM repeats KV heads when there are fewer of them than ranks.
     fitting = [tp for tp in dividing if shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0]

@@ -49,6 +49,13 @@ class ModelBlock(Section):
     qk_pos_emb_head_dim: Size | None = None
     v_head_dim: Size | None = None
 
+    full_attention_interval: Size | None = None  # the other layers are delta nets
+    linear_num_key_heads: Size | None = None
+    linear_num_value_heads: Size | None = None
+    linear_key_head_dim: Size | None = None
+    linear_value_head_dim: Size | None = None
+    linear_conv_kernel_dim: Size | None = None
+
     num_experts: Size | None = None
     moe_router_topk: Size | None = None
     moe_ffn_hidden_size: Size | None = None

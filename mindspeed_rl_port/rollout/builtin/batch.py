@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.memory.rollout import builtin_cache_samples
+from mindspeed_rl_port.memory.rollout import builtin_cache_samples, sample_cache_bytes
 from mindspeed_rl_port.memory.working_sizes import MOST_ROWS
 from mindspeed_rl_port.packing.sample import Floats, Ints, common_length
 from mindspeed_rl_port.rollout.backend import DECODING_STEPS, Assignment, Progress
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
+from mindspeed_rl_port.rollout.builtin.delta_states import DeltaStates, LastStates
 from mindspeed_rl_port.rollout.builtin.history import History
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
 from mindspeed_rl_port.rollout.stops import Stops, StopStrings
@@ -78,14 +79,18 @@ class RunningBatch:
     def __init__(self, model: LeanModel, config: Config, stops: Stops) -> None:
         self._stops = stops
         self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
-        longest = config.max_sample_tokens
-        token_values = model.shape.layers * model.shape.cached_values(1, in_vllm=False)
-        sample_bytes = longest * token_values * model.cache_dtype.itemsize
+        self._states = DeltaStates(model.shape, model.dtype, model.device)
+        self._token_bytes, self._state_bytes = model.shape.cache_bytes(1, False, model.cache_dtype.itemsize)
+        sample_bytes = sample_cache_bytes(config, self._token_bytes, self._state_bytes)
         self._most_rows = config.generate.max_num_seqs or MOST_ROWS
         # The cache has room for so many of the longest samples, and holds more that are short or alike.
         # It exceeds that only for a single response that needs more.
-        self._cache_tokens = builtin_cache_samples(config, sample_bytes) * longest
-        self._history = History(self._cache_tokens)
+        samples = builtin_cache_samples(config, sample_bytes)
+        self._cache_bytes = samples * sample_bytes
+        self._history, self._last_states = (
+            History(samples * config.max_sample_tokens),
+            LastStates(2 * samples),
+        )
         self._openings: dict[int, Ints] = {}  # each episode's first context, which its group shares
         self._tensor = partial(torch.as_tensor, device=model.device)
         self._waiting: deque[_Waiting] = deque()
@@ -107,6 +112,7 @@ class RunningBatch:
         for episode in episodes:
             self._openings.pop(episode, None)
             self._history.drop(episode)
+            self._last_states.drop(episode)
 
     @torch.inference_mode()
     def step(
@@ -157,7 +163,7 @@ class RunningBatch:
             prompt = self._prompts.get(key) or _Prefill(ids, self._free_span(ids), request.episode)
             lead = len(request.context) - len(ids)
             larger = size.covering(CacheSize(prompt.span.slot + 1, len(ids), len(rows) + 1, lead + most))
-            if rows and larger.tokens > self._cache_tokens:
+            if rows and not self._fits(larger):
                 break
             size, start = larger, prompt
             if key not in self._prompts:
@@ -176,7 +182,12 @@ class RunningBatch:
         reach = max(1 << longest.bit_length(), FIRST_ANSWER_LENGTH)
         size = size._replace(answer_length=min(size.answer_length, reach))
         roomy = size.covering(self._cache.size)  # resizing copies the cache, so it shrinks only if it must
-        self._cache.resize(roomy if roomy.tokens <= self._cache_tokens else size)
+        self._cache.resize(roomy if self._fits(roomy) else size)
+        self._states.resize(self._cache.size)
+
+    def _fits(self, size: CacheSize) -> bool:
+        states = (size.slots + size.rows) * self._state_bytes
+        return size.tokens * self._token_bytes + states <= self._cache_bytes
 
     def _free_span(self, prompt: Ints) -> Span:
         taken = {other.span.slot for other in self._prompts.values()}
@@ -190,7 +201,11 @@ class RunningBatch:
         while self._unfilled:
             part = self._unfilled[0]
             first, beginning = part.first_position, None
-            if part.episode is not None:
+            if part.episode is not None and self._states:
+                # Only a row goes on from an earlier turn, and only from that turn's very end.
+                end = self._last_states.known(part.episode, part.ids[: self._history.known(part.ids[:-1])])
+                first = max(first, end) if part.span.answer_length else first
+            elif part.episode is not None:
                 first = max(first, self._history.known(part.ids[:-1]))  # the last gives the hidden state
                 if first + WORTH_A_PASS < len(part.ids):
                     beginning = part.ids[: first + WORTH_A_PASS].tobytes()
@@ -214,11 +229,15 @@ class RunningBatch:
         for part, first in chosen:
             if first > part.first_position:
                 self._cache.write(part.span, self._history.read(part.ids[:first], part.first_position))
+                if self._states and part.episode is not None:
+                    self._last_states.copy_to(part.episode, self._states.at(part.span))
         lengths = [len(part.ids) - first for part, first in chosen]
         ids = np.concatenate([part.ids[first:] for part, first in chosen], dtype=np.int64)
         positions = np.concatenate([np.arange(first, len(part.ids)) for part, first in chosen])
-        attend = partial(self._cache.prefill, spans=[part.span for part, _ in chosen], lengths=lengths)
-        hidden = self._model.hidden(self._tensor(ids)[None], self._tensor(positions)[None], attend)
+        spans = [part.span for part, _ in chosen]
+        attend = partial(self._cache.prefill, spans=spans, lengths=lengths)
+        recur = partial(self._states.prefill, plan=self._states.plan(spans, lengths))
+        hidden = self._model.hidden(self._tensor(ids)[None], self._tensor(positions)[None], attend, recur)
         lasts = hidden[0, self._tensor(list(accumulate(lengths))) - 1].split(1)
         for (part, _), last in zip(chosen, lasts, strict=True):
             part.hidden = last
@@ -235,7 +254,8 @@ class RunningBatch:
             ids = self._tensor([[row.progress.ids[-1]] for row in started])
             positions = self._tensor([[span.length - 1] for span in spans])
             attend = partial(self._cache.decode, grid=self._cache.grid(spans))
-            hidden.insert(0, self._model.hidden(ids, positions, attend)[:, 0])
+            recur = partial(self._states.decode, plan=self._states.plan_step(spans))
+            hidden.insert(0, self._model.hidden(ids, positions, attend, recur)[:, 0])
         return torch.cat(hidden)
 
     def _choose(self, hidden: Tensor, stop_ids: Container[int]) -> None:
@@ -261,12 +281,15 @@ class RunningBatch:
                 ids = np.concatenate([request.context, sampled, row.progress.ids])[:-1]  # the last never ran
                 span = Span(*row.prompt[:2], place, row.lead + row.length - 1)
                 self._history.keep(request.episode, ids, partial(self._cache.read, span))
+                if self._states:
+                    self._last_states.keep(request.episode, ids, self._states.at(span))
         left = sum(not row.is_over for row in rows)
         holes = [place for place in range(left) if rows[place].is_over]
         movers = [place for place in range(left, len(rows)) if not rows[place].is_over]
         if holes:
             longest = max(rows[mover].lead + rows[mover].length for mover in movers)
             self._cache.move(self._tensor(movers), self._tensor(holes), longest)
+            self._states.move(self._tensor(movers), self._tensor(holes))
         for hole, mover in zip(holes, movers, strict=True):
             rows[hole] = rows[mover]
         del rows[left:]

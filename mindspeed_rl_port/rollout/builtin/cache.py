@@ -114,7 +114,7 @@ class GroupCache:
     def read(self, span: Span, start: int) -> list[Tensor]:
         """A copy of the span's keys and of its values from a position on, each [layer, k, position, dim]."""
         by_kind = ([self._stored(layer, kind, span, start) for layer in self._layers] for kind in (0, 1))
-        return [torch.stack([torch.cat(parts, dim=1) for parts in layers]) for layers in by_kind]
+        return [torch.stack([torch.cat(parts, dim=1) for parts in layers]) for layers in by_kind if layers]
 
     def write(self, span: Span, tensors: Sequence[Tensor]) -> None:
         """Takes what `read` gives, as the start of the span's answer, or of its prompt if it has none."""
@@ -130,13 +130,15 @@ class GroupCache:
             views.append(answers[span.row, :, max(start - span.prompt_length, 0) : span.answer_length])
         return views
 
-    def grid(self, spans: Sequence[Span]) -> Grid:
+    def grid(self, spans: Sequence[Span]) -> Grid | None:
         """Takes a span for each of the first rows, which ends in the token that it is about to write."""
+        if not self._layers:  # all of the model's are delta nets
+            return None
         slots, prompt_lengths, rows, answer_lengths = zip(*spans, strict=True)
         size = CacheSize(max(slots) + 1, max(prompt_lengths), len(rows), max(answer_lengths))
         counters: dict[int, Iterator[int]] = defaultdict(count)
         members = [next(counters[slot]) for slot in slots]
-        keys = self._layers[0][0]
+        keys = next(iter(self._layers.values()))[0]
         kv_heads, width, arange = keys.shape[1], max(members) + 1, partial(torch.arange, device=keys.device)
         columns = torch.tensor([slots, members, prompt_lengths, answer_lengths], device=keys.device)
         slot, member, prompt_end, answer_end = columns.unsqueeze(2)

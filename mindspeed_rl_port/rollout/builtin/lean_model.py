@@ -19,7 +19,13 @@ from mindspeed_rl_port.rollout.builtin.adapters import Adapters
 
 # Takes a layer's number, query, key, value and scale.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# Takes a delta net's layer number, channels, convolution taps, log decays and strengths.
+Recur = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
+_DELTA_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+_SAME_INPUT = (
+    *(("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")),
+    *(_DELTA_INPUTS, ("in_proj_qkvz", "in_proj_ba")),
+)
 
 
 def _attention(
@@ -29,6 +35,23 @@ def _attention(
 
 
 AttentionInterface.register("group_cache", _attention)
+
+
+def _delta_net(net: Any, by_key_head: bool, hidden_states: Tensor, *, recur: Recur, **others: Any) -> Tensor:
+    """transformers' own would carry a state from one sequence of a pass into the next."""
+    if by_key_head:
+        parts = net.fix_query_key_value_ordering(
+            net.in_proj_qkvz(hidden_states), net.in_proj_ba(hidden_states)
+        )
+        projected = [torch.cat([part.flatten(2) for part in parts[:3]], dim=2), *parts[3:]]
+    else:
+        projected = [getattr(net, name)(hidden_states) for name in _DELTA_INPUTS]
+    channels, gate, strength, step = (part.flatten(0, 1) for part in projected)
+    log_decay = -net.A_log.exp() * nn.functional.softplus(step + net.dt_bias)
+    mixed = recur(net.layer_idx, channels, net.conv1d.weight[:, 0], log_decay, strength.sigmoid())
+    gated = net.norm(mixed.float()) * nn.functional.silu(gate.float()).view_as(mixed)
+    output: Tensor = net.out_proj(gated.to(mixed.dtype).view(*hidden_states.shape[:2], -1))
+    return output
 
 
 class _Projections:
@@ -92,6 +115,11 @@ class LeanModel:
         for path, module in self._model.named_modules():
             if path.endswith(".experts"):
                 self._adapters.add_to_experts(path, module)
+            elif path.endswith(".linear_attn") and self.shape.delta:
+                module.forward = partial(_delta_net, module, self.shape.delta.by_key_head)
+        for name, weight in self._model.named_parameters():
+            if name.endswith(self.shape.always_fp32):
+                weight.data = weight.data.float()
         for linears in list(_linears_by_input(self._model)):
             # An accelerator reads a tied head from the embedding as it is.
             if "lm_head" in linears and hf.tie_word_embeddings and device.type != "cpu":
@@ -132,9 +160,9 @@ class LeanModel:
     def _base(self) -> list[Tensor]:
         return [*self._model.parameters(), *(t for each in self._projections for t in each.tensors)]
 
-    def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def hidden(self, ids: Tensor, positions: Tensor, attend: Attend, recur: Recur) -> Tensor:
         hidden: Tensor = self._model.model(
-            input_ids=ids, position_ids=positions, use_cache=False, attend=attend
+            input_ids=ids, position_ids=positions, use_cache=False, attend=attend, recur=recur
         ).last_hidden_state
         return hidden
 
