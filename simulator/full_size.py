@@ -15,13 +15,13 @@ from torch import Tensor
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices import fused_check
 from mindspeed_rl_port.devices.environment import prepare_environment
 from mindspeed_rl_port.engine import worker
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, adapter_table, is_factor
 from mindspeed_rl_port.families.tensors import ENDS
 from mindspeed_rl_port.memory.rollout import sampler_memory
-from mindspeed_rl_port.models import builder
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.models.shards import Reader, ShardSlice
@@ -77,7 +77,7 @@ def full_size_rank(
         tempfile.TemporaryDirectory() as folder,
         # These three checks need values.
         patch.multiple(worker, check_kernel=_unchecked, check_links=_unchecked, VllmEngine=_Sampler),
-        patch.object(builder, "check_fused", _unchecked),
+        patch.object(fused_check, "_check", _unchecked),
     ):
         store = Path(folder, "store").as_uri()
         yield worker.Worker(config, sources, kind, rank, config.actor.layout.num_ranks, store), sources

@@ -11,7 +11,7 @@ from torch import Tensor
 from simulator import as_cuda, collectives, kernels, pinned, tensors
 from simulator.driver import DRIVER, device_module
 from simulator.launch import IMPORT_PATHS
-from simulator.vendors import ascend, flash, fused_norm
+from simulator.vendors import ascend, compiler, flash, fused_norm
 
 _NAMES = {"cuda": "simulated_cuda", "npu": "npu"}  # torch keeps "cuda" for itself
 _LIBRARIES: list[torch.library.Library] = []  # their kernels last only as long as they do
@@ -34,6 +34,7 @@ def install(kind: str, shapes_only: bool = False) -> None:
     _LIBRARIES.append(aten)
     kernels.register(aten)
     tensors.make_storages_resizable()
+    compiler.install()
     pinned.install()
     collectives.install()
     (_install_cuda if kind == "cuda" else _install_ascend)(aten)

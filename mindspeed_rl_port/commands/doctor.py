@@ -33,7 +33,8 @@ def main(argv: Sequence[str]) -> int:
 def _examine(requested: str) -> int:
     import torch
 
-    from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
+    from mindspeed_rl_port.devices.fused_check import Widths, check_fused, names_of, with_optional
+    from mindspeed_rl_port.devices.kernel_check import check_kernel
     from mindspeed_rl_port.devices.select import PLATFORMS, activate, choose_device
 
     for kind, module in PLATFORMS.items():
@@ -56,8 +57,12 @@ def _examine(requested: str) -> int:
         try:
             check_kernel(device.kernel, device.place, dtype)
             check_kernel(device.kernel, device.place, dtype, windows=True)
-            checked = ["attention", "windows", *check_fused(device.fused(EVERY_FUSION), device.place, dtype)]
-            _row(name, f"ok: {', '.join(checked)}")
+            fused, optional = device.fused(EVERY_FUSION), device.optional(EVERY_FUSION)
+            check_fused(fused, device.place, dtype)
+            fused, notices = with_optional(fused, optional, device.place, dtype, Widths())
+            _row(name, f"ok: {', '.join(['attention', 'windows', *names_of(fused)])}")
+            for notice in notices:
+                _row("", notice)
         except (RunError, UserError, RuntimeError) as error:
             failed = True
             _row(name, f"FAILED: {error}")

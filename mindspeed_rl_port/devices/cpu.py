@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.cpu_layers import CpuRMSNorm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
@@ -41,6 +42,11 @@ def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
 
 def fused(role: RoleConfig) -> FusedKernels:
     return FusedKernels(norm=CpuRMSNorm, swiglu=SwiGLU.apply, rotate=Rotate.apply, adam=True)
+
+
+def optional(role: RoleConfig) -> FusedKernels:
+    """Only on request, since they need a C++ compiler."""
+    return COMPILED if role.kernels.fused_kernels else FusedKernels()
 
 
 def _batched(rows: Tensor, count: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
@@ -121,6 +122,10 @@ def fused(role: RoleConfig) -> FusedKernels:
         linears=(TEColumnParallelLinear, TERowParallelLinear),
         grouped_gemm=TransformerEngineGemm() if role.kernels.moe_grouped_gemm else None,
     )
+
+
+def optional(role: RoleConfig) -> FusedKernels:
+    return FusedKernels() if role.kernels.fused_kernels is False else COMPILED
 
 
 class TransformerEngineGemm:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,18 @@ class GroupedGemm(Protocol):
         """That of a weight with no rows may hold anything."""
 
 
+class Softmax(NamedTuple):
+    """The head's work on logits [row, column]. Both start with them, the labels' columns and 1 / temperature.
+
+    With x = logit / temperature - peak, `fold` takes and gives the running peak, the sums of exp(x) and of
+    x exp(x), and the label's x + peak. `gradient` takes peak, slope, tilt and d_label, and gives
+    exp(x) (slope - x tilt), plus d_label at the label. All these are [row, 1].
+    """
+
+    fold: Callable[..., tuple[Tensor, ...]]
+    gradient: Callable[..., Tensor]
+
+
 @dataclass(frozen=True)
 class FusedKernels:
     """None leaves the plain torch code in place."""
@@ -26,9 +38,11 @@ class FusedKernels:
     norm: Callable[..., nn.Module] | None = None  # built like nn.RMSNorm(size, eps=, dtype=)
     linears: tuple[Callable[..., nn.Module], Callable[..., nn.Module]] | None = None  # column-, row-parallel
     swiglu: Callable[[Tensor], Tensor] | None = None
-    # Takes x [rows, 1, heads, dim], and cos and sin [rows, 1, 1, dim]. Channel i pairs with i + dim / 2.
+    # Takes x [rows, 1, heads, dim], and cos and sin [rows, 1, 1, dim]. Channel i pairs with i + dim / 2,
+    # and has the same angle.
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     grouped_gemm: GroupedGemm | None = None
+    softmax: Softmax | None = None
     adam: bool = False  # torch has a one-pass Adam for this device
 
 

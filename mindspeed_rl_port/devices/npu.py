@@ -4,6 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
@@ -122,6 +124,14 @@ def fused(role: RoleConfig) -> FusedKernels:
         rotate=rotate if role.kernels.use_fused_rotary_pos_emb else None,
         grouped_gemm=AscendGemm() if role.kernels.moe_grouped_gemm else None,
     )
+
+
+def optional(role: RoleConfig) -> FusedKernels:
+    """torch-npu compiles through triton-ascend. Its own operators come first, where a key asks for them."""
+    wanted = role.kernels.fused_kernels
+    if not (find_spec("triton") if wanted is None else wanted):
+        return FusedKernels()
+    return replace(COMPILED, **{field: None for field, form in vars(fused(role)).items() if form})
 
 
 class AscendRMSNorm(nn.RMSNorm):

@@ -27,8 +27,11 @@ class Platform(Protocol):
 
     def kernel(self) -> Kernel: ...
     def fused(self, role: RoleConfig) -> FusedKernels: ...
+    def optional(self, role: RoleConfig) -> FusedKernels:
+        """Forms that give way to those of fused(), or to plain torch, if they fail their check."""
+
     def honoured_keys(self, role: RoleConfig) -> tuple[str, ...]:
-        """The keys of KernelConfig that fused() goes by."""
+        """The keys of KernelConfig that these two go by."""
 
 
 PLATFORMS: dict[str, Platform] = {"npu": npu, "cuda": cuda, "cpu": cpu}  # in the order that `auto` tries
@@ -40,6 +43,7 @@ class Device:
     backend: str
     kernel: Kernel
     fused: Callable[[RoleConfig], FusedKernels]
+    optional: Callable[[RoleConfig], FusedKernels]
     network_advice: str
 
     def use_in_this_thread(self) -> None:
@@ -89,7 +93,7 @@ def device_notices(config: Config, kind: str) -> list[str]:
         for role in config.roles.values()
         for key, default in KernelConfig()
         if getattr(role.kernels, key) not in (default, "local")
-        and key not in PLATFORMS[kind].honoured_keys(role)
+        and key not in ("fused_kernels", *PLATFORMS[kind].honoured_keys(role))
     }
     return [f"No effect on {kind}: {', '.join(sorted(idle))} (see docs/devices.md)."] if idle else []
 
@@ -103,7 +107,7 @@ def activate(kind: str, deterministic: bool = False) -> Device:
         raise UserError(f"A rank on {os.uname().nodename} cannot use its {kind} device: {reason}.")
     platform.prepare()
     place = torch.device("cpu") if kind == "cpu" else _take_device(kind)
-    return Device(place, platform.BACKEND, platform.kernel(), platform.fused, platform.NETWORK_ADVICE)
+    return Device(place, platform.BACKEND, platform.kernel(), platform.fused, platform.optional, platform.NETWORK_ADVICE)
 
 
 def _take_device(kind: str) -> torch.device:

@@ -18,6 +18,7 @@ from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import Master, make_trainable, masters_of
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
+from mindspeed_rl_port.models.apply_kernels import checked_kernels
 from mindspeed_rl_port.models.builder import load_model
 from mindspeed_rl_port.models.heads import Outputs
 from mindspeed_rl_port.models.lora import adapters_in, as_reference, drawn_adapters
@@ -69,18 +70,19 @@ class Engine:
         self.role = role = config.roles[name]
         self.device, self._rl = device, config.rl
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
-        self.chunks, shards = load_model(role, source.config, source.shapes, source.reader(), device)
+        self._shape = shape_of(source.config.to_dict())
+        self.fused, self.notices = checked_kernels(role, self._shape, device)
+        self.chunks, shards = load_model(role, source.config, source.shapes, source.reader(), device, self.fused)
         self.shards = [shard for shard in shards if not shard.is_adapter]
         self.adapter_shards = [shard for shard in shards if shard.is_adapter]
         # What a checkpoint holds. Without LoRA, that includes a router's fixed selection bias.
         self.trained_shards = [s for s in shards if s.tensor.requires_grad or not role.has_adapters]
-        self._shape = shape_of(source.config.to_dict())
         self._start_adapters(source, is_reference_too=name == "actor" and config.reference_is_actor)
         self.host_copy = HostCopy(device.place)
         self.replicas: Sequence[Any] = ()  # a trained model's chunks, wrapped in data parallelism
         self.masters: dict[Tensor, Master] = {}
         if name in config.trained_roles:
-            self.replicas, self.optimizer = make_trainable(self.chunks, role, device.fused(role).adam)
+            self.replicas, self.optimizer = make_trainable(self.chunks, role, self.fused.adam)
             self.masters = masters_of(self.optimizer, [shard.tensor for shard in self.trained_shards])
 
     def _start_adapters(self, source: WeightSource, is_reference_too: bool) -> None:

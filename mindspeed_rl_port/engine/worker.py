@@ -117,6 +117,9 @@ class Worker:
         """Bytes a second in each of this rank's groups, as measured at start-up."""
         return self._bandwidths
 
+    def notices(self) -> list[str]:
+        return [notice for offloader in self.offloaders.values() for notice in offloader.engine.notices]
+
     def rank_info(self) -> RankInfo:
         reports = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)

@@ -7,6 +7,7 @@ T = TypeVar("T")
 
 CHUNK_LOGITS = 1 << 21  # of the LM head, alive at once: 8 MiB in fp32, which stays in a CPU's cache
 ACCELERATOR_CHUNK_LOGITS = 1 << 27
+FUSED_CHUNK_COLUMNS = 8192  # the fused head has one width, so that one kernel serves every model
 MIN_CHUNK_COLUMNS = 256  # below this the matrix product is bound by reading the hidden states
 SWAP_ELEMENTS = 1 << 26  # weights updated at once under swap_optimizer: 512 MiB of Adam's moments
 BUCKET_BYTES = 512 << 20  # of the weight stream, and of an exported file

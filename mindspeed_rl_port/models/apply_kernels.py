@@ -4,19 +4,39 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
 from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
+from mindspeed_rl_port.config.groups import parallel_sizes
+from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.fused_check import Widths, check_fused, with_optional
+from mindspeed_rl_port.devices.select import Device
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models.heads import LanguageHead
 from mindspeed_rl_port.models.layers import RMSNorm
+from mindspeed_rl_port.models.settings import training_dtype
 
 
-def fuse(block: TransformerBlock, fused: FusedKernels) -> None:
+def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[FusedKernels, list[str]]:
+    """The forms that this role runs with, and notices about those that gave way."""
+    fused, dtype, tp = device.fused(role), training_dtype(role), role.layout.tensor_model_parallel_size
+    check_fused(fused, device.place, dtype)
+    expert_tp = parallel_sizes(role, shape.layers)["expert_tensor_parallel_size"]
+    mlps = {shape.dense_ffn // tp, shape.expert_ffn // expert_tp, shape.shared_experts * shape.expert_ffn // tp}
+    widths = Widths(sorted(mlps - {0}), sorted({shape.heads // tp, shape.kv_heads // tp}), shape.rotary_dim)
+    return with_optional(fused, device.optional(role), device.place, dtype, widths)
+
+
+def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
     """Before the weights are filled in."""
+    block = chunk.decoder
+    if chunk.post_process and isinstance(chunk.output_layer, LanguageHead):
+        chunk.output_layer.softmax = fused.softmax
     for path, module in list(block.named_modules()):
         if isinstance(module, RMSNorm) and fused.norm:
             norm = fused.norm(len(module.weight), eps=module.eps, dtype=module.weight.dtype)

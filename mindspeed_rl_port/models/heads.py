@@ -1,7 +1,6 @@
 """The heads. For each local output they return a log-prob and an entropy, or a value and zero."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,38 +8,12 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.fused import Softmax
 from mindspeed_rl_port.devices.matmul import operand
-from mindspeed_rl_port.memory.working_sizes import ACCELERATOR_CHUNK_LOGITS, CHUNK_LOGITS, MIN_CHUNK_COLUMNS
+from mindspeed_rl_port.models.logits import Sums, chunks_of, rebased
 from mindspeed_rl_port.models.packed import Packed
 
 Outputs = tuple[Tensor, Tensor]
-
-
-class _Chunk(NamedTuple):
-    """A stretch of this rank's vocabulary."""
-
-    ids: slice
-    weight: Tensor
-    logits: Tensor  # [row, id]
-    columns: Tensor  # [row, 1] the label's, where has_label
-    has_label: Tensor  # [row, 1]
-
-
-def _chunks(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> Iterator[_Chunk]:
-    most = CHUNK_LOGITS if hidden.is_cpu else ACCELERATOR_CHUNK_LOGITS
-    size = max(most // max(len(hidden), hidden.shape[1]) // MIN_CHUNK_COLUMNS, 1) * MIN_CHUNK_COLUMNS
-    for start in range(0, len(weight), size):
-        part, places = operand(weight[start : start + size]), labels.unsqueeze(1) - start
-        logits, columns = (hidden @ part.T).float(), places.clamp(0, len(part) - 1)
-        if temperature != 1:
-            logits.div_(temperature)
-        yield _Chunk(slice(start, start + len(part)), part, logits, columns, columns == places)
-
-
-def _rebased(mass: Tensor, moment: Tensor, rise: Tensor) -> Outputs:
-    """The sums of exp(x) and of x exp(x), once every x has fallen by `rise`."""
-    shrink = (-rise).exp()
-    return mass * shrink, (moment - rise * mass) * shrink
 
 
 class _LogProbs(torch.autograd.Function):
@@ -53,42 +26,34 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, packed: Packed, vocab_size: int, group: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, packed: Packed, head: "LanguageHead"
     ) -> Outputs:
+        group = head.tp_group
         first_id = group.rank() * len(weight)
-        real, labels = weight[: max(vocab_size - first_id, 0)], packed.labels - first_id
-        # With x = logit - peak, `mass` sums exp(x) and `moment` sums x exp(x).
-        mass, moment, label_logit = hidden.new_zeros((3, len(hidden), 1), dtype=torch.float32)
-        peak = torch.full_like(mass, -1e30)
+        real, labels = weight[: max(head.vocab_size - first_id, 0)], packed.labels - first_id
+        zeros = [hidden.new_zeros((len(hidden), 1), dtype=torch.float32) for _ in range(3)]
+        sums = Sums(torch.full_like(zeros[0], -1e30), *zeros)
         is_frozen = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
         # Sums exp(x) times the weight's rows. Without the label's, a probability near 1 loses no precision.
         others = torch.zeros_like(hidden, dtype=torch.float32) if is_frozen else None
-        for chunk in _chunks(operand(hidden), real, labels, packed.temperature):
-            label_logit = torch.where(chunk.has_label, chunk.logits.gather(1, chunk.columns), label_logit)
-            earlier, peak = peak, peak.maximum(chunk.logits.amax(1, keepdim=True))
-            mass, moment = _rebased(mass, moment, peak - earlier)
-            masses = chunk.logits.sub_(peak).exp()
-            mass += masses.sum(1, keepdim=True)
+        for chunk in chunks_of(operand(hidden), real, labels, packed.temperature, head.softmax):
+            earlier, sums = sums.peak, chunk.fold(sums, packed.with_entropy, keep_masses=is_frozen)
             if others is not None:
-                kept = masses.to(chunk.weight.dtype, copy=True)
-                kept.scatter_(1, chunk.columns, kept.gather(1, chunk.columns) * ~chunk.has_label)
-                others.mul_((earlier - peak).exp()).add_(kept @ chunk.weight)
-            if packed.with_entropy:
-                moment += masses.mul_(chunk.logits).sum(1, keepdim=True)
+                others.mul_((earlier - sums.peak).exp()).add_(chunk.other_masses() @ chunk.weight)
 
-        local = torch.stack([peak, mass, moment, label_logit])
+        local = torch.stack(sums)
         shards = local.new_empty((group.size(), *local.shape))
         dist.all_gather_into_tensor(shards.flatten(0, 1), local, group=group)
         peaks, masses, moments, label_logits = shards.unbind(1)
-        own_peak, peak = peak, peaks.amax(0)
-        mass, moment = (sums.sum(0) for sums in _rebased(masses, moments, peak - peaks))
+        own_peak, peak = sums.peak, peaks.amax(0)
+        mass, moment = (parts.sum(0) for parts in rebased(masses, moments, peak - peaks))
         log_prob = label_logits.sum(0) - peak - mass.log()
         if others is not None:  # it becomes the gradient: (1 - p) times the label's row, less the others'
             is_own = ((labels >= 0) & (labels < len(real)))[:, None]
             label_rows = weight.index_select(0, labels.clamp(0, len(weight) - 1))
             others.mul_(-(own_peak - peak).exp() / mass).addcmul_(label_rows, -log_prob.expm1() * is_own)
         ctx.save_for_backward(hidden, weight, labels, peak, mass, moment / mass, others)
-        ctx.real_rows, ctx.temperature = len(real), packed.temperature
+        ctx.real_rows, ctx.temperature, ctx.softmax = len(real), packed.temperature, head.softmax
         ctx.set_materialize_grads(False)  # so backward can tell that the loss has no entropy term
         entropy = mass.log() - moment / mass if packed.with_entropy else torch.full_like(mass, torch.nan)
         return log_prob[:, 0], entropy[:, 0]
@@ -104,26 +69,26 @@ class _LogProbs(torch.autograd.Function):
         else:
             d_hidden, d_label = direction * d_label, torch.zeros_like(d_label)
             if d_entropy is None:
-                return d_hidden, None, None, None, None
+                return d_hidden, None, None, None
         rows = operand(hidden)
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None  # LoRA freezes it
         if d_weight is not None:
             d_weight[ctx.real_rows :] = 0
-        for chunk in _chunks(rows, weight[: ctx.real_rows], labels, ctx.temperature):
-            # With p = exp(x) / mass: d log-prob = one-hot - p, and d entropy = -p * (x - its mean).
-            shifted, slope = chunk.logits.sub_(peak), -d_label / mass
-            if d_entropy is not None:
-                slope = (mean - shifted).mul_(d_entropy[:, None] / (ctx.temperature * mass)).add_(slope)
-            d_logits = shifted.exp_().mul_(slope).scatter_add_(1, chunk.columns, d_label * chunk.has_label)
-            d_logits = d_logits.to(rows.dtype)
+        # With p = exp(x) / mass: d log-prob = one-hot - p, and d entropy = -p * (x - its mean).
+        tilt = None if d_entropy is None else d_entropy[:, None] / (ctx.temperature * mass)
+        slope = -d_label / mass if tilt is None else mean * tilt - d_label / mass
+        for chunk in chunks_of(rows, weight[: ctx.real_rows], labels, ctx.temperature, ctx.softmax):
+            d_logits = chunk.gradient(peak, slope, tilt, d_label)
             d_hidden += d_logits @ chunk.weight
             if d_weight is not None:
                 d_weight[chunk.ids] = d_logits.T @ rows
-        return d_hidden, d_weight, None, None, None
+        return d_hidden, d_weight, None, None
 
 
 class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
     """Takes over the weight of Megatron's output layer, which is None when it is the embedding's."""
+
+    softmax: Softmax | None = None  # a device's fused form
 
     def __init__(self, stock: tensor_parallel.ColumnParallelLinear, vocab_size: int) -> None:
         config = stock.config
@@ -145,7 +110,7 @@ class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.weight if tied_weight is None else tied_weight
         return _LogProbs.apply(
-            hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self.vocab_size, self.tp_group
+            hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self
         )
 
 

@@ -139,6 +139,7 @@ def start_run(
         cluster.watch(60 * job.config.run.hang_timeout_minutes, stacks, folder.path / "logs")
         roles = start_roles(job.config, sources_at(job, start), cluster, worker)
         for group in worker_groups(roles):
+            job.note(*dict.fromkeys(notice for own in group.call_all("notices") for notice in own))
             if group.size > 1 and cluster.device != "cpu":
                 job.note(describe_links(group.call_all("bandwidths")))
         run = Run(job, folder, roles, monitor, start)

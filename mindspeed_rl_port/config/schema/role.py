@@ -104,6 +104,7 @@ class KernelConfig(Section):
     use_fused_swiglu: bool = False
     use_fused_rotary_pos_emb: bool = False
     moe_grouped_gemm: bool = False
+    fused_kernels: bool | None = None  # those that need no vendor's library. Unset: the device decides
 
 
 class LoraConfig(Section):

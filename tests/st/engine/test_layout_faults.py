@@ -15,7 +15,7 @@ from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.engine import engine
-from mindspeed_rl_port.models.heads import CHUNK_LOGITS
+from mindspeed_rl_port.memory.working_sizes import CHUNK_LOGITS
 from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.verify.compare import ragged_batch
 from tests.support.tiny import VOCAB, Probe, assert_matches, make_config, model_folder, running_actor

@@ -15,6 +15,7 @@ from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.devices import matmul
+from mindspeed_rl_port.memory import working_sizes
 from mindspeed_rl_port.models import heads
 from mindspeed_rl_port.rollout.builtin.cache import CacheSize, GroupCache, Span
 from mindspeed_rl_port.verify.compare import ragged_batch
@@ -158,7 +159,7 @@ def test_a_cpu_lowers_only_the_default_budget(rl, count):
 
 class SmallChunks(Probe):
     def __init__(self, *args):
-        heads.CHUNK_LOGITS, heads.MIN_CHUNK_COLUMNS = 1, 8
+        working_sizes.CHUNK_LOGITS, working_sizes.MIN_CHUNK_COLUMNS = 1, 8
         super().__init__(*args)
 
 

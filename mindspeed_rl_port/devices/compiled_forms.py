@@ -1,0 +1,102 @@
+"""The operations that torch.compile turns into one kernel each. They compute in fp32 and round once.
+
+Gradients are written out, so that each keeps only its input, and no backward graph is compiled by surprise.
+A pair of halves is a dimension of size 2, since joining two results would compute both for each element.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mindspeed_rl_port.devices.compiled import Compiled, constant
+from mindspeed_rl_port.devices.fused import FusedKernels, Softmax
+
+_LOWEST_EXPONENT = -200.0  # its exp is 0 in fp32, and unlike -inf it can be multiplied by that
+
+
+def _is_second_half(like: Tensor) -> Tensor:
+    return torch.arange(2, device=like.device).unsqueeze(1) == 1
+
+
+@Compiled
+def _swiglu(hidden: Tensor) -> Tensor:
+    gate, up = hidden.float().chunk(2, dim=1)
+    return (gate * gate.sigmoid() * up).to(hidden.dtype)
+
+
+def _swiglu_slopes(hidden: Tensor, grad: Tensor) -> Tensor:
+    """[row, half, unit]"""
+    gate, up = hidden.float().unflatten(1, (2, -1)).chunk(2, dim=1)
+    opened = gate.sigmoid()
+    slopes = opened * torch.where(_is_second_half(hidden), gate, up * (1 + gate * (1 - opened)))
+    return slopes * grad.float().unsqueeze(1)
+
+
+@Compiled
+def _swiglu_gradient(hidden: Tensor, grad: Tensor) -> Tensor:
+    return _swiglu_slopes(hidden, grad).flatten(1).to(hidden.dtype)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden)
+        return _swiglu(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return _swiglu_gradient(*ctx.saved_tensors, grad)
+
+
+def swiglu(hidden: Tensor) -> Tensor:
+    return _SwiGLU.apply(hidden.flatten(0, -2)).unflatten(0, hidden.shape[:-1])
+
+
+@Compiled
+def _turned(rows: Tensor, cos: Tensor, sin: Tensor, direction: Tensor) -> Tensor:
+    halves, cos, sin = (tensor.float().unflatten(-1, (2, -1)) for tensor in (rows, cos, sin))
+    signed = torch.where(_is_second_half(rows), sin, -sin) * direction
+    return (halves * cos + halves.flip(-2) * signed).flatten(-2).to(rows.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(rows, cos, sin, constant(1.0, rows.device))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _turned(grad, *ctx.saved_tensors, constant(-1.0, grad.device)), None, None
+
+
+def _is_label(logits: Tensor, places: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == places
+
+
+@Compiled
+def _fold(
+    logits: Tensor, places: Tensor, scale: Tensor, earlier: Tensor, mass: Tensor, moment: Tensor, label: Tensor
+) -> tuple[Tensor, ...]:
+    scaled = logits.float() * scale
+    peak = earlier.maximum(scaled.amax(1, keepdim=True))
+    shifted, shrink = (scaled - peak).clamp(min=_LOWEST_EXPONENT), (earlier - peak).exp()
+    return (
+        peak,
+        mass * shrink + shifted.exp().sum(1, keepdim=True),
+        (moment + (earlier - peak) * mass) * shrink + (shifted * shifted.exp()).sum(1, keepdim=True),
+        label + torch.where(_is_label(logits, places), scaled, 0).sum(1, keepdim=True),
+    )
+
+
+@Compiled
+def _logit_gradient(
+    logits: Tensor, places: Tensor, scale: Tensor, peak: Tensor, slope: Tensor, tilt: Tensor, d_label: Tensor
+) -> Tensor:
+    shifted = (logits.float() * scale - peak).clamp(min=_LOWEST_EXPONENT)
+    spread = shifted.exp() * (slope - shifted * tilt)
+    return (spread + torch.where(_is_label(logits, places), d_label, 0)).to(logits.dtype)
+
+
+COMPILED = FusedKernels(swiglu=swiglu, rotate=_Rotate.apply, softmax=Softmax(_fold, _logit_gradient))

@@ -1,0 +1,149 @@
+"""The start-up check of fused operations against plain maths. It is also where they are compiled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mindspeed_rl_port.devices.compiled import constant
+from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, Softmax, plain_swiglu
+from mindspeed_rl_port.devices.kernel_check import _compare, _draw
+from mindspeed_rl_port.devices.matmul import operand
+from mindspeed_rl_port.memory import working_sizes
+
+_ROWS, _COUNTS = 7, [5, 0, 11]
+
+
+class Widths(NamedTuple):
+    """Those of a rank's tensors. A compiled kernel serves one width, so it is checked at the model's."""
+
+    mlps: Sequence[int] = (32,)
+    heads: Sequence[int] = (3,)
+    rotary: int = 64
+
+
+class _Case(NamedTuple):
+    """Both functions take drawn tensors of these shapes. Their output and all gradients are compared."""
+
+    ours: Callable[..., Tensor]
+    plain: Callable[..., Tensor]
+    shapes: Sequence[tuple[int, ...]]
+
+
+Cases = Iterator[_Case]
+
+
+def _norm(build: Callable[..., nn.Module], widths: Widths) -> Cases:
+    def ours(rows: Tensor) -> Tensor:
+        return build(64, eps=0.1, dtype=rows.dtype).to(rows.device)(rows)
+
+    yield _Case(ours, nn.RMSNorm(64, 0.1, dtype=torch.float64), [(_ROWS, 1, 64)])
+
+
+def _swiglu(swiglu: Callable[..., Tensor], widths: Widths) -> Cases:
+    return (_Case(swiglu, plain_swiglu, [(_ROWS, 1, 2 * width)]) for width in widths.mlps)
+
+
+def _rotate(rotate: Callable[..., Tensor], widths: Widths) -> Cases:
+    half = widths.rotary // 2
+    angles = _draw([(_ROWS, 1, 1, half)], torch.float32)[0].repeat(1, 1, 1, 2)
+    for heads in widths.heads:
+        yield _Case(
+            lambda x: rotate(x, angles.cos().to(x), angles.sin().to(x)),
+            lambda x: x * angles.cos() + torch.cat([-x[..., half:], x[..., :half]], dim=-1) * angles.sin(),
+            [(_ROWS, 1, heads, widths.rotary)],
+        )
+
+
+def _grouped_gemm(gemm: Any, widths: Widths) -> Cases:
+    yield _Case(
+        partial(GroupedLinear.apply, gemm, _COUNTS),
+        lambda x, *weights: torch.cat(list(map(nn.functional.linear, x.split(_COUNTS), weights))),
+        [(sum(_COUNTS), 64), *[(32, 64)] * len(_COUNTS)],
+    )
+
+
+class _Head(torch.autograd.Function):
+    """A log-prob and an entropy for each row, at temperature 1/4, whose labels are the diagonal."""
+
+    @staticmethod
+    def forward(ctx: Any, softmax: Softmax, logits: Tensor) -> Tensor:
+        places = torch.arange(len(logits), device=logits.device).unsqueeze(1)
+        inputs = operand(logits), places, constant(4.0, logits.device)
+        peak, mass, moment, label = softmax.fold(*inputs, *(places * 0.0 + start for start in (-1e30, 0, 0, 0)))
+        ctx.saved = softmax, inputs, peak, mass, moment / mass
+        return torch.cat([label - peak - mass.log(), mass.log() - moment / mass], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        softmax, inputs, peak, mass, mean = ctx.saved
+        d_label, d_entropy = (4 * grad).chunk(2, dim=1)
+        slope = (mean * d_entropy - d_label) / mass
+        return None, softmax.gradient(*inputs, peak, slope, d_entropy / mass, d_label)
+
+
+def _softmax(softmax: Softmax, widths: Widths) -> Cases:
+    def plain(logits: Tensor) -> Tensor:
+        log_probs = (4 * logits).log_softmax(1)
+        return torch.stack([log_probs.diagonal(), -(log_probs.exp() * log_probs).sum(1)], dim=1)
+
+    yield _Case(partial(_Head.apply, softmax), plain, [(_ROWS, working_sizes.FUSED_CHUNK_COLUMNS)])
+
+
+# By the field of FusedKernels: its name, the key that switches a vendor's form of it off, and its cases.
+_OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
+    "norm": ("RMSNorm", "use_fused_rmsnorm=false", _norm),
+    "swiglu": ("SwiGLU", "use_fused_swiglu=false", _swiglu),
+    "rotate": ("RoPE", "use_fused_rotary_pos_emb=false", _rotate),
+    "grouped_gemm": ("grouped GEMM", "moe_grouped_gemm=false", _grouped_gemm),
+    "softmax": ("log-prob head", "", _softmax),
+}
+
+
+def _check(field: str, form: Any, device: torch.device, dtype: torch.dtype, widths: Widths, fix: str) -> None:
+    name, _, cases = _OPERATIONS[field]
+    for ours, plain, shapes in cases(form, widths):
+        results = []
+        for function, place, kind in ((ours, device, dtype), (plain, torch.device("cpu"), torch.float64)):
+            leaves = [tensor.to(place, kind).requires_grad_() for tensor in _draw(shapes, dtype)]
+            output = function(*leaves)
+            (grad,) = _draw([output.shape], dtype, seed=1)
+            results.append((output, *torch.autograd.grad(output, leaves, grad.to(output))))
+        _compare(name, zip(["output", *["gradient"] * len(shapes)], *results, strict=True), dtype, fix)
+
+
+def _fields_of(fused: FusedKernels) -> list[str]:
+    return [field for field in _OPERATIONS if getattr(fused, field)]
+
+
+def names_of(fused: FusedKernels) -> list[str]:
+    return [_OPERATIONS[field][0] for field in _fields_of(fused)]
+
+
+def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -> None:
+    """For a vendor's kernels. A wrong one is an error, since its library serves much else."""
+    for field in _fields_of(fused):
+        key = "transformer_impl=local" if field == "norm" and device.type != "npu" else _OPERATIONS[field][1]
+        _check(field, getattr(fused, field), device, dtype, Widths(), f", or set {key}")
+
+
+def with_optional(
+    fused: FusedKernels, optional: FusedKernels, device: torch.device, dtype: torch.dtype, widths: Widths
+) -> tuple[FusedKernels, list[str]]:
+    """Adds each of the optional forms that loads and agrees. Also returns notices about the others."""
+    failures: dict[str, list[str]] = {}
+    for field in _fields_of(optional):
+        try:
+            _check(field, getattr(optional, field), device, dtype, widths, "")
+            fused = replace(fused, **{field: getattr(optional, field)})
+        except Exception as error:  # a compiler, its toolchain and the driver raise many unrelated types
+            cause = str(error).strip().partition("\n")[0].removesuffix(".")
+            failures.setdefault(f"{type(error).__name__}: {cause}", []).append(_OPERATIONS[field][0])
+    return fused, [
+        f"Using the plain form of {', '.join(names)}, which is slower and may need more memory than msrl plan "
+        f"says, because the fused one failed its check. {cause}. See docs/devices.md#kernels."
+        for cause, names in failures.items()
+    ]
