@@ -104,7 +104,7 @@ class Kernel:
         work = LEDGER.work
         work.kernels += 1
         if self.name in _PRODUCTS:
-            work.product_flops += 2 * results[0].numel() * given[-1].shape[-2]
+            work.product_flops += 2 * results[0].numel() * tensors_in(args)[-1].shape[-2]
         elif self.name == "npu_grouped_matmul":
             left, right = given[:2]
             work.product_flops += 2 * left.numel() * right.shape[-1]

@@ -27,7 +27,8 @@ def _swiglu(hidden: Tensor) -> Tensor:
 
 def _swiglu_slopes(hidden: Tensor, grad: Tensor) -> Tensor:
     """[row, half, unit]"""
-    gate, up = hidden.float().unflatten(1, (2, -1)).chunk(2, dim=1)
+    # Expanded first, or the compiler would store the sigmoid in a kernel of its own.
+    gate, up = (half.unsqueeze(1).expand(-1, 2, -1).float() for half in hidden.chunk(2, dim=1))
     opened = gate.sigmoid()
     slopes = opened * torch.where(_is_second_half(hidden), gate, up * (1 + gate * (1 - opened)))
     return slopes * grad.float().unsqueeze(1)

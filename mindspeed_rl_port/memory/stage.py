@@ -39,7 +39,8 @@ class StageMemory:
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
         self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
-        self._fused_swiglu = self._on_cpu or (role.kernels.use_fused_swiglu and device != "cuda")
+        self._compiled = device == "cuda" if role.kernels.fused_kernels is None else role.kernels.fused_kernels
+        self._fused_swiglu = self._on_cpu or self._compiled or (role.kernels.use_fused_swiglu and device != "cuda")
         self._table = 0 if role.has_adapters else shape.vocabulary * shape.hidden / self._tp  # if trained
         self._expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
 
@@ -129,7 +130,10 @@ class StageMemory:
         most = working_sizes.CHUNK_LOGITS if self._on_cpu else working_sizes.ACCELERATOR_CHUNK_LOGITS
         columns = min(max(most / max(tokens, hidden), working_sizes.MIN_CHUNK_COLUMNS), width)
         inputs = self._norm(hidden) * self._own_rows + hidden * (2 * self._size + FP32)
-        return self._has_head * tokens * (columns * FP32 * (2 if columns == width else 3) + inputs)
+        if self._compiled:
+            columns = working_sizes.FUSED_CHUNK_COLUMNS
+        chunk = columns * (self._size if self._compiled else FP32)
+        return self._has_head * tokens * (chunk * (2 if columns >= width else 3) + inputs)
 
     def _norm(self, width: int) -> int:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""

@@ -9,8 +9,9 @@ import torch
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices import cpu, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
+from mindspeed_rl_port.devices.fused_check import check_fused, names_of
 from mindspeed_rl_port.devices.kernel import KernelInputs, Spans
-from mindspeed_rl_port.devices.kernel_check import check_fused, check_kernel
+from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.errors import RunError, UserError
 from simulator.vendors import ascend, flash
 from simulator.vendors.maths import attend
@@ -108,7 +109,8 @@ def test_the_check_names_the_key_of_a_wrong_fused_operation():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_ascend_fusions_pass_the_start_up_check(stand_ins, dtype):
     role = RoleConfig().with_keys(**dict.fromkeys(npu.honoured_keys(RoleConfig()), True))
-    assert check_fused(npu.fused(role), CPU, dtype) == ["RMSNorm", "SwiGLU", "RoPE", "grouped GEMM"]
+    check_fused(npu.fused(role), CPU, dtype)
+    assert names_of(npu.fused(role)) == ["RMSNorm", "SwiGLU", "RoPE", "grouped GEMM"]
 
 
 def test_the_flash_stand_in_has_the_real_traps(stand_ins):
