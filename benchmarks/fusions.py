@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
 from torch.profiler import ProfilerActivity, profile
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
@@ -86,7 +85,11 @@ def _micro_batch(work: Workload, vocabulary: int, seed: int) -> list[Sample]:
 
 def _config(work: Workload, device: str, folder: str, fused: bool) -> Config:
     rows = work.tokens // work.sample_tokens
-    run = {"seq_length": work.sample_tokens, "global_batch_size": rows * MICRO_BATCHES, "micro_batch_size": rows}
+    run = {
+        "seq_length": work.sample_tokens,
+        "global_batch_size": rows * MICRO_BATCHES,
+        "micro_batch_size": rows,
+    }
     keys = {"fused_kernels": fused, "moe_grouped_gemm": fused, "transformer_impl": "local"}
     return make_config(folder, "sft", run | {"device": device, "bf16": True}, **keys)
 
@@ -111,7 +114,6 @@ def measure(work: Workload, device: str, fused: bool, updates: int, sizes: dict[
             print(f"  msrl plan, for {work.tokens:,} tokens with nothing shared: {planned / 2**30:.2f} GiB")
         finally:
             worker.close()
-            parallel_state.destroy_model_parallel()
 
 
 def _update(worker: Worker, micro_batches: list[list[Sample]]) -> tuple[float, float, float]:
@@ -144,7 +146,9 @@ def _report(update: Callable[..., Any], batches: list[Any], device: str, before:
     for place, event in enumerate(kernels):
         if place < TOP_KERNELS or event.key.startswith("triton"):
             name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "")
-            print(f"  {event.device_time_total / 1e3:7.1f} ms {event.count:5} x {name.removeprefix('void ')[:90]}")
+            print(
+                f"  {event.device_time_total / 1e3:7.1f} ms {event.count:5} x {name.removeprefix('void ')[:90]}"
+            )
 
 
 def main() -> int:
@@ -161,9 +165,16 @@ def main() -> int:
     small = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 16, "vocab_size": 512}
     failed = False
     for name in args.workloads or WORKLOADS:
-        work = WORKLOADS[name]._replace(layers=1, tokens=1280, sample_tokens=160) if args.small else WORKLOADS[name]
+        work = (
+            WORKLOADS[name]._replace(layers=1, tokens=1280, sample_tokens=160)
+            if args.small
+            else WORKLOADS[name]
+        )
         for fused in (False, True):
-            print(f"{name}: {work.layers} layers of {work.preset}, fusions {'on' if fused else 'off'}", flush=True)
+            print(
+                f"{name}: {work.layers} layers of {work.preset}, fusions {'on' if fused else 'off'}",
+                flush=True,
+            )
             try:
                 measure(work, args.device, fused, args.updates, small if args.small else {})
             except Exception:  # the other variants are still worth their figures

@@ -11,7 +11,7 @@ from torch import Tensor
 from simulator import as_cuda, collectives, kernels, pinned, tensors
 from simulator.driver import DRIVER, device_module
 from simulator.launch import IMPORT_PATHS
-from simulator.vendors import ascend, compiler, flash, fused_norm
+from simulator.vendors import ascend, compiler, flash, fused_norm, products
 
 _NAMES = {"cuda": "simulated_cuda", "npu": "npu"}  # torch keeps "cuda" for itself
 _LIBRARIES: list[torch.library.Library] = []  # their kernels last only as long as they do
@@ -45,6 +45,7 @@ def _install_cuda(aten: torch.library.Library) -> None:
     torch.backends.cuda.is_built = lambda: True
     flash.install(aten, kernels.Kernel)
     fused_norm.install(aten)
+    products.install(aten)
     stock_type = Tensor.type
 
     def type_as_cuda(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:

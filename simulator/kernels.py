@@ -105,8 +105,9 @@ class Kernel:
         work.kernels += 1
         if self.name in _PRODUCTS:
             work.product_flops += 2 * results[0].numel() * tensors_in(args)[-1].shape[-2]
-        elif self.name == "npu_grouped_matmul":
+        elif self.name in ("npu_grouped_matmul", "_grouped_mm"):
             left, right = given[:2]
+            work.kernels += self.name == "_grouped_mm"  # one more lays out the groups
             work.product_flops += 2 * left.numel() * right.shape[-1]
         elif self.name in _GATHERS:
             work.other_bytes += 2 * _bytes(results[0])

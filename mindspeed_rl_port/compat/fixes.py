@@ -10,6 +10,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.optimizer import clip_grads
+from megatron.core.tensor_parallel import layers
 from megatron.core.transformer import TransformerConfig, attention, multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlock
@@ -59,10 +60,18 @@ def _apply_rotary(x: Tensor, angles: Tensor, config: Any, mscale: float = 1.0, *
         return torch.cat([first, x[..., turned:]], dim=-1)
     if getattr(config, "rotates_neighbours", False):  # the kernels pair a channel with one in the other half
         x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1)
-    angles = angles.view(len(x), 1, 1, -1)
+    if not hasattr(angles, "cos_and_sin"):  # every layer is handed the same angles
+        table = angles.view(len(x), 1, 1, -1)
+        angles.cos_and_sin = table.cos().to(x.dtype), table.sin().to(x.dtype)  # type: ignore[attr-defined]
     rows = x.reshape(len(x), 1, *x.shape[-2:])
-    rotated = config.fused_rotate(rows, angles.cos().to(x.dtype), angles.sin().to(x.dtype)).view(x.shape)
+    rotated = config.fused_rotate(rows, *vars(angles)["cos_and_sin"]).view(x.shape)
     return rotated if mscale == 1 else rotated * mscale
+
+
+def accumulate_with(add_product: Callable[[Tensor, Tensor, Tensor], Any], linear: Any) -> None:
+    """Megatron can add a weight's gradient to its fp32 buffer in the product itself, but only with Apex."""
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
+    linear.gradient_accumulation_fusion = True
 
 
 def mlp_slots(mlp_spec: Any) -> Any:

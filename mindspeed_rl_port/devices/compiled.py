@@ -34,7 +34,7 @@ class Compiled:
         """The results have no gradient."""
         if any(tensor.dim() and tensor.shape[0] < 2 for tensor in tensors):  # torch would compile these apart
             return self.function(*(tensor.detach() for tensor in tensors))
-        key = tuple((tensor.dtype, tensor.shape[1:]) for tensor in tensors)
+        key = tuple((tensor.dtype, tensor.shape[1:] if tensor.dim() else None) for tensor in tensors)
         # The view gives a dimension of size 1 its usual stride, which a graph also goes by.
         tensors = tuple(tensor.contiguous().view(-1).view(tensor.shape).detach() for tensor in tensors)
         if key in self.graphs:

@@ -55,6 +55,39 @@ def swiglu(hidden: Tensor) -> Tensor:
 
 
 @Compiled
+def _weighted_swiglu(hidden: Tensor, weights: Tensor) -> Tensor:
+    gate, up = hidden.float().chunk(2, dim=1)
+    return (gate * gate.sigmoid() * up * weights.unsqueeze(1)).to(hidden.dtype)
+
+
+@Compiled
+def _weighted_swiglu_gradient(hidden: Tensor, weights: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    slopes = _swiglu_slopes(hidden, grad).flatten(1)
+    is_up = torch.arange(hidden.shape[1], device=hidden.device) >= grad.shape[1]
+    d_weights = torch.where(is_up, slopes * hidden, 0).sum(1)  # the output is linear in `up`
+    return (slopes * weights.unsqueeze(1)).to(hidden.dtype), d_weights
+
+
+class _WeightedSwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weights)
+        return _weighted_swiglu(hidden, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return _weighted_swiglu_gradient(*ctx.saved_tensors, grad)  # type: ignore[no-any-return]
+
+
+@Compiled
+def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    total = rows[places[:, 0]].float()
+    for choice in range(1, places.shape[1]):
+        total = total + rows[places[:, choice]]
+    return total.to(rows.dtype)
+
+
+@Compiled
 def _turned(rows: Tensor, cos: Tensor, sin: Tensor, direction: Tensor) -> Tensor:
     halves, cos, sin = (tensor.float().unflatten(-1, (2, -1)) for tensor in (rows, cos, sin))
     signed = torch.where(_is_second_half(rows), sin, -sin) * direction
@@ -78,7 +111,13 @@ def _is_label(logits: Tensor, places: Tensor) -> Tensor:
 
 @Compiled
 def _fold(
-    logits: Tensor, places: Tensor, scale: Tensor, earlier: Tensor, mass: Tensor, moment: Tensor, label: Tensor
+    logits: Tensor,
+    places: Tensor,
+    scale: Tensor,
+    earlier: Tensor,
+    mass: Tensor,
+    moment: Tensor,
+    label: Tensor,
 ) -> tuple[Tensor, ...]:
     scaled = logits.float() * scale
     peak = earlier.maximum(scaled.amax(1, keepdim=True))
@@ -100,4 +139,10 @@ def _logit_gradient(
     return (spread + torch.where(_is_label(logits, places), d_label, 0)).to(logits.dtype)
 
 
-COMPILED = FusedKernels(swiglu=swiglu, rotate=_Rotate.apply, softmax=Softmax(_fold, _logit_gradient))
+COMPILED = FusedKernels(
+    swiglu=swiglu,
+    rotate=_Rotate.apply,
+    softmax=Softmax(_fold, _logit_gradient),
+    weighted_swiglu=_WeightedSwiGLU.apply,
+    sum_rows=_sum_rows,
+)

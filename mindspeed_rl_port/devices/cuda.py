@@ -1,6 +1,7 @@
 """NVIDIA GPUs: torch's own variable-length flash attention, and Transformer Engine where it is installed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.fused import FusedKernels
+from mindspeed_rl_port.devices.grouped import TorchGemm
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.tiled import TiledKernel
 from mindspeed_rl_port.errors import UserError
@@ -98,9 +100,7 @@ def _uses_transformer_engine(role: RoleConfig) -> bool:
 
 
 def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
-    if _uses_transformer_engine(role):
-        return "transformer_impl", "moe_grouped_gemm"
-    return ("transformer_impl",)
+    return "transformer_impl", "moe_grouped_gemm"
 
 
 def fused(role: RoleConfig) -> FusedKernels:
@@ -125,7 +125,16 @@ def fused(role: RoleConfig) -> FusedKernels:
 
 
 def optional(role: RoleConfig) -> FusedKernels:
-    return FusedKernels() if role.kernels.fused_kernels is False else COMPILED
+    ours = (
+        FusedKernels() if role.kernels.fused_kernels is False else replace(COMPILED, add_product=_add_product)
+    )
+    grouped = role.kernels.moe_grouped_gemm and not _uses_transformer_engine(role)
+    return replace(ours, grouped_gemm=TorchGemm() if grouped else None)
+
+
+def _add_product(rows: Tensor, grad: Tensor, total: Tensor) -> None:
+    """cuBLAS adds its fp32 sums to the total, with no rounding in between."""
+    torch.addmm(total, grad.T, rows, out_dtype=torch.float32, out=total)
 
 
 class TransformerEngineGemm:
@@ -141,9 +150,9 @@ class TransformerEngineGemm:
         self._multiply(grad.split(counts), weights, [d_rows], counts, "NN")
         return d_rows
 
-    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
-        d_weights = [grad.new_empty(grad.shape[1], rows.shape[1]) for _ in counts]
-        self._multiply(grad.split(counts), rows.split(counts), d_weights, counts, "NT")
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Tensor:
+        d_weights = grad.new_empty(len(counts), grad.shape[1], rows.shape[1])
+        self._multiply(grad.split(counts), rows.split(counts), list(d_weights), counts, "NT")
         return d_weights
 
     @staticmethod

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 
@@ -15,8 +14,8 @@ class GroupedGemm(Protocol):
 
     def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor: ...
 
-    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
-        """That of a weight with no rows may hold anything."""
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Tensor:
+        """Stacked. That of a weight with no rows may hold anything."""
 
 
 class Softmax(NamedTuple):
@@ -43,6 +42,11 @@ class FusedKernels:
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     grouped_gemm: GroupedGemm | None = None
     softmax: Softmax | None = None
+    weighted_swiglu: Callable[[Tensor, Tensor], Tensor] | None = None  # times an fp32 weight for each row
+    sum_rows: Callable[[Tensor, Tensor], Tensor] | None = None  # of rows[places[token]], with no gradient
+    add_product: Callable[[Tensor, Tensor, Tensor], Any] | None = (
+        None  # (rows, grad, total): += grad.T @ rows
+    )
     adam: bool = False  # torch has a one-pass Adam for this device
 
 
@@ -51,27 +55,7 @@ def plain_swiglu(hidden: Tensor) -> Tensor:
     return nn.functional.silu(gate) * up
 
 
-class GroupedLinear(torch.autograd.Function):
-    """A trained weight gets a gradient even with no rows, as Megatron's overlapped reduction counts them."""
-
-    @staticmethod
-    def forward(ctx: Any, gemm: GroupedGemm, counts: list[int], rows: Tensor, *weights: Tensor) -> Tensor:
-        rows = rows.contiguous()
-        ctx.save_for_backward(rows if weights[0].requires_grad else None, *weights)
-        ctx.gemm, ctx.counts = gemm, counts
-        return gemm.forward(rows, weights, counts) if len(rows) else rows.new_empty(0, len(weights[0]))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        rows, *weights = ctx.saved_tensors
-        grad, gemm, counts, inputs = grad.contiguous(), ctx.gemm, ctx.counts, weights[0].shape[1]
-        d_rows = gemm.rows_gradient(grad, weights, counts) if len(grad) else grad.new_empty(0, inputs)
-        if rows is None:  # the weights are frozen
-            return None, None, d_rows, *[None] * len(weights)
-        found = gemm.weight_gradients(grad, rows, counts) if len(grad) else map(torch.empty_like, weights)
-        return (
-            None,
-            None,
-            d_rows,
-            *(d if count else d.zero_() for d, count in zip(found, counts, strict=True)),
-        )
+def plain_weighted_swiglu(
+    hidden: Tensor, weights: Tensor, swiglu: Callable[[Tensor], Tensor] = plain_swiglu
+) -> Tensor:
+    return (swiglu(hidden) * weights.unsqueeze(-1)).to(hidden.dtype)

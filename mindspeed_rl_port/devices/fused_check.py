@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.compiled import constant
-from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, Softmax, plain_swiglu
+from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu, plain_weighted_swiglu
+from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.kernel_check import _compare, _draw
 from mindspeed_rl_port.devices.matmul import operand
 from mindspeed_rl_port.memory import working_sizes
@@ -23,10 +24,13 @@ class Widths(NamedTuple):
     mlps: Sequence[int] = (32,)
     heads: Sequence[int] = (3,)
     rotary: int = 64
+    experts: Sequence[int] = (32,)  # if they are grouped
+    hidden: int = 64
+    top_k: int = 2  # 0 without experts
 
 
 class _Case(NamedTuple):
-    """Both functions take drawn tensors of these shapes. Their output and all gradients are compared."""
+    """Both functions take drawn tensors of these shapes. Their output is compared, and any gradients."""
 
     ours: Callable[..., Tensor]
     plain: Callable[..., Tensor]
@@ -60,10 +64,41 @@ def _rotate(rotate: Callable[..., Tensor], widths: Widths) -> Cases:
 
 def _grouped_gemm(gemm: Any, widths: Widths) -> Cases:
     yield _Case(
-        partial(GroupedLinear.apply, gemm, _COUNTS),
+        partial(GroupedLinear.apply, gemm, _COUNTS, False),
         lambda x, *weights: torch.cat(list(map(nn.functional.linear, x.split(_COUNTS), weights))),
         [(sum(_COUNTS), 64), *[(32, 64)] * len(_COUNTS)],
     )
+
+
+def _weighted_swiglu(swiglu: Callable[..., Tensor], widths: Widths) -> Cases:
+    for width in widths.experts:
+        yield _Case(
+            lambda x, weights: swiglu(x, weights.float()),
+            plain_weighted_swiglu,
+            [(_ROWS, 2 * width), (_ROWS,)],
+        )
+
+
+def _sum_rows(sum_rows: Callable[..., Tensor], widths: Widths) -> Cases:
+    if widths.top_k:
+        places = torch.arange(_ROWS * widths.top_k).flip(0).view(-1, _ROWS).T.contiguous()
+        yield _Case(
+            lambda rows: sum_rows(rows, places.to(rows.device)),
+            lambda rows: rows.detach()[places].sum(1),
+            [(places.numel(), widths.hidden)],
+        )
+
+
+def _add_product(add_product: Callable[..., Any], widths: Widths) -> Cases:
+    @torch.no_grad()
+    def ours(rows: Tensor, grad: Tensor, start: Tensor) -> Tensor:
+        total = start.to(torch.float32, copy=True)
+        add_product(rows, grad, total)
+        add_product(rows[:0], grad[:0], total)  # as for an expert with no tokens
+        return total
+
+    shapes = [(_ROWS, 64), (_ROWS, 32), (32, 64)]
+    yield _Case(ours, lambda rows, grad, start: (start + grad.T @ rows).detach(), shapes)
 
 
 class _Head(torch.autograd.Function):
@@ -73,7 +108,9 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, softmax: Softmax, logits: Tensor) -> Tensor:
         places = torch.arange(len(logits), device=logits.device).unsqueeze(1)
         inputs = operand(logits), places, constant(4.0, logits.device)
-        peak, mass, moment, label = softmax.fold(*inputs, *(places * 0.0 + start for start in (-1e30, 0, 0, 0)))
+        peak, mass, moment, label = softmax.fold(
+            *inputs, *(places * 0.0 + start for start in (-1e30, 0, 0, 0))
+        )
         ctx.saved = softmax, inputs, peak, mass, moment / mass
         return torch.cat([label - peak - mass.log(), mass.log() - moment / mass], dim=1)
 
@@ -100,6 +137,9 @@ _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "rotate": ("RoPE", "use_fused_rotary_pos_emb=false", _rotate),
     "grouped_gemm": ("grouped GEMM", "moe_grouped_gemm=false", _grouped_gemm),
     "softmax": ("log-prob head", "", _softmax),
+    "weighted_swiglu": ("the experts' SwiGLU", "", _weighted_swiglu),
+    "sum_rows": ("the experts' sum", "", _sum_rows),
+    "add_product": ("gradient accumulation", "", _add_product),
 }
 
 
@@ -111,8 +151,9 @@ def _check(field: str, form: Any, device: torch.device, dtype: torch.dtype, widt
             leaves = [tensor.to(place, kind).requires_grad_() for tensor in _draw(shapes, dtype)]
             output = function(*leaves)
             (grad,) = _draw([output.shape], dtype, seed=1)
-            results.append((output, *torch.autograd.grad(output, leaves, grad.to(output))))
-        _compare(name, zip(["output", *["gradient"] * len(shapes)], *results, strict=True), dtype, fix)
+            grads = torch.autograd.grad(output, leaves, grad.to(output)) if output.requires_grad else ()
+            results.append((output, *grads))
+        _compare(name, zip(["output", *["gradient"] * len(grads)], *results, strict=True), dtype, fix)
 
 
 def _fields_of(fused: FusedKernels) -> list[str]:

@@ -158,8 +158,8 @@ class AscendGemm:
     def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
         return self._multiply(grad, torch.stack(list(weights)), counts, cut_axis=0)
 
-    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Sequence[Tensor]:
-        return self._multiply(grad.T, rows, counts, cut_axis=2).unbind()
+    def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Tensor:
+        return self._multiply(grad.T, rows, counts, cut_axis=2)
 
     @staticmethod
     def _multiply(left: Tensor, right: Tensor, counts: list[int], cut_axis: int) -> Tensor:

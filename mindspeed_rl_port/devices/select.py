@@ -107,7 +107,9 @@ def activate(kind: str, deterministic: bool = False) -> Device:
         raise UserError(f"A rank on {os.uname().nodename} cannot use its {kind} device: {reason}.")
     platform.prepare()
     place = torch.device("cpu") if kind == "cpu" else _take_device(kind)
-    return Device(place, platform.BACKEND, platform.kernel(), platform.fused, platform.optional, platform.NETWORK_ADVICE)
+    return Device(
+        place, platform.BACKEND, platform.kernel(), platform.fused, platform.optional, platform.NETWORK_ADVICE
+    )
 
 
 def _take_device(kind: str) -> torch.device:

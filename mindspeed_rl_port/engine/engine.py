@@ -72,7 +72,9 @@ class Engine:
         self._temperature = config.generate.sampling_config.temperature if config.on_policy else 1.0
         self._shape = shape_of(source.config.to_dict())
         self.fused, self.notices = checked_kernels(role, self._shape, device)
-        self.chunks, shards = load_model(role, source.config, source.shapes, source.reader(), device, self.fused)
+        self.chunks, shards = load_model(
+            role, source.config, source.shapes, source.reader(), device, self.fused
+        )
         self.shards = [shard for shard in shards if not shard.is_adapter]
         self.adapter_shards = [shard for shard in shards if shard.is_adapter]
         # What a checkpoint holds. Without LoRA, that includes a router's fixed selection bias.

@@ -39,8 +39,12 @@ class StageMemory:
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
         self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
-        self._compiled = device == "cuda" if role.kernels.fused_kernels is None else role.kernels.fused_kernels
-        self._fused_swiglu = self._on_cpu or self._compiled or (role.kernels.use_fused_swiglu and device != "cuda")
+        self._compiled = (
+            device == "cuda" if role.kernels.fused_kernels is None else role.kernels.fused_kernels
+        )
+        self._fused_swiglu = (
+            self._on_cpu or self._compiled or (role.kernels.use_fused_swiglu and device != "cuda")
+        )
         self._table = 0 if role.has_adapters else shape.vocabulary * shape.hidden / self._tp  # if trained
         self._expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
 

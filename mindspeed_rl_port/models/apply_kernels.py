@@ -1,6 +1,7 @@
 """Put a device's fused operations into a built model. Its parameters keep their names, shapes and shards."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,15 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 
-from mindspeed_rl_port.compat import fixes
-from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
+from mindspeed_rl_port.compat import dispatch, fixes
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, check_fused, with_optional
+from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models.heads import LanguageHead
@@ -26,10 +29,25 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
     """The forms that this role runs with, and notices about those that gave way."""
     fused, dtype, tp = device.fused(role), training_dtype(role), role.layout.tensor_model_parallel_size
     check_fused(fused, device.place, dtype)
-    expert_tp = parallel_sizes(role, shape.layers)["expert_tensor_parallel_size"]
-    mlps = {shape.dense_ffn // tp, shape.expert_ffn // expert_tp, shape.shared_experts * shape.expert_ffn // tp}
-    widths = Widths(sorted(mlps - {0}), sorted({shape.heads // tp, shape.kv_heads // tp}), shape.rotary_dim)
-    return with_optional(fused, device.optional(role), device.place, dtype, widths)
+    optional = device.optional(role)
+    # Under these, Megatron's backward pass gets a bare copy of the weight, and cannot mark it as done.
+    if role.layout.recompute_activation_function or role.layout.swap_attention:
+        optional = replace(optional, add_product=None)
+    sizes = parallel_sizes(role, shape.layers)
+    expert = shape.expert_ffn // sizes["expert_tensor_parallel_size"]
+    grouped = (fused.grouped_gemm or optional.grouped_gemm) and shape.experts > sizes[
+        "expert_model_parallel_size"
+    ]
+    mlps = {shape.dense_ffn // tp, shape.shared_experts * shape.expert_ffn // tp, 0 if grouped else expert}
+    widths = Widths(
+        mlps=sorted(mlps - {0}),
+        heads=sorted({shape.heads // tp, shape.kv_heads // tp}),
+        rotary=shape.rotary_dim,
+        experts=[expert] if grouped else [],
+        hidden=shape.hidden,
+        top_k=shape.top_k,
+    )
+    return with_optional(fused, optional, device.place, dtype, widths)
 
 
 def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
@@ -45,6 +63,10 @@ def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
         elif isinstance(module, ColumnParallelLinear | RowParallelLinear):
             if fused.linears and not module.is_expert:
                 block.set_submodule(path, _rebuilt(module, *fused.linears))
+            elif fused.add_product:
+                fixes.accumulate_with(fused.add_product, module)
+        elif isinstance(module, MoELayer) and fused.sum_rows:
+            dispatch.sum_with(fused.sum_rows, module.token_dispatcher)
         elif isinstance(module, MLP) and fused.swiglu:
             # The one mode in which Megatron hands both halves to the activation.
             module.config.use_te_activation_func, module.activation_func = True, fused.swiglu
@@ -84,9 +106,11 @@ def _grouped_experts(
     experts: SequentialMLP, fused: FusedKernels, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
 ) -> tuple[Tensor, None]:
     first, second = zip(*((e.linear_fc1, e.linear_fc2) for e in experts.local_experts), strict=True)
-    multiply = partial(GroupedLinear.apply, fused.grouped_gemm, tokens_per_expert.tolist())
-    hidden = (fused.swiglu or plain_swiglu)(_through(first, rows, multiply))
-    return _through(second, (hidden * probs.unsqueeze(-1)).to(rows.dtype), multiply), None
+    multiply = partial(
+        GroupedLinear.apply, fused.grouped_gemm, tokens_per_expert.tolist(), bool(fused.add_product)
+    )
+    activate = fused.weighted_swiglu or partial(plain_weighted_swiglu, swiglu=fused.swiglu or plain_swiglu)
+    return _through(second, activate(_through(first, rows, multiply), probs), multiply), None
 
 
 def _through(linears: Sequence[Any], rows: Tensor, multiply: Callable[..., Tensor]) -> Tensor:

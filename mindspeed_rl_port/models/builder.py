@@ -18,7 +18,6 @@ from mindspeed_rl_port.compat import dispatch, fixes
 from mindspeed_rl_port.config.pipeline import layers_of_chunks
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
-from mindspeed_rl_port.devices.kernel_check import check_fused
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, adapter_table
@@ -32,7 +31,7 @@ from mindspeed_rl_port.models.lora import add_adapters
 from mindspeed_rl_port.models.packed import Packed
 from mindspeed_rl_port.models.rotary import Rotary
 from mindspeed_rl_port.models.router import Router
-from mindspeed_rl_port.models.settings import megatron_config, training_dtype
+from mindspeed_rl_port.models.settings import megatron_config
 from mindspeed_rl_port.models.shards import Reader, Shard, fill, local_shards
 
 
@@ -48,11 +47,9 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
 
 def load_model(
-    role: RoleConfig, hf: PreTrainedConfig, shapes: Shapes, read: Reader, device: Device
+    role: RoleConfig, hf: PreTrainedConfig, shapes: Shapes, read: Reader, device: Device, fused: FusedKernels
 ) -> tuple[list[PackedGPT], list[Shard]]:
     """There is more than one chunk only under a virtual pipeline. The adapters' shards are left unfilled."""
-    fused = device.fused(role)
-    check_fused(fused, device.place, training_dtype(role))
     chunks = build_chunks(role, hf, VALUE_HEAD in shapes, fused)
     whole = torch.nn.ModuleList(chunks)
     _move(whole, device.place)
@@ -101,7 +98,7 @@ def build_chunks(
             stock = chunk.output_layer
             chunk.output_layer = ValueHead(config) if value_head else LanguageHead(stock, hf.vocab_size)
         _replace_modules(chunk, hf, shape)
-        fuse(chunk.decoder, fused)
+        fuse(chunk, fused)
         if role.has_adapters:
             add_adapters(chunk, shape, role.lora)
         _set_up_recompute(chunk, role)

@@ -25,9 +25,7 @@ class _LogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, packed: Packed, head: "LanguageHead"
-    ) -> Outputs:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, packed: Packed, head: "LanguageHead") -> Outputs:
         group = head.tp_group
         first_id = group.rank() * len(weight)
         real, labels = weight[: max(head.vocab_size - first_id, 0)], packed.labels - first_id
@@ -109,9 +107,7 @@ class LanguageHead(tensor_parallel.ColumnParallelLinear):  # type: ignore[misc]
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = self.weight if tied_weight is None else tied_weight
-        return _LogProbs.apply(
-            hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self
-        )
+        return _LogProbs.apply(hidden[:, 0].index_select(0, packed.scored_rows), weight, packed, self)
 
 
 class ValueHead(nn.Module):

@@ -50,7 +50,9 @@ class _Chunk:
 
 
 class _PlainChunk(_Chunk):
-    def __init__(self, weight: Tensor, ids: slice, labels: Tensor, hidden: Tensor, temperature: float) -> None:
+    def __init__(
+        self, weight: Tensor, ids: slice, labels: Tensor, hidden: Tensor, temperature: float
+    ) -> None:
         super().__init__(weight, ids, labels)
         self._logits = (hidden @ self.weight.T).float()
         if temperature != 1:
@@ -78,19 +80,26 @@ class _PlainChunk(_Chunk):
 
 
 class _FusedChunk(_Chunk):
-    def __init__(self, weight: Tensor, ids: slice, labels: Tensor, hidden: Tensor, temperature: float, softmax: Softmax) -> None:
+    def __init__(
+        self, weight: Tensor, ids: slice, labels: Tensor, hidden: Tensor, temperature: float, softmax: Softmax
+    ) -> None:
         super().__init__(weight, ids, labels)
         logits, width = hidden.new_empty(len(hidden), working_sizes.FUSED_CHUNK_COLUMNS), len(self.weight)
         torch.mm(hidden, self.weight.T, out=logits[:, :width])
         if width < logits.shape[1]:  # the last chunk, and a label beyond it belongs to another rank
             logits[:, width:] = -torch.inf
             self._places.masked_fill_(self._places >= width, -1)
-        self._softmax, self._inputs = softmax, (logits, self._places, constant(1 / temperature, hidden.device))
+        self._softmax, self._inputs = (
+            softmax,
+            (logits, self._places, constant(1 / temperature, hidden.device)),
+        )
 
     def fold(self, sums: Sums, with_entropy: bool, keep_masses: bool) -> Sums:
         sums = Sums(*self._softmax.fold(*self._inputs, *sums))
         if keep_masses:
-            self._masses = self.gradient(sums.peak, torch.ones_like(sums.peak), None, torch.zeros_like(sums.peak))
+            self._masses = self.gradient(
+                sums.peak, torch.ones_like(sums.peak), None, torch.zeros_like(sums.peak)
+            )
         return sums
 
     def gradient(self, peak: Tensor, slope: Tensor, tilt: Tensor | None, d_label: Tensor) -> Tensor:

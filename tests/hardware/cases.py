@@ -67,9 +67,9 @@ def _model(family, **changes):
     )
 
 
-def assert_matches_transformers(config, cluster, record_property):
+def assert_matches_transformers(config, cluster, record_property, *worker):
     with cluster:
-        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster)
+        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster, *worker)
     worst = max(checks, key=lambda check: check.error / check.tolerance)
     record_property("nearest its tolerance", f"{worst.error:.1e} of {worst.tolerance:.1e}, in {worst.name}")
     failed = [str(check) for check in checks if not check.passed]

@@ -1,7 +1,12 @@
 """A worker that reads its device's memory counters."""
 
-import torch
+from functools import partial
 
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from mindspeed_rl_port.devices import compiled_forms
+from mindspeed_rl_port.devices.compiled import Compiled
 from mindspeed_rl_port.verify.probe import ProbeWorker
 
 
@@ -27,6 +32,20 @@ class Gauged(ProbeWorker):
 
     def allocated(self):
         return self._module.memory_allocated() - self._before
+
+    def kernels_of_compiled_forms(self):
+        """What the profiler sees of one call of each graph that has been compiled."""
+        found = []
+        for form in (form for form in vars(compiled_forms).values() if isinstance(form, Compiled)):
+            for key in form.graphs:
+                zeros = partial(torch.zeros, device=self.device.place)
+                inputs = [zeros(() if rest is None else (999, *rest), dtype=dtype) for dtype, rest in key]
+                with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+                    form(*inputs)
+                    self._module.synchronize()
+                events = [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+                found.append((form.function.__name__, [name for name in events if name.startswith("triton")]))
+        return found
 
     def freed_by_release(self):
         torch.empty(1 << 28, dtype=torch.uint8, device=self.device.place)

@@ -30,6 +30,15 @@ TRANSFORMER_ENGINE = {"transformer_impl": "transformer_engine", "moe_grouped_gem
 LOSS = partial(policy_loss, rl=RLConfig(), kl_coef=0.0)
 
 
+class AllFused(Probe):
+    """A form that gave way would pass every comparison."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        assert not self.notices(), self.notices()
+        assert all(offloader.engine.fused.softmax for offloader in self.offloaders.values())
+
+
 def start_actor(config, cluster, worker=Probe):
     return start_roles(config, {"actor": actor_source(config)}, cluster, worker)["actor"]
 

@@ -1,5 +1,6 @@
 """On one real device, with no more than torch: `make test-gpu` or `test-npu`. The main cases come first."""
 
+import os
 from statistics import mean
 
 import numpy as np
@@ -23,10 +24,11 @@ from tests.hardware.cases import (
 )
 from tests.hardware.cluster import LocalCluster, Pool
 from tests.hardware.workers import Gauged
-from tests.support.device_cases import LAYOUTS, LOSS, OVERLAP, batch
+from tests.support.device_cases import LAYOUTS, LOSS, OVERLAP, AllFused, batch
 from tests.support.tiny import actor_source
 
 DETERMINISTIC = {"npu_deterministic": True}
+FUSED_CUDA = {"transformer_impl": "local", "moe_grouped_gemm": True}
 precisions = pytest.mark.parametrize("bf16", [True, False], ids=["bf16", "fp32"])
 
 
@@ -55,6 +57,25 @@ def start(config, cluster):
 def test_one_rank_matches_transformers(every_setup, pool, record_property, bf16):
     config = every_setup.layout_config("one rank", bf16)
     assert_matches_transformers(config, LocalCluster(config, pool), record_property)
+
+
+@pytest.mark.gpu
+@precisions
+def test_every_fused_form_loads_and_matches_transformers(pool, record_property, bf16):
+    config = Setup("cuda", FUSED_CUDA).config("qwen3_moe", {"bf16": bf16})
+    assert_matches_transformers(config, LocalCluster(config, pool), record_property, AllFused)
+
+
+@pytest.mark.gpu
+def test_each_compiled_form_is_one_kernel(pool, record_property):
+    """The simulator counts them so."""
+    config = Setup("cuda", FUSED_CUDA).config("qwen3_moe")
+    if os.environ.get("MSRL_SIMULATE"):
+        pytest.skip("the simulator generates no code")
+    with LocalCluster(config, pool) as cluster:
+        (found,) = start(config, cluster).group.call_all("kernels_of_compiled_forms")
+    record_property("kernels", ", ".join(f"{name} {len(kernels)}" for name, kernels in found))
+    assert found and all(len(kernels) == 1 for _, kernels in found), found
 
 
 def test_an_update_of_half_a_billion_weights(setup, pool, record_property, tmp_path):

@@ -24,11 +24,12 @@ def test_experts_results_and_their_tokens_gradients_are_rounded_once():
     chosen = torch.rand(50, 32, generator=generator).argsort(1) < 8
     results = torch.randn(400, 16, generator=generator).bfloat16()
     with Atomics():
-        copies, _, sources, *_ = token_dispatcher.permute(
+        copies, _, order, *_ = token_dispatcher.permute(
             tokens, chosen, probs=chosen.float(), num_out_tokens=400
         )
-        summed = token_dispatcher.unpermute(results, sources, restore_shape=tokens.shape)
+        summed = token_dispatcher.unpermute(results, order, restore_shape=tokens.shape)
         (gradient,) = torch.autograd.grad(copies, tokens, results)
+    sources = chosen.T.nonzero()[:, 1]
     exact = torch.zeros(50, 16, dtype=torch.float64).index_add_(0, sources, results.double()).bfloat16()
     assert torch.equal(copies, tokens[sources])
     assert (torch.equal(summed, exact), torch.equal(gradient, exact)) == (True, True)

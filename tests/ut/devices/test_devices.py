@@ -217,7 +217,7 @@ def test_transformer_engine_that_is_asked_for_and_missing_is_an_error(monkeypatc
     [
         ("cpu", "transformer_engine", "moe_grouped_gemm, transformer_impl, use_fused_swiglu"),
         ("cuda", "transformer_engine", "use_fused_swiglu"),
-        ("cuda", "local", "moe_grouped_gemm, use_fused_swiglu"),
+        ("cuda", "local", "use_fused_swiglu"),
         ("npu", "transformer_engine", "transformer_impl"),
         ("npu", "local", None),
     ],

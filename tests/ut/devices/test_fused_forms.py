@@ -1,0 +1,106 @@
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices import compiled, compiled_forms, cpu, cuda, npu
+from mindspeed_rl_port.devices.compiled_forms import COMPILED
+from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu
+from mindspeed_rl_port.devices.fused_check import Widths, names_of, with_optional
+from mindspeed_rl_port.devices.grouped import GroupedLinear, TorchGemm
+
+CPU = torch.device("cpu")
+FORMS = [form for form in vars(compiled_forms).values() if isinstance(form, compiled.Compiled)]
+
+
+@pytest.fixture(autouse=True)
+def no_graphs(monkeypatch):
+    for form in FORMS:
+        monkeypatch.setattr(form, "graphs", {})
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    monkeypatch.setattr(compiled, "generate", lambda function: function)
+
+
+def checked(optional, fused=FusedKernels(), dtype=torch.bfloat16):  # noqa: B008
+    return with_optional(fused, optional, CPU, dtype, Widths())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_form_passes_its_check_and_the_check_reaches_every_kernel(uncompiled, dtype):
+    every = replace(COMPILED, grouped_gemm=TorchGemm())
+    assert checked(every, dtype=dtype) == (every, [])
+    assert all(form.graphs for form in FORMS)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.function.__name__)
+def test_a_wrong_kernel_gives_way_alone(uncompiled, monkeypatch, form):
+    def wrong(*inputs, right=form.function):
+        results = right(*inputs)
+        return (*results[:-1], 1.2 * results[-1]) if isinstance(results, tuple) else 1.2 * results
+
+    monkeypatch.setattr(form, "function", wrong)
+    fused, (notice,) = checked(COMPILED)
+    (lost,) = set(names_of(COMPILED)) - set(names_of(fused))
+    assert notice.startswith(f"Using the plain form of {lost},") and "disagrees with plain maths" in notice
+
+
+def test_without_a_compiler_the_devices_own_forms_stay_and_one_notice_says_why(monkeypatch):
+    def generate(function):
+        raise OSError("no C compiler\nand a long trace")
+
+    monkeypatch.setattr(compiled, "generate", generate)
+    own = cpu.fused(RoleConfig())
+    fused, (notice,) = checked(COMPILED, own)
+    assert (
+        fused == own and ", ".join(names_of(COMPILED)) in notice and "OSError: no C compiler. See" in notice
+    )
+
+
+@pytest.mark.parametrize(
+    ("platform", "has_triton", "by_default"),
+    [(cpu, True, False), (cuda, False, True), (npu, False, False), (npu, True, True)],
+)
+def test_the_key_overrides_the_devices_default(monkeypatch, platform, has_triton, by_default):
+    monkeypatch.setattr(npu, "find_spec", lambda name: has_triton)
+    for key, expected in ((None, by_default), (True, True), (False, False)):
+        optional = platform.optional(RoleConfig().with_keys(fused_kernels=key))
+        assert isinstance(optional.softmax, Softmax) if expected else optional == FusedKernels()
+
+
+def test_ascends_own_operator_is_kept_where_its_key_asks_for_it():
+    optional = npu.optional(RoleConfig().with_keys(fused_kernels=True, use_fused_swiglu=True))
+    assert optional == replace(COMPILED, swiglu=None)
+
+
+@pytest.mark.parametrize("starts", [(128, 64, 0), (200, 64, 0), (0, 64, 128)], ids=str)
+@pytest.mark.parametrize("width", [8, 3], ids=["aligned", "unaligned"])
+def test_grouped_gradients_are_added_wherever_the_buffer_has_them(starts, width):
+    draw, counts = partial(torch.randn, generator=torch.Generator().manual_seed(0)), [5, 0, 3]
+    rows, grad, buffer = draw(8, 8), draw(8, width), torch.ones(300)
+    weights, expected = [draw(width, 8).requires_grad_() for _ in counts], buffer.clone()
+    for weight, start, part, its_grad in zip(
+        weights, starts, rows.split(counts), grad.split(counts), strict=True
+    ):
+        weight.main_grad = buffer[start : start + weight.numel()].view(weight.shape)
+        expected[start : start + weight.numel()] += (its_grad.T @ part).flatten()
+    GroupedLinear.apply(TorchGemm(), counts, True, rows, *weights).backward(grad)
+    torch.testing.assert_close(buffer, expected)
+    assert all(weight.grad_added_to_main_grad for weight in weights)
+
+
+@pytest.mark.slow
+def test_no_number_of_rows_compiles_again_and_no_number_of_widths_meets_the_limit():
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    with torch._dynamo.config.patch(recompile_limit=1), torch.compiler.set_stance("force_eager"):
+        for width in (16, 24):
+            for rows in (7, 0, 1, 2, width, 2 * width, 5000, 20000):
+                wide = torch.randn(rows + 1, 1, 4 * width)
+                for hidden in (wide[1:, :, : 2 * width], wide[..., : 2 * width].contiguous()[1:]):
+                    torch.testing.assert_close(COMPILED.swiglu(hidden), plain_swiglu(hidden))
+    assert graphs["unique_graphs"] - before == 2
