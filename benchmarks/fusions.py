@@ -146,9 +146,8 @@ def _report(update: Callable[..., Any], batches: list[Any], device: str, before:
     for place, event in enumerate(kernels):
         if place < TOP_KERNELS or event.key.startswith("triton"):
             name = event.key.replace("at::native::", "").replace("(anonymous namespace)::", "")
-            print(
-                f"  {event.device_time_total / 1e3:7.1f} ms {event.count:5} x {name.removeprefix('void ')[:90]}"
-            )
+            milliseconds = event.device_time_total / 1e3
+            print(f"  {milliseconds:7.1f} ms {event.count:5} x {name.removeprefix('void ')[:90]}")
 
 
 def main() -> int:

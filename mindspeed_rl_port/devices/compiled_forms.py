@@ -105,6 +105,17 @@ class _Rotate(torch.autograd.Function):
         return _turned(grad, *ctx.saved_tensors, constant(-1.0, grad.device)), None, None
 
 
+@Compiled
+def _blended(output: Tensor, block_output: Tensor, lead: Tensor) -> Tensor:
+    share = lead.unsqueeze(-1).expand_as(output).sigmoid()
+    return (output.float() + (block_output.float() - output) * share).to(output.dtype)
+
+
+def merge(output: Tensor, lse: Tensor, block_output: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
+    lead = torch.sub(block_lse, lse, out=lse.new_empty(lse.shape))  # row by row, whatever the kernel gave
+    return _blended(output, block_output, lead), torch.logaddexp(lse, block_lse)
+
+
 def _is_label(logits: Tensor, places: Tensor) -> Tensor:
     return torch.arange(logits.shape[1], device=logits.device) == places
 
@@ -145,4 +156,5 @@ COMPILED = FusedKernels(
     softmax=Softmax(_fold, _logit_gradient),
     weighted_swiglu=_WeightedSwiGLU.apply,
     sum_rows=_sum_rows,
+    merge=merge,
 )

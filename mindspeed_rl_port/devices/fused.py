@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.kernel import Merge
+
 
 class GroupedGemm(Protocol):
     """Weight i is [outputs, inputs] and serves the next counts[i] rows. There is at least one row."""
@@ -47,6 +49,7 @@ class FusedKernels:
     add_product: Callable[[Tensor, Tensor, Tensor], Any] | None = (
         None  # (rows, grad, total): += grad.T @ rows
     )
+    merge: Merge | None = None
     adam: bool = False  # torch has a one-pass Adam for this device
 
 

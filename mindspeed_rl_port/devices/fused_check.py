@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from mindspeed_rl_port.devices.compiled import constant
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.grouped import GroupedLinear
-from mindspeed_rl_port.devices.kernel_check import _compare, _draw
+from mindspeed_rl_port.devices.kernel import Merge, plain_merge
+from mindspeed_rl_port.devices.kernel_check import compare, draw
 from mindspeed_rl_port.devices.matmul import operand
 from mindspeed_rl_port.memory import working_sizes
 
@@ -24,6 +25,7 @@ class Widths(NamedTuple):
     mlps: Sequence[int] = (32,)
     heads: Sequence[int] = (3,)
     rotary: int = 64
+    attention: tuple[int, int] = (3, 64)  # the heads of a kernel call, and their size
     experts: Sequence[int] = (32,)  # if they are grouped
     hidden: int = 64
     top_k: int = 2  # 0 without experts
@@ -53,7 +55,7 @@ def _swiglu(swiglu: Callable[..., Tensor], widths: Widths) -> Cases:
 
 def _rotate(rotate: Callable[..., Tensor], widths: Widths) -> Cases:
     half = widths.rotary // 2
-    angles = _draw([(_ROWS, 1, 1, half)], torch.float32)[0].repeat(1, 1, 1, 2)
+    angles = draw([(_ROWS, 1, 1, half)], torch.float32)[0].repeat(1, 1, 1, 2)
     for heads in widths.heads:
         yield _Case(
             lambda x: rotate(x, angles.cos().to(x), angles.sin().to(x)),
@@ -101,6 +103,20 @@ def _add_product(add_product: Callable[..., Any], widths: Widths) -> Cases:
     yield _Case(ours, lambda rows, grad, start: (start + grad.T @ rows).detach(), shapes)
 
 
+def _merge(merge: Merge, widths: Widths) -> Cases:
+    @torch.no_grad()
+    def merged(merge: Merge, outputs: Tensor, lses: Tensor) -> Tensor:
+        lse, block_lse = lses.to(torch.float32, copy=True).mT
+        lse[0] = -torch.inf  # a row that has seen no key yet
+        output, lse = merge(outputs[0], lse, outputs[1], block_lse)
+        return output * lse.unsqueeze(-1)
+
+    heads, dim = widths.attention
+    yield _Case(
+        partial(merged, merge), partial(merged, plain_merge), [(2, _ROWS, heads, dim), (2, heads, _ROWS)]
+    )
+
+
 class _Head(torch.autograd.Function):
     """A log-prob and an entropy for each row, at temperature 1/4, whose labels are the diagonal."""
 
@@ -137,6 +153,7 @@ _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "rotate": ("RoPE", "use_fused_rotary_pos_emb=false", _rotate),
     "grouped_gemm": ("grouped GEMM", "moe_grouped_gemm=false", _grouped_gemm),
     "softmax": ("log-prob head", "", _softmax),
+    "merge": ("attention's merge", "", _merge),
     "weighted_swiglu": ("the experts' SwiGLU", "", _weighted_swiglu),
     "sum_rows": ("the experts' sum", "", _sum_rows),
     "add_product": ("gradient accumulation", "", _add_product),
@@ -148,12 +165,12 @@ def _check(field: str, form: Any, device: torch.device, dtype: torch.dtype, widt
     for ours, plain, shapes in cases(form, widths):
         results = []
         for function, place, kind in ((ours, device, dtype), (plain, torch.device("cpu"), torch.float64)):
-            leaves = [tensor.to(place, kind).requires_grad_() for tensor in _draw(shapes, dtype)]
+            leaves = [tensor.to(place, kind).requires_grad_() for tensor in draw(shapes, dtype)]
             output = function(*leaves)
-            (grad,) = _draw([output.shape], dtype, seed=1)
+            (grad,) = draw([output.shape], dtype, seed=1)
             grads = torch.autograd.grad(output, leaves, grad.to(output)) if output.requires_grad else ()
             results.append((output, *grads))
-        _compare(name, zip(["output", *["gradient"] * len(grads)], *results, strict=True), dtype, fix)
+        compare(name, zip(["output", *["gradient"] * len(grads)], *results, strict=True), dtype, fix)
 
 
 def _fields_of(fused: FusedKernels) -> list[str]:
@@ -184,7 +201,7 @@ def with_optional(
             cause = str(error).strip().partition("\n")[0].removesuffix(".")
             failures.setdefault(f"{type(error).__name__}: {cause}", []).append(_OPERATIONS[field][0])
     return fused, [
-        f"Using the plain form of {', '.join(names)}, which is slower and may need more memory than msrl plan "
-        f"says, because the fused one failed its check. {cause}. See docs/devices.md#kernels."
+        f"Using the plain form of {', '.join(names)}, which is slower and may need more memory than "
+        f"msrl plan says, because the fused one failed its check. {cause}. See docs/devices.md#kernels."
         for cause, names in failures.items()
     ]

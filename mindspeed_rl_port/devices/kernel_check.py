@@ -1,11 +1,10 @@
 """The start-up check of a device's kernels against plain maths."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mindspeed_rl_port.devices.fused import FusedKernels, GroupedLinear, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, Spans
 from mindspeed_rl_port.errors import RunError
 
@@ -22,7 +21,6 @@ _WINDOW_CASES = (
     Spans(True, (300, 40), (300, 169), window=130),
 )
 _SCALE = 0.2
-_COUNTS = [5, 0, 11]
 Shape = tuple[int, ...]
 
 
@@ -30,7 +28,7 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, windo
     """Windows are checked apart, so that a fault in them stops only the models that have one."""
     for spans in _WINDOW_CASES if windows else _CASES:
         query_shape, key_shape = (sum(spans.query_lengths), 4, 32), (sum(spans.key_lengths), 2, 32)
-        grad, *inputs = _draw([query_shape, query_shape, key_shape, key_shape], dtype)
+        grad, *inputs = draw([query_shape, query_shape, key_shape, key_shape], dtype)
         leaves = [tensor.double().requires_grad_() for tensor in inputs]
         # As in a ring, backward gets the result of a merge with keys that this call does not hold.
         merged, merged_lse = _plain_attention(leaves, spans, other_score=1.0)
@@ -41,60 +39,17 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, windo
         blocks = KernelInputs(query, key, value, spans, _SCALE)
         ours = (*kernel.forward(blocks), *kernel.backward(blocks, grad, merged, lse))
         names = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
-        _compare(
+        compare(
             "window attention" if windows else "attention", zip(names, ours, plain, strict=True), dtype, ""
         )
 
 
-def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Returns the names of the operations that it checked."""
-    checked = []
-
-    def check(name: str, key: str, ours: Callable, plain: Callable, shapes: Sequence[Shape]) -> None:
-        results = []
-        for function, place, kind in ((ours, device, dtype), (plain, torch.device("cpu"), torch.float64)):
-            leaves = [tensor.to(place, kind).requires_grad_() for tensor in _draw(shapes, dtype)]
-            output = function(*leaves)
-            (grad,) = _draw([output.shape], dtype, seed=1)
-            results.append((output, *torch.autograd.grad(output, leaves, grad.to(output))))
-        names = ["output", *["gradient"] * len(shapes)]
-        _compare(name, zip(names, *results, strict=True), dtype, f", or set {key}")
-        checked.append(name)
-
-    if fused.norm:
-        norm = fused.norm(64, eps=0.1, dtype=dtype).to(device)
-        key = "use_fused_rmsnorm=false" if device.type == "npu" else "transformer_impl=local"
-        check("RMSNorm", key, norm, nn.RMSNorm(64, 0.1, dtype=torch.float64), [(7, 1, 64)])
-    if fused.swiglu:
-        check("SwiGLU", "use_fused_swiglu=false", fused.swiglu, plain_swiglu, [(7, 1, 64)])
-    if rotate := fused.rotate:
-        (angles,) = _draw([(7, 1, 1, 64)], dtype)
-        check(
-            "RoPE",
-            "use_fused_rotary_pos_emb=false",
-            lambda x: rotate(x, angles.cos().to(x), angles.sin().to(x)),
-            lambda x: x * angles.cos() + torch.cat([-x[..., 32:], x[..., :32]], dim=-1) * angles.sin(),
-            [(7, 1, 3, 64)],
-        )
-    if fused.grouped_gemm:
-        check(
-            "grouped GEMM",
-            "moe_grouped_gemm=false",
-            lambda *inputs: GroupedLinear.apply(fused.grouped_gemm, _COUNTS, *inputs),
-            lambda x, *weights: torch.cat(list(map(nn.functional.linear, x.split(_COUNTS), weights))),
-            [(sum(_COUNTS), 64), *[(32, 64)] * len(_COUNTS)],
-        )
-    return checked
-
-
-def _draw(shapes: Sequence[Shape], dtype: torch.dtype, seed: int = 0) -> list[Tensor]:
+def draw(shapes: Sequence[Shape], dtype: torch.dtype, seed: int = 0) -> list[Tensor]:
     generator = torch.Generator().manual_seed(seed)
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
-def _compare(
-    kernel: str, results: Iterable[tuple[str, Tensor, Tensor]], dtype: torch.dtype, fix: str
-) -> None:
+def compare(kernel: str, results: Iterable[tuple[str, Tensor, Tensor]], dtype: torch.dtype, fix: str) -> None:
     for name, ours, plain in results:
         difference = ours.detach().cpu().double() - plain.detach()
         error = float(difference.norm() / plain.detach().norm().clamp(min=1e-30))

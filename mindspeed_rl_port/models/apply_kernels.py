@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any
 
 from megatron.core.models.gpt import GPTModel
@@ -21,7 +22,7 @@ from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models.heads import LanguageHead
-from mindspeed_rl_port.models.layers import RMSNorm
+from mindspeed_rl_port.models.layers import CoreAttention, RMSNorm
 from mindspeed_rl_port.models.settings import training_dtype
 
 
@@ -43,6 +44,7 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
         mlps=sorted(mlps - {0}),
         heads=sorted({shape.heads // tp, shape.kv_heads // tp}),
         rotary=shape.rotary_dim,
+        attention=(ceil(shape.heads / tp / role.layout.ulysses_size), shape.head_dim),
         experts=[expert] if grouped else [],
         hidden=shape.hidden,
         top_k=shape.top_k,
@@ -65,6 +67,8 @@ def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
                 block.set_submodule(path, _rebuilt(module, *fused.linears))
             elif fused.add_product:
                 fixes.accumulate_with(fused.add_product, module)
+        elif isinstance(module, CoreAttention) and fused.merge:
+            module.merge = fused.merge
         elif isinstance(module, MoELayer) and fused.sum_rows:
             dispatch.sum_with(fused.sum_rows, module.token_dispatcher)
         elif isinstance(module, MLP) and fused.swiglu:
