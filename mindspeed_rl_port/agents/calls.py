@@ -5,7 +5,8 @@ transformers' `parse_response` gives up on the whole reply at one broken call, a
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -26,6 +27,18 @@ REPLY_TAGS = frozenset(
 )
 
 
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # which Qwen3.5's template writes
+_JSON_TYPES: dict[type, tuple[str, ...]] = {  # quotes around a string are a part of it
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    type(None): ("null",),
+    list: ("array",),
+    dict: ("object",),
+    str: (),
+}
+
+
 class _MalformedError(Exception):
     """Its text is for the model."""
 
@@ -43,8 +56,9 @@ class Syntax:
     read: Callable[[str], Function]  # the body
     closing: str = ""
     write: Callable[[str, list[Function]], str] | None = None  # a reply, for a template that writes no calls
+    is_untyped: bool = False  # every argument is written as text, and only its schema says what it is
 
-    def parse(self, reply: str) -> Parsed:
+    def parse(self, reply: str, schemas: Sequence[Mapping[str, Any]] = ()) -> Parsed:
         functions, malformed = [], []
 
         def take(found: re.Match[str]) -> str:
@@ -53,7 +67,8 @@ class Syntax:
             try:
                 if found["end"] != self.closing:
                     raise _MalformedError(f"The call does not end with {self.closing}.")
-                functions.append(self.read(found["body"]))
+                function = self.read(found["body"])
+                functions.append(_typed(function, schemas) if self.is_untyped else function)
             except _MalformedError as error:
                 malformed.append(str(error))
                 return found[0]
@@ -117,6 +132,54 @@ def _deepseek_call(body: str) -> Function:
     return {"name": found[1].strip(), "arguments": _object(found[2], "The arguments")}
 
 
+def _tagged_call(body: str) -> Function:
+    """The template puts a line end on each side of a value. Any others belong to the value."""
+    if not (call := re.fullmatch(r"(?s)\s*<function=([^>\n]+)>(.*)</function>\s*", body)):
+        raise _MalformedError("The call must be one block from <function=NAME> to </function>.")
+    parameter = r"(?s)<parameter=([^>\n]+)>\n?((?:(?!\n<parameter=).)*?)\n?</parameter>"
+    if re.sub(parameter, "", call[2]).strip():
+        raise _MalformedError("Each argument must be a block from <parameter=NAME> to </parameter>.")
+    arguments = {name.strip(): value for name, value in re.findall(parameter, call[2])}
+    return {"name": call[1].strip(), "arguments": arguments}
+
+
+def _typed(function: Function, schemas: Sequence[Mapping[str, Any]]) -> Function:
+    tools = (schema.get("function", schema) for schema in schemas)
+    parameters = next(
+        (tool.get("parameters") for tool in tools if tool.get("name") == function["name"]), None
+    )
+    properties = _member(parameters, "properties")
+    arguments = function["arguments"].items()
+    return function | {
+        "arguments": {name: _cast(text, _member(properties, name)) for name, text in arguments}
+    }
+
+
+def _member(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _types(schema: Any) -> list[Any]:
+    named, options = _member(schema, "type"), _member(schema, "anyOf") or _member(schema, "oneOf")
+    own = named if isinstance(named, list) else [named] * bool(named)
+    own = own + ["null"] * bool(_member(schema, "nullable") and own)
+    return own + [
+        kind for option in (options if isinstance(options, list) else ()) for kind in _types(option)
+    ]
+
+
+def _cast(text: str, schema: Any) -> Any:
+    """Text that is not of its type stays text, so that the tool can say what is wrong with it."""
+    with suppress(_MalformedError):
+        spelled = _PYTHON_WORDS.get(text.strip(), text)
+        wrapped = _object(f'{{"value": {spelled}}}', "The value")
+        types, value = _types(schema), wrapped["value"]
+        fits = "string" not in types or any(kind in types for kind in _JSON_TYPES[type(value)])
+        if schema is not None and len(wrapped) == 1 and fits:
+            return value
+    return text
+
+
 def _hermes_text(content: str, functions: list[Function]) -> str:
     calls = [
         prompt_json({"name": function["name"], "arguments": function["arguments"]}) for function in functions
@@ -137,6 +200,8 @@ HERMES = Syntax(
     "</tool_call>",
     _hermes_text,
 )
+# Qwen3.5's and Qwen3-Coder's.
+TAGGED = Syntax(r"\n?" + HERMES.pattern, _tagged_call, HERMES.closing, is_untyped=True)
 # A call is the whole reply. It has no tag, so an answer in JSON is told from it by its keys.
 _LLAMA = Syntax(
     rf'\A\s*(?:{re.escape(_PYTHON_TAG)}|(?=\{{\s*"(?:name|type)")(?=.*"(?:parameters|arguments)"\s*:))'
@@ -149,4 +214,4 @@ DEEPSEEK = Syntax(
     _END,
     _deepseek_text,
 )
-SYNTAXES = (HERMES, DEEPSEEK, _LLAMA)
+SYNTAXES = (HERMES, TAGGED, DEEPSEEK, _LLAMA)

@@ -28,6 +28,7 @@ class Context:
     transcript: Transcript
     prefill: Message | None  # the start of the reply, if the messages ended with one
     may_call: bool  # otherwise what looks like a call is text, as on any server
+    schemas: Sequence[dict[str, Any]] = ()  # of the tools on offer
 
     @property
     def ids(self) -> Ids:
@@ -81,7 +82,7 @@ class Dialogue:
             transcript = self._transcriber.transcribe(pieces, self._earlier)
         if not len(transcript.ids):
             raise UserError("The messages give no tokens. Give some text.")
-        return Context(transcript, prefill, bool(schemas) or (follows_row and not opening))
+        return Context(transcript, prefill, bool(schemas) or (follows_row and not opening), schemas)
 
     def reply(self, context: Context, turn: Turn) -> Reply:
         """Also remembers the turn, so that later contexts keep its ids."""
@@ -97,7 +98,7 @@ class Dialogue:
         begun = prefill["content"] if asked.endswith(prefill["content"]) else prefill["content"].rstrip()
         whole = (begun if begun.endswith(block) else block).replace(BREAK, "") + sampled
         syntax = template.syntax if context.may_call else None
-        parsed = syntax.parse(whole) if syntax else Parsed(whole, [], [])
+        parsed = syntax.parse(whole, context.schemas) if syntax else Parsed(whole, [], [])
         message = {"role": "assistant", "content": parsed.content}
         if "reasoning_content" in prefill:
             message["reasoning_content"] = prefill["reasoning_content"].replace(BREAK, "")

@@ -17,6 +17,7 @@ from mindspeed_rl_port.data.examples import RowKind
 from mindspeed_rl_port.data.summary import some_of
 from mindspeed_rl_port.errors import Note
 
+UNSEEN_MEDIA = ", which the model will not see, since it reads only text."
 _FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
 _MEDIA = re.compile(
     r"(.*_)?(image|img|picture|video|audio)s?(_?\d+|_(url|path|file|byte)s?)?|multi_modal_data"
@@ -107,8 +108,8 @@ def _warn(name: str, files: list[FileColumns], note: Note) -> None:
     rows = sum(survey.rows for survey in surveys)
     for column in filter(_MEDIA.fullmatch, filled):
         note(
-            f"{name}: {filled[column]} of {rows} rows have something in '{column}', which the model will not "
-            "see, since it reads only text. Remove the rows whose prompts need it."
+            f"{name}: {filled[column]} of {rows} rows have something in '{column}'{UNSEEN_MEDIA} "
+            "Remove the rows whose prompts need it."
         )
     for file in files:
         for key, column in sorted(file.used):

@@ -20,12 +20,13 @@ from mindspeed_rl_port.rollout.backend import choose_backend
 from mindspeed_rl_port.run.identity import identify
 from mindspeed_rl_port.run.pins import pin_inputs
 from mindspeed_rl_port.run.positions import beyond_positions
-from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
+from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources, refuse_media
 from mindspeed_rl_port.run.stopping import Stopping
 from mindspeed_rl_port.storage.checkpoints import Checkpoint
 from mindspeed_rl_port.tracking.display import Display
 from mindspeed_rl_port.tracking.timer import PhaseTimer
 from mindspeed_rl_port.weights.export import generation_settings
+from mindspeed_rl_port.weights.stored_form import StoredForm
 from mindspeed_rl_port.weights.tokenizer_files import tokenizer_files
 
 
@@ -54,6 +55,7 @@ class Job:
 
         self.tokenizer = load_tokenizer(config)
         self.examples = load_examples(config, self.tokenizer, pins.reading)
+        refuse_media(self.examples, self.shapes["actor"])
         self.grader: Grader | None = None
         if config.on_policy and rl.rule_reward:
             self.grader = cleanup.enter_context(Grader(rl, config.references, "reward" in config.roles))
@@ -68,6 +70,12 @@ class Job:
         self.sources = open_sources(config, architectures, self.tokenizer)
         # Read now, since `load` may be gone by the time of a save.
         self.generation = generation_settings(config.actor, self.tokenizer)
+        self.stored_forms = {  # merging an adapter reads its base again
+            name: StoredForm(self.sources[name].family)
+            if role.has_adapters
+            else self.sources[name].stored_form()
+            for name, role in config.trained_roles.items()
+        }
         self.stop_ids: list[int] = self.generation["eos_token_id"]
         if not (config.on_policy and pins.reading.every_row):  # a run of the first release samples as it did
             self._stop_at_turn_endings(pins.reading)

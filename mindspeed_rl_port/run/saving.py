@@ -19,7 +19,6 @@ from mindspeed_rl_port.storage.run_folder import RunFolder
 from mindspeed_rl_port.tracking.metrics import Metrics
 from mindspeed_rl_port.weights.adapter_export import describe_adapter
 from mindspeed_rl_port.weights.export import write_description, write_files
-from mindspeed_rl_port.weights.stored_form import StoredForm
 
 
 class Saver:
@@ -141,7 +140,7 @@ class Saver:
         with job.stopping.timing("save"), self._folder.draft_checkpoint() as draft:
             for name, role in self._roles.items():
                 role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
-                form, files = self._stored_form(name), job.tokenizer_files
+                form, files = job.stored_forms[name], job.tokenizer_files
                 write_description(
                     name, role.settings, role.architecture, form, files, job.generation, draft / name
                 )
@@ -149,13 +148,6 @@ class Saver:
             if self._in_flight:
                 write_in_flight(draft, self._in_flight)
             return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
-
-    def _stored_form(self, name: str) -> StoredForm:
-        """From the last checkpoint if there is one, since the input may have been moved or pruned since."""
-        source, last = self._job.sources[name], self._folder.checkpoint
-        if name in self._adapter_files:  # merging reads the base
-            return StoredForm(source.family)
-        return StoredForm(source.family, last.path / name) if last else source.stored_form()
 
     def _steps(self) -> dict[str, int]:
         return {name: role.steps for name, role in self._roles.items()}

@@ -7,13 +7,23 @@ from transformers import PreTrainedTokenizerBase
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.data.column_report import UNSEEN_MEDIA
+from mindspeed_rl_port.data.run_data import Splits
 from mindspeed_rl_port.errors import Note, UserError
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
 from mindspeed_rl_port.weights.opening import describe, open_source
 from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.tokenizer import load_tokenizer, open_tokenizer
 
-__all__ = ["check_teacher", "describe_roles", "load_tokenizer", "open_sources", "open_tokenizer"]
+__all__ = [
+    "check_teacher",
+    "describe_roles",
+    "load_tokenizer",
+    "open_sources",
+    "open_tokenizer",
+    "refuse_media",
+]
 
 
 def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
@@ -25,6 +35,17 @@ def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
             note(warning)
     validate(config, architectures)
     return architectures
+
+
+def refuse_media(examples: Splits, shape: Shape) -> None:
+    """With any other model a notice will do. Whoever trains one that can see expects it to see them."""
+    for notice in examples.notices if shape.nested_in else ():
+        if UNSEEN_MEDIA in notice:
+            raise UserError(
+                f"{notice.partition(UNSEEN_MEDIA)[0]}. Images, video and audio are not supported, since only "
+                f"the text model of {shape.nested_in} is trained. Remove those rows, or the column if no "
+                "prompt needs it."
+            )
 
 
 def open_sources(

@@ -19,7 +19,6 @@ from mindspeed_rl_port.models.architecture import stack_of, unstacked
 Read = Callable[[str], Tensor]
 TEXT_PREFIX = "model.language_model."  # in a model that also has a vision tower. We leave out its second part
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = {"F32": torch.float32, "F16": torch.float16}  # fp8 is read as bf16
 
 
 class _Place(NamedTuple):
@@ -49,7 +48,7 @@ class WeightFiles:
         self._places: dict[str, _Place] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.carried: dict[str, tuple[int, ...]] = {}  # the shapes of those that we only pass on
-        self.dtypes: dict[str, torch.dtype] = {}
+        self.in_fp32: set[str] = set()
         self.is_nested = self.is_stacked = False
         path = folder / _INDEX
         try:
@@ -81,7 +80,7 @@ class WeightFiles:
             self.is_nested |= stored.startswith(TEXT_PREFIX)
             self.shapes[text_name(stored)], places[text_name(stored)] = shape, _Place(stored)
         self._places |= places
-        self.dtypes |= dict.fromkeys(places, _DTYPES.get(dtype, torch.bfloat16))
+        self.in_fp32.update(places if dtype == "F32" else ())
 
     def read(self, name: str, index: tuple[slice, ...]) -> Tensor:
         stored, stack, expert = self._places[name]

@@ -5,16 +5,17 @@ A checkpoint keeps all of this in its role's folder, and so needs nothing outsid
 
 import json
 import math
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.families import text_fields
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import Shapes, published_tensors
+from mindspeed_rl_port.weights.locations import read_json
 from mindspeed_rl_port.weights.safetensors import TEXT_PREFIX, Read, WeightFiles, fp8_block_of, write_weights
 
 CARRIED = "carried"  # the folder in a checkpoint
@@ -31,33 +32,35 @@ class _Record(NamedTuple):
 
 class StoredForm:
     def __init__(self, family: type[Shape], folder: Path | None = None) -> None:
-        """`folder` is a Hugging Face folder, or a role's in a checkpoint. None gives the family's form."""
-        self._family, self._files = family, None
+        """`folder` is a Hugging Face folder, or a role's in a checkpoint. It is not read again."""
+        self._family = family
         self._record = _Record(False, family.exports_stacked, list(family.always_fp32), None)
+        self._carried: dict[str, Tensor] = {}
         self.processor_files: dict[str, bytes] = {}
         if not (folder and family.carried and (folder / "config.json").exists()):
             return
-        self.processor_files = {path.name: path.read_bytes() for path in folder.glob(_PROCESSOR_FILES)}
         if (folder / CARRIED / _RECORD).exists():
-            self._files = WeightFiles(folder / CARRIED, family=family)
-            self._record = _Record(**json.loads((folder / CARRIED / _RECORD).read_bytes()))
-            return
-        fields = json.loads((folder / "config.json").read_bytes())
-        if (files := WeightFiles(folder, fp8_block_of(fields), family)).shapes:
-            wide = [name for name in files.shapes if files.dtypes[name] == torch.float32]
-            fp32 = [ending for ending in family.always_fp32 if any(name.endswith(ending) for name in wide)]
-            outer = fields if fields.get("model_type") == family.nested_in else None
-            self._files, self._record = files, _Record(files.is_nested, files.is_stacked, fp32, outer)
+            files = WeightFiles(folder / CARRIED, family=family)
+            self._record = _Record(**(read_json(folder / CARRIED / _RECORD) or {}))
+        else:
+            fields = read_json(folder / "config.json") or {}
+            if not (files := WeightFiles(folder, fp8_block_of(fields), family)).shapes:
+                return
+            fp32 = [ending for ending in family.always_fp32 if any(n.endswith(ending) for n in files.in_fp32)]
+            outer = fields if text_fields(fields) != fields else None
+            self._record = _Record(files.is_nested, files.is_stacked, fp32, outer)
+        self._carried = {name: files.read(name, ()).clone() for name in files.carried}
+        self.processor_files = {path.name: path.read_bytes() for path in folder.glob(_PROCESSOR_FILES)}
 
     @property
     def outer_config(self) -> dict[str, Any] | None:
         return self._record.outer
 
     def keep_in(self, role_folder: Path) -> None:
-        if self._files:
+        if self._family.carried:
             (folder := role_folder / CARRIED).mkdir()
             (folder / _RECORD).write_text(json.dumps(self._record._asdict(), indent=2))
-            write_weights(self._carried_bytes(), self._read_carried, folder, BUCKET_BYTES)
+            write_weights(self._carried_bytes(), self._carried.__getitem__, folder, BUCKET_BYTES)
 
     def write_model(self, shapes: Shapes, read: Read, dtype: torch.dtype, target: Path) -> None:
         """A file at a time."""
@@ -70,7 +73,7 @@ class StoredForm:
 
         def read_stored(stored_name: str) -> Tensor:
             if not (name := names.get(stored_name)):
-                return self._read_carried(stored_name)
+                return self._carried[stored_name]
             if name in shapes:
                 return read(name).to(dtypes[name]).contiguous()
             stack = torch.empty(stored[name], dtype=dtypes[name])
@@ -99,11 +102,5 @@ class StoredForm:
                 stacked[name] = (experts, *(one[::-1] if stack.transposed else one))
         return stacked
 
-    def _carried_bytes(self) -> Mapping[str, int]:
-        if not (files := self._files):
-            return {}
-        return {name: math.prod(shape) * files.dtypes[name].itemsize for name, shape in files.carried.items()}
-
-    def _read_carried(self, name: str) -> Tensor:
-        assert self._files
-        return self._files.read(name, ()).contiguous()
+    def _carried_bytes(self) -> dict[str, int]:
+        return {name: tensor.nbytes for name, tensor in self._carried.items()}

@@ -26,6 +26,15 @@ def hermes_calls(text, functions):
     )
 
 
+def tagged_calls(text, functions):
+    def block(function):
+        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in function["arguments"].items()}
+        inside = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+        return f"<tool_call>\n<function={function['name']}>\n{inside}</function>\n</tool_call>"
+
+    return f"{text}\n\n" * bool(text) + "\n".join(map(block, functions))
+
+
 def llama_calls(text, functions):
     [function] = functions
     return json.dumps({"name": function["name"], "parameters": function["arguments"]}, ensure_ascii=False)
@@ -53,6 +62,8 @@ def model_of(name):
         )
     if name.startswith("deepseek"):
         return deepseek_calls, deepseek("end of sentence")
+    if name.startswith(("qwen3_5", "qwen3_6", "qwen3_coder")):
+        return tagged_calls, "<|im_end|>"
     return hermes_calls, "<|im_end|>"
 
 

@@ -118,8 +118,8 @@ class CountsPasses(Probe):
         super().sync_sampler()
         self._passes, hidden = [], self.sampler._model.hidden
 
-        def counted(ids, positions, attend):
-            output = hidden(ids, positions, attend)
+        def counted(ids, positions, attend, *others):
+            output = hidden(ids, positions, attend, *others)
             held = sum(x.nbytes for layer in attend.func.__self__._layers.values() for x in layer)
             held += self.history_bytes()
             self._passes.append((attend.func.__name__, ids.numel(), held))
@@ -192,6 +192,9 @@ def test_the_device_is_free_after_a_pause_and_for_neighbours_once_nothing_is_unf
         ("builtin", "qwen2", {}, 2),
         ("builtin", "qwen3_moe", {"max_num_seqs": 2}, 1),  # the history overflows
         ("builtin", "deepseek_v3", {"max_num_batched_tokens": 40}, 1),
+        ("builtin", "qwen3_5_text", {"max_num_batched_tokens": 40}, 1),
+        pytest.param("builtin", "qwen3_next", {"max_num_seqs": 2}, 1, marks=pytest.mark.slow),
+        pytest.param("vllm", "qwen3_5_moe_text", {TP: 2}, 2, marks=pytest.mark.slow),
         ("vllm", "qwen2", {TP: 2, "max_num_seqs": 4}, 2),
         ("vllm", "qwen3_moe", {EP: 2}, 2),
     ],

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mindspeed_rl_port.agents.calls import DEEPSEEK, HERMES, SYNTAXES
+from mindspeed_rl_port.agents.calls import DEEPSEEK, HERMES, SYNTAXES, TAGGED
 from tests.support.chat_models import Talk, real_template, tokenizer_for
-from tests.support.dialogues import deepseek, deepseek_calls, hermes_calls
+from tests.support.dialogues import deepseek, deepseek_calls, hermes_calls, tagged_calls
 
 LLAMA = SYNTAXES[-1]
 TIDE = {"name": "tide", "arguments": {"port": "Zürich"}}
@@ -99,3 +99,48 @@ def test_a_malformed_deepseek_call_is_explained():
     assert "valid JSON" in DEEPSEEK.parse(reply.replace("}", "")).malformed[0]
     assert "function's name" in DEEPSEEK.parse(reply.replace(deepseek("tool sep"), "")).malformed[0]
     assert "does not end" in DEEPSEEK.parse(reply[:-50]).malformed[0]
+
+
+TYPED = {
+    "code": ({"type": "string"}, "\n  if a < b:\n    print('</function>')\n"),
+    "digits": ({"type": "string"}, "007"),
+    "json_text": ({"type": "string"}, '{"a": 1}'),
+    "quoted": ({"type": ["string", "null"]}, '"a"'),
+    "empty": ({"type": "string"}, ""),
+    "count": ({"type": "integer"}, 7),
+    "share": ({"anyOf": [{"type": "string"}, {"type": "number"}]}, 0.5),
+    "flag": ({"type": "boolean"}, True),
+    "nothing": ({"type": "string", "nullable": True}, None),
+    "items": ({"type": "array"}, [1, "Zürich"]),
+    "model": ({"$ref": "#/$defs/Port"}, {"deep": False}),
+    "wrong": ({"type": "integer"}, "seven"),
+    "two_values": ({"type": "integer"}, '1, "other": 2'),
+}
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "qwen3_coder_next"])
+def test_tagged_arguments_come_back_as_the_template_was_given_them(name):
+    properties = {key: schema for key, (schema, _) in TYPED.items()}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]
+    arguments = {key: value for key, (_, value) in TYPED.items()} | {"undeclared": "3"}
+    functions = [{"name": "f", "arguments": arguments}, {"name": "g", "arguments": {}}]
+    reply = {"role": "assistant", "content": "So.", "tool_calls": [{"function": f} for f in functions]}
+    text = tokenizer_for(real_template(name)).apply_chat_template(
+        [{"role": "user", "content": "?"}, reply], tokenize=False
+    )
+    parsed = TAGGED.parse(text.rpartition("assistant\n")[2].removesuffix("<|im_end|>\n"), tools)
+    assert parsed.functions == functions and not parsed.malformed and parsed.content.endswith("So.")
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        (json.dumps(TIDE), "<function=NAME>"),
+        ("<function=tide>\n<parameter=port>\na\n</parameter>", "</function>"),
+        ("<function=tide>\nport=a\n</function>", "<parameter=NAME>"),
+        ("<function=tide>\n<parameter=a>\n1\n<parameter=b>\n2\n</parameter>\n</function>", "</parameter>"),
+    ],
+)
+def test_a_malformed_tagged_call_spares_the_next(body, why):
+    parsed = TAGGED.parse(f"<tool_call>\n{body}\n</tool_call>\n{tagged_calls('', [TIDE])}")
+    assert parsed.functions == [TIDE] and why in parsed.malformed[0] and body in parsed.content

@@ -16,9 +16,10 @@ from tests.support.chat_models import Talk, call, real_template, schema, sentenc
 from tests.support.dialogues import READING, Scripted, hermes_calls, model_of, prompts_of, template_of
 
 QWENS = ["qwen2_5", "qwen3", "qwen3_thinking_2507", "qwen3_instruct_2507"]
+TAGGED = ["qwen3_5_think", "qwen3_5_nothink", "qwen3_coder_next"]
 DEEPSEEKS = ["deepseekv3", "deepseekv3_v2", "deepseekv3_v4", "deepseekv3_v5"]  # R1, R1-0528, V3-0324, V3.1
 # The template, prompt_type, and the real template that writes the same.
-FORMATS = [(name, None, name) for name in [*QWENS, "llama3_1", "llama3_2", *DEEPSEEKS]]
+FORMATS = [(name, None, name) for name in [*QWENS, *TAGGED, "llama3_1", "llama3_2", *DEEPSEEKS]]
 FORMATS += [("smollm2", "qwen", "qwen2_5_base"), ("smollm2", "qwen3", "qwen3")]
 TOOLS = [schema("tide", port="string")]
 TIDE = {"name": "tide", "arguments": {"port": "Zürich"}}
@@ -80,7 +81,8 @@ def begins(ids, earlier):
 def test_random_episodes(tmp_path, name, prompt_type, reference, is_bytewise):
     """Each turn goes on from a random earlier one, so there are continued, forked and parallel turns."""
     template, (write_calls, end) = template_of(name, prompt_type), model_of(name)
-    talks = [Talk(seed, most_calls=1 if name.startswith("llama") else 3) for seed in range(12)]
+    seeds = range(30 if name in TAGGED else 12)  # these trim a reply, so fewer turns continue an earlier one
+    talks = [Talk(seed, most_calls=1 if name.startswith("llama") else 3) for seed in seeds]
     rows = [
         {
             "prompt": [SYSTEM, user(talk.text("question"))],
@@ -361,7 +363,7 @@ def test_calls_are_written_into_the_content_where_the_template_cannot_write_them
 
 
 @pytest.mark.parametrize(
-    ("name", "prompt_type"), [("smollm2", None), ("qwen3_coder", None), ("qwen3", "empty")]
+    ("name", "prompt_type"), [("smollm2", None), ("glm4moe", None), ("qwen3", "empty")]
 )
 def test_a_format_that_writes_no_calls_is_refused_only_for_tools(tmp_path, name, prompt_type):
     template = template_of(name, prompt_type)

@@ -17,6 +17,7 @@ REPLIES = {
     "qwen2_5": CHATML,
     "qwen3": CHATML,
     "qwen3_thinking_2507": CHATML,
+    "qwen3_5_think": CHATML,
     "deepseekv3": DEEPSEEK,  # R1's
     "deepseek_r1_distill": DEEPSEEK,
     "llama3": LLAMA,
@@ -98,7 +99,10 @@ def test_demonstrations_are_the_templates_text(tmp_path, name, tokenizer, talk, 
             # Only a think block that the template gives to the model may be left unlearned.
             assert reply[1].endswith(learned.lstrip())
             given = reply[1].removesuffix(learned.lstrip()).strip()
-            gives_block = name in ("qwen3_thinking_2507", "deepseekv3") or "chat_template_kwargs" in row
+            gives_block = (
+                name in ("qwen3_thinking_2507", "qwen3_5_think", "deepseekv3")
+                or "chat_template_kwargs" in row
+            )
             assert given in (("", "<think>", NO_THOUGHT.strip()) if gives_block else ("",))
     assert_losses_are_counted(*zip(*kept, strict=True), splits.notices)
 
