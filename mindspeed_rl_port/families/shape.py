@@ -63,6 +63,7 @@ class Shape:
         self.saved_blocks = 3 * self.kv_heads  # a checkpoint stores queries, keys and values by KV head
         self.is_dense = tuple(not self.has_experts(layer) for layer in range(self.layers))
         self.kinds = tuple(map(self.kind_of, range(self.layers)))
+        self.forms = tuple(zip(self.kinds, self.is_dense, strict=True))  # layers of one form are alike
         self.dense_layers = sum(self.is_dense)
         self.dense_ffn = self.size("intermediate_size") if self.dense_layers else 0
 

@@ -58,7 +58,7 @@ class StageMemory:
         if role.optimizer.use_distributed_optimizer:
             ranks = role.layout.num_ranks / stages
             self._updated = (trained.common * self._tp + trained.experts * expert_ranks) / ranks
-        self._layers = {dense: self._layer(dense) for dense in set(shape.is_dense)}
+        self._layers = {form: self._layer(shape.forms.index(form)) for form in set(shape.forms)}
 
         # What belongs on the device, by the names that `offload_train_*` has for its parts.
         self.state = {"param": (weights.total + adapters.total) * self._size}
@@ -82,7 +82,7 @@ class StageMemory:
         """A pass with no gradient keeps nothing from one layer to the next."""
         tokens = self._tokens(load)
         widest = max(max(layer.attention, layer.mlp) for layer in self._layers.values())
-        return max(tokens * (widest + 3 * self._row), self._logits(tokens))
+        return max(tokens * (widest + 3 * self._row) + self._delta_work(tokens), self._logits(tokens))
 
     def backward(self, load: Workload) -> float:
         tokens, layout = self._tokens(load), self._layout
@@ -99,13 +99,19 @@ class StageMemory:
         head = self._has_head * (self._table * self._size + self._logits(tokens))
         # A tied head's gradient waits for the embedding's, and their sum is a third table.
         tables = self._embeds * (3 if self._shape.tied and self._has_head else 1)
-        return held + max(tokens * working, head, tables * self._table * self._size)
+        return held + max(
+            tokens * working + self._delta_work(tokens), head, tables * self._table * self._size
+        )
 
     def swapped_activations(self, load: Workload) -> float:
         """What swap_attention moves to the host."""
         attention = max(layer.attention for layer in self._layers.values())
         layers = max(map(len, self._chunks)) * self._in_flight(load)
         return self._layout.swap_attention * self._tokens(load) * layers * attention
+
+    def _delta_work(self, tokens: int) -> float:
+        delta, cp = self._shape.delta, self._layout.context_parallel_size
+        return delta.working_bytes(self._tp, cp, tokens, self._on_cpu) if delta else 0
 
     def _tokens(self, load: Workload) -> int:
         return ceil(load.tokens / self._layout.context_parallel_size)
@@ -123,7 +129,7 @@ class StageMemory:
         if recomputed and layout.recompute_method == "uniform":
             return total + ceil(len(chunk) / recomputed) * self._row
         for number in chunk[recomputed:]:
-            layer = self._layers[self._shape.is_dense[number]]
+            layer = self._layers[self._shape.forms[number]]
             total += layer.between + layer.attention * (not layout.swap_attention)
             total += layer.mlp * (not layout.recompute_activation_function)
         return total + len(chunk[:recomputed]) * self._row
@@ -141,30 +147,32 @@ class StageMemory:
 
     def _norm(self, width: int) -> int:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
-        fused = self._always_fused or self._role.kernels.use_fused_rmsnorm
+        fused = self._always_fused or self._role.kernels.use_fused_rmsnorm or self._shape.norm_offset
         return width * (self._size if fused else 2 * FP32)
 
-    def _layer(self, dense: bool) -> LayerActivations:
+    def _layer(self, layer: int) -> LayerActivations:
         shape, role = self._shape, self._role
         norms = 2 * (self._norm(shape.hidden) * self._own_rows + self._row)
-        norms += self._adapter_bytes(dense) if role.has_adapters else 0
+        norms += self._adapter_bytes(layer) if role.has_adapters else 0
         attention = shape.attention_bytes(self._tp, self._own_rows, self._size, self._norm(1))
+        if shape.delta and shape.kinds[layer] == "delta":
+            attention = shape.delta.kept_bytes(self._tp, self._layout.context_parallel_size, self._size)
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
         per_unit = self._size * (3 if self._fused_swiglu else 5)
-        if dense:
+        if shape.is_dense[layer]:
             return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
         expert_tp = self._expert_tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
         experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
         router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
-        shared = per_unit * shape.shared_experts * shape.expert_ffn / self._tp
+        shared = per_unit * shape.shared_ffn / self._tp
         return LayerActivations(norms + router + dispatched, attention, experts + shared)
 
-    def _adapter_bytes(self, dense: bool) -> float:
+    def _adapter_bytes(self, layer: int) -> float:
         """Each A's output. A layer's input is counted as in full training, even where no adapter keeps it."""
         shape, lora = self._shape, self._role.lora
-        present = shape.linear_sizes(shape.is_dense.index(dense))
+        present = shape.linear_sizes(layer)
         routed = shape.top_k * self._own_rows * self._expert_tp
         factors = sum(
             (1 if shares_a else len(modules)) * (routed if "{}" in linear else 1)

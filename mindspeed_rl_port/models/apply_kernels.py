@@ -39,7 +39,7 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
     grouped = (fused.grouped_gemm or optional.grouped_gemm) and shape.experts > sizes[
         "expert_model_parallel_size"
     ]
-    mlps = {shape.dense_ffn // tp, shape.shared_experts * shape.expert_ffn // tp, 0 if grouped else expert}
+    mlps = {shape.dense_ffn // tp, shape.shared_ffn // tp, 0 if grouped else expert}
     widths = Widths(
         mlps=sorted(mlps - {0}),
         heads=sorted({shape.heads // tp, shape.kv_heads // tp}),

@@ -143,8 +143,7 @@ def _real_model(
     for tensor, shape in source.shapes.items():
         per_layer[max(layer_number(tensor), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
-    model = shape_of(source.config.to_dict())
-    forms = list(zip(model.kinds, model.is_dense, strict=True))
+    forms = shape_of(source.config.to_dict()).forms
     needed = 1 + max(map(forms.index, forms))  # so that a layer of every form is checked
     if layers < needed:
         raise UserError(

@@ -82,4 +82,12 @@ def vllm_lora_on_latent_attention(config: Config, shape: Shape) -> Violations:
         yield Violation([_targets(config)], problem, fix + _OR_BUILTIN)
 
 
+def vllm_lora_on_delta_nets(config: Config, shape: Shape) -> Violations:
+    """vLLM fuses the two layers, and takes a missing first adapter to stand for all of their rows."""
+    adapted = {name.split(".")[-1] for name in adapted_modules(config, shape)}
+    if "in_proj_z" in adapted and "in_proj_qkv" not in adapted:
+        problem = "vLLM cannot adapt in_proj_z without in_proj_qkv"
+        yield Violation([_targets(config)], problem, "add in_proj_qkv to lora_target_modules" + _OR_BUILTIN)
+
+
 VLLM_LORA_RULES = rules_in(globals(), Config, Shape)

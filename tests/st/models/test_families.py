@@ -329,6 +329,8 @@ class OnMeta:
         "qwen3_32b",
         "qwen3_30b_a3b",
         "qwen3_235b_a22b",
+        "qwen35_9b",
+        pytest.param("qwen35_35b_a3b", marks=pytest.mark.slow),
         "deepseekv3_671b",
     ],
 )

@@ -362,9 +362,7 @@ def test_calls_are_written_into_the_content_where_the_template_cannot_write_them
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "prompt_type"), [("smollm2", None), ("glm4moe", None), ("qwen3", "empty")]
-)
+@pytest.mark.parametrize(("name", "prompt_type"), [("smollm2", None), ("glm4moe", None), ("qwen3", "empty")])
 def test_a_format_that_writes_no_calls_is_refused_only_for_tools(tmp_path, name, prompt_type):
     template = template_of(name, prompt_type)
     [prompt] = prompts_of(tmp_path, template, [{"prompt": "When?"}], prompt_type=prompt_type)
