@@ -11,18 +11,21 @@ from mindspeed_rl_port.data.example_builder import ExampleBuilder, build_each
 from mindspeed_rl_port.data.examples import RowKind
 from mindspeed_rl_port.data.row_source import Row
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.packing.sample import Ints, Sample
 from mindspeed_rl_port.verify.compare import ragged_batch
-from mindspeed_rl_port.verify.forest import forest_batch
+from mindspeed_rl_port.verify.forest import forest_batch, ladder_batch
 from mindspeed_rl_port.verify.passages import PASSAGES
 
 LONGEST_RANDOM_SAMPLE, LONGEST_PROMPT, LONGEST_RESPONSE = 48, 160, 80
 # Rounding is a matter of chance, so both sides' errors settle only over many tokens.
 FEWEST_ROWS, SHORTEST_RESPONSE = 4, 24
+# Prompts whose shared segments are shorter than a delta net's convolution, and then cross a chunk's end.
+LADDER = (2, 3, 4, 6, 68)
 Text = tuple[Ints, Sequence[Ints]]  # a prompt and its responses
 
 
-def random_batch(config: Config, vocab_size: int) -> list[Sample]:
+def random_batch(config: Config, shape: Shape) -> list[Sample]:
     """Uneven groups, among them the shortest possible prompt and response, and a forest of episodes."""
     generator = np.random.default_rng(config.run.seed)
     half = max(min(config.max_sample_tokens, LONGEST_RANDOM_SAMPLE) // 2, 1)
@@ -31,8 +34,11 @@ def random_batch(config: Config, vocab_size: int) -> list[Sample]:
         responses = 2 if config.algorithm == "dpo" else generator.integers(1, 5)
         prompt, *lengths = generator.integers(1, half + 1, 1 + responses).tolist()
         groups.append((prompt, lengths))
-    seed = config.run.seed
-    return ragged_batch(groups, vocab_size, seed) + forest_batch(vocab_size, len(groups), seed)
+    seed, vocab_size = config.run.seed, shape.vocabulary
+    samples = ragged_batch(groups, vocab_size, seed) + forest_batch(vocab_size, len(groups), seed)
+    if "delta" in shape.kinds and (prompts := [n for n in LADDER if n + 3 <= config.max_sample_tokens]):
+        samples += ladder_batch(vocab_size, samples[-1].group + 1, prompts, seed)
+    return samples
 
 
 def rows_batch(config: Config, tokenizer: PreTrainedTokenizerBase) -> list[Sample]:

@@ -1,5 +1,7 @@
 """Episodes of random tokens whose turns continue, fork and run side by side, under one system prompt."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mindspeed_rl_port.packing.sample import Ints, Sample
@@ -37,4 +39,16 @@ def forest_batch(vocab_size: int, first_group: int, seed: int = 0) -> list[Sampl
     ]
     return [
         Sample.of_turns(number, turns) for number, group in enumerate(groups, first_group) for turns in group
+    ]
+
+
+def ladder_batch(vocab_size: int, first_group: int, prompts: Sequence[int], seed: int = 0) -> list[Sample]:
+    """Prompts of these lengths from one text, so each shared segment is the step from one to the next."""
+    generator = np.random.default_rng([seed, first_group])
+    text = generator.integers(0, vocab_size, max(prompts) + 1)
+    return [
+        # The first token of each response parts from the text, and from the other response.
+        Sample(group, text[:length], (text[length] + np.arange(size, 2 * size)) % vocab_size)
+        for group, length in enumerate(prompts, first_group)
+        for size in (1, 3)
     ]

@@ -20,6 +20,7 @@ from mindspeed_rl_port.devices.memory import host_bytes
 from mindspeed_rl_port.devices.select import choose_device
 from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models.architecture import layer_number, read_architecture, tensor_shapes
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.run.quiet import quiet_libraries
@@ -75,13 +76,14 @@ def _compare_role(
         )
         if role.has_adapters:
             note(f"With LoRA, the gradients are those of {'its' if source.adapter else 'random'} adapters.")
+        shape = shape_of(source.config.to_dict())
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True) if role.bf16 else (False,):
             trial = config.with_roles(**{name: role.with_keys(bf16=bf16)})
             if bf16 and not tiny:
-                samples, text = _real_text(trial, source.config.vocab_size, note)
+                samples, text = _real_text(trial, shape, note)
             else:
-                samples, text = random_batch(trial, source.config.vocab_size), "random tokens"
+                samples, text = random_batch(trial, shape), "random tokens"
             with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
                 checks = (compare if name == "actor" else compare_teacher)(
                     trial, source, samples, cluster, worker
@@ -155,9 +157,9 @@ def _real_model(
     return role, replace(source, config=smaller, shapes=tensor_shapes(smaller, value_head=False))
 
 
-def _real_text(config: Config, vocab_size: int, note: Note) -> tuple[list[Sample], str]:
+def _real_text(config: Config, shape: Shape, note: Note) -> tuple[list[Sample], str]:
     """The most fitting samples that are at hand, and their name. A layout can be checked before its data."""
-    batches = {"the built-in passages": passages_batch}
+    batches, vocab_size = {"the built-in passages": passages_batch}, shape.vocabulary
     if paths := config.data.train_paths:
         batches = {f"the first rows of {', '.join(paths)}": rows_batch, **batches}
     for name, batch in batches.items():
@@ -168,4 +170,4 @@ def _real_text(config: Config, vocab_size: int, note: Note) -> tuple[list[Sample
             return samples, name
         except UserError as error:
             note(f"\nNote: bf16 cannot be checked on {name}. {error}")
-    return random_batch(config, vocab_size), "random tokens"
+    return random_batch(config, shape), "random tokens"
