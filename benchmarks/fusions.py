@@ -100,7 +100,7 @@ def measure(work: Workload, device: str, fused: bool, updates: int, sizes: dict[
     source = _DrawnOnDevice("", fields, hf, tensor_shapes(hf, False), {}, 0, [], device=device)
     with tempfile.TemporaryDirectory() as folder:
         config, started = _config(work, device, folder, fused), time.perf_counter()
-        before = 0 if device == "cpu" else module.memory_allocated()  # Megatron's models outlive their worker
+        before = 0 if device == "cpu" else module.memory_allocated()
         worker = Worker(config, {"actor": source}, device, 0, 1, Path(folder, "store").as_uri())
         try:
             print(f"  start-up {time.perf_counter() - started:.1f} s", *worker.notices(), sep="\n  ")
@@ -113,7 +113,16 @@ def measure(work: Workload, device: str, fused: bool, updates: int, sizes: dict[
             planned = estimate(config, {"actor": shape_of(fields)}, None).total("update")
             print(f"  msrl plan, for {work.tokens:,} tokens with nothing shared: {planned / 2**30:.2f} GiB")
         finally:
-            worker.close()
+            _free(worker)
+
+
+def _free(worker: Worker) -> None:
+    """Megatron's models outlive their worker, and two would crowd the device."""
+    for chunk in worker.offloaders["actor"].engine.chunks:
+        for weight in chunk.parameters():
+            for tensor in (weight, weight.main_grad, weight.main_param):
+                tensor.untyped_storage().resize_(0)
+    worker.close()
 
 
 def _update(worker: Worker, micro_batches: list[list[Sample]]) -> tuple[float, float, float]:
