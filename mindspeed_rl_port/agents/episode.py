@@ -8,6 +8,7 @@ import numpy as np
 
 from mindspeed_rl_port.agents.chat_log import ChatLog
 from mindspeed_rl_port.data.examples import Prompt
+from mindspeed_rl_port.packing.routes import with_routes
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rewards.outcomes import Outcome
 from mindspeed_rl_port.rollout.turns import Turn
@@ -91,6 +92,8 @@ def as_samples(episodes: Sequence[Episode]) -> list[Sample]:
     samples = []
     for episode in episodes:
         sample = Sample.of_turns(episode.group, [(turn.context, turn.ids) for turn in episode.turns])
+        if routed := [(turn.versions, turn.routes) for turn in episode.turns if turn.routes]:
+            sample = with_routes(sample, routed)
         log_probs = np.concatenate([turn.log_probs for turn in episode.turns])
         samples.append(sample.with_targets(sampler_log_prob=log_probs))
     return samples

@@ -34,12 +34,14 @@ _KEYS_RENAMED = {"mean": "mean_"}  # of a verifier's dict, since NAME_rewards/me
 class Episodes(AbstractContextManager["Episodes"]):
     def __init__(self, run: Run, rollout: Rollout, player: Player) -> None:
         self._run, self._rl, self._rollout = run, run.config.rl, rollout
-        self._new_collector = partial(Collector, run.job, rollout, run.roles.get("reward"), player)
+        self._new_collector = partial(Collector, run.job, rollout, run.roles.get("reward"))
+        self._player = player
         rl, wanted, per_round = self._rl, run.config.groups_per_update, run.config.run.global_batch_size
         self._most_rounds = rl.filter_groups_max_batches if rl.filter_groups_enable else 1
         if self._most_rounds <= 0:  # with no limit, one pass over the data is as far as trying again can help
             self._most_rounds = math.ceil((len(run.job.examples.train) + wanted) / per_round)
-        self._collector, most_groups = self._new_collector(), self._most_rounds * per_round
+        self._collector = self._new_collector(replace(player, with_routes=rl.routing_replay))
+        most_groups = self._most_rounds * per_round
         self._in_flight = InFlight(run, self._collector, Filter(self._passes_filter, most_groups))
         runs_ahead = bool(rl.max_staleness) and rollout.is_separate
         self._background = Background(self._in_flight.work_ahead if runs_ahead else None)
@@ -89,7 +91,7 @@ class Episodes(AbstractContextManager["Episodes"]):
     @contextmanager
     def set_aside(self) -> Iterator[Collector]:
         """A collector for held-out rows. The groups in flight wait, so an evaluation changes no sample."""
-        with self.held(), self._rollout.set_aside(), self._new_collector() as collector:
+        with self.held(), self._rollout.set_aside(), self._new_collector(self._player) as collector:
             yield collector
 
     def _rounds(self, iteration: int) -> Iterator[list[Group]]:

@@ -34,6 +34,7 @@ class Player:
     chat: Chat | None = None
     timeout: float | None = None
     concurrency: int | None = None
+    with_routes: bool = False  # for turns that are trained under routing_replay
 
 
 class Ending(NamedTuple):
@@ -86,7 +87,7 @@ class Arena(AbstractContextManager["Arena"]):
 
     def start(self, prompt: Prompt, seed: int, greedy: bool, saved: SavedAttempt) -> Attempt:
         """A request that `saved` has a turn for gets that turn, or goes on from it."""
-        requests = Requests(self._rollout, self._awaited, saved)
+        requests = Requests(self._rollout, self._awaited, saved, self._player.with_routes)
         attempt = Attempt(requests, self._loop.create_task(self._play(prompt, seed, greedy, requests)))
         attempt.ending.add_done_callback(lambda _: self._ended.append(attempt))
         self.playing += 1

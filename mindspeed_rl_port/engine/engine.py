@@ -16,6 +16,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.engine.optimizer import Master, make_trainable, masters_of
+from mindspeed_rl_port.engine.route_metrics import route_metrics
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.apply_kernels import checked_kernels
@@ -155,7 +156,7 @@ class Engine:
         packs = [pack(stream, self.device, self._temperature, token_weight, trains) for stream in streams]
         for module in modules:
             module.train(trains)
-        return get_forward_backward_func()(
+        results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[zip(micro_batches, packs, strict=True) for _ in modules],
             model=modules,
@@ -164,3 +165,4 @@ class Engine:
             micro_batch_size=1,
             forward_only=not trains,
         )
+        return [*results, route_metrics(micro_batches, packs)] if trains else results

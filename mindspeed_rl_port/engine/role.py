@@ -94,6 +94,8 @@ class Role:
     def _plan(self, samples: Sequence[Sample], kind: BatchKind) -> tuple[Sequence[Sample], Plan]:
         """The samples with what they share, and their places."""
         rl, key = self._config.rl, self._config.budget_key(kind)
+        if self.name != "actor":  # the sampler's routes are the actor's. Another model chooses its own
+            samples = [replace(sample, inputs={}) if sample.inputs else sample for sample in samples]
         samples = with_sharing(samples) if rl.share_prompt else samples
         longest = max(max(sample.branch_lengths) for sample in samples)
         preferred = _cpu_budget(samples, longest) if self._device == "cpu" else None

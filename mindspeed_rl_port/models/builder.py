@@ -126,6 +126,7 @@ def _layer_spec(role: RoleConfig, shape: Shape, layer: int) -> ModuleSpec:
         fixes.mlp_slots(slots.mlp).router = partial(
             Router,
             renormalise=shape.renormalises,
+            place=shape.is_dense[:layer].count(False),
             per_sequence=role.seq_aux or role.moe_router_load_balancing_type == "seq_aux_loss",
         )
     return spec

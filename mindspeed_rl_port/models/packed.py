@@ -18,7 +18,9 @@ from mindspeed_rl_port.attention.ring import Ring, RingAttention
 from mindspeed_rl_port.attention.ulysses import ulysses
 from mindspeed_rl_port.devices.kernel import Merge
 from mindspeed_rl_port.devices.select import Device
+from mindspeed_rl_port.models.replay import Replay
 from mindspeed_rl_port.packing.layout import NONE, Layout
+from mindspeed_rl_port.packing.routes import ROUTES
 from mindspeed_rl_port.packing.sample import Ints
 from mindspeed_rl_port.packing.stream import Stream
 
@@ -31,7 +33,8 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
     tokens: Tensor  # [row]
     positions: Tensor  # [row]
     segments: Tensor  # [row] the segment's number from 1, or 0 for padding
-    inputs: dict[str, Tensor]  # [row, ...] what the samples carry for each token, or 0 for padding
+    inputs: dict[str, Tensor]  # [row, ...] on the host: what the samples carry for each token, or 0
+    replay: Replay | None  # of the routes among those
     scored_rows: Tensor  # [local output]
     labels: Tensor  # [local output]
     output_slots: Tensor  # [local output] its place among the micro-batch's scored tokens
@@ -76,19 +79,22 @@ def pack(
 
     def local_input(rows: NDArray[Any]) -> Tensor:
         padding = np.zeros((len(stream.tokens) + 1 - len(rows), *rows.shape[1:]), rows.dtype)
-        return to_device(np.concatenate([rows, padding])[sources])
+        return torch.from_numpy(np.concatenate([rows, padding])[sources])
 
     segments = np.repeat(np.arange(1, len(stream.lengths) + 1), stream.lengths)
     segments[stream.num_real :] = 0
     is_scored = stream.labels != NONE
     labels, slots = local(stream.labels, NONE), np.cumsum(is_scored) - 1
     scored_rows = np.flatnonzero(labels != NONE)
+    inputs = {name: local_input(rows) for name, rows in stream.inputs.items()}
+    local_segments = to_device(local(segments, 0))
     return Packed(
         layout=layout,
         tokens=to_device(local(stream.tokens, 0)),
         positions=to_device(local(layout.positions, 0)),
-        segments=to_device(local(segments, 0)),
-        inputs={name: local_input(rows) for name, rows in stream.inputs.items()},
+        segments=local_segments,
+        inputs=inputs,
+        replay=Replay(inputs[ROUTES], local_segments > 0) if ROUTES in inputs else None,
         scored_rows=to_device(scored_rows),
         labels=to_device(labels[scored_rows]),
         output_slots=to_device(local(slots, NONE)[scored_rows]),

@@ -19,10 +19,11 @@ class Router(TopKRouter):  # type: ignore[misc]
     packed: Packed
 
     def __init__(
-        self, config: TransformerConfig, renormalise: bool, per_sequence: bool, **others: Any
+        self, config: TransformerConfig, renormalise: bool, per_sequence: bool, place: int, **others: Any
     ) -> None:
         super().__init__(config, **others)
         self.renormalise, self.per_sequence = renormalise, per_sequence
+        self.place = place  # among the whole model's layers with experts
         if self.score_function == "sigmoid":
             self.selection_bias = nn.Buffer(torch.zeros(self.num_experts, dtype=torch.float32))
 
@@ -44,6 +45,8 @@ class Router(TopKRouter):  # type: ignore[misc]
         else:
             scores = logits.softmax(-1)
             chosen = _top(scores, self.topk)
+        if replay := self.packed.replay:
+            chosen = replay.choose(self.place, chosen, self.tp_group.rank())
         weights = _normalised(scores * chosen) if self.renormalise else scores * chosen
         weights = weights * (self.config.moe_router_topk_scaling_factor or 1.0)
         if self.config.moe_aux_loss_coeff and torch.is_grad_enabled():

@@ -42,6 +42,7 @@ class Progress:
     def __init__(self) -> None:
         self.ids, self.log_probs, self.finished = array("i"), array("f"), False
         self.stopped = False  # by a stop token or a stop string
+        self.routes: Ints | None = None  # of the context and the whole response, once that has finished
 
     def extend(self, ids: Iterable[int], log_probs: Iterable[float], finished: bool) -> None:
         self.ids.extend(ids)

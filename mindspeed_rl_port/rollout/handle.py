@@ -5,12 +5,14 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from mindspeed_rl_port.cluster.group import WorkerGroup
+from mindspeed_rl_port.packing.routes import Routes
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.turns import Request, Turn
 
@@ -30,15 +32,41 @@ class _Draft(Progress):
         self.request, self.context_key = request, hash(request.context_key)
         self.versions = array("i")
         if begun:
-            self.extend(begun.ids.tolist(), begun.log_probs.tolist(), finished=False)
+            self.extend(begun.ids.tolist(), begun.log_probs.tolist(), begun.finish_reason != "paused")
             self.versions.extend(begun.versions.tolist())
+            self.stopped = begun.finish_reason == "stop"
+
+    @property
+    def is_complete(self) -> bool:
+        return self.finished and (self.routes is not None or not self.request.with_routes)
+
+    def as_assignment(self, ticket: int) -> Assignment:
+        """A response can finish without its routes, as vLLM's does at a stop string.
+
+        Its last step then runs once more, for the routes alone.
+        """
+        if self.finished:
+            return Assignment(
+                ticket, replace(self.request, max_tokens=len(self.ids)), np.array(self.ids[:-1])
+            )
+        return Assignment(ticket, self.request, np.array(self.ids))
+
+    def take(self, progress: Progress, version: int) -> None:
+        self.routes = progress.routes
+        if not self.finished:
+            self.extend(progress.ids, progress.log_probs, progress.finished)
+            self.stopped = progress.stopped
+            self.versions.extend([version] * len(progress.ids))
 
     def as_turn(self, stop_ids: Sequence[int]) -> Turn:
         ids, log_probs, versions = map(np.array, (self.ids, self.log_probs, self.versions))
         if not self.finished:
             return Turn(self.request.context, ids, log_probs, versions, "paused")
         is_stopped = self.stopped or ids[-1] in stop_ids  # under ignore_eos too
-        return Turn(self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length")
+        routes = None if self.routes is None else Routes(self.routes)
+        return Turn(
+            self.request.context, ids, log_probs, versions, "stop" if is_stopped else "length", routes
+        )
 
 
 class _Home(NamedTuple):
@@ -116,7 +144,7 @@ class Rollout:
         if self._drafts:
             self._is_open = self._is_awake = True
             self._work(in_background)
-        tickets = [ticket for ticket, draft in self._drafts.items() if draft.finished]
+        tickets = [ticket for ticket, draft in self._drafts.items() if draft.is_complete]
         finished = {ticket: self._drafts.pop(ticket).as_turn(self._stop_ids) for ticket in tickets}
         if not self._drafts and not self._episodes:
             self.cancel()
@@ -196,7 +224,7 @@ class Rollout:
         waiting, new = defaultdict(list), []
         for ticket, draft in self._drafts.items():
             episode = draft.request.episode
-            if draft.finished:
+            if draft.is_complete:
                 continue
             if ticket not in self._ranks:
                 waiting[draft.context_key].append(ticket)
@@ -221,7 +249,7 @@ class Rollout:
                     if episode is not None:
                         episodes[episode] = home
                 self._ranks[ticket] = home.rank
-                shares[home.rank].append(Assignment(ticket, draft.request, np.array(draft.ids)))
+                shares[home.rank].append(draft.as_assignment(ticket))
                 if draft.ids:
                     resumed[home.rank] = len(draft.request.context)
                     self._recomputed_tokens += len(draft.ids)
@@ -233,11 +261,8 @@ class Rollout:
         for ticket, progress in (item for reply in replies for item in reply.items()):
             if ticket not in self._ranks:  # withdrawn
                 continue
-            draft = self._drafts[ticket]
-            draft.extend(progress.ids, progress.log_probs, progress.finished)
-            draft.stopped = progress.stopped
-            draft.versions.extend([self.version] * len(progress.ids))
-            if draft.finished or not going_on:
+            self._drafts[ticket].take(progress, self.version)
+            if progress.finished or not going_on:
                 del self._ranks[ticket]
 
 

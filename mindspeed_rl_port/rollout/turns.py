@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
+from mindspeed_rl_port.packing.routes import Routes
 from mindspeed_rl_port.packing.sample import Floats, Ints
 
 
@@ -15,6 +16,7 @@ class Request:
     max_tokens: int | None = None  # may lower sampling_config's
     stop: tuple[str, ...] = ()  # besides sampling_config's
     episode: int | None = None  # its turns share a rank and a cache, until it is dropped
+    with_routes: bool = False  # only under routing_replay
 
     @property
     def context_key(self) -> bytes:
@@ -37,3 +39,4 @@ class Turn:
     log_probs: Floats  # at the sampling temperature, before top-k, top-p and min-p
     versions: Ints  # of the weights that drew each token
     finish_reason: Literal["stop", "length", "paused"]  # a paused one is half written, and will go on
+    routes: Routes | None = None  # of its context and ids, as they were in the pass that finished it

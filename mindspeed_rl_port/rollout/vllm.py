@@ -40,7 +40,7 @@ class VllmEngine:
         settings = config.generate
         self._hf, self._config, self._kind = hf, config, kind
         self._peers, _ = dist.new_subgroups(settings.infer_tensor_parallel_size, backend="gloo")
-        self._stops = Stops(config)
+        self._shape, self._stops = shape_of(hf.to_dict()), Stops(config)
         self._unfinished: dict[int, Response] = {}
         self._asleep: set[str] = set()
 
@@ -57,7 +57,7 @@ class VllmEngine:
         )
         self._counts = None
         if settings.expert_counts_path:
-            self._counts = ExpertCounts(settings.expert_counts_path, shape_of(hf.to_dict()), kind)
+            self._counts = ExpertCounts(settings.expert_counts_path, self._shape, kind)
             vllm_platform.watch_routers(self._llm, self._counts.record)
         self.sleep()
 
@@ -87,7 +87,7 @@ class VllmEngine:
         shares: list[Sequence[Assignment]] = [()] * self._peers.size()
         dist.all_gather_object(shares, assignments, group=self._peers)
         for assignment in chain.from_iterable(shares):
-            response = Response(assignment, self._config, self._stops, stop_ids)
+            response = Response(assignment, self._config, self._shape, self._stops, stop_ids)
             engine.add_request(
                 str(assignment.ticket), response.prompt, response.parameters, lora_request=adapters
             )

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -15,6 +16,9 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import family_of, shape_of
+from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.packing.routes import as_routes
+from mindspeed_rl_port.packing.sample import Ints
 from mindspeed_rl_port.rollout.backend import Assignment, Progress
 from mindspeed_rl_port.rollout.stops import Stops
 
@@ -67,6 +71,7 @@ def engine_options(hf: PreTrainedConfig, config: Config, kind: str, folder: str)
         "max_num_batched_tokens": max(settings.max_num_batched_tokens, settings.max_num_seqs or 0),
         "enable_chunked_prefill": True,
         "enable_prefix_caching": settings.enable_prefix_caching,
+        "enable_return_routed_experts": config.rl.routing_replay,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager,
         **vllm_platform.vllm_options(kind, settings, Path(folder)),
@@ -91,12 +96,14 @@ def as_vllm_holds_them(
 class Response:
     """One assignment, as vLLM is asked for it and as it answers."""
 
-    def __init__(self, assignment: Assignment, config: Config, stops: Stops, eos_ids: Sequence[int]) -> None:
+    def __init__(
+        self, assignment: Assignment, config: Config, shape: Shape, stops: Stops, eos_ids: Sequence[int]
+    ) -> None:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
         sampling, (_, request, sampled) = config.generate.sampling_config, assignment
-        self.progress = Progress()
+        self.progress, self._shape, self._with_routes = Progress(), shape, request.with_routes
         self._stop_ids, self._strings = stops.ids(eos_ids), stops.strings(assignment)
         self.prompt = {"prompt_token_ids": request.context.tolist() + sampled.tolist()}
         self.parameters = SamplingParams(
@@ -126,5 +133,20 @@ class Response:
         if output.finished and not new.finished:
             raise RunError(f"vLLM ended a response before its stop or its limit: {drawn.finish_reason}.")
         self.progress.extend(new.ids, new.log_probs, new.finished)
-        self.progress.stopped = new.stopped
+        if output.finished and self._with_routes:  # vLLM gives none for a request that it did not finish
+            new.routes = self._routes(drawn.routed_experts)
+        self.progress.stopped, self.progress.routes = new.stopped, new.routes
         return new
+
+    def _routes(self, chosen: Ints | None) -> Ints:
+        """vLLM has a column for every layer, with zeros where it saw no router."""
+        shape, rows = self._shape, len(self.prompt["prompt_token_ids"]) + len(self.progress.ids) - 1
+        if chosen is not None and len(chosen) >= rows and chosen.shape[1:] == (shape.layers, shape.top_k):
+            routes = as_routes(chosen[:rows, np.logical_not(shape.is_dense)], shape.experts)
+            if chosen.max() < shape.experts and (routes[..., 1:] > routes[..., :-1]).all():
+                return routes
+        found = "none" if chosen is None else f"an array of {list(chosen.shape)} that does not hold them"
+        raise RunError(
+            f"vLLM was asked for the {shape.top_k} experts of {rows} tokens in {shape.layers} layers, and "
+            f"returned {found}. Set rl_config.routing_replay=false, or generate_config.backend=builtin."
+        )

@@ -49,6 +49,7 @@ SECTIONS = {
             r"response_length/clip_ratio|reward/flat_groups|actor/pg_clipfrac"
         ),
         "Sampler against trainer (1 is equal)": r"rollout/logprob_error",
+        "Routes that the trainer would change (share)": r"routing/(?P<name>.*)",
         "Learning rate": r"\w+/lr",
         "Seconds per iteration": r"timing/(all|rollout|update)",
     },

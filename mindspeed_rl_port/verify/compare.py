@@ -17,11 +17,13 @@ from mindspeed_rl_port.engine.role import Role, start_roles
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes
 from mindspeed_rl_port.models.architecture import read_architecture
+from mindspeed_rl_port.packing.routes import ROUTES
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify import errors
 from mindspeed_rl_port.verify.errors import Check, norm, summary, token_check, token_errors
+from mindspeed_rl_port.verify.forced_routes import with_random_routes
 from mindspeed_rl_port.verify.plain_adapters import random_adapters
 from mindspeed_rl_port.verify.probe import ProbeWorker
 from mindspeed_rl_port.verify.reference import Reference
@@ -56,7 +58,9 @@ def compare(
 ) -> list[Check]:
     """The second update is the first that overlaps its communication with compute."""
     config = _for_comparison(config, samples)
-    if config.actor.bf16:
+    if config.on_policy and config.rl.routing_replay:
+        samples = with_random_routes(samples, shape_of(source.config.to_dict()))
+    elif config.actor.bf16:
         source = _with_every_expert(source)
     if config.actor.has_adapters and not source.adapter:
         lora = config.actor.lora
@@ -204,13 +208,16 @@ def _with_random_targets(samples: Sequence[Sample], log_probs: Sequence[Floats],
 
 
 def _rollout(actor: Role, reference: Reference, samples: Sequence[Sample], least_yardstick: float) -> Check:
-    """One prompt for each rank's sampler at least."""
+    """One prompt for each rank's sampler at least. Under replay, transformers follows its routes."""
     rollout = Rollout(actor.group, stop_ids=[])
     rollout.load(actor.weights(), version=actor.steps)
     prompts = list({sample.group: sample.prompt for sample in samples}.values())
     prompts = [prompts[i % len(prompts)] for i in range(max(actor.group.size, len(prompts)))]
-    turns = complete(rollout, [Request(prompt, seed) for seed, prompt in enumerate(prompts)])
-    drawn = [Sample(0, turn.context, turn.ids) for turn in turns]
+    request = partial(Request, with_routes=ROUTES in samples[0].inputs)
+    turns = complete(rollout, [request(prompt, seed) for seed, prompt in enumerate(prompts)])
+    drawn = [
+        Sample(0, t.context, t.ids, inputs={ROUTES: t.routes.whole()} if t.routes else {}) for t in turns
+    ]
     plain = reference.log_probs(drawn)
     rounded = reference.log_probs(drawn, bf16=True) if actor.settings.bf16 else plain
     yardstick = max(least_yardstick, token_errors(rounded, plain).max())

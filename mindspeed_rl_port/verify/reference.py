@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -16,8 +18,10 @@ from mindspeed_rl_port.config.schema.role import LoraConfig, RoleConfig
 from mindspeed_rl_port.families import family_of, shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.architecture import published_tensors
-from mindspeed_rl_port.packing.sample import Floats, Sample
+from mindspeed_rl_port.packing.routes import ROUTES
+from mindspeed_rl_port.packing.sample import Floats, Ints, Sample
 from mindspeed_rl_port.verify.errors import whole_norm
+from mindspeed_rl_port.verify.forced_routes import ForcedRoutes
 from mindspeed_rl_port.verify.plain_adapters import WithAdapters
 from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
 from mindspeed_rl_port.weights.source import WeightSource
@@ -88,7 +92,17 @@ class Reference:
 
     def distributions(self, sample: Sample, bf16: bool = False) -> Tensor:
         """Log-probs [scored token, vocabulary]. Each turn runs alone."""
-        return torch.cat([self._of_turn(context, sampled, bf16) for context, sampled in _turns(sample)])
+        ids, turns = np.concatenate([sample.prompt, sample.response]), []
+        for context, sampled in _turns(sample):
+            with self._routed(sample.inputs.get(ROUTES), context + sampled):
+                turns.append(self._of_turn(ids[context].tolist(), ids[sampled].tolist(), bf16))
+        return torch.cat(turns)
+
+    def _routed(self, routes: Ints | None, places: list[int]) -> AbstractContextManager[Any]:
+        """The last token's output is never read, so any route will do for it."""
+        if routes is None:
+            return nullcontext()
+        return ForcedRoutes(routes[[*places[:-1], 0]], shape_of(self.model.config.to_dict()).experts)
 
     def _of_turn(self, context: list[int], sampled: list[int], bf16: bool) -> Tensor:
         ids = torch.tensor([context + sampled], dtype=torch.long)
@@ -153,20 +167,20 @@ class Reference:
 
 
 def _turns(sample: Sample) -> list[tuple[list[int], list[int]]]:
-    """Each stretch of scored tokens, after its context."""
+    """Each stretch of scored tokens, after its context, as places among the prompt and the response."""
     forks = {fork.start: fork for fork in sample.forks}
-    branches: list[list[int]] = [sample.prompt.tolist()]
+    branches: list[list[int]] = [list(range(len(sample.prompt)))]
     turns: list[tuple[list[int], list[int]]] = []
     in_turn = False
-    for place, token in enumerate(sample.response.tolist()):
-        if fork := forks.get(len(sample.prompt) + place):
+    for place in range(len(sample.prompt), sample.length):
+        if fork := forks.get(place):
             branches.append(branches[fork.branch][: fork.kept])
-        is_scored = sample.scored is None or bool(sample.scored[place])
+        is_scored = sample.scored is None or bool(sample.scored[place - len(sample.prompt)])
         if is_scored:
             if fork or not in_turn:
                 turns.append((list(branches[-1]), []))
-            turns[-1][1].append(token)
-        branches[-1].append(token)
+            turns[-1][1].append(place)
+        branches[-1].append(place)
         in_turn = is_scored
     return turns
 

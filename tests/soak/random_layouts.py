@@ -148,6 +148,7 @@ def draw(seed):
     ]
     if rng.random() < 0.35:
         settings |= draw_lora(rng, family, model)
+    settings["rl"]["routing_replay"] = rng.random() < (0.4 if sparse else 0.02)
     return family, model, settings, groups
 
 

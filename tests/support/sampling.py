@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from operator import attrgetter
@@ -49,17 +50,41 @@ def large_update(actor):
     actor.update(weighted([sample], True), partial(policy_loss, rl=RLConfig(), kl_coef=0.0), lr=0.05)
 
 
-def plain_policy(actor, temperature=0.7):
-    """transformers with the actor's present weights. It gives the log-probs that each id was drawn from."""
+@contextmanager
+def chosen_experts(model):
+    """What each layer of a transformers model hands its experts, as a list that the block's pass fills."""
+    chosen = []
+    layers = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    hooks = [layer.register_forward_pre_hook(lambda _, args: chosen.append(args[1])) for layer in layers]
+    yield chosen
+    for hook in hooks:
+        hook.remove()
+
+
+@torch.no_grad()
+def plain_routes(model, turn):
+    with chosen_experts(model) as chosen:
+        model(torch.tensor([[*turn.context, *turn.ids[:-1]]]))
+    return np.sort(torch.stack(chosen, dim=1).numpy())
+
+
+def plain_model(actor):
+    """transformers with the actor's present weights."""
     weights = {name: torch.from_numpy(x) for name, x in actor.group.call_all("weights", "actor")[0].items()}
     kind = AutoModelForCausalLM._model_mapping[type(actor.architecture)]
-    model = kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+    return kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+
+
+def plain_policy(actor, temperature=0.7):
+    """It gives the log-probs that each id was drawn from."""
+    model = plain_model(actor)
 
     @torch.no_grad()
     def log_probs(context, ids):
         logits = model(torch.tensor([[*context, *ids[:-1]]])).logits[0, len(context) - 1 :]
         return (logits / temperature).log_softmax(1)
 
+    log_probs.routes = partial(plain_routes, model)
     return log_probs
 
 
@@ -102,7 +127,7 @@ def assert_partial_responses_are_exact(actor, stop_ids=(7, 31)):
         np.testing.assert_allclose(turn.log_probs, by_version[turn.versions, range(len(ids)), ids], atol=1e-4)
 
 
-def assert_episodes_are_exact(actor, seed=0):
+def assert_episodes_are_exact(actor, seed=0, with_routes=False):
     """Turns that continue, fork, run in parallel, start afresh and are given up, around an update.
 
     Returns each request with its turn and plain transformers' log-probs. Needs samples of 240 tokens.
@@ -115,7 +140,13 @@ def assert_episodes_are_exact(actor, seed=0):
         if turns_left[episode]:
             turns_left[episode] -= 1
             context, most = np.concatenate(parts)[:200], int(random.integers(1, 40))
-            request = Request(context, int(random.integers(2**63)), max_tokens=most, episode=episode)
+            request = Request(
+                context,
+                int(random.integers(2**63)),
+                max_tokens=most,
+                episode=episode,
+                with_routes=with_routes,
+            )
             pending[rollout.submit(request)] = request
 
     for episode in turns_left:
@@ -151,5 +182,7 @@ def assert_episodes_are_exact(actor, seed=0):
         places = range(len(turn.ids))
         expected = torch.stack([policy(turn.context, turn.ids) for policy in plain])[turn.versions, places]
         np.testing.assert_allclose(turn.log_probs, expected[places, turn.ids], atol=1e-4)
+        if with_routes:
+            np.testing.assert_array_equal(turn.routes.whole(), plain[turn.versions[-1]].routes(turn))
         checked.append((request, turn, expected))
     return checked

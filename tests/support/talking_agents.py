@@ -16,12 +16,10 @@ from tests.support.tiny import model_folder
 
 
 @functools.cache
-def qwen3_folder():
+def qwen3_folder(family="qwen3"):
     """Random, except that it often closes a think block or ends its turn."""
     tokenizer = tokenizer_for(real_template("qwen3"), eos_token="<|im_end|>")
-    start = model_folder(
-        "qwen3", vocab_size=640, eos_token_id=tokenizer.eos_token_id
-    )  # some ids have no text
+    start = model_folder(family, vocab_size=640, eos_token_id=tokenizer.eos_token_id)  # some ids have no text
     folder = Path(shutil.copytree(start, start.with_name(f"{start.name}-talking")))
     tokenizer.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
@@ -35,7 +33,9 @@ def agent_config(folder, agent, stage="ray_grpo", run=None, rl=None, questions=(
     rows = [{"question": question, "number": number} for number, question in enumerate(questions)]
     named = {"agent": f"{__name__}:{agent}"} if agent else {}
     run = {"prompt_type": None, **(run or {})}
-    return run_config(folder, stage, rows, qwen3_folder(), run, named | (rl or {}), **others)
+    return run_config(
+        folder, stage, rows, others.pop("model", None) or qwen3_folder(), run, named | (rl or {}), **others
+    )
 
 
 def score(messages):

@@ -14,6 +14,7 @@ from mindspeed_rl_port.config.rules.engine import RUN_RULES, TRAINED_ROLE_RULES,
 from mindspeed_rl_port.config.rules.evaluation import best_metric
 from mindspeed_rl_port.config.rules.layout import LAYOUT_RULES, SHAPE_RULES
 from mindspeed_rl_port.config.rules.lora import lora_targets, shared_backbone
+from mindspeed_rl_port.config.rules.replay import replay_needs_experts, vllm_returns_routes
 from mindspeed_rl_port.config.rules.rollout import VLLM_RULES, VLLM_SHAPE_RULES, expects_vllm
 from mindspeed_rl_port.config.rules.stops import stop_tokens_exist, stop_warnings
 from mindspeed_rl_port.config.rules.teacher import TEACHER_RULES, teacher_warnings
@@ -41,7 +42,7 @@ def validate(
     algorithm_rules = (*ON_POLICY_RULES, *AGENT_RULES, *TEACHER_RULES) if config.on_policy else OFFLINE_RULES
     reports += _reports((*RUN_RULES, *DATA_RULES, *algorithm_rules, best_metric, shared_backbone), config)
     if expects_vllm(config):
-        reports += _reports(VLLM_RULES, config)
+        reports += _reports((*VLLM_RULES, vllm_returns_routes), config)
     if require_inputs:
         reports += _reports([inputs_named], config)
     # A reference that copies the actor's layout would repeat each of the actor's faults.
@@ -90,6 +91,7 @@ def _role_reports(role: NamedRole, hf_config: Fields | None, config: Config) -> 
         if role.name == "actor":
             rules = (
                 stop_tokens_exist,
+                replay_needs_experts,
                 *((*VLLM_SHAPE_RULES, *VLLM_LORA_RULES) if expects_vllm(config) else ()),
             )
             reports += _reports(rules, config, shape_of(hf_config))

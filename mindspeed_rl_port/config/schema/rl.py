@@ -108,6 +108,7 @@ class RLConfig(AgentSettings, RewardSettings, CommonRLSettings):
     importance_sampling_cap: Positive | None = None  # unset, with stale samples and no range: 2
     importance_sampling_range: Floats = ()  # lowest and highest. A token whose weight is outside it gets 0
     entropy_coeff: Float = 0.0
+    routing_replay: bool = False  # the actor trains with the experts that the sampler chose
 
     max_staleness: Count = 0  # the versions of the weights that a trained token may lag
     groups_in_flight: Size | None = None  # started and not yet trained. Unset: two batches

@@ -1,7 +1,7 @@
 """The responses that the built-in sampler is writing. A row that finishes makes room for the next at once."""
 
 from collections import deque
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, count
@@ -21,6 +21,7 @@ from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
 from mindspeed_rl_port.rollout.builtin.delta_states import DeltaStates, LastStates
 from mindspeed_rl_port.rollout.builtin.history import History
 from mindspeed_rl_port.rollout.builtin.lean_model import LeanModel
+from mindspeed_rl_port.rollout.builtin.routes import RowRoutes
 from mindspeed_rl_port.rollout.stops import Stops, StopStrings
 from mindspeed_rl_port.rollout.turns import Request
 
@@ -44,11 +45,18 @@ class _Prefill:
     ids: Ints  # of the whole span
     span: Span
     episode: int | None
+    prompt: "_Prefill | None" = None  # of a row
     hidden: Tensor | None = None  # after the last of the ids, once they have run
+    routes: Ints | None = None  # of all the ids, under routing_replay
 
     @property
     def first_position(self) -> int:
         return self.span.prompt_length if self.span.answer_length else 0
+
+    def complete_routes(self, computed: Ints) -> None:
+        """They follow its prompt's, which may come from the same pass, and any that the history gave."""
+        parts = (self.prompt.routes if self.prompt else None, self.routes, computed)
+        self.routes = np.concatenate([part for part in parts if part is not None])
 
 
 @dataclass
@@ -59,6 +67,7 @@ class _Row:
     start: _Prefill | None  # gives the row's first hidden state. Decoding gives the others
     stop_strings: StopStrings | None
     progress: Progress = field(default_factory=Progress)
+    routes: RowRoutes | None = None  # under routing_replay, once it has started
     withdrawn: bool = False
 
     @property
@@ -172,7 +181,7 @@ class RunningBatch:
             if given := lead + len(assignment.sampled):
                 span = prompt.span._replace(row=len(rows), answer_length=given)
                 whole = np.concatenate([request.context, assignment.sampled], dtype=np.int32)
-                start = _Prefill(whole, span, request.episode)
+                start = _Prefill(whole, span, request.episode, prompt)
                 self._unfilled.append(start)
             uniforms = 1 - np.random.default_rng(request.seed).random(most, np.float32)
             rows.append(_Row(assignment, uniforms, prompt.span, start, self._stops.strings(assignment)))
@@ -225,10 +234,13 @@ class RunningBatch:
 
     def _prefill(self) -> int:
         """One pass. Returns its tokens."""
-        chosen = self._next_pass()
+        chosen, recorder = self._next_pass(), self._model.recorder
         for part, first in chosen:
             if first > part.first_position:
-                self._cache.write(part.span, self._history.read(part.ids[:first], part.first_position))
+                kept = self._history.read(part.ids[:first], part.first_position)
+                if recorder:
+                    part.routes = kept.pop()[0].transpose(0, 1).numpy()
+                self._cache.write(part.span, kept)
                 if self._states and part.episode is not None:
                     self._last_states.copy_to(part.episode, self._states.at(part.span))
         lengths = [len(part.ids) - first for part, first in chosen]
@@ -239,11 +251,19 @@ class RunningBatch:
         recur = partial(self._states.prefill, plan=self._states.plan(spans, lengths))
         hidden = self._model.hidden(self._tensor(ids)[None], self._tensor(positions)[None], attend, recur)
         lasts = hidden[0, self._tensor(list(accumulate(lengths))) - 1].split(1)
+        if recorder:
+            for (part, _), routes in zip(chosen, np.split(recorder.take(), np.cumsum(lengths)), strict=False):
+                part.complete_routes(routes)
         for (part, _), last in zip(chosen, lasts, strict=True):
             part.hidden = last
             if part.episode in self._openings:
-                self._history.keep(part.episode, part.ids, partial(self._cache.read, part.span))
+                self._history.keep(part.episode, part.ids, partial(self._for_history, part.span, part.routes))
         return len(ids)
+
+    def _for_history(self, span: Span, routes: Ints | None, start: int) -> list[Tensor]:
+        """Routes stay with the keys and values that they led to, and have their tokens where those do."""
+        own = [] if routes is None else [torch.tensor(routes[start:]).transpose(0, 1)[None]]
+        return [*self._cache.read(span, start), *own]
 
     def _hidden(self) -> Tensor:
         """Each row's hidden state after its newest token."""
@@ -256,7 +276,16 @@ class RunningBatch:
             attend = partial(self._cache.decode, grid=self._cache.grid(spans))
             recur = partial(self._states.decode, plan=self._states.plan_step(spans))
             hidden.insert(0, self._model.hidden(ids, positions, attend, recur)[:, 0])
+        if self._model.recorder:
+            self._keep_routes(iter(self._model.recorder.take() if started else ()))
         return torch.cat(hidden)
+
+    def _keep_routes(self, decoded: Iterator[Ints]) -> None:
+        for row in self._rows:
+            if row.routes:
+                row.routes.add(next(decoded))
+            elif row.start and row.start.routes is not None:
+                row.routes = RowRoutes(row.start.routes)
 
     def _choose(self, hidden: Tensor, stop_ids: Container[int]) -> None:
         rows, sampling = self._rows, self._settings.sampling_config
@@ -277,10 +306,12 @@ class RunningBatch:
         finished = {row.assignment.ticket: row.progress for row in rows if row.progress.finished}
         for place, row in enumerate(rows):
             _, request, sampled = row.assignment
+            routes = row.routes.whole() if row.routes and row.progress.finished else None
+            row.progress.routes = routes if request.with_routes else None
             if row.progress.finished and request.episode in self._openings:
                 ids = np.concatenate([request.context, sampled, row.progress.ids])[:-1]  # the last never ran
                 span = Span(*row.prompt[:2], place, row.lead + row.length - 1)
-                self._history.keep(request.episode, ids, partial(self._cache.read, span))
+                self._history.keep(request.episode, ids, partial(self._for_history, span, routes))
                 if self._states:
                     self._last_states.keep(request.episode, ids, self._states.at(span))
         left = sum(not row.is_over for row in rows)

@@ -16,6 +16,7 @@ from mindspeed_rl_port.devices.memory import HostCopy
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.rollout.builtin.adapters import Adapters
+from mindspeed_rl_port.rollout.builtin.routes import RouteRecorder
 
 # Takes a layer's number, query, key, value and scale.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -108,6 +109,7 @@ class LeanModel:
         self._model.tie_weights()
         self._model.eval()
         self.logits: Callable[[Tensor], Tensor] = self._model.lm_head
+        self.recorder: RouteRecorder | None = None
         self._takers: dict[str, Callable[[Tensor], object]] = {}
         self._adapters = Adapters(self.shape, lora, dtype, device)
         self._projections: list[_Projections] = []
@@ -132,6 +134,9 @@ class LeanModel:
         for norm in (module for module in self._model.modules() if hasattr(module, "variance_epsilon")):
             weight, eps = norm.weight, norm.variance_epsilon
             norm.forward = partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+
+    def record_routes(self) -> None:
+        self.recorder = RouteRecorder(self._model, self.shape.experts)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         own = published_tensors(self._model.state_dict(), self.shape.model_type)

@@ -38,6 +38,8 @@ class Sampler:
         if self._model is None:
             self._check_room()
             self._model = LeanModel(self._source.config, self._config.actor.lora, self._dtype, self._place)
+            if self._config.rl.routing_replay:
+                self._model.record_routes()
         self._model.load(tensors)
         self.has_base = self._config.actor.has_adapters
 

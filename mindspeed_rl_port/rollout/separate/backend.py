@@ -28,7 +28,7 @@ class Outbox:
             if ticket in self._running:
                 news = self._news.setdefault(ticket, Progress())
                 news.extend(new.ids, new.log_probs, new.finished)
-                news.stopped = new.stopped
+                news.stopped, news.routes = new.stopped, new.routes
                 if new.finished:
                     self.forget([ticket])
                     self._changed.notify()

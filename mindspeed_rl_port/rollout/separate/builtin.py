@@ -102,7 +102,7 @@ class Decoder:
         for ticket, progress in (unfinished | finished).items():
             new, start = Progress(), self._handed_over[ticket]
             new.extend(progress.ids[start:], progress.log_probs[start:], progress.finished)
-            new.stopped = progress.stopped
+            new.stopped, new.routes = progress.stopped, progress.routes
             self._outbox.put(ticket, new)
         self._handed_over = {ticket: len(progress.ids) for ticket, progress in unfinished.items()}
         if unfinished and not self._is_step_queued:

@@ -18,6 +18,7 @@ from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices.vllm_platform import register_loader
 from mindspeed_rl_port.devices.vllm_transfer import TRANSFER_BACKENDS, Broadcaster
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import is_factor
 from mindspeed_rl_port.rollout import vllm_setup
 from mindspeed_rl_port.rollout.backend import Assignment
@@ -53,6 +54,7 @@ class AsyncVllm:
         seconds = math.ceil(60 * config.run.hang_timeout_minutes)
         os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(seconds))
         self._config, self._outbox, self._stops = config, outbox, Stops(config)
+        self._shape = shape_of(hf.to_dict())
         self._running: dict[int, _Running] = {}
         self._episode_replicas: dict[int, int] = {}
         self._collectives = count()
@@ -78,7 +80,9 @@ class AsyncVllm:
         self._wait(self._llm.resume_generation())
 
     def submit(self, assignments: Sequence[Assignment], stop_ids: Sequence[int]) -> None:
-        responses = [(each, Response(each, self._config, self._stops, stop_ids)) for each in assignments]
+        responses = [
+            (each, Response(each, self._config, self._shape, self._stops, stop_ids)) for each in assignments
+        ]
         self._wait(self._begin(responses))
 
     def withdraw(self, tickets: Collection[int], episodes: Collection[int]) -> None:
@@ -158,10 +162,10 @@ class AsyncVllm:
                 async for output in outputs:
                     self._outbox.put(ticket, response.keep(output))
                     if response.progress.finished:
+                        del self._running[ticket]  # now, since the ticket may come back for its routes
                         break
         except Exception as error:  # nobody waits for this task
             self._outbox.fail(error)
-        self._running.pop(ticket, None)
 
     async def _end(self, tickets: Collection[int] | None) -> None:
         """None stands for all. A task that is cancelled aborts its request."""

@@ -99,4 +99,7 @@ class LLMEngine:
             by_prompt[prompt][request_id] = params
         prefixes = self.prefixes if self._options["enable_prefix_caching"] else {}
         for prompt, samples in list(by_prompt.items())[self._tp.rank() :: self._tp.size()]:
-            self._decoders.append((set(samples), decode(self._model, prompt, samples, prefixes)))
+            decoder = decode(
+                self._model, prompt, samples, prefixes, self._options["enable_return_routed_experts"]
+            )
+            self._decoders.append((set(samples), decoder))

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm.engine import LLMEngine
 from vllm.model_executor.model_loader import load_formats
-from vllm.weights import Weights
+from vllm.weights import ALONE, Weights
 
 engines: list["Core"] = []
 
@@ -32,6 +32,7 @@ class Router:
         self._capture = capture_fn
 
     def _route(self, experts: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        self.last = arguments[1]
         if self._capture:
             ids = arguments[1].int()
             self._capture(ids.to("npu") if vllm_ascend.is_active() else ids)
@@ -63,7 +64,12 @@ class Core:
             for number, layer in enumerate(self._model.model.layers)
             if hasattr(layer.mlp, "experts")
         }
-        self._model.moe_layers = [SimpleNamespace(router=Router(layer)) for layer in experts.values()]
+        self._model.moe_layers = [
+            SimpleNamespace(number=n, router=Router(layer)) for n, layer in experts.items()
+        ]
+        if options["enable_return_routed_experts"]:
+            assert experts and options["enable_prefix_caching"], "the AuxOutput connector needs both"
+            assert tp is ALONE or tp.size() == 1, "auxiliary output worker output is missing"
 
         placement = {number: list(range(len(layer.down_proj))) for number, layer in experts.items()}
         self._first_move = math.inf

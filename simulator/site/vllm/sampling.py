@@ -15,6 +15,7 @@ def decode(
     prompt: tuple[int, ...],
     requests: dict[str, SamplingParams],
     prefixes: dict[tuple[int, ...], Tensor],
+    with_routes: bool,
 ) -> Iterator[list[SimpleNamespace]]:
     """The samples of one prompt, which share its KV cache. Each step yields their outputs."""
     samples = {name: SimpleNamespace(token_ids=[], logprobs=[]) for name in requests}
@@ -23,6 +24,7 @@ def decode(
     # The cache goes by position, since its name differs between the versions of transformers.
     prefill = model(torch.tensor([prompt]), None, None, cache, use_cache=True, logits_to_keep=1)
     logits = prefixes.setdefault(prompt, prefill.logits[:, -1]).expand(len(requests), -1)
+    routes = {name: [_last_routes(model)] for name in requests} if with_routes else {}
     cache.batch_repeat_interleave(len(requests))
     running = list(requests)
     while True:
@@ -37,6 +39,8 @@ def decode(
             finished = token in stops or len(sample.token_ids) == request.max_tokens
             first = -1 if request.output_kind == RequestOutputKind.DELTA else 0
             shown = SimpleNamespace(token_ids=sample.token_ids[first:], logprobs=sample.logprobs[first:])
+            # Only a request that vLLM itself finishes has them, and its last token has not run.
+            shown.routed_experts = torch.cat(routes[name]).numpy() if finished and routes else None
             outputs.append(SimpleNamespace(request_id=name, finished=finished, outputs=[shown]))
             if not finished:
                 kept.append(row)
@@ -48,6 +52,18 @@ def decode(
             running = [running[row] for row in kept]
         last = torch.tensor([samples[name].token_ids[-1:] for name in running])
         logits = model(last, None, None, cache, use_cache=True).logits[:, -1]
+        for name, row in zip(running, _last_routes(model).split(1) if routes else (), strict=False):
+            routes[name].append(row)
+
+
+def _last_routes(model: PreTrainedModel) -> Tensor:
+    """[token, layer, choice], in no order, and zero in a dense layer."""
+    chosen = {layer.number: layer.router.last for layer in model.moe_layers}
+    zeros = torch.zeros_like(next(iter(chosen.values())))
+    routes = torch.stack([chosen.get(number, zeros) for number in range(len(model.model.layers))], dim=1)
+    return routes.to(
+        torch.uint8 if len(model.model.layers[max(chosen)].mlp.experts.down_proj) <= 256 else torch.uint16
+    )
 
 
 def _draw(log_probs: Tensor, request: SamplingParams, generator: torch.Generator) -> int:

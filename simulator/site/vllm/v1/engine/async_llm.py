@@ -177,5 +177,6 @@ def _merged(outputs: list[Any]) -> SimpleNamespace:
         token_ids=[token for part in parts for token in part.token_ids],
         logprobs=[entry for part in parts for entry in part.logprobs],
         finish_reason=getattr(parts[-1], "finish_reason", None),
+        routed_experts=getattr(parts[-1], "routed_experts", None),
     )
     return SimpleNamespace(finished=outputs[-1].finished, outputs=[whole])
