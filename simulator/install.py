@@ -24,6 +24,7 @@ def install(kind: str, shapes_only: bool = False) -> None:
     DRIVER.kind, DRIVER.shapes_only = kind, shapes_only
     os.environ["MSRL_SIMULATE"] = kind
     sys.path += [path for path in IMPORT_PATHS[kind] if path not in sys.path]
+    sys.modules["fla"] = None  # type: ignore[assignment]  # a real one's Triton kernels cannot run here
     sys.meta_path.insert(0, _MegatronStartsTheDriver())
 
     name = _NAMES[kind]

@@ -8,7 +8,7 @@ from mindspeed_rl_port.commands import parser_of
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import RunError, UserError
 
-PACKAGES = "torch megatron-core transformers ray transformer-engine torch-npu vllm vllm-ascend"
+PACKAGES = "torch megatron-core transformers ray transformer-engine fla-core torch-npu vllm vllm-ascend"
 EVERY_FUSION = RoleConfig().with_keys(
     use_fused_rmsnorm=True, use_fused_swiglu=True, use_fused_rotary_pos_emb=True, moe_grouped_gemm=True
 )

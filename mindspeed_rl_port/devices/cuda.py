@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
+from mindspeed_rl_port.devices.delta_fla import with_linear_attention
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.grouped import TorchGemm
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
@@ -125,9 +126,8 @@ def fused(role: RoleConfig) -> FusedKernels:
 
 
 def optional(role: RoleConfig) -> FusedKernels:
-    ours = (
-        FusedKernels() if role.kernels.fused_kernels is False else replace(COMPILED, add_product=_add_product)
-    )
+    every = with_linear_attention(replace(COMPILED, add_product=_add_product))
+    ours = FusedKernels() if role.kernels.fused_kernels is False else every
     grouped = role.kernels.moe_grouped_gemm and not _uses_transformer_engine(role)
     return replace(ours, grouped_gemm=TorchGemm() if grouped else None)
 

@@ -1,23 +1,20 @@
 """flash-linear-attention's forms of the delta kernel. It is imported only by a model that has a delta net."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from mindspeed_rl_port.devices.delta_rule import Segments, chunked_rule
+from mindspeed_rl_port.devices.fused import FusedKernels
 
 
-def installed_forms() -> dict[str, Callable[..., Any]]:
-    """By their fields in FusedKernels."""
-    forms: dict[str, Callable[..., Any]] = {
-        "delta_convolution": convolution,
-        "delta_rule": rule,
-        "delta_norm": gated_norm,
-    }
-    return forms if find_spec("fla") else {}
+def with_linear_attention(forms: FusedKernels) -> FusedKernels:
+    """Adds them, if the package is installed."""
+    if not find_spec("fla"):
+        return forms
+    return replace(forms, delta_convolution=convolution, delta_rule=rule, delta_norm=gated_norm)
 
 
 def convolution(rows: Tensor, weight: Tensor) -> Tensor:

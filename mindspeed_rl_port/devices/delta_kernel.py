@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mindspeed_rl_port.devices.delta_rule import chunked_rule
+from mindspeed_rl_port.devices.fused import FusedKernels
 
 
 class _Convolution(torch.autograd.Function):
@@ -67,3 +68,11 @@ class DeltaKernel:
     rule: Callable[..., tuple[Tensor, Tensor]] = chunked_rule
     # RMSNorm of rows [rows, heads, dim] with weight [dim] and an epsilon, times SiLU of the gate.
     gated_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] = _gated_norm
+
+    @classmethod
+    def of(cls, fused: FusedKernels) -> "DeltaKernel":
+        return cls(
+            fused.delta_convolution or _convolve,
+            fused.delta_rule or chunked_rule,
+            fused.delta_norm or _gated_norm,
+        )

@@ -50,6 +50,10 @@ class FusedKernels:
         None  # (rows, grad, total): += grad.T @ rows
     )
     merge: Merge | None = None
+    # The three operations of devices/delta_kernel.py.
+    delta_convolution: Callable[[Tensor, Tensor], Tensor] | None = None
+    delta_rule: Callable[..., tuple[Tensor, Tensor]] | None = None
+    delta_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
     adam: bool = False  # torch has a one-pass Adam for this device
 
 

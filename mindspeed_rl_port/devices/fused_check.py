@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.compiled import constant
+from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
+from mindspeed_rl_port.devices.delta_rule import Segments
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.kernel import Merge, plain_merge
 from mindspeed_rl_port.devices.kernel_check import compare, draw
 from mindspeed_rl_port.devices.matmul import operand
+from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.memory import working_sizes
 
 _ROWS, _COUNTS = 7, [5, 0, 11]
+_SEGMENTS = (4, 130, 64, 63)  # of a delta net: shorter than a chunk, and around its end
 
 
 class Widths(NamedTuple):
@@ -29,6 +33,7 @@ class Widths(NamedTuple):
     experts: Sequence[int] = (32,)  # if they are grouped
     hidden: int = 64
     top_k: int = 2  # 0 without experts
+    deltas: Sequence[DeltaSizes] = (DeltaSizes(2, 4, 128, 128, 4),)  # after CP's exchange of heads
 
 
 class _Case(NamedTuple):
@@ -146,6 +151,38 @@ def _softmax(softmax: Softmax, widths: Widths) -> Cases:
     yield _Case(partial(_Head.apply, softmax), plain, [(_ROWS, working_sizes.FUSED_CHUNK_COLUMNS)])
 
 
+def _delta_convolution(convolution: Callable[..., Tensor], widths: Widths) -> Cases:
+    for sizes in widths.deltas:
+        shapes = [(sum(_SEGMENTS), sizes.conv_channels), (sizes.conv_channels, sizes.conv_width)]
+        yield _Case(convolution, DeltaKernel().convolution, shapes)
+
+
+def _delta_rule(rule: Callable[..., Any], widths: Widths) -> Cases:
+    def run(rule: Callable[..., Any], *inputs: Tensor) -> Tensor:
+        """The outputs and the final states, which are brought to a like size."""
+        query, key, value, step, strength, *initial = inputs
+        slow_decay = -0.02 * step.float().sigmoid()  # or a state would be forgotten before it could differ
+        segments = Segments(_SEGMENTS, value.shape[1], value.device)
+        state = initial[0].float() if initial else None
+        output, final = rule(query, key, value, slow_decay, strength.sigmoid(), state, segments)
+        return torch.cat([output.flatten().float() * key.shape[2] ** 0.5, final.flatten()])
+
+    for key_heads, heads, key_dim, value_dim, *_ in widths.deltas:
+        rows, states = sum(_SEGMENTS), (len(_SEGMENTS), heads, key_dim, value_dim)
+        shapes = [*[(rows, key_heads, key_dim)] * 2, (rows, heads, value_dim), *[(rows, heads)] * 2]
+        for initial in ([], [states]):  # roots and children run different programs
+            yield _Case(partial(run, rule), partial(run, DeltaKernel().rule), [*shapes, *initial])
+
+
+def _delta_norm(norm: Callable[..., Tensor], widths: Widths) -> Cases:
+    def run(norm: Callable[..., Tensor], rows: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        return norm(rows, gate, weight.float(), 0.1)
+
+    for sizes in widths.deltas:
+        shapes = [*[(_ROWS, sizes.value_heads, sizes.value_dim)] * 2, (sizes.value_dim,)]
+        yield _Case(partial(run, norm), partial(run, DeltaKernel().gated_norm), shapes)
+
+
 # By the field of FusedKernels: its name, the key that switches a vendor's form of it off, and its cases.
 _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "norm": ("RMSNorm", "use_fused_rmsnorm=false", _norm),
@@ -157,6 +194,9 @@ _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "weighted_swiglu": ("the experts' SwiGLU", "", _weighted_swiglu),
     "sum_rows": ("the experts' sum", "", _sum_rows),
     "add_product": ("gradient accumulation", "", _add_product),
+    "delta_convolution": ("the delta net's convolution", "", _delta_convolution),
+    "delta_rule": ("the delta rule", "", _delta_rule),
+    "delta_norm": ("the delta net's norm", "", _delta_norm),
 }
 
 

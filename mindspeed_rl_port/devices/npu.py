@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
+from mindspeed_rl_port.devices.delta_fla import with_linear_attention
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
 from mindspeed_rl_port.devices.patches import stand_in_for_cuda
@@ -131,7 +132,8 @@ def optional(role: RoleConfig) -> FusedKernels:
     wanted = role.kernels.fused_kernels
     if not (find_spec("triton") if wanted is None else wanted):
         return FusedKernels()
-    return replace(COMPILED, **{field: None for field, form in vars(fused(role)).items() if form})
+    taken = {field: None for field, form in vars(fused(role)).items() if form}
+    return with_linear_attention(replace(COMPILED, **taken))
 
 
 class AscendRMSNorm(nn.RMSNorm):

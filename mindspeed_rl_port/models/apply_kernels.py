@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from mindspeed_rl_port.compat import dispatch, fixes
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, check_fused, with_optional
 from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models.delta_net import DeltaNet
 from mindspeed_rl_port.models.heads import LanguageHead
 from mindspeed_rl_port.models.layers import CoreAttention, RMSNorm
 from mindspeed_rl_port.models.settings import training_dtype
@@ -48,6 +50,7 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
         experts=[expert] if grouped else [],
         hidden=shape.hidden,
         top_k=shape.top_k,
+        deltas=[shape.delta.share(tp).share(role.layout.context_parallel_size)] if shape.delta else [],
     )
     return with_optional(fused, optional, device.place, dtype, widths)
 
@@ -69,6 +72,8 @@ def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
                 fixes.accumulate_with(fused.add_product, module)
         elif isinstance(module, CoreAttention) and fused.merge:
             module.merge = fused.merge
+        elif isinstance(module, DeltaNet):
+            module.kernel = DeltaKernel.of(fused)
         elif isinstance(module, MoELayer) and fused.sum_rows:
             dispatch.sum_with(fused.sum_rows, module.token_dispatcher)
         elif isinstance(module, MLP) and fused.swiglu:
