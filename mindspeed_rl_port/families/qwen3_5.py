@@ -144,6 +144,10 @@ class GatedSharedExpert(Experts):
 class Qwen35(Hybrid):
     model_type, nested_in, model_class = "qwen3_5_text", "qwen3_5", "Qwen3_5ForCausalLM"
 
+    @classmethod
+    def classifier_class(cls) -> str:
+        return "Qwen3_5TextForSequenceClassification"
+
 
 class Qwen35Moe(GatedSharedExpert, Hybrid):
     model_type, nested_in, model_class = "qwen3_5_moe_text", "qwen3_5_moe", "Qwen3_5MoeForCausalLM"

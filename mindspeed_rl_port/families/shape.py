@@ -85,6 +85,10 @@ class Shape:
         return self.shared_experts * self.expert_ffn
 
     @classmethod
+    def classifier_class(cls) -> str:
+        return cls.model_class.replace("CausalLM", "SequenceClassification")
+
+    @classmethod
     def field_problems(cls, fields: Fields) -> Iterable[str]:
         """What we would get wrong in a config.json, beyond `fixed`."""
         return ()

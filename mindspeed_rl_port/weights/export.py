@@ -76,9 +76,10 @@ def write_config(
         return
     architecture = copy.deepcopy(architecture)
     architecture.dtype = dtype
-    model_class = family_of(architecture.model_type).model_class
+    family = family_of(architecture.model_type)
+    model_class = family.model_class
     if ROLES[name].head == "value":
-        model_class, architecture.num_labels = model_class.replace("CausalLM", "SequenceClassification"), 1
+        model_class, architecture.num_labels = family.classifier_class(), 1
     architecture.architectures = [model_class]
     if hasattr(architecture, "num_mtp_layers"):
         architecture.num_mtp_layers = 0

@@ -17,6 +17,11 @@ SWAP = {"swap_optimizer": True, "swap_attention": True}
 # Vendors' kernels want sizes that the smallest test models lack.
 _SIZES = {
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
+    "qwen3_5_moe_text": {
+        "head_dim": 256,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+    },
     "deepseek_v3": {
         "q_lora_rank": 64,
         "kv_lora_rank": 32,
@@ -28,6 +33,7 @@ _SIZES = {
 }
 # Rounding flips near-tied routes between the sampler and the trainer, unless every expert is chosen.
 _SAMPLED = {"qwen3": {"head_dim": 64}, "qwen3_moe": {"head_dim": 64, "num_experts_per_tok": 4}}
+_SAMPLED["qwen3_5_moe_text"] = {"num_experts_per_tok": 4}
 
 
 def need(kind):

@@ -59,6 +59,12 @@ def test_one_rank_matches_transformers(every_setup, pool, record_property, bf16)
     assert_matches_transformers(config, LocalCluster(config, pool), record_property)
 
 
+@precisions
+def test_qwen3_5_matches_transformers(setup, pool, record_property, bf16):
+    config = setup.config("qwen3_5_moe_text", {"bf16": bf16})
+    assert_matches_transformers(config, LocalCluster(config, pool), record_property)
+
+
 @pytest.mark.gpu
 @precisions
 def test_every_fused_form_loads_and_matches_transformers(pool, record_property, bf16):
@@ -135,8 +141,8 @@ def test_offloading_frees_the_device_and_changes_no_weight(setup, pool, record_p
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("qwen3", {}), ("qwen3_moe", {"dp": 2, "ep": 2, **OVERLAP})],
-    ids=["one rank", "EP"],
+    [("qwen3", {}), ("qwen3_moe", {"dp": 2, "ep": 2, **OVERLAP}), ("qwen3_5_moe_text", {})],
+    ids=["one rank", "EP", "qwen3_5"],
 )
 def test_an_offloaded_run_resumes_exactly(setup, pool, record_property, tmp_path, family, layout):
     for name, iterations in (("whole", 2), ("resumed", 1), ("resumed", 2)):
