@@ -61,7 +61,8 @@ def test_one_rank_matches_transformers(every_setup, pool, record_property, bf16)
 
 @precisions
 def test_qwen3_5_matches_transformers(setup, pool, record_property, bf16):
-    config = setup.config("qwen3_5_moe_text", {"bf16": bf16})
+    builtin = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 16}}}
+    config = setup.config("qwen3_5_moe_text", {"bf16": bf16}, sections=builtin)
     assert_matches_transformers(config, LocalCluster(config, pool), record_property)
 
 
