@@ -74,6 +74,7 @@ benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
 	$(BENCHMARK).forest --device $(DEVICE)
 	$(BENCHMARK).long_tail --device $(DEVICE)
+	$(BENCHMARK).routing_replay --device $(DEVICE)
 
 rehearse: dev-env
 	.venv-dev/bin/python -m benchmarks.rehearsal --all
