@@ -152,6 +152,7 @@ class Qwen35(Hybrid):
 class Qwen35Moe(GatedSharedExpert, Hybrid):
     model_type, nested_in, model_class = "qwen3_5_moe_text", "qwen3_5_moe", "Qwen3_5MoeForCausalLM"
     fixed: ClassVar = Hybrid.fixed | {"norm_topk_prob": True}
+    peft_finds_experts = False
 
     def __init__(self, fields: Fields) -> None:
         super().__init__({**fields, "norm_topk_prob": True})  # its router has no such switch

@@ -40,6 +40,7 @@ class Shape:
     always_fp32: tuple[str, ...] = ()  # the endings of such tensors' names
     stacks: ClassVar[Mapping[str, Stack]] = STACKS  # how transformers holds a layer's experts
     exports_stacked = False  # or each expert apart
+    peft_finds_experts = True  # from an adapter's `target_modules` alone
     nested_in = ""  # the model_type of a config.json that has this one as its text_config
     # The starts of the names of tensors that go to the export untouched. A family with any is exported in
     # the very form of its input.

@@ -43,13 +43,16 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
     lora, shape = role.lora, shape_of(source.fields)
     own = _with_whole_experts(adapter_shapes(shape, lora.lora_target_modules, lora.lora_r), source.fields)
     has_head = VALUE_HEAD in source.shapes
+    alpha = int(lora.lora_alpha) if lora.lora_alpha.is_integer() else lora.lora_alpha
+    names_experts = not shape.peft_finds_experts and any(".experts." in name for name in own)
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if has_head else "CAUSAL_LM",
         **_naming(source.location),
         "r": lora.lora_r,
-        "lora_alpha": int(lora.lora_alpha) if lora.lora_alpha.is_integer() else lora.lora_alpha,
+        "lora_alpha": alpha,
         "target_modules": _targets(own, adapter_shapes(shape, [ALL_LINEAR], lora.lora_r)),
+        **(_expert_targets(alpha, lora.lora_r) if names_experts else {}),
         "modules_to_save": ["score"] if has_head else None,
         "lora_dropout": 0.0,
         "bias": "none",
@@ -126,6 +129,15 @@ def _with_whole_experts(
     rank = next((shape[0] for name, shape in shapes.items() if ".experts." in name and "_A." in name), 0)
     layers = [f"experts.{name}_proj" for name in ("gate", "up", "down")]
     return {**(adapter_shapes(shape_of(fields), layers, rank) if rank else {}), **shapes}
+
+
+def _expert_targets(alpha: float, rank: int) -> dict[str, object]:
+    """What PEFT derives for a family that it knows. It stacks gate's and up's factors, at twice the rank."""
+    return {
+        "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+        "rank_pattern": {"gate_up_proj": 2 * rank},
+        "alpha_pattern": {"gate_up_proj": 2 * alpha},
+    }
 
 
 def _targets(own: Iterable[str], possible: Iterable[str]) -> list[str]:

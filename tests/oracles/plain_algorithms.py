@@ -69,7 +69,7 @@ class Learner:
             assert not any(first[name].any() for name in first if ".lora_B." in name)
             add_adapters(model, settings.lora, first)
         matrices, vectors = (
-            [w for w in trained_weights(model).values() if w.ndim == ndim] for ndim in (2, 1)
+            [w for w in trained_weights(model).values() if (w.ndim == 1) == flat] for flat in (False, True)
         )
         groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(

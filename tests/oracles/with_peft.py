@@ -13,6 +13,7 @@ MEGATRON_NAMES = {
     "linear_proj": ["o_proj"],
     "linear_fc1": ["gate_proj", "up_proj"],
     "linear_fc2": ["down_proj"],
+    "in_proj": ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba"],
     "linear_q_proj": ["q_proj"],
     "linear_q_down_proj": ["q_a_proj"],
     "linear_q_up_proj": ["q_b_proj"],
@@ -63,7 +64,7 @@ def add_adapters(model, lora, values):
     for fused in MEGATRON_NAMES.keys() & set(lora.lora_target_modules):
         for module in list(holder.modules()):
             for first, second in pairwise(MEGATRON_NAMES[fused]):
-                if hasattr(module, second):
+                if hasattr(module, first) and hasattr(module, second):
                     getattr(module, second).lora_A = getattr(module, first).lora_A
     if hasattr(model, "score"):
         model.score.requires_grad_(True)

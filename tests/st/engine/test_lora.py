@@ -55,6 +55,9 @@ def case(name, family, targets, marks=slow, **sizes):
     [
         case("a part of a fused layer", "qwen2", "q_proj,v_proj,linear_fc1,o_proj", (), tp=2, **RECOMPUTE),
         case("MLA and split experts", "deepseek_v3", "all-linear", (), tp=2, sp=True),
+        case("delta nets", "qwen3_5_moe_text", "all-linear", tp=2, sp=True),
+        case("parts of a delta net's input", "qwen3_5_text", "in_proj_z,in_proj_a,k_proj", tp=2, cp=2),
+        case("one A for a delta net's input", "qwen3_5_text", "in_proj,out_proj", tp=2, **RECOMPUTE),
         case("whole experts", "qwen3_moe", "all-linear", tp=2, sp=True, moe_tp_extend_ep=True),
         case(
             "split experts, overlapped", "qwen3_moe", "linear_fc1,down_proj", dp=2, tp=2, sp=True, **OVERLAP

@@ -147,13 +147,17 @@ def test_a_zero_centred_norm_is_transformers_own_in_bf16():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "sizes"), [("qwen3_5_text", {"tp": 2}), ("qwen3_next", {"cp": 2})])
-def test_ppo_with_a_critic_and_a_reward_model(tmp_path, family, sizes):
+@pytest.mark.parametrize(
+    ("family", "fields", "sizes"),
+    [("qwen3_5_text", {}, {"tp": 2}), ("qwen3_next", {"mlp_only_layers": [0, 1]}, {"cp": 2})],
+)
+def test_ppo_with_a_critic_and_a_reward_model(tmp_path, family, fields, sizes):
+    """The plain replay takes no stacked experts, so only the reward model has any."""
     kind, keys = AutoModelForSequenceClassification, layout(**sizes)[0]
     scorer = policy_folder(3, family, kind=kind, num_labels=1, pad_token_id=5)
     sections = {"critic_config": keys | {"lr": 0.01}, "reward_config": keys | {"load": str(scorer)}}
     rl = {"rule_reward": False, "reward_resource": {"num_npus": 2}}
-    model = policy_folder(family=family)
+    model = policy_folder(family=family, **fields)
     config = run_config(tmp_path, "ray_ppo", model=model, rl=rl, sections=sections, **sizes)
     replay_on_policy(config, recorded := record(config))
     plain = classifier(scorer)
@@ -182,6 +186,8 @@ def test_peft_opens_the_adapter_and_the_merged_model_has_the_tower(tmp_path, mod
     by_peft = adapters.open_with_peft(tmp_path / "run/adapter")
     adapters.assert_same_change(adapters.log_probs(by_peft), trained, base)
     adapters.assert_same_change(adapters.log_probs(whole_model(tmp_path / "run/hf")[0]), trained, base)
+    with running_actor(make_config(tmp_path / "run/adapter", "sft", run=keys)) as actor:
+        adapters.assert_same_change(np.concatenate(actor.infer(adapters.SAMPLES)), trained, base)
     changed = changed_tensors(tmp_path / "run/hf", folder)
     assert changed == {name for name in text_tensors(folder) if "proj" in name}
 
@@ -207,7 +213,7 @@ def test_rows_with_images_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "keys", "named"),
     [
-        ({"linear_num_key_heads": 1}, {"tp": 2}, "linear_num_key_heads=1"),
+        ({"linear_num_key_heads": 1}, {"tp": 2}, "linear_num_key_heads = 1"),
         ({"linear_num_value_heads": 6}, {}, "the same number of value heads"),
         ({"layer_types": ["linear_attention", "sliding_attention"]}, {}, "'sliding_attention'"),
         ({"attn_output_gate": False}, {}, "attn_output_gate=False"),

@@ -41,6 +41,9 @@ def started(backend, family="qwen2", keys=(), sampling=(), worker=Probe, kl_coef
     [
         ("builtin", "qwen2", {}, 2),
         ("builtin", "deepseek_v3", {"max_num_batched_tokens": 40}, 1),
+        pytest.param(
+            "builtin", "qwen3_5_moe_text", {"max_num_batched_tokens": 40}, 1, marks=pytest.mark.slow
+        ),
         ("vllm", "qwen2", {TP: 2}, 2),
         ("vllm", "qwen3_moe", {EP: 2}, 2),
     ],
@@ -244,6 +247,17 @@ def test_only_what_is_new_in_a_turn_is_computed():
         rollout.load(actor.weights(), 1)
         turns_of(rollout, [(5, last)])
         assert prefilled() == len(last)
+
+
+def test_a_delta_net_goes_on_from_the_end_of_an_episodes_last_turn():
+    """Its state cannot be taken back, so a fork starts from the prompt, and a prompt from nothing."""
+    prompt, result = np.arange(3, 53), np.arange(60, 65)
+    with started("builtin", "qwen3_5_text", worker=CountsPasses, rl=LONG) as actor:
+        rollout = loaded(actor)
+        first = turns_of(rollout, [(episode, prompt) for episode in range(3)])
+        second = turns_of(rollout, [(e, np.append(ids, result)) for e, ids in enumerate(first)])
+        turns_of(rollout, [(0, np.append(second[0][:70], result))])
+        assert actor.group.call_all("passes", "prefill") == [[50, 50 + 3 * (1 + 5), 50 + 20 + 5]]
 
 
 def test_histories_are_evicted_to_stay_within_the_plan():

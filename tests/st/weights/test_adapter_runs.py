@@ -81,6 +81,8 @@ def test_peft_and_transformers_open_a_dense_run(trained):
         ("qwen3_moe", ["all-linear"], {"dp": 2, "ep": 2}),
         ("deepseek_v3", ["all-linear"], {}),
         pytest.param("qwen3_moe", ["q_proj", "up_proj"], {}, marks=slow),
+        pytest.param("qwen3_next", ["all-linear"], {"tp": 2, "sp": True}, marks=slow),
+        pytest.param("qwen3_5_moe_text", ["in_proj", "experts.up_proj"], {}, marks=slow),
         pytest.param("deepseek_v3", ["linear_kv_up_proj", "linear_fc1"], {"tp": 2, "sp": True}, marks=slow),
         pytest.param("deepseek_v3", ["shared_experts.up_proj", "mlp.down_proj"], {}, marks=slow),
         pytest.param("deepseek_v3", ["experts.down_proj"], {}, marks=slow),
