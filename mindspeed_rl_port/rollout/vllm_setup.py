@@ -74,6 +74,8 @@ def engine_options(hf: PreTrainedConfig, config: Config, kind: str, folder: str)
         "enable_return_routed_experts": config.rl.routing_replay,
         "gpu_memory_utilization": settings.gpu_memory_utilization,
         "enforce_eager": settings.enforce_eager,
+        # As in the trainer. By default a delta net's state would be rounded after every token.
+        **({"mamba_ssm_cache_dtype": "float32"} if shape_of(hf.to_dict()).delta else {}),
         **vllm_platform.vllm_options(kind, settings, Path(folder)),
     }
 

@@ -25,7 +25,7 @@ def decode(
     prefill = model(torch.tensor([prompt]), None, None, cache, use_cache=True, logits_to_keep=1)
     logits = prefixes.setdefault(prompt, prefill.logits[:, -1]).expand(len(requests), -1)
     routes = {name: [_last_routes(model)] for name in requests} if with_routes else {}
-    cache.batch_repeat_interleave(len(requests))
+    cache.reorder_cache(torch.zeros(len(requests), dtype=torch.long))
     running = list(requests)
     while True:
         kept, outputs = [], []
@@ -48,7 +48,7 @@ def decode(
         if not kept:
             return
         if len(kept) < len(running):
-            cache.batch_select_indices(torch.tensor(kept))
+            cache.reorder_cache(torch.tensor(kept))
             running = [running[row] for row in kept]
         last = torch.tensor([samples[name].token_ids[-1:] for name in running])
         logits = model(last, None, None, cache, use_cache=True).logits[:, -1]

@@ -26,7 +26,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason
 # The smallest sizes that the build's kernels take.
 SIZES = {"hidden_size": 128, "intermediate_size": 64}
 LORA = {"lora_target_modules": ["all-linear"], "lora_r": 3, "lora_alpha": 6}
+DELTA = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+GATED = DELTA | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 EXPERTS = {
+    "qwen3_5_moe_text": GATED,
+    "qwen3_next": GATED,
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
     "deepseek_v3": {
         "moe_intermediate_size": 64,
@@ -105,6 +109,17 @@ def test_the_asynchronous_engine_goes_on_under_new_weights(family, lora):
         last = assert_responses_go_on_exactly(actor, rollout, config)
         assert_a_stop_string_ends_it_early(actor, rollout, *last)
         assert_going_on_draws_new_numbers(rollout, *last)
+
+
+@pytest.mark.parametrize("lora", [{}, LORA], ids=["whole", "lora"])
+def test_delta_nets_sample_from_the_updated_weights(tmp_path, lora):
+    generate = {"backend": "vllm", "sampling_config": {"max_tokens": 16, "temperature": 0.7}}
+    folder = policy_folder(family="qwen3_5_text", **SIZES, **DELTA)
+    settings = {"run": {"train_iters": 4}, "sections": {"generate_config": generate}}
+    metrics = record(run_config(tmp_path, "ray_grpo", model=folder, **settings, **lora)).metrics
+    print([(row["actor/kl_loss"], row["rollout/logprob_error"]) for row in metrics.values()])
+    assert max(row["rollout/logprob_error"] for row in metrics.values()) < 1.05
+    assert metrics[4]["actor/kl_loss"] > 0.01  # so that the first weights would not pass
 
 
 @pytest.fixture
