@@ -73,6 +73,7 @@ benchmark: $(if $(filter cpu,$(DEVICE)),dev-env)
 	$(BENCHMARK).lora --device $(DEVICE)
 	$(BENCHMARK).packing --device $(DEVICE) --data $(GSM8K)
 	$(BENCHMARK).forest --device $(DEVICE)
+	$(BENCHMARK).hybrid --device $(DEVICE)
 	$(BENCHMARK).long_tail --device $(DEVICE)
 	$(BENCHMARK).routing_replay --device $(DEVICE)
 

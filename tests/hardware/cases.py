@@ -4,7 +4,9 @@ import pytest
 
 from mindspeed_rl_port.devices.select import PLATFORMS
 from mindspeed_rl_port.loops.launch import train
+from mindspeed_rl_port.verify.batches import LADDER
 from mindspeed_rl_port.verify.compare import compare, ragged_batch
+from mindspeed_rl_port.verify.forest import ladder_batch
 from tests.support.device_cases import ASCEND_FUSIONS, LAYOUTS
 from tests.support.recorded_run import Recording, run_config
 from tests.support.tiny import GROUPS, VOCAB, actor_source, make_config, model_folder
@@ -22,6 +24,12 @@ _SIZES = {
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
         **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
     },
+    "qwen3_5_text": {
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+    },
     "deepseek_v3": {
         "q_lora_rank": 64,
         "kv_lora_rank": 32,
@@ -34,6 +42,10 @@ _SIZES = {
 # Rounding flips near-tied routes between the sampler and the trainer, unless every expert is chosen.
 _SAMPLED = {"qwen3": {"head_dim": 64}, "qwen3_moe": {"head_dim": 64, "num_experts_per_tok": 4}}
 _SAMPLED["qwen3_5_moe_text"] = {"num_experts_per_tok": 4}
+# Segments and parents that are shorter than a delta net's convolution, and lengths around its chunk.
+DELTA_BATCH = ragged_batch([(1, [1]), (50, [11]), (50, [12]), (100, [16])], VOCAB) + ladder_batch(
+    VOCAB, 4, LADDER
+)
 
 
 def need(kind):
@@ -63,6 +75,12 @@ class Setup:
         family, layout = LAYOUTS[name]
         return self.config(family, {"bf16": bf16}, **layout)
 
+    def delta_config(self, bf16, **layout):
+        """For DELTA_BATCH, which it takes in one micro-batch."""
+        rl = {"max_prompt_length": 200, "use_dynamic_bsz": True, "max_packing_token_size": 4000}
+        builtin = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 16}}}
+        return self.config("qwen3_5_text", {"bf16": bf16}, rl=rl, sections=builtin, **layout)
+
     def _run(self, run):
         return {"device": self.kind, "bf16": True, **(run or {})}
 
@@ -73,9 +91,11 @@ def _model(family, **changes):
     )
 
 
-def assert_matches_transformers(config, cluster, record_property, *worker):
+def assert_matches_transformers(config, cluster, record_property, *worker, samples=None):
     with cluster:
-        checks = compare(config, actor_source(config), ragged_batch(GROUPS, VOCAB), cluster, *worker)
+        checks = compare(
+            config, actor_source(config), samples or ragged_batch(GROUPS, VOCAB), cluster, *worker
+        )
     worst = max(checks, key=lambda check: check.error / check.tolerance)
     record_property("nearest its tolerance", f"{worst.error:.1e} of {worst.tolerance:.1e}, in {worst.name}")
     failed = [str(check) for check in checks if not check.passed]

@@ -52,3 +52,14 @@ class Gauged(ProbeWorker):
         before = self._module.memory_reserved()
         self.device.release_memory()
         return before - self._module.memory_reserved()
+
+
+class WithLinearAttention(ProbeWorker):
+    """All three of its forms must pass their check, unless the library refuses this Triton on this GPU."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        fused, notices = self.engines["actor"].fused, self.notices()
+        print(*notices, sep="\n")
+        is_refused = any("on Hopper GPUs produces incorrect results" in notice for notice in notices)
+        assert fused.delta_convolution and fused.delta_norm and (fused.delta_rule or is_refused), notices

@@ -1,4 +1,4 @@
-"""On real devices, with Ray, vLLM or Transformer Engine. A case skips where its library is not installed."""
+"""On real devices, with Ray, vLLM or a kernel library. A case skips where its library is not installed."""
 
 from importlib.util import find_spec
 
@@ -6,8 +6,18 @@ import pytest
 
 from mindspeed_rl_port.cluster.launch import Cluster
 from mindspeed_rl_port.devices.select import visible_devices
-from tests.hardware.cases import CUDA, FUSED_NPU, OFFLOAD, SWAP, Setup, assert_matches_transformers, trained
+from tests.hardware.cases import (
+    CUDA,
+    DELTA_BATCH,
+    FUSED_NPU,
+    OFFLOAD,
+    SWAP,
+    Setup,
+    assert_matches_transformers,
+    trained,
+)
 from tests.hardware.cluster import LocalCluster, Pool
+from tests.hardware.workers import WithLinearAttention
 from tests.support.device_cases import LAYOUTS, TRANSFORMER_ENGINE
 
 WITH_TRANSFORMER_ENGINE = pytest.param(("cuda", TRANSFORMER_ENGINE), marks=pytest.mark.gpu, id="cuda with TE")
@@ -49,6 +59,14 @@ def test_layouts_on_ray(setup, record_property, name):
     if config.actor.layout.num_ranks > visible_devices(setup.kind):
         pytest.skip(f"needs {config.actor.layout.num_ranks} devices")
     assert_matches_transformers(config, Cluster(setup.kind, in_process=False), record_property)
+
+
+@pytest.mark.parametrize("setup", [CUDA, FUSED_NPU], indirect=True)
+def test_flash_linear_attention_matches_transformers(setup, pool, record_property):
+    need_library("fla")
+    config = Setup(setup.kind, setup.keys | {"fused_kernels": True}).delta_config(bf16=True)
+    cluster = LocalCluster(config, pool)
+    assert_matches_transformers(config, cluster, record_property, WithLinearAttention, samples=DELTA_BATCH)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])

@@ -13,6 +13,7 @@ from simulator.vendors.ascend import SCHEMAS
 from tests.hardware import speed
 from tests.hardware.cases import (
     CUDA,
+    DELTA_BATCH,
     FUSED_NPU,
     NPU,
     OFFLOAD,
@@ -64,6 +65,14 @@ def test_qwen3_5_matches_transformers(setup, pool, record_property, bf16):
     builtin = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 16}}}
     config = setup.config("qwen3_5_moe_text", {"bf16": bf16}, sections=builtin)
     assert_matches_transformers(config, LocalCluster(config, pool), record_property)
+
+
+@pytest.mark.parametrize(
+    ("bf16", "cp"), [(False, 1), (True, 1), (False, 2)], ids=["fp32", "bf16", "fp32, CP2"]
+)
+def test_the_plain_delta_kernel_matches_transformers(setup, pool, record_property, bf16, cp):
+    config = Setup(setup.kind, setup.keys | {"fused_kernels": False}).delta_config(bf16, cp=cp)
+    assert_matches_transformers(config, LocalCluster(config, pool), record_property, samples=DELTA_BATCH)
 
 
 @pytest.mark.gpu
