@@ -33,6 +33,7 @@ def main(argv: Sequence[str]) -> int:
 def _examine(requested: str) -> int:
     import torch
 
+    from mindspeed_rl_port.devices.flash3 import try_flash_3
     from mindspeed_rl_port.devices.fused_check import Widths, check_fused, names_of, with_optional
     from mindspeed_rl_port.devices.kernel_check import check_kernel
     from mindspeed_rl_port.devices.select import PLATFORMS, activate, choose_device
@@ -52,6 +53,8 @@ def _examine(requested: str) -> int:
 
     device = activate(choose_device(requested))
     print(f"\nKernels on {device.place}, against plain maths:")
+    for notice in try_flash_3(device.kernel, device.place):
+        _row("", notice)
     failed = False
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):
         try:

@@ -1,6 +1,7 @@
 """Fixes to megatron-core. Each holds for 0.16 and 0.21, unless it names one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import signature
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import local_multi_tensor_l2_norm
 from torch import Tensor, nn
+
+from mindspeed_rl_port.compat.replacing import replacing
 
 
 def install(down_projection: type[nn.Module]) -> None:
@@ -72,6 +75,15 @@ def accumulate_with(add_product: Callable[[Tensor, Tensor, Tensor], Any], linear
     """Megatron can add a weight's gradient to its fp32 buffer in the product itself, but only with Apex."""
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
     linear.gradient_accumulation_fusion = True
+
+
+@contextmanager
+def experts_in_order(model: nn.Module) -> Iterator[None]:
+    """Data parallelism fills its buffers last parameter first. Built inside this, it has expert 0 first."""
+    with ExitStack() as undo:
+        for experts in [module for name, module in model.named_modules() if name.endswith(".local_experts")]:
+            undo.enter_context(replacing(experts, _modules=dict(reversed(experts._modules.items()))))
+        yield
 
 
 def mlp_slots(mlp_spec: Any) -> Any:

@@ -45,7 +45,11 @@ def kernel() -> Kernel:
 def _aligned(rows: Tensor) -> Tensor:
     """Flash attention loads 8 channels at a time. Zeros change no score and no output."""
     spare = -rows.shape[2] % 8
-    return (nn.functional.pad(rows, (0, spare)) if spare else rows).contiguous()
+    if spare:
+        return nn.functional.pad(rows, (0, spare)).contiguous()
+    # The values are a view of the fused projection, which it can read in place.
+    is_readable = rows.stride(2) == 1 and not any(n % 8 for n in (*rows.stride()[:2], rows.storage_offset()))
+    return rows if is_readable and all(rows.stride()) else rows.contiguous()
 
 
 def _bounds(spans: Spans, device: torch.device) -> tuple[Tensor, Tensor, int, int]:

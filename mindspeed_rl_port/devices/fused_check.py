@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.compiled import constant
@@ -14,7 +15,7 @@ from mindspeed_rl_port.devices.delta_rule import Segments
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.kernel import Merge, plain_merge
-from mindspeed_rl_port.devices.kernel_check import compare, draw
+from mindspeed_rl_port.devices.kernel_check import compare, draw, first_line
 from mindspeed_rl_port.devices.matmul import operand
 from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.memory import working_sizes
@@ -122,6 +123,18 @@ def _merge(merge: Merge, widths: Widths) -> Cases:
     )
 
 
+def _adam(unused: bool, widths: Widths) -> Cases:
+    def change(fused: bool, start: Tensor, grads: Tensor) -> Tensor:
+        weight = start.detach().to(torch.float32, copy=True)
+        adam = torch.optim.AdamW([weight], 0.5, (0.6, 0.8), 0.1, 0.2, fused=fused, foreach=False)
+        for grad in grads.detach().float():
+            weight.grad = grad
+            adam.step()
+        return weight - start.detach()
+
+    yield _Case(partial(change, True), partial(change, False), [(64,), (3, 64)])
+
+
 class _Head(torch.autograd.Function):
     """A log-prob and an entropy for each row, at temperature 1/4, whose labels are the diagonal."""
 
@@ -194,6 +207,7 @@ _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "weighted_swiglu": ("the experts' SwiGLU", "", _weighted_swiglu),
     "sum_rows": ("the experts' sum", "", _sum_rows),
     "add_product": ("gradient accumulation", "", _add_product),
+    "adam": ("Adam", "", _adam),
     "delta_convolution": ("the delta net's convolution", "", _delta_convolution),
     "delta_rule": ("the delta rule", "", _delta_rule),
     "delta_norm": ("the delta net's norm", "", _delta_norm),
@@ -225,7 +239,7 @@ def check_fused(fused: FusedKernels, device: torch.device, dtype: torch.dtype) -
     """For a vendor's kernels. A wrong one is an error, since its library serves much else."""
     for field in _fields_of(fused):
         key = "transformer_impl=local" if field == "norm" and device.type != "npu" else _OPERATIONS[field][1]
-        _check(field, getattr(fused, field), device, dtype, Widths(), f", or set {key}")
+        _check(field, getattr(fused, field), device, dtype, Widths(), key and f", or set {key}")
 
 
 def with_optional(
@@ -233,15 +247,24 @@ def with_optional(
 ) -> tuple[FusedKernels, list[str]]:
     """Adds each of the optional forms that loads and agrees. Also returns notices about the others."""
     failures: dict[str, list[str]] = {}
+    passed = set()
     for field in _fields_of(optional):
         try:
             _check(field, getattr(optional, field), device, dtype, widths, "")
-            fused = replace(fused, **{field: getattr(optional, field)})
+            passed.add(field)
         except Exception as error:  # a compiler, its toolchain and the driver raise many unrelated types
-            cause = str(error).strip().partition("\n")[0].removesuffix(".")
-            failures.setdefault(f"{type(error).__name__}: {cause}", []).append(_OPERATIONS[field][0])
+            failures.setdefault(first_line(error), []).append(_OPERATIONS[field][0])
+    fused = replace(fused, **{field: getattr(optional, field) for field in _on_all_ranks(passed, device)})
     return fused, [
         f"Using the plain form of {', '.join(names)}, which is slower and may need more memory than "
         f"msrl plan says, because the fused one failed its check. {cause}. See docs/devices.md#kernels."
         for cause, names in failures.items()
     ]
+
+
+def _on_all_ranks(fields: set[str], device: torch.device) -> list[str]:
+    """Grouped experts lay out their gradients and order their collectives in their own way."""
+    votes = torch.tensor([field in fields for field in _OPERATIONS], dtype=torch.int32).to(device)
+    if dist.is_initialized():
+        dist.all_reduce(votes, dist.ReduceOp.MIN)
+    return [field for field, vote in zip(_OPERATIONS, votes.tolist(), strict=True) if vote]

@@ -47,11 +47,28 @@ class GroupedLinear(torch.autograd.Function):
         return None, None, None, d_rows, *stacked.unbind()
 
 
+def _as_one(parts: Sequence[Tensor]) -> Tensor | None:
+    """A view of them all, if they lie in one buffer at even steps, as Megatron's mostly do."""
+    first, buffer = parts[0].detach(), parts[0].untyped_storage()
+    steps = {b.storage_offset() - a.storage_offset() for a, b in pairwise(parts)}
+    if len(steps) != 1 or min(steps) <= 0 or any(part.untyped_storage() is not buffer for part in parts):
+        return None
+    return first.as_strided((len(parts), *first.shape), (*steps, *first.stride()))
+
+
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    """With a distributed optimizer, that takes no copy."""
+    view = _as_one(weights)
+    if view is None or any(
+        size * view.element_size() % 16 for size in (view.storage_offset(), view.stride(0))
+    ):
+        return torch.stack(list(weights))
+    return view
+
+
 def _add_to(totals: Sequence[Tensor], stacked: Tensor) -> None:
-    """Megatron lays gradients out in one buffer, last first, and evenly unless it pads a bucket between."""
-    steps = {a.storage_offset() - b.storage_offset() for a, b in pairwise(totals)}
-    if len(steps) == 1 and (step := steps.pop()) > 0:
-        totals[-1].as_strided(stacked.shape, (step, *totals[-1].stride())).add_(stacked.flip(0))
+    if (view := _as_one(totals)) is not None:
+        view.add_(stacked)
     else:
         for total, part in zip(totals, stacked, strict=True):
             total.add_(part)
@@ -61,10 +78,10 @@ class TorchGemm:
     """It is one product in bf16 on Hopper and later. Elsewhere torch loops over the experts itself."""
 
     def forward(self, rows: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
-        return _multiply(rows, torch.stack(list(weights)).mT, counts)
+        return _multiply(rows, _stacked(weights).mT, counts)
 
     def rows_gradient(self, grad: Tensor, weights: Sequence[Tensor], counts: list[int]) -> Tensor:
-        return _multiply(grad, torch.stack(list(weights)), counts)
+        return _multiply(grad, _stacked(weights), counts)
 
     def weight_gradients(self, grad: Tensor, rows: Tensor, counts: list[int]) -> Tensor:
         if not _is_aligned(grad, rows):

@@ -61,6 +61,11 @@ def compare(kernel: str, results: Iterable[tuple[str, Tensor, Tensor]], dtype: t
             )
 
 
+def first_line(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0].removesuffix(".")
+    return f"{type(error).__name__}: {cause}"
+
+
 def _plain_attention(
     inputs: list[Tensor], spans: Spans, other_score: float = -torch.inf
 ) -> tuple[Tensor, Tensor]:

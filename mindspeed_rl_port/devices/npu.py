@@ -131,9 +131,9 @@ def optional(role: RoleConfig) -> FusedKernels:
     """torch-npu compiles through triton-ascend. Its own operators come first, where a key asks for them."""
     wanted = role.kernels.fused_kernels
     if not (find_spec("triton") if wanted is None else wanted):
-        return FusedKernels()
+        return FusedKernels(adam=wanted is None)
     taken = {field: None for field, form in vars(fused(role)).items() if form}
-    return with_linear_attention(replace(COMPILED, **taken))
+    return with_linear_attention(replace(COMPILED, adam=True, **taken))
 
 
 class AscendRMSNorm(nn.RMSNorm):

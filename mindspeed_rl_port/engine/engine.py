@@ -85,7 +85,7 @@ class Engine:
         self.replicas: Sequence[Any] = ()  # a trained model's chunks, wrapped in data parallelism
         self.masters: dict[Tensor, Master] = {}
         if name in config.trained_roles:
-            self.replicas, self.optimizer = make_trainable(self.chunks, role, self.fused.adam)
+            self.replicas, self.optimizer = make_trainable(self.chunks, role, self.fused)
             self.masters = masters_of(self.optimizer, [shard.tensor for shard in self.trained_shards])
 
     def _start_adapters(self, source: WeightSource, is_reference_too: bool) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from megatron.core.optimizer import (
 )
 from torch import Tensor
 
+from mindspeed_rl_port.compat.fixes import experts_in_order
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.models.builder import PackedGPT
 from mindspeed_rl_port.models.settings import training_dtype
 
@@ -33,7 +36,7 @@ class Master(NamedTuple):
 
 
 def make_trainable(
-    chunks: Sequence[PackedGPT], role: RoleConfig, fused_adam: bool
+    chunks: Sequence[PackedGPT], role: RoleConfig, fused: FusedKernels
 ) -> tuple[list[DistributedDataParallel], MegatronOptimizer]:
     config, keys = chunks[0].config, role.optimizer
     reduction = DistributedDataParallelConfig(
@@ -43,7 +46,9 @@ def make_trainable(
         overlap_param_gather=keys.overlap_param_gather,
         bucket_size=keys.ddp_bucket_size,
     )
-    replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
+    # Grouped experts can then see their weights, and their gradients, as one tensor.
+    with experts_in_order(torch.nn.ModuleList(chunks)) if fused.grouped_gemm else nullcontext():
+        replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
     config.finalize_model_grads_func = _sum_gradients
     if keys.overlap_grad_reduce:
         no_sync = [replica.no_sync for replica in replicas]
@@ -66,7 +71,7 @@ def make_trainable(
         if isinstance(adam, torch.optim.AdamW):  # Megatron has no setting for these
             for options in (adam.defaults, *adam.param_groups):
                 # torch's default on an accelerator, foreach, holds one more fp32 copy of every weight.
-                options.update(fused=fused_adam, foreach=False)
+                options.update(fused=fused.adam, foreach=False)
     return replicas, optimizer
 
 

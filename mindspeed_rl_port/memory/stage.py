@@ -39,6 +39,7 @@ class StageMemory:
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
         self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
+        self._fused_adam = self._always_fused or role.kernels.fused_kernels is not False
         self._compiled = (
             device == "cuda" if role.kernels.fused_kernels is None else role.kernels.fused_kernels
         )
@@ -50,6 +51,8 @@ class StageMemory:
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
         expert_ranks = self._tp * role.layout.expert_model_parallel_size
+        self._grouped = role.kernels.moe_grouped_gemm and not self._on_cpu
+        self._grouped &= shape.experts * self._expert_tp > expert_ranks  # a rank has several
         layers = [layer for chunk in self._chunks for layer in chunk]
         weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
         adapters = count_adapters(shape, role.lora, layers, self._tp, expert_ranks, self._expert_tp)
@@ -72,7 +75,7 @@ class StageMemory:
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
         if self._role.has_adapters:
             largest = self._role.lora.lora_r * max(2 * self._shape.dense_ffn / self._tp, self._shape.hidden)
-        extra = 0 if self._always_fused else 2 * min(largest, self._updated) * FP32
+        extra = 0 if self._fused_adam else 2 * min(largest, self._updated) * FP32
         if self._role.optimizer.swap_optimizer:
             moments = 2 * min(max(working_sizes.SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
@@ -163,7 +166,9 @@ class StageMemory:
             return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
         expert_tp = self._expert_tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
-        experts = routed * (per_unit + self._size) * shape.expert_ffn / expert_tp
+        # The product again, times the router's weight, unless one kernel does both.
+        weighted = self._size * (not (self._compiled and self._grouped))
+        experts = routed * (per_unit + weighted) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
         router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
         shared = per_unit * shape.shared_ffn / self._tp

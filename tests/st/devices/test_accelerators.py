@@ -78,7 +78,7 @@ def test_the_plain_delta_kernel_matches_transformers(setup, pool, record_propert
 @pytest.mark.gpu
 @precisions
 def test_every_fused_form_loads_and_matches_transformers(pool, record_property, bf16):
-    config = Setup("cuda", FUSED_CUDA).config("qwen3_moe", {"bf16": bf16})
+    config = Setup("cuda", FUSED_CUDA).config("qwen3_moe", {"bf16": bf16}, use_distributed_optimizer=True)
     assert_matches_transformers(config, LocalCluster(config, pool), record_property, AllFused)
 
 

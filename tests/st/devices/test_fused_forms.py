@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from mindspeed_rl_port.devices import compiled
+from mindspeed_rl_port.devices.grouped import TorchGemm
 from mindspeed_rl_port.loops.launch import train
 from mindspeed_rl_port.memory import working_sizes
 from simulator.cluster import SimulatedCluster
@@ -14,6 +15,7 @@ from tests.support.simulated import Counted, match_transformers, simulated_confi
 from tests.support.tiny import TIMEOUT_S, Probe, assert_matches, model_folder
 
 GROUPED = {"moe_grouped_gemm": True, "transformer_impl": "local"}
+UNALIGNED_LORA = {"lora_target_modules": "all-linear", "lora_r": 3}
 
 
 class NarrowHead(AllFused, Counted):
@@ -28,13 +30,26 @@ class NarrowHead(AllFused, Counted):
     ("family", "keys"),
     [
         ("qwen3_moe", {"dp": 2, "ep": 2, "ddp_bucket_size": 500, **OVERLAP}),
-        ("deepseek_v3", {"tp": 2, "sp": True, "lora_target_modules": "all-linear", "lora_r": 3}),
+        ("qwen3_moe", {"dp": 2, "use_distributed_optimizer": True}),
+        pytest.param("deepseek_v3", {"tp": 2, "sp": True, **UNALIGNED_LORA}, marks=pytest.mark.slow),
         ("qwen2", {"tp": 2, "swap_attention": True, **OVERLAP}),
     ],
-    ids=["EP, overlapped", "frozen, split experts", "swapped, overlapped"],
+    ids=["EP, overlapped", "weights in one buffer", "frozen, split experts", "swapped, overlapped"],
 )
 def test_every_form_at_once_matches_transformers(family, keys):
     match_transformers(simulated_config("cuda", family, **keys, **GROUPED), NarrowHead)
+
+
+class OneRankCannotGroup(Counted):
+    def __init__(self, config, sources, device, rank, *args):
+        if rank:
+            TorchGemm.forward = None
+        super().__init__(config, sources, device, rank, *args)
+        assert not self.offloaders["actor"].engine.fused.grouped_gemm and len(self.notices()) == rank
+
+
+def test_a_form_that_fails_on_one_rank_gives_way_on_all():
+    match_transformers(simulated_config("cuda", "qwen3_moe", dp=2, **GROUPED), OneRankCannotGroup)
 
 
 class NoCompiler(Probe):

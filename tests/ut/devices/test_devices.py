@@ -236,7 +236,7 @@ def test_doctor_reports_versions_devices_and_kernels():
     rows = {line[:20].strip(): line[20:] for line in done.stdout.splitlines()}
     assert (done.returncode, done.stderr) == (0, "")
     assert rows["torch"].startswith(torch.__version__.partition("+")[0])
-    assert rows["bf16"] == rows["fp32"] == "ok: attention, windows, RMSNorm, SwiGLU, RoPE"
+    assert rows["bf16"] == rows["fp32"] == "ok: attention, windows, RMSNorm, SwiGLU, RoPE, Adam"
 
 
 def test_doctor_fails_on_a_wrong_kernel_and_refuses_an_absent_device(machine, monkeypatch, capsys):

@@ -1,15 +1,18 @@
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn import attention
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.devices import compiled, compiled_forms, cpu, cuda, npu
+from mindspeed_rl_port.devices import compiled, compiled_forms, cpu, cuda, flash3, npu
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, names_of, with_optional
 from mindspeed_rl_port.devices.grouped import GroupedLinear, TorchGemm
+from mindspeed_rl_port.devices.tiled import TiledKernel
 
 CPU = torch.device("cpu")
 FORMS = [form for form in vars(compiled_forms).values() if isinstance(form, compiled.Compiled)]
@@ -32,7 +35,7 @@ def checked(optional, fused=FusedKernels(), dtype=torch.bfloat16):  # noqa: B008
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_form_passes_its_check_and_the_check_reaches_every_kernel(uncompiled, dtype):
-    every = replace(COMPILED, grouped_gemm=TorchGemm())
+    every = replace(COMPILED, grouped_gemm=TorchGemm(), adam=True)
     assert checked(every, dtype=dtype) == (every, [])
     assert all(form.graphs for form in FORMS)
 
@@ -69,15 +72,16 @@ def test_the_key_overrides_the_devices_default(monkeypatch, platform, has_triton
     monkeypatch.setattr(npu, "find_spec", lambda name: has_triton)
     for key, expected in ((None, by_default), (True, True), (False, False)):
         optional = platform.optional(RoleConfig().with_keys(fused_kernels=key))
-        assert isinstance(optional.softmax, Softmax) if expected else optional == FusedKernels()
+        assert isinstance(optional.softmax, Softmax) if expected else not optional.softmax
+        assert key is not False or optional == FusedKernels()
 
 
 def test_ascends_own_operator_is_kept_where_its_key_asks_for_it():
     optional = npu.optional(RoleConfig().with_keys(fused_kernels=True, use_fused_swiglu=True))
-    assert optional == replace(COMPILED, swiglu=None)
+    assert optional == replace(COMPILED, swiglu=None, adam=True)
 
 
-@pytest.mark.parametrize("starts", [(128, 64, 0), (200, 64, 0), (0, 64, 128)], ids=str)
+@pytest.mark.parametrize("starts", [(4, 74, 144), (0, 64, 200), (128, 64, 0)], ids=str)
 @pytest.mark.parametrize("width", [8, 3], ids=["aligned", "unaligned"])
 def test_grouped_gradients_are_added_wherever_the_buffer_has_them(starts, width):
     draw, counts = partial(torch.randn, generator=torch.Generator().manual_seed(0)), [5, 0, 3]
@@ -104,3 +108,29 @@ def test_no_number_of_rows_compiles_again_and_no_number_of_widths_meets_the_limi
                 for hidden in (wide[1:, :, : 2 * width], wide[..., : 2 * width].contiguous()[1:]):
                     torch.testing.assert_close(COMPILED.swiglu(hidden), plain_swiglu(hidden))
     assert graphs["unique_graphs"] - before == 2
+
+
+@pytest.mark.parametrize("fault", [None, "import", "result"])
+def test_flash_attention_3_stays_only_if_it_loads_and_agrees(monkeypatch, fault):
+    """A stand-in for its build, behind torch's own switch."""
+
+    def register():
+        if fault == "import":
+            raise ImportError("undefined symbol")
+        return SimpleNamespace(remove=lambda: None)
+
+    def forward(self, blocks):
+        is_wrong = fault and attention.current_flash_attention_impl()
+        return TiledKernel.forward(self, blocks._replace(scale=1.0) if is_wrong else blocks)
+
+    monkeypatch.setattr(attention._registry, "_FLASH_ATTENTION_ACTIVE", None)
+    monkeypatch.setitem(attention._registry._FLASH_ATTENTION_IMPLS, "FA3", register)
+    monkeypatch.setattr(flash3, "find_spec", lambda name: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(cuda.CudaFlashKernel, "forward", forward)
+    monkeypatch.setattr(cuda.CudaFlashKernel, "backward", TiledKernel.backward)
+    (notice,) = flash3.try_flash_3(cuda.CudaFlashKernel(), CPU)
+    assert attention.current_flash_attention_impl() == (None if fault else "FA3")
+    assert {None: "Using FlashAttention 3.", "import": "undefined symbol", "result": "disagrees"}[
+        fault
+    ] in notice
