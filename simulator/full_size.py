@@ -98,7 +98,7 @@ def peers_holding_the_rest(role: RoleConfig, source: WeightSource, rank: int) ->
         yield
 
 
-def _unchecked(*args: Any) -> dict[str, float]:
+def _unchecked(*args: Any, **kwargs: Any) -> dict[str, float]:
     return {}
 
 

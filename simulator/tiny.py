@@ -33,6 +33,12 @@ BASE = {
     "eos_token_id": 2,
     "tie_word_embeddings": False,
 }
+_WINDOWS = [2, 3, 5, 9, 20, 100]  # from less than a ring piece to more than a sample
+_LATE_WINDOWS = {
+    "use_sliding_window": [False, True],
+    "sliding_window": _WINDOWS,
+    "max_window_layers": [0, 1, 2],
+}
 _HYBRID = {
     "head_dim": 16,
     "full_attention_interval": 2,
@@ -57,8 +63,27 @@ _GATED_EXPERTS = {
 # some fields, which `make random-layouts` draws from.
 FAMILIES = {
     "llama": {},
-    "qwen2": {},
-    "qwen3": {"head_dim": 16},
+    "qwen2": {"variants": _LATE_WINDOWS},
+    "qwen3": {"head_dim": 16, "variants": _LATE_WINDOWS},
+    "mistral": {"sliding_window": 3, "variants": {"sliding_window": [None, *_WINDOWS]}},
+    "gpt_oss": {
+        "head_dim": 8,
+        "intermediate_size": 24,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 4,
+        "swiglu_limit": 1.2,  # which random weights reach
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 16,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+        },
+        "variants": {"sliding_window": _WINDOWS, "swiglu_limit": [1.2, 7.0], "swiglu_alpha": [1.0, 1.702]},
+    },
     "qwen3_moe": {
         "head_dim": 8,
         "num_experts": 4,

@@ -61,6 +61,8 @@ class Worker:
         self.device = activate(device, config.run.npu_deterministic)
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)
+            if any(shape_of(source.config.to_dict()).window for source in sources.values()):
+                check_kernel(self.device.kernel, self.device.place, dtype, windows=True)
 
         name, source = next(iter(sources.items()))
         role = config.roles[name]

@@ -69,8 +69,10 @@ def refuse_unsupported(fields: Fields, place: str) -> None:
         problems.append(f"rope_type={rope_type!r} (only {', '.join(_ROPE_TYPES)} work)")
     quantization = fields.get("quantization_config") or {}
     is_block_fp8 = quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")
-    if quantization and not is_block_fp8:
-        problems.append(f"quantization_config={quantization!r} (only block-wise fp8 is read)")
+    is_mxfp4 = quantization.get("quant_method") == "mxfp4" and family.reads_mxfp4
+    if quantization and not (is_block_fp8 or is_mxfp4):
+        readable = "MXFP4 or " * family.reads_mxfp4 + "block-wise fp8"
+        problems.append(f"quantization_config={quantization!r} (only {readable} is read)")
     if problems:
         raise UserError(f"{place}: unsupported in a {family.model_type} model: {'; '.join(problems)}.")
 

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.families.windows import LateWindows
 
 
-class Qwen3(Shape):
+class Qwen3(LateWindows):
     model_type, model_class = "qwen3", "Qwen3ForCausalLM"
-    fixed: ClassVar = {"attention_bias": False, "use_sliding_window": False}
+    fixed: ClassVar = {"attention_bias": False}
     qk_norm = True

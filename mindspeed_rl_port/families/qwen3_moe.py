@@ -14,6 +14,10 @@ def is_sparse(fields: Fields, layer: int) -> bool:
 
 class Qwen3Moe(Experts, Qwen3):
     model_type, model_class = "qwen3_moe", "Qwen3MoeForCausalLM"
+    reads_layer_types = False
+
+    def slides(self, layer: int) -> bool:
+        return True
 
     def has_experts(self, layer: int) -> bool:
         return super().has_experts(layer) and is_sparse(self.fields, layer)

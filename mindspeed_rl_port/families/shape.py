@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from math import ceil, sqrt
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.families.tensors import (
@@ -27,6 +27,13 @@ DELTA_KEYS = (  # in a config.json and in a model block, in the order of DeltaSi
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set
 
 
+class Clamp(NamedTuple):
+    """An expert gives gate * sigmoid(sharpness * gate) * (up + 1), with gate and up cut off at the limit."""
+
+    limit: float
+    sharpness: float
+
+
 class Shape:
     """A family is a subclass that overrides what differs. The size of a part that a model lacks is 0."""
 
@@ -45,7 +52,11 @@ class Shape:
     # The starts of the names of tensors that go to the export untouched. A family with any is exported in
     # the very form of its input.
     carried: tuple[str, ...] = ()
+    reads_mxfp4 = False  # for its experts' weights
     delta: DeltaSizes | None = None
+    window: int | None = None  # the tokens that one sees in a layer of that kind, itself included
+    has_sinks = output_bias = False  # in attention
+    clamp: Clamp | None = None  # such experts, and their router, also have biases
     norm_class, attention_class = "RMSNorm", ""  # in models/layers.py. Without one, Megatron's attention
     norm_offset = 0.0  # a norm scales by its weight plus this
     shared_name = "mlp.shared_experts"
@@ -92,6 +103,10 @@ class Shape:
     @classmethod
     def field_problems(cls, fields: Fields) -> Iterable[str]:
         """What we would get wrong in a config.json, beyond `fixed`."""
+        return ()
+
+    def vllm_problems(self) -> Iterable[str]:
+        """What vLLM would get wrong, or refuse only once it starts."""
         return ()
 
     def has_experts(self, layer: int) -> bool:

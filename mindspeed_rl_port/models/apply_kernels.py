@@ -22,6 +22,7 @@ from mindspeed_rl_port.devices.fused_check import Widths, check_fused, with_opti
 from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models.clamped_experts import ClampedExperts
 from mindspeed_rl_port.models.delta_net import DeltaNet
 from mindspeed_rl_port.models.heads import LanguageHead
 from mindspeed_rl_port.models.layers import CoreAttention, RMSNorm
@@ -79,13 +80,22 @@ def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
         elif isinstance(module, MLP) and fused.swiglu:
             # The one mode in which Megatron hands both halves to the activation.
             module.config.use_te_activation_func, module.activation_func = True, fused.swiglu
-        elif isinstance(module, SequentialMLP) and fused.grouped_gemm and module.num_local_experts > 1:
-            module.forward = partial(_grouped_experts, module, fused)
-            for expert in module.local_experts:
-                for linear in (expert.linear_fc1, expert.linear_fc2):
-                    linear.forward = partial(getattr, linear, "weight")
+        elif isinstance(module, SequentialMLP | ClampedExperts) and fused.grouped_gemm:
+            _group(module, fused)
     if fused.rotate:
         fixes.rotate_with(fused.rotate, block.config)
+
+
+def _group(experts: Any, fused: FusedKernels) -> None:
+    if experts.num_local_experts == 1:
+        return
+    if isinstance(experts, ClampedExperts):
+        experts.multiply = partial(_through, fused)
+    else:
+        experts.forward = partial(_grouped_experts, experts, fused)
+    for expert in experts.local_experts:
+        for linear in (expert.linear_fc1, expert.linear_fc2):
+            linear.forward = partial(getattr, linear, "weight")
 
 
 def runs_grouped(module: nn.Module) -> bool:
@@ -115,14 +125,15 @@ def _grouped_experts(
     experts: SequentialMLP, fused: FusedKernels, rows: Tensor, tokens_per_expert: Tensor, probs: Tensor
 ) -> tuple[Tensor, None]:
     first, second = zip(*((e.linear_fc1, e.linear_fc2) for e in experts.local_experts), strict=True)
-    multiply = partial(
-        GroupedLinear.apply, fused.grouped_gemm, tokens_per_expert.tolist(), bool(fused.add_product)
-    )
+    counts = tokens_per_expert.tolist()
     activate = fused.weighted_swiglu or partial(plain_weighted_swiglu, swiglu=fused.swiglu or plain_swiglu)
-    return _through(second, activate(_through(first, rows, multiply), probs), multiply), None
+    return _through(fused, second, activate(_through(fused, first, rows, counts), probs), counts), None
 
 
-def _through(linears: Sequence[Any], rows: Tensor, multiply: Callable[..., Tensor]) -> Tensor:
+def _through(fused: FusedKernels, linears: Sequence[Any], rows: Tensor, counts: list[int]) -> Tensor:
+    multiply: Callable[..., Tensor] = partial(
+        GroupedLinear.apply, fused.grouped_gemm, counts, bool(fused.add_product)
+    )
     # Each linear now returns its weight. Calling it is what makes Megatron wait for an overlapped gather.
     output = multiply(rows, *(linear() for linear in linears))
     factors = [linear.adapter() for linear in linears if hasattr(linear, "adapter")]

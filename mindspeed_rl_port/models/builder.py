@@ -7,7 +7,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
@@ -25,6 +25,7 @@ from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models import layers
 from mindspeed_rl_port.models.apply_kernels import fuse, runs_grouped
 from mindspeed_rl_port.models.architecture import VALUE_HEAD, Shapes
+from mindspeed_rl_port.models.clamped_experts import ClampedExperts
 from mindspeed_rl_port.models.delta_net import DeltaNet
 from mindspeed_rl_port.models.heads import LanguageHead, Outputs, ValueHead
 from mindspeed_rl_port.models.lora import add_adapters
@@ -141,6 +142,27 @@ def _replace_modules(chunk: PackedGPT, hf: PreTrainedConfig, shape: Shape) -> No
     for layer in chunk.decoder.layers:
         if layer.is_moe_layer:
             layer.register_forward_pre_hook(layer.mlp.router.see_batch, with_kwargs=True)
+        if shape.kinds[layer.layer_number - 1] == "window":
+            layer.self_attention.core_attention.window = shape.window
+        if shape.has_sinks:
+            heads = layer.self_attention.num_attention_heads_per_partition
+            layer.self_attention.core_attention.sinks = _vector(heads, chunk.config)
+        if shape.output_bias:
+            _add_bias(layer.self_attention.linear_proj, chunk.config)
+            layer.self_attention.linear_proj.skip_bias_add = False
+        if shape.clamp:
+            _add_bias(layer.mlp.router, chunk.config)
+            layer.mlp.experts = ClampedExperts(layer.mlp.experts, shape.clamp)
+
+
+def _vector(size: int, config: TransformerConfig) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(size, dtype=config.params_dtype))
+
+
+def _add_bias(module: Any, config: TransformerConfig) -> None:
+    """Whole on every rank. Megatron's add_bias_linear would also add the experts', which it cannot split."""
+    module.bias = _vector(len(module.weight), config)
+    module.bias.sequence_parallel = config.sequence_parallel
 
 
 def _without_pad_gradient(
@@ -157,7 +179,7 @@ def _set_up_recompute(chunk: PackedGPT, role: RoleConfig) -> None:
     fixes.allow_short_recompute_group(chunk.decoder)
     if role.layout.recompute_activation_function:
         for module in chunk.modules():
-            if isinstance(module, MLP) or runs_grouped(module):  # dense, shared and routed experts alike
+            if isinstance(module, MLP | ClampedExperts) or runs_grouped(module):  # dense, shared and routed
                 module.forward = partial(
                     checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False
                 )

@@ -35,7 +35,8 @@ class Router(TopKRouter):  # type: ignore[misc]
         if self.weight.requires_grad:
             return super().gating(hidden)
         # Megatron's would compute a frozen weight's gradient, and keep its input for that.
-        return nn.functional.linear(hidden.float(), self.weight.float())
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(hidden.float(), self.weight.float(), bias)
 
     def routing(self, logits: Tensor, **unused: Any) -> tuple[Tensor, Tensor]:
         logits = logits.flatten(0, 1)

@@ -88,8 +88,13 @@ def as_vllm_holds_them(
     Logits are linear in the final norm's weight, so that takes the temperature, and vLLM samples at 1.
     """
     temperature = config.generate.sampling_config.temperature
-    offset = family_of(hf.model_type).norm_offset
+    family = family_of(hf.model_type)
+    offset = family.norm_offset
+    # Its loader wants an expert's weights the way round that the family's files have them.
+    transposed = tuple(part for stack in family.stacks.values() if stack.transposed for part in stack.parts)
     for name, tensor in tensors:
+        if name.endswith(transposed):
+            tensor = tensor.T.contiguous()
         yield name, (tensor.float() + offset) / temperature - offset if name == FINAL_NORM else tensor
         if hf.tie_word_embeddings and name == EMBEDDING:
             yield HEAD, tensor

@@ -36,6 +36,7 @@ from mindspeed_rl_port.weights.source import WeightSource
 
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
+SHORT_WINDOW = 5
 _NO_WEIGHTS = "No weights are at hand. {} Add --tiny to check the layout on a small random model."
 
 
@@ -74,9 +75,11 @@ def _compare_role(
             f"PP {layout.pipeline_model_parallel_size}, CP {layout.context_parallel_size}, "
             f"EP {layout.expert_model_parallel_size}."
         )
+        shape = shape_of(source.config.to_dict())
+        if (shape.window or 0) > SHORT_WINDOW:
+            note(f"Its window is cut from {shape.window} to {SHORT_WINDOW} for random tokens, which are few.")
         if role.has_adapters:
             note(f"With LoRA, the gradients are those of {'its' if source.adapter else 'random'} adapters.")
-        shape = shape_of(source.config.to_dict())
         # fp32 is the sharp test of the layout, so it runs even for a bf16 config.
         for bf16 in (False, True) if role.bf16 else (False,):
             trial = config.with_roles(**{name: role.with_keys(bf16=bf16)})
@@ -84,9 +87,10 @@ def _compare_role(
                 samples, text = _real_text(trial, shape, note)
             else:
                 samples, text = random_batch(trial, shape), "random tokens"
+            model = source if bf16 and not tiny else _with_short_window(source)
             with ForkedCluster() if device == "cpu" else Cluster(device, in_process=False) as cluster:
                 checks = (compare if name == "actor" else compare_teacher)(
-                    trial, source, samples, cluster, worker
+                    trial, model, samples, cluster, worker
                 )
             if bf16:
                 experts = ", with every expert chosen" * hasattr(source.config, "num_experts_per_tok")
@@ -96,6 +100,15 @@ def _compare_role(
             else:
                 note(f"\nfp32: tolerance {FP32_TOLERANCE:g}")
             yield bf16, checks
+
+
+def _with_short_window(source: WeightSource) -> WeightSource:
+    fields = source.config.to_dict()
+    if (shape_of(fields).window or 0) <= SHORT_WINDOW:
+        return source
+    return replace(
+        source, config=read_architecture(fields | {"sliding_window": SHORT_WINDOW}, source.location)
+    )
 
 
 def _architecture(name: str, role: RoleConfig, tiny: bool, note: Note) -> tuple[RoleConfig, dict[str, Any]]:

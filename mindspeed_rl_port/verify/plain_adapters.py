@@ -45,9 +45,9 @@ class WithAdapters(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         output = function(*args, **(kwargs or {}))
-        if function is not linear or not self._factors:
+        if function not in (linear, Tensor.matmul) or not self._factors or args[1].ndim != 2:
             return output
-        rows, weight = args[:2]
+        rows, weight = args[0], args[1] if function is linear else args[1].T
         parts = [weight] if _place(weight) in self._factors else weight.chunk(2)  # an expert's gate and up
         pieces = list(output.chunk(len(parts), dim=-1))
         for number, part in enumerate(parts):

@@ -34,7 +34,12 @@ class _Bf16Products(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        products = (nn.functional.linear, nn.functional.scaled_dot_product_attention)
+        products = (
+            nn.functional.linear,
+            torch.matmul,
+            Tensor.matmul,
+            nn.functional.scaled_dot_product_attention,
+        )
         if function not in products or args[0].dtype != torch.bfloat16:
             return function(*args, **kwargs)
         wide = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
@@ -51,7 +56,8 @@ class Reference:
         self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
         self._scale, config = role.lora.scale, copy.deepcopy(source.config)
         # transformers cannot load these.
-        if source.fp8_block or source.checkpoint or source.per_rank or source.drawn or source.loaded:
+        quantised = source.fields.get("quantization_config")
+        if quantised or source.checkpoint or source.per_rank or source.drawn or source.loaded:
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             read = source.reader()
             self.load({name: read(name, (slice(None),)) for name in source.shapes})
@@ -68,9 +74,10 @@ class Reference:
         for weight in weights if role.bf16 else ():
             weight.detach().copy_(weight.detach().bfloat16())
         # Like Megatron, decay no norm and no bias.
+        spared = {p for name, p in self.model.named_parameters() if p.ndim == 1 or name.endswith("bias")}
         groups = [
-            {"params": [p for p in self._trained if p.ndim > 1], "weight_decay": adam.weight_decay},
-            {"params": [p for p in self._trained if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in self._trained if p not in spared], "weight_decay": adam.weight_decay},
+            {"params": [p for p in self._trained if p in spared], "weight_decay": 0.0},
         ]
         betas = adam.adam_beta1, adam.adam_beta2
         self._optimizer = torch.optim.AdamW(groups, adam.lr, betas, adam.adam_eps)

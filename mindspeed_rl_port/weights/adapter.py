@@ -177,9 +177,9 @@ class Adapter:
         while f"{module}.{experts}.down_proj.weight" in self._base_shapes:
             experts += 1
         is_down = sizes == self._base_shapes.get(f"{module}.0.down_proj.weight")
-        names = ("down_proj",) if is_down else ("gate_proj", "up_proj")
-        key = f"{module}.{'down_proj' if is_down else 'gate_up_proj'}"
-        return key, [f"{module}.{{}}.{name}.weight" for name in names], experts
+        kind = "down_proj" if is_down else "gate_up_proj"
+        names = (kind,) if f"{module}.0.{kind}.weight" in self._base_shapes else ("gate_proj", "up_proj")
+        return f"{module}.{kind}", [f"{module}.{{}}.{name}.weight" for name in names], experts
 
     def _check_fit(self, stored: str, name: str, shape: tuple[int, ...]) -> None:
         if (own := self._base_shapes.get(name)) != shape:

@@ -1,16 +1,20 @@
 """Writes a LoRA adapter as PEFT's folder, and merged into its base as a Hugging Face folder."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.errors import Note
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import ALL_LINEAR, adapter_shapes
+from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
 from mindspeed_rl_port.storage.adapter_folder import (
     ADAPTER_CONFIG,
@@ -35,6 +39,8 @@ from mindspeed_rl_port.weights.tokenizer import tokenizer_location
 from mindspeed_rl_port.weights.tokenizer_files import as_json, stored_tokenizer_files
 
 _GENERATION = "generation_config.json"
+# PEFT wraps the experts' module once for each stacked weight, the second time around the first.
+_WRAPPERS = {"gate_up_proj": ".base_layer", "down_proj": ""}
 _RECORDED_KEYS = ("bf16", "init_method_std", "moe_tp_extend_ep", "lora_target_modules")
 
 
@@ -42,6 +48,7 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
     """The files that make a role's folder in a checkpoint an adapter of its base."""
     lora, shape = role.lora, shape_of(source.fields)
     own = _with_whole_experts(adapter_shapes(shape, lora.lora_target_modules, lora.lora_r), source.fields)
+    stacked = {name for name in own if shape.exports_stacked and ".experts." in name}
     has_head = VALUE_HEAD in source.shapes
     alpha = int(lora.lora_alpha) if lora.lora_alpha.is_integer() else lora.lora_alpha
     names_experts = not shape.peft_finds_experts and any(".experts." in name for name in own)
@@ -51,8 +58,8 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
         **_naming(source.location),
         "r": lora.lora_r,
         "lora_alpha": alpha,
-        "target_modules": _targets(own, adapter_shapes(shape, [ALL_LINEAR], lora.lora_r)),
-        **(_expert_targets(alpha, lora.lora_r) if names_experts else {}),
+        "target_modules": _targets(own.keys() - stacked, adapter_shapes(shape, [ALL_LINEAR], lora.lora_r)),
+        **(_expert_targets(shape, alpha, lora.lora_r) if names_experts else {}),
         "modules_to_save": ["score"] if has_head else None,
         "lora_dropout": 0.0,
         "bias": "none",
@@ -76,11 +83,13 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
 def export_adapter(role_folder: Path, target: Path, base: str = "") -> None:
     """From a checkpoint, in fp32. `base` takes the place of the one that it names."""
     shapes, read = open_tensors(role_folder)
-    padded = _with_whole_experts(shapes, read_json(role_folder / BASE_CONFIG) or {})
+    fields = read_json(role_folder / BASE_CONFIG) or {}
     tensors = {
         PEFT_PREFIX + name: read(name).float() if name in shapes else torch.zeros(shape)
-        for name, shape in padded.items()
+        for name, shape in _with_whole_experts(shapes, fields).items()
     }
+    if shape_of(fields).exports_stacked:
+        tensors = _with_stacked_experts(tensors)
     names = (ADAPTER_CONFIG, BASE_RECORD, BASE_CONFIG, _GENERATION)
     files = stored_tokenizer_files(role_folder) | _read_files(role_folder, names)
     if base:
@@ -127,17 +136,33 @@ def _with_whole_experts(
 ) -> dict[str, tuple[int, ...]]:
     """vLLM needs adapters on all three of a routed expert's layers or on none, and PEFT on gate and up."""
     rank = next((shape[0] for name, shape in shapes.items() if ".experts." in name and "_A." in name), 0)
-    layers = [f"experts.{name}_proj" for name in ("gate", "up", "down")]
+    layers = [f"experts.{name}_proj" for name in ("gate", "up", "gate_up", "down")]
     return {**(adapter_shapes(shape_of(fields), layers, rank) if rank else {}), **shapes}
 
 
-def _expert_targets(alpha: float, rank: int) -> dict[str, object]:
-    """What PEFT derives for a family that it knows. It stacks gate's and up's factors, at twice the rank."""
+def _expert_targets(shape: Shape, alpha: float, rank: int) -> dict[str, object]:
+    """What PEFT derives for a family that it knows. It stacks a gate's and an up's factors, adding ranks."""
+    parts = len(shape.stacks["gate_up_proj"].parts)
     return {
-        "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
-        "rank_pattern": {"gate_up_proj": 2 * rank},
-        "alpha_pattern": {"gate_up_proj": 2 * alpha},
+        "target_parameters": [f"mlp.experts.{kind}" for kind in _WRAPPERS],
+        "rank_pattern": {"gate_up_proj": parts * rank},
+        "alpha_pattern": {"gate_up_proj": parts * alpha},
     }
+
+
+def _with_stacked_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """PEFT knows no single expert where the files stack them. Its B alternates between the experts."""
+    kept: dict[str, Tensor] = {}
+    stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if found := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)(\.lora_.\.weight)", name):
+            stacks[found[1] + _WRAPPERS[found[3]] + found[4]][int(found[2])] = tensor
+        else:
+            kept[name] = tensor
+    for name, by_expert in stacks.items():
+        factors = [by_expert[number] for number in range(len(by_expert))]
+        kept[name] = torch.cat(factors) if ".lora_A." in name else torch.stack(factors, dim=2).flatten(1)
+    return kept
 
 
 def _targets(own: Iterable[str], possible: Iterable[str]) -> list[str]:

@@ -64,7 +64,7 @@ class AdapterStart:
                 others.append(module)
         if others:
             leaves = sorted({module.rpartition(".")[2] for module in (*own, *others)})
-            is_linear = {"gate", "shared_expert_gate", "embed_tokens", "lm_head"}.isdisjoint(leaves)
+            is_linear = {"gate", "router", "shared_expert_gate", "embed_tokens", "lm_head"}.isdisjoint(leaves)
             fix = f"Set lora_target_modules={show(leaves)}" if is_linear else ""
             raise refuse(f"it adapts {others[0]}, which lora_target_modules does not", fix)
         if (rank := max((update.rank for update in own.values()), default=0)) > lora.lora_r:

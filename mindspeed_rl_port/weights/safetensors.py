@@ -15,6 +15,7 @@ from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families.shape import Fields, Shape
 from mindspeed_rl_port.families.tensors import Stack
 from mindspeed_rl_port.models.architecture import stack_of, unstacked
+from mindspeed_rl_port.weights import mxfp4
 
 Read = Callable[[str], Tensor]
 TEXT_PREFIX = "model.language_model."  # in a model that also has a vision tower. We leave out its second part
@@ -68,6 +69,11 @@ class WeightFiles:
 
     def _add(self, stored: str, shape: tuple[int, ...], dtype: str) -> None:
         places = {}
+        if self._family.reads_mxfp4 and stored.endswith(mxfp4.SCALES):
+            return
+        if self._family.reads_mxfp4 and stored.endswith(mxfp4.BLOCKS):
+            experts, rows, blocks, pairs = shape
+            stored, shape = stored.removesuffix(mxfp4.BLOCKS), (experts, 2 * blocks * pairs, rows)
         if stored.startswith(self._family.carried):
             if not stored.endswith("_scale_inv"):
                 self.carried[stored], places[stored] = shape, _Place(stored)
@@ -92,6 +98,8 @@ class WeightFiles:
 
     def _read_whole(self, stored: str, expert: int | slice) -> Tensor:
         """One expert of a stack, or all of another tensor."""
+        if stored + mxfp4.BLOCKS in self._files:
+            return self._read_mxfp4(stored, expert).T  # the packed form is not transposed
         weight = self._read_stored(stored, (expert,))
         if f"{stored}_scale_inv" not in self._files:
             return weight
@@ -100,6 +108,16 @@ class WeightFiles:
         for dim, size in enumerate(self._fp8_block, -2):
             scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
         return (weight.float() * scales).to(torch.bfloat16)
+
+    def _read_mxfp4(self, stored: str, expert: int | slice) -> Tensor:
+        names = stored + mxfp4.BLOCKS, stored + mxfp4.SCALES
+        parts = [self._read_stored(name, (expert,)) for name in names if name in self._files]
+        if [part.dtype for part in parts] != [torch.uint8] * 2 or parts[0].shape[:2] != parts[1].shape:
+            raise UserError(
+                f"{self._files[names[0]]}: {names[0]} needs {names[1]}, with a byte for each of its blocks. "
+                "Download or copy the model again."
+            )
+        return mxfp4.unpacked(*parts)
 
     def _read_stored(self, stored: str, index: tuple[int | slice, ...]) -> Tensor:
         # Opened per tensor, so that the pages it maps are given back at once.

@@ -30,6 +30,7 @@ _SIZES = {
         "linear_num_value_heads": 4,
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
     },
+    "gpt_oss": {"head_dim": 64, "intermediate_size": 64},
     "deepseek_v3": {
         "q_lora_rank": 64,
         "kv_lora_rank": 32,

@@ -11,7 +11,7 @@ from mindspeed_rl_port.verify.reference import Reference
 MEGATRON_NAMES = {
     "linear_qkv": ["q_proj", "k_proj", "v_proj"],
     "linear_proj": ["o_proj"],
-    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc1": ["gate_proj", "up_proj", "gate_up_proj"],
     "linear_fc2": ["down_proj"],
     "in_proj": ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba"],
     "linear_q_proj": ["q_proj"],
@@ -35,6 +35,21 @@ class Expert(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
+class BiasedExpert(nn.Module):
+    """gpt-oss's, with the activation that transformers gives it."""
+
+    def __init__(self, stacked, number):
+        super().__init__()
+        self.activation = stacked._apply_gate
+        for name in ("gate_up_proj", "down_proj"):
+            weight, bias = (getattr(stacked, key)[number].detach() for key in (name, f"{name}_bias"))
+            setattr(self, name, nn.Linear(*weight.shape))
+            getattr(self, name).load_state_dict({"weight": weight.T, "bias": bias})
+
+    def forward(self, hidden):
+        return self.down_proj(self.activation(self.gate_up_proj(hidden)))
+
+
 class SeparateExperts(nn.ModuleList):
     """transformers stacks a layer's experts, and PEFT cannot then give gate_proj and up_proj an A each."""
 
@@ -53,7 +68,10 @@ def add_adapters(model, lora, values):
     from peft import LoraConfig, inject_adapter_in_model  # slow to import, and most tests need none
 
     for layer in model.model.layers:
-        if stacked := getattr(layer.mlp, "experts", None):
+        stacked = getattr(layer.mlp, "experts", None)
+        if hasattr(stacked, "down_proj_bias"):
+            layer.mlp.experts = SeparateExperts(BiasedExpert(stacked, n) for n in range(stacked.num_experts))
+        elif stacked:
             layer.mlp.experts = SeparateExperts(map(Expert, stacked.gate_up_proj, stacked.down_proj))
     names = [part for target in lora.lora_target_modules for part in MEGATRON_NAMES.get(target, [target])]
     pattern = "|".join(r"\w*proj\w*" if name == "all-linear" else re.escape(name) for name in names)

@@ -21,6 +21,7 @@ LAYOUTS = {
         "qwen3_moe",
         {"dp": 2, "ep": 2, "ddp_bucket_size": 500, "recompute_activation_function": True, **OVERLAP},
     ),
+    "windows and sinks x ring": ("gpt_oss", {"cp": 2}),
     "MLA, split experts x Ulysses": ("deepseek_v3", {"tp": 2, "sp": True, "cp": 2, "algo": "ulysses"}),
 }
 ASCEND_FUSIONS = dict.fromkeys(

@@ -16,7 +16,7 @@ from tests.support.recorded_run import policy_folder, record, run_config
 from tests.support.tiny import FAMILIES, assert_matches, model_folder
 
 BLOCK = {
-    "spec": "mistral",
+    "spec": "ministral",
     "num_layers": 32,
     "hidden_size": 4096,
     "ffn_hidden_size": 14336,
@@ -35,29 +35,30 @@ def msrl(command, *arguments, **keys):
 
 
 def use_it():
-    FAMILIES["mistral"] = {"sliding_window": None}  # the test's list
+    FAMILIES["ministral"] = {"sliding_window": 3, "head_dim": 8}  # the test's list
     inputs = {"load": "model", "data_path": "rows.jsonl"}
     assert msrl("check", **BLOCK, **inputs) == 0
     assert msrl("check", **BLOCK, **inputs, num_experts=8) == 2
     assert msrl("plan", **BLOCK) == 0
-    assert msrl("plan", load=str(model_folder("mistral"))) == 0
+    assert msrl("plan", load=str(model_folder("ministral"))) == 0
     assert msrl("verify", "--tiny", **BLOCK, bf16=False) == 0
-    for fields in ({"sliding_window": 16}, {}):  # transformers' default is a window
-        with pytest.raises(UserError, match="sliding_window="):
-            read_architecture({"model_type": "mistral", **fields}, "config.json")
+    with pytest.raises(UserError, match="hidden_act="):
+        read_architecture({"model_type": "ministral", "hidden_act": "gelu"}, "config.json")
 
-    assert_matches(model_folder("mistral"), updates=1, tp=2, sp=True)
-    run = record(run_config(Path("grpo").absolute(), "ray_grpo", model=policy_folder(family="mistral")))
+    assert_matches(model_folder("ministral"), updates=1, tp=2, sp=True)
+    run = record(run_config(Path("grpo").absolute(), "ray_grpo", model=policy_folder(family="ministral")))
     assert run.metrics[1]["rollout/logprob_error"] < 1.001 and run.metrics[1]["actor/grad_norm"] > 0
     exported, trained = load_file("grpo/run/hf/model.safetensors"), run.steps("actor")[-1]["after"]
     assert all(torch.equal(exported[name], torch.from_numpy(weight)) for name, weight in trained.items())
-    assert json.loads(Path("grpo/run/hf/config.json").read_text())["architectures"] == ["MistralForCausalLM"]
+    assert json.loads(Path("grpo/run/hf/config.json").read_text())["architectures"] == [
+        "MinistralForCausalLM"
+    ]
     assert not any(AutoModelForCausalLM.from_pretrained("grpo/run/hf", output_loading_info=True)[1].values())
 
     from tests.soak.random_layouts import draw
     from tests.support.layout_cases import CASES, pairs, possible_pairs  # made from the list, on import
 
-    assert "mistral" in {case["family"] for case in CASES} & {draw(seed)[0] for seed in range(50)}
+    assert "ministral" in {case["family"] for case in CASES} & {draw(seed)[0] for seed in range(150)}
     assert set().union(*map(pairs, CASES)) == possible_pairs()
 
 

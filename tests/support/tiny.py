@@ -40,4 +40,5 @@ def lora_targets(family, number):
     fused, parts = (
         ("linear_kv_up_proj", "kv_a_proj_with_mqa") if is_latent else ("linear_qkv", "q_proj,v_proj")
     )
-    return ["all-linear", f"{fused},linear_proj,linear_fc1,linear_fc2", f"{parts},up_proj"][number % 3]
+    up = "gate_up_proj" if family == "gpt_oss" else "up_proj"
+    return ["all-linear", f"{fused},linear_proj,linear_fc1,linear_fc2", f"{parts},{up}"][number % 3]

@@ -91,6 +91,13 @@ def sizes_divide_by_rollout_tp(config: Config, shape: Shape) -> Violations:
         yield Violation([TP, shown], problem, fix)
 
 
+def vllm_runs_the_model(config: Config, shape: Shape) -> Violations:
+    for problem in shape.vllm_problems():
+        keys: Keys = [{"generate_config.backend": "vllm"}]
+        fix = "set generate_config.backend=builtin"
+        yield Violation(keys, f"vLLM cannot run a {shape.model_type} model with {problem}", fix)
+
+
 def experts_fill_rollout(config: Config, shape: Shape) -> Violations:
     generate, ranks = config.generate, config.generate.ranks_per_engine
     if generate.spreads_experts and not shape.experts:

@@ -52,6 +52,9 @@ def vllm_lora_on_experts(config: Config, shape: Shape) -> Violations:
     if adapted and config.run.device == "cpu":
         problem = "On a CPU, vLLM cannot apply adapters to experts"
         yield Violation([_targets(config)], problem, attention_only + _OR_BUILTIN)
+    elif adapted and shape.clamp:
+        problem = f"The adapters of a {shape.model_type} model's experts are not sent to vLLM"
+        yield Violation([_targets(config)], problem, attention_only + _OR_BUILTIN)
     elif 0 < len(adapted) < 3:
         problem = (
             f"vLLM adapts all three layers of an expert or none, and this is only {' and '.join(adapted)}"

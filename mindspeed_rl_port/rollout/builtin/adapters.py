@@ -19,7 +19,7 @@ class Adapters:
     """Without targets it adds nothing."""
 
     def __init__(self, shape: Shape, lora: LoraConfig, dtype: torch.dtype, device: torch.device) -> None:
-        self._lora, self._dtype = lora, dtype
+        self._lora, self._dtype, self._stacks = lora, dtype, shape.stacks
         self._zeros = partial(torch.zeros, dtype=multiplying_dtype(dtype, device), device=device)
         self._shapes = adapter_shapes(shape, lora.lora_target_modules, lora.lora_r)
         self.tensors: list[Tensor] = []
@@ -49,18 +49,17 @@ class Adapters:
         """transformers holds a layer's experts in two tensors, with no module for each."""
         if not any(name.startswith(f"{path}.") for name in self._shapes):
             return
-        experts.forward = partial(_through_experts, list(self._of_experts(path, experts)), experts.act_fn)
+        layers = (self._of_experts(path, experts, name) for name in ("gate_up_proj", "down_proj"))
+        experts.forward = partial(_through_experts, list(zip(*layers, strict=True)), experts._apply_gate)
 
-    def _of_experts(self, path: str, experts: Any) -> Iterator[tuple[Multiply, Multiply]]:
-        weights = zip(experts.gate_up_proj.detach(), experts.down_proj.detach(), strict=True)
-        for number, (gate_up, down) in enumerate(weights):
-            widths = {f"{path}.{number}.{name}": len(gate_up) // 2 for name in ("gate_proj", "up_proj")}
-            yield (
-                self.added_to(partial(nn.functional.linear, weight=gate_up), widths),
-                self.added_to(
-                    partial(nn.functional.linear, weight=down), {f"{path}.{number}.down_proj": len(down)}
-                ),
-            )
+    def _of_experts(self, path: str, experts: Any, name: str) -> Iterator[Multiply]:
+        (parts, transposed, _), biases = self._stacks[name], getattr(experts, f"{name}_bias", None)
+        weights = getattr(experts, name).detach()
+        for number, weight in enumerate(weights.mT if transposed else weights):
+            bias = None if biases is None else biases.detach()[number]
+            modules = (f"{path}.{number}.{part.removesuffix('.weight')}" for part in parts)
+            widths = dict.fromkeys(modules, len(weight) // len(parts))
+            yield self.added_to(partial(nn.functional.linear, weight=weight, bias=bias), widths)
 
 
 def _with_low_rank(
@@ -73,7 +72,7 @@ def _with_low_rank(
 
 
 def _through_experts(
-    experts: list[tuple[Multiply, Multiply]],
+    experts: list[tuple[Multiply, ...]],
     activation: Multiply,
     hidden: Tensor,
     chosen: Tensor,
@@ -86,6 +85,5 @@ def _through_experts(
     total = torch.zeros_like(hidden)
     for (gate_up, down), rows, weight in zip(experts, tokens, weights, strict=True):
         if len(rows):
-            gate, up = gate_up(hidden[rows]).chunk(2, dim=-1)
-            total.index_add_(0, rows, (down(activation(gate) * up) * weight).to(total.dtype))
+            total.index_add_(0, rows, (down(activation(gate_up(hidden[rows]))) * weight).to(total.dtype))
     return total

@@ -87,7 +87,8 @@ class _Row:
 class RunningBatch:
     def __init__(self, model: LeanModel, config: Config, stops: Stops) -> None:
         self._stops = stops
-        self._model, self._settings, self._cache = model, config.generate, GroupCache(model.cache_dtype)
+        self._model, self._settings = model, config.generate
+        self._cache = GroupCache(model.cache_dtype, model.shape.window)
         self._states = DeltaStates(model.shape, model.dtype, model.device)
         self._token_bytes, self._state_bytes = model.shape.cache_bytes(1, False, model.cache_dtype.itemsize)
         sample_bytes = sample_cache_bytes(config, self._token_bytes, self._state_bytes)

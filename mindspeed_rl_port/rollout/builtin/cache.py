@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
+
+from mindspeed_rl_port.rollout.builtin.prefill import attend_from_last
 
 
 class CacheSize(NamedTuple):
@@ -41,6 +43,14 @@ class Span(NamedTuple):
         return self.prompt_length + self.answer_length
 
 
+class Reach(NamedTuple):
+    """The positions that a decoding step reads in one kind of layer."""
+
+    prompt: slice
+    answer: slice
+    mask: Tensor  # [r * k, 1, those of both] -inf past the end of a row's, and before its window
+
+
 class Grid(NamedTuple):
     """The rows of one decoding step among the [g * k * n] places where they meet their prompts."""
 
@@ -48,27 +58,34 @@ class Grid(NamedTuple):
     newest: Tensor  # [r * k] where the step writes, among the answers' [r * k * position]
     places: Tensor  # [r * k]
     holders: Tensor  # [g * k * n] the inverse. A place with no row borrows one, and is never read
-    mask: Tensor  # [r * k, 1, position] -inf past the end of a row's prompt, and of its answer
+    reaches: dict[int | None, Reach]  # by window
 
 
-def _attend_from_last(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """Causal attention over [1, heads, position, dim], where only the last positions have queries."""
-    (_, heads, length, dim), (_, kv_heads, whole, _) = queries.shape, keys.shape
-    attention, earlier = partial(scaled_dot_product_attention, scale=scale), whole - length
-    if earlier <= length:  # blank queries then cost less than a mask, which rules out the fastest kernels
-        queries = pad(queries, (0, 0, earlier, 0)) if earlier else queries
-        return attention(queries, keys, values, is_causal=True, enable_gqa=True)[:, :, earlier:]
-    # KV heads become the batch, since with a mask enable_gqa makes CUDA hold every score.
-    keys, values = (x.transpose(0, 1).expand(-1, heads // kv_heads, -1, -1) for x in (keys, values))
-    mask = torch.ones(length, whole, dtype=torch.bool, device=keys.device).tril(earlier)
-    return attention(queries.reshape(kv_heads, -1, length, dim), keys, values, mask).flatten(0, 1)[None]
+def _reach(
+    spans: Sequence[Span], window: int | None, prompt_end: Tensor, answer_end: Tensor, kv_heads: int
+) -> Reach:
+    """The ends are [r, 1]."""
+    prompt = slice(0, max(span.prompt_length for span in spans))
+    answer = slice(0, max(span.answer_length for span in spans))
+    if window:  # at least one position of the prompts is read, since an empty tensor has no shape to go by
+        firsts = (span.length - window for span in spans if span.answer_length < window)
+        prompt = slice(max(min(firsts, default=prompt.stop - 1), 0), prompt.stop)
+        answer = slice(max(min(span.answer_length for span in spans) - window, 0), answer.stop)
+    in_prompt, in_answer = (torch.arange(s.start, s.stop, device=prompt_end.device) for s in (prompt, answer))
+    hidden = torch.cat([in_prompt >= prompt_end, in_answer >= answer_end], dim=1)
+    if window:
+        first = answer_end - window
+        hidden |= torch.cat([in_prompt < prompt_end + first, in_answer < first], dim=1)
+    return Reach(
+        prompt, answer, torch.where(hidden, -torch.inf, 0).repeat_interleave(kv_heads, dim=0)[:, None]
+    )
 
 
 class GroupCache:
     """Past a prompt's or an answer's end it holds zeros or older tokens, which a step's mask hides."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self.size = dtype, CacheSize()
+    def __init__(self, dtype: torch.dtype, window: int | None = None) -> None:
+        self._dtype, self._window, self.size = dtype, window, CacheSize()
         # By layer: prompts' keys and values [g, k, position, dim], then answers' [r, k, position, dim].
         self._layers: dict[int, list[Tensor]] = {}
 
@@ -95,6 +112,8 @@ class GroupCache:
         scale: float,
         spans: Sequence[Span],
         lengths: Sequence[int],
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Inputs are [1, heads, tokens, dim], with so many last tokens of each span. The others are here."""
         inputs = [x.to(self._dtype) for x in (query, key, value)]
@@ -108,7 +127,7 @@ class GroupCache:
                 parts[-1][:, -length:].copy_(new[0])
             if length < span.length:
                 pair = [torch.cat(parts, dim=1)[None] for parts in stored]
-            outputs.append(_attend_from_last(queries, pair[0], pair[1], scale))
+            outputs.append(attend_from_last(queries, pair[0], pair[1], scale, window, sinks))
         return torch.cat(outputs, dim=2).transpose(1, 2).to(query.dtype)
 
     def read(self, span: Span, start: int) -> list[Tensor]:
@@ -145,21 +164,28 @@ class GroupCache:
         places = ((slot * kv_heads + arange(kv_heads)) * width + member).flatten()
         holders = places.new_zeros(size.slots * kv_heads * width)
         holders[places] = arange(len(places))
-        past_end = [arange(size.prompt_length) >= prompt_end, arange(size.answer_length) >= answer_end]
-        mask = torch.where(torch.cat(past_end, dim=1), -torch.inf, 0).repeat_interleave(kv_heads, dim=0)
+        reaches = {w: _reach(spans, w, prompt_end, answer_end, kv_heads) for w in {None, self._window}}
         newest = arange(len(places)).view(-1, kv_heads) * self.size.answer_length + answer_end - 1
-        return Grid(size, newest.flatten(), places, holders, mask[:, None])
+        return Grid(size, newest.flatten(), places, holders, reaches)
 
     def decode(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, grid: Grid
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        grid: Grid,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Inputs are [r, heads, 1, dim]."""
-        (rows, kv_heads, _, dim), end = key.shape, grid.size.prompt_length
+        (rows, kv_heads, _, dim), reach = key.shape, grid.reaches[window]
         prompts, answers = self._layers[layer][:2], self._layers[layer][2:]
         for stored, new in zip(answers, (key, value), strict=True):
             stored.flatten(0, 2).index_copy_(0, grid.newest, new.flatten(0, 2).to(self._dtype))
-        prompt_keys, prompt_values = (x[: grid.size.slots, :, :end].flatten(0, 1) for x in prompts)
-        own_keys, own_values = (x[:rows, :, : grid.size.answer_length].flatten(0, 1) for x in answers)
+        prompt_keys, prompt_values = (x[: grid.size.slots, :, reach.prompt].flatten(0, 1) for x in prompts)
+        own_keys, own_values = (x[:rows, :, reach.answer].flatten(0, 1) for x in answers)
 
         def by_prompt(per_row: Tensor) -> Tensor:  # [r * k, q, a] as [g * k, n * q, a]
             return per_row.index_select(0, grid.holders).view(len(prompt_keys), -1, per_row.shape[2])
@@ -169,7 +195,10 @@ class GroupCache:
 
         queries = query.reshape(rows * kv_heads, -1, dim).to(self._dtype)
         scores = torch.cat([by_row(by_prompt(queries).bmm(prompt_keys.mT)), queries.bmm(own_keys.mT)], dim=2)
-        weights = grid.mask.add(scores.float(), alpha=scale).softmax(2).to(self._dtype)
+        scores, end = reach.mask.add(scores.float(), alpha=scale), prompt_keys.shape[1]
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1).repeat(rows, 1, 1)], dim=2)
+        weights = scores.softmax(2)[..., : reach.mask.shape[2]].to(self._dtype)
         output = by_row(by_prompt(weights[..., :end]).bmm(prompt_values))
         return output.baddbmm_(weights[..., end:], own_values).view(rows, 1, -1).to(query.dtype)
 

@@ -18,8 +18,8 @@ from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.rollout.builtin.adapters import Adapters
 from mindspeed_rl_port.rollout.builtin.routes import RouteRecorder
 
-# Takes a layer's number, query, key, value and scale.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+# Takes a layer's number, query, key, value and scale, and `window` and `sinks` by name.
+Attend = Callable[..., Tensor]
 # Takes a delta net's layer number, channels, convolution taps, log decays and strengths.
 Recur = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
 _DELTA_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -32,7 +32,8 @@ _SAME_INPUT = (
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **others: Any
 ) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value, others["scaling"]), None
+    window, sinks = others.get("sliding_window"), others.get("s_aux")
+    return attend(module.layer_idx, query, key, value, others["scaling"], window=window, sinks=sinks), None
 
 
 AttentionInterface.register("group_cache", _attention)

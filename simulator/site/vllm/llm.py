@@ -167,9 +167,13 @@ def _checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
         if not prefix:
             tensors[name] = tensor
             continue
-        parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        parts = ["gate_proj.weight", "up_proj.weight"] if kind == "gate_up_proj" else [f"{kind}.weight"]
+        if (
+            model.config.model_type == "gpt_oss"
+        ):  # its loader takes a slice of the stack, so [inputs, outputs]
+            parts = [kind.replace("_bias", ".bias") if kind.endswith("_bias") else f"{kind}.weight"]
         for number, expert in enumerate(tensor):
-            names = (f"{prefix}.experts.{number}.{part}.weight" for part in parts)
+            names = (f"{prefix}.experts.{number}.{part}" for part in parts)
             tensors.update(zip(names, expert.chunk(len(parts)), strict=True))
     return {name: tensor for name, tensor in tensors.items() if tensor.numel()}
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 Placement = dict[int, list[int]]  # by layer, the expert in each slot. The ranks hold equal runs of slots
-_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+\.(?:weight|bias))")
 ALONE: Any = SimpleNamespace(size=lambda: 1, rank=lambda: 0)  # the group of a process that has no others
 
 
@@ -48,12 +48,9 @@ class Weights:
 
     def reload_layerwise(self, tensors: Iterable[tuple[str, Tensor]], layers_complete: bool) -> None:
         """Keeps every tensor offered to a layer of experts, other ranks' too, until the layer has its own."""
+        parts = {expert[3] for expert in map(_EXPERT.fullmatch, self._shapes) if expert}
         awaited = {
-            layer: {
-                (row[slot], part)
-                for slot in self.own_slots(layer)
-                for part in ("gate_proj", "up_proj", "down_proj")
-            }
+            layer: {(row[slot], part) for slot in self.own_slots(layer) for part in parts}
             for layer, row in self.initial.items()
         }
         buffered: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
@@ -97,7 +94,7 @@ class Weights:
             ]
             # Each rank prefers another replica, so a wrong one shows.
             key = keys[(dist.get_rank() if dist.is_initialized() else 0) % len(keys)]
-            whole[name] = torch.cat([parts[key].T for parts in holders if key in parts])
+            whole[name] = torch.cat([parts[key].t() for parts in holders if key in parts])
         return whole
 
     def _checked(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -123,7 +120,7 @@ class Weights:
         layer = int(expert[1])
         for slot in self.own_slots(layer):
             if placement[layer][slot] == int(expert[2]):
-                self.parts[layer, slot, expert[3]] = tensor.T.clone()
+                self.parts[layer, slot, expert[3]] = tensor.t().clone()
 
 
 def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:

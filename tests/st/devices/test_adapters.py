@@ -19,7 +19,7 @@ from tests.support.tiny import TIMEOUT_S, Probe, assert_matches, model_folder
 
 FLASH = {"flash forward", "flash backward"}
 FUSION = {"npu_fusion_attention", "npu_fusion_attention_grad"}
-WITH_EXPERTS = ("qwen3_moe", "deepseek_v3")
+WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -35,7 +35,8 @@ def test_ascend_kernels_match_transformers(name):
     family, layout = LAYOUTS[name]
     grouped = {"npu_grouped_matmul"} if family in WITH_EXPERTS else set()
     called = match_transformers(simulated_config("npu", family, **layout, **ASCEND_FUSIONS))
-    assert called == {*FUSION, "npu_rms_norm", "npu_swiglu", "npu_rotary_mul", *grouped}
+    swiglu = set() if family == "gpt_oss" else {"npu_swiglu"}  # its activation is another
+    assert called == {*FUSION, "npu_rms_norm", "npu_rotary_mul", *swiglu, *grouped}
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def case(name, family, targets, marks=slow, **sizes):
         case("delta nets", "qwen3_5_moe_text", "all-linear", tp=2, sp=True),
         case("parts of a delta net's input", "qwen3_5_text", "in_proj_z,in_proj_a,k_proj", tp=2, cp=2),
         case("one A for a delta net's input", "qwen3_5_text", "in_proj,out_proj", tp=2, **RECOMPUTE),
+        case("experts with biases", "gpt_oss", "all-linear", tp=2, sp=True, cp=2),
         case("whole experts", "qwen3_moe", "all-linear", tp=2, sp=True, moe_tp_extend_ep=True),
         case(
             "split experts, overlapped", "qwen3_moe", "linear_fc1,down_proj", dp=2, tp=2, sp=True, **OVERLAP

@@ -14,7 +14,7 @@ def test_one_file_adds_a_family(tmp_path):
     package = shutil.copytree(ROOT / "mindspeed_rl_port", tmp_path / "mindspeed_rl_port")
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     guide = (ROOT / "docs" / "models.md").read_text().partition("## Adding a family")[2]
-    (package / "families" / "mistral.py").write_text(
+    (package / "families" / "ministral.py").write_text(
         textwrap.dedent(re.search(r"(?s)```python(.*?)```", guide)[1])
     )
     result = subprocess.run(
@@ -26,6 +26,6 @@ def test_one_file_adds_a_family(tmp_path):
         timeout=600,
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "num_experts=8 is not supported in a mistral model" in result.stderr
-    assert "Comparing a tiny mistral model" in result.stdout
+    assert "num_experts=8 is not supported in a ministral model" in result.stderr
+    assert "Comparing a tiny ministral model" in result.stdout
     assert "an export of 13.5 GiB" in result.stdout  # Mistral-7B's 7.25 billion weights, in bf16

@@ -24,6 +24,7 @@ from mindspeed_rl_port.devices.cpu import patch_for_cpu
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.models.builder import build_chunks
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.verify.errors import gradient_errors
@@ -104,7 +105,6 @@ def test_rope_scaling_reaches_the_model(rope):
         ({"rope_parameters": {"rope_type": "unheard_of"}}, "rope_type='unheard_of'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -127,7 +127,7 @@ def test_grpo_end_to_end(tmp_path, family):
     run = record(run_config(tmp_path, "ray_grpo", model=folder, run={"train_iters": 3}, **sizes))
     assert all(1 <= run.metrics[i]["rollout/logprob_error"] + 1e-6 < 1.001 for i in (1, 2, 3))
     assert run.metrics[3]["actor/kl_loss"] > 1e-3
-    exported, first = tensors_in(tmp_path / "run" / "hf"), tensors_in(folder)
+    exported, first = (dict(published_tensors(tensors_in(f), family)) for f in (tmp_path / "run/hf", folder))
     assert_identical(exported, {n: torch.from_numpy(w) for n, w in run.steps("actor")[-1]["after"].items()})
     frozen = {name for name in first if torch.equal(first[name], exported[name])}
     assert frozen == {name for name in first if name.endswith("e_score_correction_bias")}
@@ -141,6 +141,8 @@ def test_grpo_end_to_end(tmp_path, family):
         ("llama", {"tp": 2, "pp": 2}, "model.layers.1.mlp.up_proj.weight"),
         ("qwen2", {"tp": 2}, "model.layers.1.self_attn.k_proj.bias"),
         ("qwen3", {}, "model.layers.1.self_attn.q_norm.weight"),
+        pytest.param("mistral", {"tp": 2}, "model.layers.1.self_attn.k_proj.weight", marks=pytest.mark.slow),
+        ("gpt_oss", {"dp": 2, "tp": 2, "ep": 2}, "model.layers.1.mlp.experts.down_proj_bias"),
         ("qwen3_moe", {"dp": 2, "tp": 2, "ep": 2, "pp": 2}, "model.layers.1.mlp.experts.3.gate_proj.weight"),
         (
             "deepseek_v3",
@@ -332,6 +334,7 @@ class OnMeta:
         "qwen35_9b",
         pytest.param("qwen35_35b_a3b", marks=pytest.mark.slow),
         "deepseekv3_671b",
+        "gpt_oss_20b",
     ],
 )
 def test_a_published_shape_has_transformers_parameter_count(name):

@@ -28,7 +28,7 @@ def plan(folder, preset, fields):
     [
         ({"model_type": "gemma2"}, "'gemma2' is not supported"),
         ({"model_type": "gpt2", "hidden_size": None}, "'gpt2' is not supported"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 0}, "sliding_window=0"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],

@@ -10,7 +10,9 @@ from mindspeed_rl_port.families.experts import Experts
 from mindspeed_rl_port.weights.safetensors import WeightFiles
 from tests.support.tiny import actor_source, make_config, model_folder
 
-MOE_FAMILIES = [name for name, family in all_families().items() if issubclass(family, Experts)]
+MOE_FAMILIES = [
+    name for name, f in all_families().items() if issubclass(f, Experts) and not f.exports_stacked
+]
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

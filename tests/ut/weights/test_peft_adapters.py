@@ -42,6 +42,7 @@ WORKING = {
     "stacked": ("qwen3_moe", {}, {"target_modules": [], "target_parameters": STACKED, "use_rslora": True}),
     "gate and up alone": ("qwen3_moe", {}, {"target_modules": [], "target_parameters": STACKED[:1]}),
     "down alone": ("qwen3_moe", {}, {"target_modules": ["o_proj"], "target_parameters": STACKED[1:]}),
+    "transposed": ("gpt_oss", {}, {"target_modules": ["o_proj"], "target_parameters": STACKED}),
     "latent": ("deepseek_v3", {}, {}),
 }
 
