@@ -305,6 +305,8 @@ class Resolver:
         rl, longest = self._build(RLConfig, "rl_config"), generate.sampling_config.max_tokens
         if not self.offline:
             rl = with_partial_rollout(rl, self.stated)
+            if rl.max_staleness:  # under either name
+                self.stated.setdefault("max_staleness", rl.max_staleness)
         if rl.has_agent:
             default = max(DEFAULT_RESPONSES_PER_EPISODE * longest, SMALLEST_DEFAULT_EPISODE)
             longest = rl.max_total_response_length or default

@@ -15,7 +15,7 @@ from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
 from mindspeed_rl_port.devices.kernel import WINDOW_TILE, Gradients, Kernel, KernelInputs, Spans, visible
 from mindspeed_rl_port.devices.matmul import matmul
-from mindspeed_rl_port.devices.patches import stand_in_for_cuda
+from mindspeed_rl_port.devices.patches import keep_device_blocks_working, stand_in_for_cuda
 
 BACKEND = "gloo"
 NETWORK_ADVICE = "Set GLOO_SOCKET_IFNAME to an interface that joins the nodes."
@@ -149,6 +149,7 @@ def patch_for_cpu() -> None:
     """Changes torch for the whole process. Only a worker calls it."""
     from megatron.core.transformer.moe import token_dispatcher
 
+    keep_device_blocks_working()
     stand_in_for_cuda(torch.get_rng_state, torch.set_rng_state)
     patches: list[tuple[Any, str, Any]] = [
         # Megatron places buffers on current_device(), on a literal "cuda", and with .cuda().

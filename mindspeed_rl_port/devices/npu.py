@@ -18,7 +18,7 @@ from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.delta_fla import with_linear_attention
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu
 from mindspeed_rl_port.devices.kernel import Gradients, Kernel, KernelInputs, Spans
-from mindspeed_rl_port.devices.patches import stand_in_for_cuda
+from mindspeed_rl_port.devices.patches import keep_device_blocks_working, stand_in_for_cuda
 
 BACKEND = "hccl"
 NETWORK_ADVICE = (
@@ -43,6 +43,7 @@ def why_absent() -> str | None:
 def prepare() -> None:
     # torch's broadcast takes an NPU tensor for a CUDA one, and fails unless its device states a capability.
     os.environ.setdefault("TORCH_NPU_DEVICE_CAPABILITY", "8.0")
+    keep_device_blocks_working()
     # Importing this points torch.cuda, .cuda() and "cuda" arguments at the NPU. It also resets the warning
     # filters and prints a banner.
     with warnings.catch_warnings(record=True):

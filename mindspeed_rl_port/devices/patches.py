@@ -4,7 +4,18 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def keep_device_blocks_working() -> None:
+    """Call it before torch's factories are wrapped.
+
+    `with torch.device(...)` notes the factories at its first use, and never meets a wrapper among its calls.
+    If it ignores `torch.tensor`, transformers loads models whose rotary frequencies are not initialised.
+    """
+    with torch.device("cpu"):
+        torch.empty(0)
 
 
 def stand_in_for_cuda(get_rng_state: Callable[[], Tensor], set_rng_state: Callable[[Tensor], None]) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-from functools import partial
 
 import numpy as np
 import pytest
@@ -24,15 +23,7 @@ from mindspeed_rl_port.rollout.builtin.choose import choose_tokens
 from mindspeed_rl_port.rollout.handle import complete
 from mindspeed_rl_port.rollout.turns import Request
 from tests.oracles.plain_algorithms import distribution, language_model, replay_on_policy
-from tests.support.recorded_run import (
-    QUESTIONS,
-    STOPS,
-    Recording,
-    RecordingWorker,
-    policy_folder,
-    record,
-    run_config,
-)
+from tests.support.recorded_run import STOPS, Recording, RecordingWorker, policy_folder, record, run_config
 from tests.support.sampling import loaded
 from tests.support.tiny import TIMEOUT_S, make_config, model_folder, running_actor
 
@@ -112,18 +103,20 @@ def test_one_temperature_and_no_truncation_in_any_log_prob(tmp_path):
 A, B, MERGED, UNKNOWN = 68, 69, 100, 120
 
 
-RESPONSES = ([A, B], [B, UNKNOWN, A, A], [A, B, B])
-
-
 class FixedResponses(RecordingWorker):
-    def __init__(self, log_probs, *others):
-        super().__init__(*others)
-        self._log_probs = log_probs
+    """It loads a model as a user's code might, in a process whose torch has been patched."""
+
+    def __init__(self, config, *others):
+        super().__init__(config, *others)
+        self._plain = language_model(config.actor.load).requires_grad_(False)
+        self._temperature = config.generate.sampling_config.temperature
 
     def generate(self, assignments, stop_ids):
+        responses = itertools.cycle(([A, B], [B, UNKNOWN, A, A], [A, B, B]))
         finished = {assignment.ticket: Progress() for assignment in assignments}
-        for (ticket, request, _), ids in zip(assignments, itertools.cycle(RESPONSES), strict=False):
-            finished[ticket].extend(ids, self._log_probs[str((request.context.tolist(), ids))], finished=True)
+        for (ticket, request, _), ids in zip(assignments, responses, strict=False):
+            log_probs = distribution(self._plain, request.context.tolist(), ids, self._temperature)[0]
+            finished[ticket].extend(ids, log_probs.tolist(), finished=True)
         return finished
 
 
@@ -134,11 +127,8 @@ def test_training_takes_the_samplers_ids_not_their_text(tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(saved))
     assert AutoTokenizer.from_pretrained(folder).encode("ab") == [MERGED]
     config = run_config(tmp_path, "ray_grpo", model=folder)
-    plain, temperature = language_model(folder), config.generate.sampling_config.temperature
-    pairs = itertools.product(map(AutoTokenizer.from_pretrained(folder).encode, QUESTIONS), RESPONSES)
-    log_probs = {str(pair): distribution(plain, *pair, temperature)[0].tolist() for pair in pairs}
     with ForkedCluster(TIMEOUT_S) as cluster:
-        train(config, cluster, partial(FixedResponses, log_probs))
+        train(config, cluster, FixedResponses)
     run = Recording(tmp_path)
     rows = [(row["response"], row["response_ids"]) for row in run.rollouts(1)[:2]]
     assert rows == [("ab", [A, B]), ("baa", [B, UNKNOWN, A, A])]

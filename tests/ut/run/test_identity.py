@@ -54,6 +54,13 @@ def test_a_new_key_whose_default_follows_other_keys_is_no_change_while_it_is_uns
     assert changes(dtype="float16") == ["generate_config.dtype: bfloat16 -> float16"]
 
 
+def test_a_new_key_is_a_change_under_mindspeeds_name_too():
+    earlier = identity_of(config_from_dict({}))
+    del earlier["settings"]["rl_config.max_staleness"]
+    config = config_from_dict({"rl_config": {"partial_rollout_max_split": 3}})
+    assert "rl_config.max_staleness: 0 -> 2" in differences(earlier, identity_of(config), config)
+
+
 def test_a_layout_a_frozen_roles_optimizer_and_another_algorithms_keys_may_change():
     earlier = identity_of(config_from_dict({}))
     config = config_from_dict(
