@@ -33,6 +33,7 @@ def main(argv: Sequence[str]) -> int:
 def _examine(requested: str) -> int:
     import torch
 
+    from mindspeed_rl_port.devices.delta_fla import tuning_notices
     from mindspeed_rl_port.devices.flash3 import try_flash_3
     from mindspeed_rl_port.devices.fused_check import Widths, check_fused, names_of, with_optional
     from mindspeed_rl_port.devices.kernel_check import check_kernel
@@ -51,9 +52,9 @@ def _examine(requested: str) -> int:
     if requested != "auto" and PLATFORMS[requested].why_absent():
         raise UserError(f"--device {requested}: {PLATFORMS[requested].why_absent()}. See docs/devices.md.")
 
-    device = activate(choose_device(requested))
+    device = activate(kind := choose_device(requested))
     print(f"\nKernels on {device.place}, against plain maths:")
-    for notice in try_flash_3(device.kernel, device.place):
+    for notice in (*try_flash_3(device.kernel, device.place), *tuning_notices(kind, [EVERY_FUSION])):
         _row("", notice)
     failed = False
     for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32)):

@@ -1,11 +1,13 @@
 """flash-linear-attention's forms of the delta kernel. It is imported only by a model that has a delta net."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.delta_rule import Segments, chunked_rule
 from mindspeed_rl_port.devices.fused import FusedKernels
 
@@ -15,6 +17,16 @@ def with_linear_attention(forms: FusedKernels) -> FusedKernels:
     if not find_spec("fla"):
         return forms
     return replace(forms, delta_convolution=convolution, delta_rule=rule, delta_norm=gated_norm)
+
+
+def tuning_notices(kind: str, roles: Iterable[RoleConfig]) -> list[str]:
+    """To be shown before the check of roles with delta nets, which would otherwise look like a hang."""
+    notice = (
+        "Checking flash-linear-attention's kernels. The first time for these head sizes, Triton tunes them "
+        "for several minutes, and caches the result. Set fused_kernels=false to do without them."
+    )
+    wanted = any(role.kernels.fused_kernels is not False for role in roles)
+    return [notice] if wanted and kind != "cpu" and find_spec("fla") else []
 
 
 def convolution(rows: Tensor, weight: Tensor) -> Tensor:

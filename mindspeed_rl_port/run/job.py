@@ -12,6 +12,7 @@ from mindspeed_rl_port.data.load import load_examples
 from mindspeed_rl_port.data.row_reader import Reading
 from mindspeed_rl_port.data.stop_tokens import turn_endings
 from mindspeed_rl_port.data.templates import prompt_format
+from mindspeed_rl_port.devices.delta_fla import tuning_notices
 from mindspeed_rl_port.devices.select import device_notices
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.estimate import verdict
@@ -50,6 +51,7 @@ class Job:
         architectures = describe_roles(config.replace(run={"device": device}), self.note)
         self.shapes = {name: shape_of(fields) for name, fields in architectures.items()}
         self.note(*hccl_notices(config, self.shapes["actor"], device))
+        self.note(*tuning_notices(device, (config.roles[name] for name, s in self.shapes.items() if s.delta)))
         if config.trained_roles:
             self.note(verdict(config, self.shapes, device))
 

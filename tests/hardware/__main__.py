@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.hardware.command import Command
@@ -21,6 +22,7 @@ CASES = "tests/st/devices/test_accelerators.py"
 # These need Ray, vLLM or Transformer Engine. They come last, and the time limit of the whole spares them.
 EXTRA_CASES = "tests/st/devices/test_accelerator_extras.py"
 EXTRA_PATIENCE = 4
+DOCTOR_PATIENCE = 12 if find_spec("fla") else 1  # Triton tunes that library's kernels, for minutes
 # A machine's own pytest plug-ins may be slow to load, or change what a case does.
 VARIABLES = {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
@@ -128,7 +130,6 @@ def parse():
 
 def main():
     args = parse()
-    deadline = time.monotonic() + 60 * args.minutes
     report = Report(args.report or Path(f"{MARKERS[args.kind]}-report.txt"), args.kind)
     report.path.parent.mkdir(parents=True, exist_ok=True)
     report.results["doctor"] = Result()
@@ -137,7 +138,8 @@ def main():
         if shutil.which(tool[0]):
             report.machine[" ".join(tool)] = run_command(tool, 15).text
     doctor = [sys.executable, "-m", "mindspeed_rl_port", "doctor", "--device", args.kind]
-    record(report, "doctor", run_command(doctor, args.case_seconds))
+    record(report, "doctor", run_command(doctor, args.case_seconds * DOCTOR_PATIENCE))
+    deadline = time.monotonic() + 60 * args.minutes
     while PytestRun(report, args, deadline).run() and time.monotonic() < deadline:
         pass
     report.write()

@@ -16,20 +16,22 @@ NPU = pytest.param(("npu", {}), marks=pytest.mark.npu, id="npu")
 FUSED_NPU = pytest.param(("npu", ASCEND_FUSIONS), marks=pytest.mark.npu, id="npu with fusions")
 OFFLOAD = {f"offload_train_{part}": True for part in ("param", "grad", "optimizer")}
 SWAP = {"swap_optimizer": True, "swap_attention": True}
+# Those of `msrl doctor`, which runs first and leaves flash-linear-attention's kernels tuned for them.
+_DELTA_HEADS = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 # Vendors' kernels want sizes that the smallest test models lack.
 _SIZES = {
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
     "qwen3_5_moe_text": {
         "head_dim": 256,
-        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
+        **_DELTA_HEADS,
         **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
     },
-    "qwen3_5_text": {
-        "head_dim": 64,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
-    },
+    "qwen3_5_text": {"head_dim": 64, **_DELTA_HEADS},
     "gpt_oss": {"head_dim": 64, "intermediate_size": 64},
     "deepseek_v3": {
         "q_lora_rank": 64,

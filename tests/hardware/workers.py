@@ -55,11 +55,9 @@ class Gauged(ProbeWorker):
 
 
 class WithLinearAttention(ProbeWorker):
-    """All three of its forms must pass their check, unless the library refuses this Triton on this GPU."""
+    """None of its three forms may have given way to the plain one."""
 
     def __init__(self, *args):
         super().__init__(*args)
-        fused, notices = self.engines["actor"].fused, self.notices()
-        print(*notices, sep="\n")
-        is_refused = any("on Hopper GPUs produces incorrect results" in notice for notice in notices)
-        assert fused.delta_convolution and fused.delta_norm and (fused.delta_rule or is_refused), notices
+        fused = self.engines["actor"].fused
+        assert fused.delta_convolution and fused.delta_rule and fused.delta_norm, self.notices()

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from mindspeed_rl_port.devices.delta_fla import with_linear_attention
+from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.delta_fla import tuning_notices, with_linear_attention
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.fused_check import Widths, with_optional
 from mindspeed_rl_port.families.delta import DeltaSizes
@@ -75,4 +76,18 @@ def test_a_rule_that_fails_or_disagrees_gives_way_alone(monkeypatch, rule, cause
     assert fused.delta_convolution and fused.delta_norm and bool(fused.delta_rule) == (cause is None)
     assert [cause in text and "plain form of the delta rule," in text for text in notices] == [True] * bool(
         cause
+    )
+
+
+def test_tuning_is_announced_only_where_it_will_happen(monkeypatch):
+    default, plain = RoleConfig(), RoleConfig().with_keys(fused_kernels=False)
+    monkeypatch.setitem(sys.modules, "fla", None)
+    assert not tuning_notices("cuda", [default])
+    monkeypatch.setitem(sys.modules, "fla", linear_attention.modules()["fla"])
+    assert "several minutes" in tuning_notices("cuda", [plain, default])[0]
+    assert (
+        tuning_notices("cuda", [plain])
+        == tuning_notices("cuda", [])
+        == tuning_notices("cpu", [default])
+        == []
     )
