@@ -7,7 +7,6 @@ multiplies exactly and sums in fp32, so widening the operands and rounding the r
 import functools
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,27 +42,14 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
     return _stock_matmul(left, right)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        return matmul(rows, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        rows, weight = ctx.saved_tensors
-        return matmul(grad, weight), matmul(grad.flatten(0, -2).T, rows.flatten(0, -2))
-
-
-def thrifty_product(rows: Tensor, weight: Tensor) -> Tensor:
-    """rows @ weight.T, which never keeps a widened copy of the rows for the backward pass."""
-    return _Product.apply(rows, weight)
-
-
-def add_product(output: Tensor, rows: Tensor, weight: Tensor, scale: float) -> Tensor:
-    """output + scale * rows @ weight.T, in one pass over the output."""
-    flat, rows = (operand(tensor.flatten(0, -2)) for tensor in (output, rows))
-    return torch.addmm(flat, rows, operand(weight).T, alpha=scale).to(output.dtype).view(output.shape)
+def add_product_(total: Tensor, left: Tensor, right: Tensor, scale: float = 1) -> Tensor:
+    """Adds scale * left @ right to a contiguous tensor in place, and rounds once."""
+    flat, left = total.flatten(0, -2), operand(left.flatten(0, -2))
+    if left.dtype == total.dtype:
+        flat.addmm_(left, right, alpha=scale)
+    else:
+        flat.add_(left @ operand(right), alpha=scale)
+    return total
 
 
 def fixed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

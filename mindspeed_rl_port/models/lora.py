@@ -18,11 +18,11 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mindspeed_rl_port.config.schema.role import LoraConfig
-from mindspeed_rl_port.devices.matmul import add_product, thrifty_product
 from mindspeed_rl_port.families.lora import Adapted, adapted_linears
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.families.tensors import COLUMNS, ROWS, LinearSizes, WeightMapping
 from mindspeed_rl_port.models.architecture import Shapes
+from mindspeed_rl_port.models.low_rank import AddWidened, Narrow
 from mindspeed_rl_port.models.shards import Reader
 
 Factors = tuple[Tensor, Tensor]
@@ -117,7 +117,9 @@ def _connect(linear: Any, config: TransformerConfig, is_expert: bool) -> None:
     exchange = None  # the token dispatcher gathers an expert's inputs, and sums its outputs
     if ranks > 1 and not is_expert:
         exchange = _EXCHANGES.get((adapter.split, config.sequence_parallel))
-    linear.register_forward_hook(partial(_with_adapter, exchange))
+    waiting: list[Factors] = []  # the narrow product and B, while the layer runs
+    linear.register_forward_pre_hook(partial(_before_layer, waiting))
+    linear.register_forward_hook(partial(_after_layer, waiting, exchange))
 
 
 _EXCHANGES = {  # by the weight's cut and sequence parallelism: what the layer does to its own rows
@@ -128,13 +130,20 @@ _EXCHANGES = {  # by the weight's cut and sequence parallelism: what the layer d
 }
 
 
-def _with_adapter(exchange: Any, linear: Any, inputs: tuple[Tensor, ...], result: Any) -> Any:
+def _before_layer(waiting: list[Factors], linear: Any, inputs: tuple[Tensor, ...]) -> Any:
     # A grouped expert's linear takes no input, and apply_kernels.py applies its adapter.
     if not inputs or (factors := linear.adapter()) is None:
         return None
-    (output, bias), (a, b) = result, factors
-    narrow = thrifty_product(inputs[0], a)
-    return add_product(output, exchange(narrow) if exchange else narrow, b, linear.adapter.scale), bias
+    rows, narrow = Narrow.apply(inputs[0], factors[0])
+    waiting[:] = [(narrow, factors[1])]
+    return rows, *inputs[1:]
+
+
+def _after_layer(waiting: list[Factors], exchange: Any, linear: Any, inputs: Any, result: Any) -> Any:
+    if not waiting:
+        return None
+    (output, bias), (narrow, b) = result, waiting.pop()
+    return AddWidened.apply(output, exchange(narrow) if exchange else narrow, b, linear.adapter.scale), bias
 
 
 def adapters_in(chunks: Sequence[nn.Module]) -> list[Adapter]:
