@@ -45,7 +45,7 @@ def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
             trainers = {}
             for name, (module, options, environment) in sides.items():
                 (folder := Path(root, name)).mkdir()
-                trial = Trial(workload, rows, args.model, args.device, folder, saves=True)
+                trial = Trial(workload, rows, args.model, args.device, folder, saves=not args.without_saving)
                 trainers[name] = stack.enter_context(trainer_process(module, trial, options, environment))
             rounds = [{name: next(trainers[name]) for name in sides} for _ in range(1 + args.iterations)]
         assert len({each.answer_tokens for turn in rounds for each in turn.values()}) == 1, "unequal work"
@@ -72,6 +72,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=WORKLOADS["plain"].prompts)
     parser.add_argument("--iterations", type=int, default=3, help="after one to warm up")
     parser.add_argument("--without-trl", action="store_true", help="which leaves time for more iterations")
+    parser.add_argument("--without-saving", action="store_true", help="for a large model")
     args = parser.parse_args()
     if min(args.rank, args.prompts, args.iterations) < 1:
         parser.error("--rank, --prompts and --iterations must be 1 or more")
@@ -81,7 +82,7 @@ def main() -> None:
     print(f"{describe_machine(args.device)}. {args.model} at rank {args.rank}. {libraries}.\n")
     results = measure(args)
     results["LoRA, of full training"] = {
-        key: results[LORA][key] / full for key, full in results[FULL].items()
+        key: full and results[LORA][key] / full for key, full in results[FULL].items()
     }
     results["Target, at most"] = dict.fromkeys(results[FULL], 0.0) | TARGETS
     shown = {name: {key: f"{v:.4g}" if v else "" for key, v in row.items()} for name, row in results.items()}

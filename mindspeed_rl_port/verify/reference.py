@@ -63,7 +63,10 @@ class Reference:
             self.load({name: read(name, (slice(None),)) for name in source.shapes})
         else:
             folder = locate(source.location, SMALL_FILES)
-            self.model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
+            # By default it would fetch kernels from the hub, and be plain torch no longer.
+            self.model = AutoModelForCausalLM.from_pretrained(
+                folder, config=config, dtype=torch.float32, use_kernels=False
+            )
         self.model.eval()
         self.model.set_experts_implementation("eager")  # through F.linear, which _Bf16Products sees
         if role.has_adapters:

@@ -75,6 +75,15 @@ def test_the_plain_delta_kernel_matches_transformers(setup, pool, record_propert
     assert_matches_transformers(config, LocalCluster(config, pool), record_property, samples=DELTA_BATCH)
 
 
+@precisions
+@pytest.mark.parametrize(
+    ("family", "layout"), [("qwen3_moe", {}), ("qwen3", {"tp": 2, "sp": True})], ids=["experts", "TP + SP"]
+)
+def test_adapters_match_transformers(setup, pool, record_property, family, layout, bf16):
+    config = setup.config(family, {"bf16": bf16}, lora_target_modules="all-linear", lora_r=4, **layout)
+    assert_matches_transformers(config, LocalCluster(config, pool), record_property)
+
+
 @pytest.mark.gpu
 @precisions
 def test_every_fused_form_loads_and_matches_transformers(pool, record_property, bf16):

@@ -101,7 +101,7 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function.__name__.partition(".")[0] in ("mm", "addmm", "bmm"):
+        if function.__name__.partition(".")[0] in ("mm", "addmm", "addmm_", "bmm"):
             self.shapes.add(tuple(result.shape[-2:]))
         return result
 
