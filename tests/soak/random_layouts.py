@@ -15,7 +15,7 @@ import torch
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.run.quiet import quiet_libraries
-from tests.support.episodes import draw_episodes, samples_of
+from tests.support.episodes import around_a_chunk, draw_episodes, samples_of
 from tests.support.tiny import (
     FAMILIES,
     actor_source,
@@ -169,6 +169,9 @@ def try_case(seed):
         return "refused"
     try:
         episodes = draw_forest(seed, model["vocab_size"], first_group=len(groups))
+        # Only some seeds, since such long episodes lift a tight budget.
+        if shape_of(tiny_fields(family, **model)).delta and seed % 3:
+            episodes += around_a_chunk(np.random.default_rng(seed), model["vocab_size"], group=99)
         failed = [check for check in run_comparison(config, groups, episodes=episodes) if not check.passed]
     except Exception as error:
         return f"crashed or hung: {error}"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mindspeed_rl_port.families.delta import CHUNK
 from mindspeed_rl_port.packing.sample import Sample
 
 
@@ -37,3 +38,14 @@ def draw_episodes(rng, vocab_size, groups, longest=12, most_turns=5, group_size=
 
 def samples_of(episodes, first_group=0):
     return [Sample.of_turns(first_group + group, turns) for group, turns in episodes]
+
+
+def around_a_chunk(rng, vocab_size, group):
+    """Two episodes on one prompt that ends near the end of a delta net's first or second chunk."""
+    ids = rng.integers(0, vocab_size, CHUNK * rng.choice([1, 1, 2]) + rng.integers(-4, 3))
+    episodes = []
+    for first in (0, 1):
+        later = rng.integers(0, vocab_size, 3)
+        turns = [(ids, np.array([first])), (np.concatenate([ids, [first], later[:1]]), later[1:])]
+        episodes.append(Sample.of_turns(group, turns))
+    return episodes

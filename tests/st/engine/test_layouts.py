@@ -1,10 +1,13 @@
 """The promise: under every layout, every gradient is that of transformers running each turn alone."""
 
+import numpy as np
 import pytest
 
 from mindspeed_rl_port.verify.forest import forest_batch
+from tests.support.episodes import around_a_chunk
 from tests.support.layout_cases import (
     CASES,
+    SHAPES,
     TABLE,
     is_possible,
     pairs,
@@ -21,7 +24,9 @@ FOREST = forest_batch(VOCAB, first_group=len(GROUPS))
 def test_layout(case):
     tied = CASES.index(case) % 2 == 0
     folder = model_folder(case["family"], num_hidden_layers=4, tie_word_embeddings=tied)
-    assert_matches(folder, episodes=FOREST, **settings(case))
+    rng, has_delta = np.random.default_rng(CASES.index(case)), SHAPES[case["family"]].delta
+    longer = around_a_chunk(rng, VOCAB, group=99) if has_delta else []
+    assert_matches(folder, episodes=FOREST + longer, **settings(case))
 
 
 def test_the_cases_hold_every_pair_of_settings():
