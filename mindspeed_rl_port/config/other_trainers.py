@@ -170,6 +170,7 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
             "rollout_is rollout_correction vllm_importance_sampling_mode",
             "to truncate each token's weight, or importance_sampling_range to mask it",
         ),
+        ("routing_replay", "router_replay enable_rollout_routing_replay use_rollout_routing_replay"),
         (
             "importance_sampling_range",
             "rollout_rs rollout_rs_threshold rollout_is_threshold_lower vllm_importance_sampling_clip_min",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,11 @@ def check_vllm_settings(kind: str, settings: GenerateConfig) -> None:
         )
     if settings.expert_map_path:
         read_expert_map(settings.expert_map_path)
+
+
+def can_return_routes(kind: str) -> bool:
+    """Only vLLM's V2 model runner does, and that needs a Triton for the device."""
+    return kind != "cpu" or bool(entry_points(group="triton.backends", name="cpu"))
 
 
 def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str, Any]:

@@ -109,6 +109,11 @@ class Shape:
         """What vLLM would get wrong, or refuse only once it starts."""
         return ()
 
+    @classmethod
+    def for_transformers(cls, fields: Fields) -> dict[str, Any]:
+        """A published config.json, as transformers must be given it."""
+        return dict(fields)
+
     def has_experts(self, layer: int) -> bool:
         return bool(self.experts)
 

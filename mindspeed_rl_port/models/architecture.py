@@ -15,14 +15,16 @@ from mindspeed_rl_port.families.tensors import Stack
 
 Shapes = Mapping[str, tuple[int, ...]]  # of tensors, by their published names
 VALUE_HEAD = "score.weight"
+MTP_LAYERS = "num_nextn_predict_layers"  # in a config.json. They are stored after the model's own layers
 
 
 def read_architecture(fields: Mapping[str, Any], place: str) -> PreTrainedConfig:
     """Refuses, by name, a family or field that we would get wrong."""
     fields = copy.deepcopy(text_fields(fields))
     family = family_of(fields.get("model_type"), place)
-    model_type = family.model_type
-    refuse_unsupported(AutoConfig.for_model(model_type).to_dict() | fields, place)  # defaults count too
+    given, fields = fields, family.for_transformers(fields | {"model_type": family.model_type})
+    model_type = fields["model_type"]
+    refuse_unsupported(AutoConfig.for_model(model_type).to_dict() | given, place)  # defaults count too
     for name in ("model_type", "quantization_config", "auto_map"):  # we never run a repository's code
         fields.pop(name, None)
     fields |= family.fixed  # other readers have other defaults

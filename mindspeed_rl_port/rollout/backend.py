@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig, VllmSettings
-from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, check_vllm_settings
+from mindspeed_rl_port.devices.vllm_platform import VLLM_PACKAGES, can_return_routes, check_vllm_settings
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.packing.sample import Ints
 from mindspeed_rl_port.rollout.turns import Request
@@ -96,6 +96,11 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
     takes_vllm = settings.prefers_vllm(device) and not missing
     if takes_vllm:
         check_vllm_settings(device, settings)
+        if config.rl.routing_replay and not can_return_routes(device):
+            raise UserError(
+                "rl_config.routing_replay=true, but on a CPU vLLM returns routes only with triton-cpu. "
+                "Install that, or set generate_config.backend=builtin."
+            )
         engines = (config.separate_devices or config.actor.layout.num_ranks) // settings.ranks_per_engine
         line = (
             f"Rollout: vLLM, {engines} engine(s) of TP {settings.infer_tensor_parallel_size} "

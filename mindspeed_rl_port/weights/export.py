@@ -17,6 +17,7 @@ from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.values import as_list
 from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.families import family_of, text_fields
+from mindspeed_rl_port.models.architecture import MTP_LAYERS
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.storage.adapter_folder import model_config
 from mindspeed_rl_port.weights.locations import description_folder, read_json
@@ -81,8 +82,8 @@ def write_config(
     if ROLES[name].head == "value":
         model_class, architecture.num_labels = family.classifier_class(), 1
     architecture.architectures = [model_class]
-    if hasattr(architecture, "num_mtp_layers"):
-        architecture.num_mtp_layers = 0
+    if hasattr(architecture, MTP_LAYERS):
+        setattr(architecture, MTP_LAYERS, 0)
     architecture.save_pretrained(folder)
     _add_older_spellings(folder / "config.json")
 

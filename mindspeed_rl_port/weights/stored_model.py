@@ -12,7 +12,7 @@ from mindspeed_rl_port.config.schema.role import ROLES, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import family_of, text_fields
-from mindspeed_rl_port.models.architecture import VALUE_HEAD, read_architecture, tensor_shapes
+from mindspeed_rl_port.models.architecture import MTP_LAYERS, VALUE_HEAD, read_architecture, tensor_shapes
 from mindspeed_rl_port.storage.adapter_folder import (
     ADAPTER_CONFIG,
     model_config,
@@ -136,8 +136,8 @@ def _check_tied(files: WeightFiles, place: str) -> None:
 
 def _check_leftovers(names: set[str], config: PreTrainedConfig, place: str) -> list[str]:
     """Leaving out a tensor that the model was trained with would silently change it."""
-    first = config.num_hidden_layers
-    extra_layers = tuple(f"model.layers.{first + i}." for i in range(getattr(config, "num_mtp_layers", 0)))
+    first, extra = config.num_hidden_layers, getattr(config, MTP_LAYERS, None) or 0
+    extra_layers = tuple(f"model.layers.{first + i}." for i in range(extra))
     harmless = ("lm_head.weight", "rotary_emb.inv_freq", "_scale_inv")
     if unknown := sorted(n for n in names if not n.startswith(extra_layers) and not n.endswith(harmless)):
         raise UserError(

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.families import all_families
 from mindspeed_rl_port.storage.adapter_folder import is_adapter
-from mindspeed_rl_port.weights.locations import SMALL_FILES, base_location, locate
+from mindspeed_rl_port.weights.locations import SMALL_FILES, base_location, locate, read_json
 
 
 def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
@@ -27,14 +28,33 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
 
+def _unread_config(folder: Path) -> PreTrainedConfig | None:
+    """A blank for a family that transformers does not know, whose config.json it would fail on."""
+    model_type = (read_json(folder / "config.json") or {}).get("model_type")
+    return PreTrainedConfig() if model_type in all_families().keys() - CONFIG_MAPPING.keys() else None
+
+
 def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
     folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
     fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
     # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
     if not _has_tokenizer(folder):
         raise UserError(f"{location} has no tokenizer. {fix}")
+    # Kimi's. Without its code, transformers would split text by another model's pattern.
+    if not trusted and (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+        raise UserError(
+            f"The tokenizer of {location} is Python code with a tiktoken.model. If you trust that code, set "
+            "generate_config.trust_remote_code=true, and install tiktoken."
+        )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trusted, config=_unread_config(folder)
+        )
+    except ImportError as error:
+        raise UserError(
+            f"Cannot load a tokenizer from {location}: {error}. Install what its code imports. If that is a "
+            "name that transformers 5 has dropped, take a newer revision of the tokenizer."
+        ) from error
     except Exception as error:  # each tokenizer back end raises its own types
         raise UserError(f"Cannot load a tokenizer from {location}: {error}. {fix}") from error
     if not tokenizer.encode("a", add_special_tokens=False):  # as it does given only tokenizer_config.json

@@ -83,19 +83,27 @@ def stale_agent(folder):
     )
 
 
-@slow
-@pytest.mark.parametrize("make_config", [stale_turns, stale_agent])
-def test_routes_in_flight_are_saved_and_the_run_ends_bit_identical(tmp_path, make_config):
-    run(make_config(tmp_path / "whole"))
-    run_until(config := make_config(tmp_path / "broken"), 1)
-    groups = read_in_flight(find_checkpoint(tmp_path / "broken/run").path)
+def resumed_after_one_iteration(folder, config):
+    run_until(config, 1)
+    groups = read_in_flight(find_checkpoint(folder / "run").path)
     turns = [turn for group in groups for attempt in group.attempts for turn in attempt.values()]
-    assert {(turn.finish_reason == "paused", turn.routes is None) for turn in turns} == {
-        (True, True),
-        (False, False),
-    }
+    assert {(t.finish_reason == "paused", t.routes is None) for t in turns} == {(True, True), (False, False)}
     run(config)
-    assert differing(tmp_path / "whole/run", tmp_path / "broken/run") == []
-    rows = Recording(tmp_path / "whole").metrics.values()
+    rows = Recording(folder).metrics.values()
     assert max(row.get("rollout/logprob_gap", 0) for row in rows) < 1e-4
     assert max(row.get("routing/differing_tokens", 0) for row in rows) > 0.01  # older weights chose some
+    return turns
+
+
+@slow
+def test_routes_in_flight_are_saved_and_the_run_ends_bit_identical(tmp_path):
+    run(stale_turns(tmp_path / "whole"))
+    resumed_after_one_iteration(tmp_path / "broken", stale_turns(tmp_path / "broken"))
+    assert differing(tmp_path / "whole/run", tmp_path / "broken/run") == []
+
+
+@slow
+def test_an_agents_turns_resume_with_their_routes(tmp_path):
+    """A user's agent has a thread of its own, so the clock decides which weights draw its tokens."""
+    turns = resumed_after_one_iteration(tmp_path, stale_agent(tmp_path))
+    assert any(turn.routes and turn.routes.kept for turn in turns)

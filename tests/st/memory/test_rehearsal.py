@@ -21,6 +21,22 @@ def test_a_preset_rehearses_and_its_peak_is_the_plans(name):
     assert min(result[count] for count in ("tokens", "kernels", "other_gb", "host_waits")) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "block", "layers"),
+    [
+        ("dapo_qwen3_30b_a3b_16xH100", "glm47_flash", "[24,23]"),
+        ("grpo_deepseek_r1_671b_A3", "glm45_air", "[5,6,6,6,6,6,6,5]"),
+        ("grpo_deepseek_r1_671b_A3", "kimi_k2_1t", "[7,7,8,8,8,8,8,7]"),
+    ],
+)
+def test_a_block_without_a_preset_rehearses_in_anothers(preset, block, layers):
+    overrides = [f"megatron_training.model={block}", f"megatron_training.num_layer_list={layers}"]
+    overrides += ["megatron_training.load=null", "generate_config.infer_tensor_parallel_size=2"]
+    result = rehearse(preset, overrides)
+    assert result["peak_gib"] == pytest.approx(result["planned_gib"], rel=TOLERANCE)
+
+
 def test_a_cpu_preset_is_refused():
     with pytest.raises(UserError, match="device=cuda or npu"):
         rehearse("grpo_qwen25_05b_H100", ["megatron_training.device=cpu"])

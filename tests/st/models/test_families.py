@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.algorithms.losses import sft_loss
 from mindspeed_rl_port.algorithms.weights import weighted
@@ -25,6 +25,7 @@ from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.architecture import published_tensors
+from mindspeed_rl_port.models.architecture import read_architecture
 from mindspeed_rl_port.models.builder import build_chunks
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.verify.errors import gradient_errors
@@ -335,11 +336,12 @@ class OnMeta:
         pytest.param("qwen35_35b_a3b", marks=pytest.mark.slow),
         "deepseekv3_671b",
         "gpt_oss_20b",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("glm45_air", "glm47_flash", "kimi_k2_1t")),
     ],
 )
 def test_a_published_shape_has_transformers_parameter_count(name):
     role = config_from_dict({"actor_config": {"model": name}}).actor
-    architecture = AutoConfig.for_model(**hf_config_from_block(role))
+    architecture = read_architecture(hf_config_from_block(role), name)
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(architecture).num_parameters()
     with ForkedCluster() as cluster:

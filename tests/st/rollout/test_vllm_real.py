@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mindspeed_rl_port.devices.vllm_platform import can_return_routes
 from tests.support.paths import ROOT
 from tests.support.recorded_run import policy_folder, read_rows, record, run_config
+from tests.support.routes import assert_routes_outlast_stops_and_updates
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
 from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
@@ -41,7 +43,19 @@ EXPERTS = {
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
     },
+    "glm4_moe": {
+        "head_dim": 32,
+        "moe_intermediate_size": 64,
+        # vLLM's rotary table has factor x original_max_position_embeddings rows, which must cover a sample.
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
 }
+EXPERTS |= dict.fromkeys(("glm4_moe_lite", "kimi_k2"), EXPERTS["deepseek_v3"])
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +102,14 @@ def test_grpo_samples_from_the_updated_experts(family, tmp_path):
     print(f"errors {errors}, experts moved by {min(moves):.3f} to {max(moves):.3f} of their norm")
     assert np.median(moves) > 0.01
     assert len(errors) == 4 and max(errors) < 1.05
+
+
+@pytest.mark.skipif(not can_return_routes("cpu"), reason="triton-cpu is not installed")
+@pytest.mark.parametrize("separate", [0, 1], ids=["shared", "separate"])
+def test_routes_are_those_of_transformers(separate):
+    config = vllm_config(model_folder("glm4_moe", **SIZES, **EXPERTS["glm4_moe"]), separate=separate)
+    with opened(config.replace(rl={"routing_replay": True})) as (actor, rollout):
+        assert_routes_outlast_stops_and_updates(actor, rollout)
 
 
 def test_partial_rollout_logs_the_log_probs_of_each_tokens_version(tmp_path):

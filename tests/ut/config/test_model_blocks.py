@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.mindspeed.model_blocks import compare_with_block, hf_config_from_block
 from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.models.architecture import read_architecture
 
 # Family and billions of parameters, as the models are published.
 PUBLISHED = {
@@ -17,6 +18,9 @@ PUBLISHED = {
     "qwen3_30b_a3b": ("qwen3_moe", 30.5),
     "qwen3_235b_a22b": ("qwen3_moe", 235.1),
     "deepseekv3_671b": ("deepseek_v3", 671.0),
+    "glm45_air": ("glm4_moe", 106.9),
+    "glm47_flash": ("glm4_moe_lite", 29.9),
+    "kimi_k2_1t": ("deepseek_v3", 1026.4),
 }
 
 
@@ -26,7 +30,7 @@ def role(model=None, **keys):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_shipped_block_is_the_published_model(name):
-    hf_config = AutoConfig.for_model(**hf_config_from_block(role(name)))
+    hf_config = read_architecture(hf_config_from_block(role(name)), name)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(hf_config)
     assert (hf_config.model_type, round(model.num_parameters() / 1e9, 1)) == PUBLISHED[name]

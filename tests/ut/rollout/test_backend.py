@@ -41,6 +41,14 @@ def test_the_choice_is_said(monkeypatch, installed, device, keys, taken, said):
     assert chosen == taken and said in line
 
 
+def test_vllm_on_a_cpu_returns_no_routes_without_its_triton(monkeypatch):
+    monkeypatch.setattr("mindspeed_rl_port.devices.vllm_platform.entry_points", lambda **named: [])
+    settings = {"backend": "vllm", "rl": {"routing_replay": True}}
+    assert choose(monkeypatch, "vllm", "cuda", **settings)[0] == "vllm"
+    with pytest.raises(UserError, match="routing_replay=true, but on a CPU .* triton-cpu"):
+        choose(monkeypatch, "vllm", "cpu", **settings)
+
+
 def test_vllm_by_name_must_be_installed(monkeypatch):
     with pytest.raises(UserError, match="but vllm is not installed"):
         choose(monkeypatch, "", "cuda", backend="vllm")

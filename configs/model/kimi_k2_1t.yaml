@@ -1,0 +1,33 @@
+# The Kimi K2 models with 256k of context. Sizes are from other projects' accounts of their config.json.
+kimi_k2_1t:
+  spec: kimi_k2
+  num_layers: 61
+  hidden_size: 7168
+  ffn_hidden_size: 18432
+  num_attention_heads: 64
+  padded_vocab_size: 163840
+  untie_embeddings_and_output_weights: true
+  norm_epsilon: 1.0e-5
+  multi_latent_attention: true
+  qk_layernorm: true
+  q_lora_rank: 1536
+  kv_lora_rank: 512
+  qk_head_dim: 128
+  qk_pos_emb_head_dim: 64
+  v_head_dim: 128
+  rotary_base: 50000
+  max_position_embeddings: 262144
+  rope_scaling_type: yarn
+  rope_scaling_factor: 64
+  rope_scaling_original_max_position_embeddings: 4096
+  rope_scaling_mscale: 1.0
+  rope_scaling_mscale_all_dim: 1.0
+  num_experts: 384
+  n_shared_experts: 1
+  moe_ffn_hidden_size: 2048
+  first_k_dense_replace: 1
+  moe_router_topk: 8
+  norm_topk_prob: true
+  moe_router_score_function: sigmoid
+  moe_router_enable_expert_bias: true
+  moe_router_topk_scaling_factor: 2.827
