@@ -53,6 +53,12 @@ def family_of(model_type: object, place: str = "config.json") -> type[Shape]:
     raise UserError(f"{place}: model_type {model_type!r} is not supported. Use one of {choices}.")
 
 
+def is_unknown_to_transformers(fields: Fields) -> bool:
+    """Whether this is a config.json of a family that transformers builds under another model_type."""
+    family = all_families().get(str(fields.get("model_type")))
+    return family is not None and family.for_transformers(fields)["model_type"] != family.model_type
+
+
 def refuse_unsupported(fields: Fields, place: str) -> None:
     """Names a family, or the fields of a config.json, that we would get wrong."""
     family = family_of(fields.get("model_type"), place)
@@ -72,7 +78,11 @@ def refuse_unsupported(fields: Fields, place: str) -> None:
     is_mxfp4 = quantization.get("quant_method") == "mxfp4" and family.reads_mxfp4
     if quantization and not (is_block_fp8 or is_mxfp4):
         readable = "MXFP4 or " * family.reads_mxfp4 + "block-wise fp8"
-        problems.append(f"quantization_config={quantization!r} (only {readable} is read)")
+        kind = ", ".join(str(quantization[key]) for key in ("quant_method", "format") if key in quantization)
+        problems.append(
+            f"quantization_config of the kind {kind or 'unnamed'} (only {readable} is read, so load the "
+            "model's release in bf16, or a copy converted to that)"
+        )
     if problems:
         raise UserError(f"{place}: unsupported in a {family.model_type} model: {'; '.join(problems)}.")
 

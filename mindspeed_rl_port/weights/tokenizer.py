@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families import all_families
+from mindspeed_rl_port.families import is_unknown_to_transformers
 from mindspeed_rl_port.storage.adapter_folder import is_adapter
 from mindspeed_rl_port.weights.locations import SMALL_FILES, base_location, locate, read_json
 
@@ -28,12 +28,6 @@ def _has_tokenizer(folder: Path) -> bool:
     return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
 
 
-def _unread_config(folder: Path) -> PreTrainedConfig | None:
-    """A blank for a family that transformers does not know, whose config.json it would fail on."""
-    model_type = (read_json(folder / "config.json") or {}).get("model_type")
-    return PreTrainedConfig() if model_type in all_families().keys() - CONFIG_MAPPING.keys() else None
-
-
 def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
     folder = locate(location, (*SMALL_FILES, "*.py") if trusted else SMALL_FILES)
     fix = "Set tokenizer_name_or_path to a folder or hub id that has one."
@@ -46,10 +40,12 @@ def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
             f"The tokenizer of {location} is Python code with a tiktoken.model. If you trust that code, set "
             "generate_config.trust_remote_code=true, and install tiktoken."
         )
+    # transformers would fail on such a config.json, or run more of the repository's code to read it.
+    config = (
+        PreTrainedConfig() if is_unknown_to_transformers(read_json(folder / "config.json") or {}) else None
+    )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trusted, config=_unread_config(folder)
-        )
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, config=config)
     except ImportError as error:
         raise UserError(
             f"Cannot load a tokenizer from {location}: {error}. Install what its code imports. If that is a "

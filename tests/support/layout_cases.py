@@ -91,9 +91,10 @@ def with_other_families(cases):
     return cases
 
 
-CASES = with_other_families(
-    [dict(zip(FACTORS, row.split(), strict=True)) for row in _CASES.strip().splitlines()]
-)
+_LISTED = [dict(zip(FACTORS, row.split(), strict=True)) for row in _CASES.strip().splitlines()]
+CASES = with_other_families(_LISTED)
+# The default suite has only the first of the layouts that a family borrows.
+QUICK = [c for c in CASES if c in _LISTED or c is next(o for o in CASES if o["family"] == c["family"])]
 
 
 def possible_pairs():
@@ -150,7 +151,8 @@ def support_page():
 
 <!-- Written by `python -m tests.support.layout_cases`. -->
 
-`make test` runs {len(CASES)} layouts on up to {MOST_RANKS} CPU ranks in fp32, and requires
+The tests run {len(CASES)} layouts on up to {MOST_RANKS} CPU ranks in fp32.
+`make test` has {len(QUICK)} of them, and `make test-slow` the others. Each requires
 [`verify`](../verify.md)'s checks to agree with transformers to 1e-4. Between them they hold every
 possible pair of these settings, on or off. A cell counts the layouts with both. It is empty where the
 two exclude each other, and for hybrid below CP4, which is ring or Ulysses.

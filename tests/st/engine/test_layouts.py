@@ -7,6 +7,7 @@ from mindspeed_rl_port.verify.forest import forest_batch
 from tests.support.episodes import around_a_chunk
 from tests.support.layout_cases import (
     CASES,
+    QUICK,
     SHAPES,
     TABLE,
     is_possible,
@@ -20,7 +21,11 @@ from tests.support.tiny import GROUPS, VOCAB, assert_matches, model_folder
 FOREST = forest_batch(VOCAB, first_group=len(GROUPS))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(v for v in case.values() if v != "-"))
+@pytest.mark.parametrize(
+    "case",
+    [c if c in QUICK else pytest.param(c, marks=pytest.mark.slow) for c in CASES],
+    ids=lambda case: "-".join(v for v in case.values() if v != "-"),
+)
 def test_layout(case):
     tied = CASES.index(case) % 2 == 0
     folder = model_folder(case["family"], num_hidden_layers=4, tie_word_embeddings=tied)

@@ -24,8 +24,7 @@ from mindspeed_rl_port.devices.cpu import patch_for_cpu
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.families import shape_of
-from mindspeed_rl_port.models.architecture import published_tensors
-from mindspeed_rl_port.models.architecture import read_architecture
+from mindspeed_rl_port.models.architecture import published_tensors, read_architecture
 from mindspeed_rl_port.models.builder import build_chunks
 from mindspeed_rl_port.verify.compare import ragged_batch
 from mindspeed_rl_port.verify.errors import gradient_errors

@@ -45,7 +45,7 @@ def test_vllm_on_a_cpu_returns_no_routes_without_its_triton(monkeypatch):
     monkeypatch.setattr("mindspeed_rl_port.devices.vllm_platform.entry_points", lambda **named: [])
     settings = {"backend": "vllm", "rl": {"routing_replay": True}}
     assert choose(monkeypatch, "vllm", "cuda", **settings)[0] == "vllm"
-    with pytest.raises(UserError, match="routing_replay=true, but on a CPU .* triton-cpu"):
+    with pytest.raises(UserError, match=r"routing_replay=true, but on a CPU .* triton-cpu"):
         choose(monkeypatch, "vllm", "cpu", **settings)
 
 
