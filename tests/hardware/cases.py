@@ -33,6 +33,13 @@ _SIZES = {
     },
     "qwen3_5_text": {"head_dim": 64, **_DELTA_HEADS},
     "gpt_oss": {"head_dim": 64, "intermediate_size": 64},
+    "glm4_moe": {"head_dim": 64, "moe_intermediate_size": 64},
+    "glm4_moe_lite": {  # GLM-4.7-Flash's heads
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "moe_intermediate_size"), 64),
+    },
     "deepseek_v3": {
         "q_lora_rank": 64,
         "kv_lora_rank": 32,

@@ -61,6 +61,14 @@ def test_one_rank_matches_transformers(every_setup, pool, record_property, bf16)
 
 
 @precisions
+@pytest.mark.parametrize("family", ["glm4_moe", "glm4_moe_lite"])
+def test_glm_with_replayed_routes_matches_transformers(setup, pool, record_property, family, bf16):
+    builtin = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 16}}}
+    config = setup.config(family, {"bf16": bf16}, rl={"routing_replay": True}, sections=builtin)
+    assert_matches_transformers(config, LocalCluster(config, pool), record_property)
+
+
+@precisions
 def test_qwen3_5_matches_transformers(setup, pool, record_property, bf16):
     builtin = {"generate_config": {"backend": "builtin", "sampling_config": {"max_tokens": 16}}}
     config = setup.config("qwen3_5_moe_text", {"bf16": bf16}, sections=builtin)
