@@ -91,6 +91,7 @@ def _config(work: Workload, device: str, folder: str, fused: bool) -> Config:
         "micro_batch_size": rows,
     }
     keys = {"fused_kernels": fused, "moe_grouped_gemm": fused, "transformer_impl": "local"}
+    keys["use_distributed_optimizer"] = load_config(work.preset).actor.optimizer.use_distributed_optimizer
     return make_config(folder, "sft", run | {"device": device, "bf16": True}, **keys)
 
 

@@ -75,8 +75,14 @@ def full_size_rank(
     sources = {name: _outline(name, fields) for name, fields in architectures.items()}
     with (
         tempfile.TemporaryDirectory() as folder,
-        # These three checks need values.
-        patch.multiple(worker, check_kernel=_unchecked, check_links=_unchecked, VllmEngine=_Sampler),
+        # These checks need values.
+        patch.multiple(
+            worker,
+            check_kernel=_unchecked,
+            check_links=_unchecked,
+            try_flash_3=lambda *args: [],
+            VllmEngine=_Sampler,
+        ),
         patch.object(fused_check, "_check", _unchecked),
     ):
         store = Path(folder, "store").as_uri()

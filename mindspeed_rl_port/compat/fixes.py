@@ -17,6 +17,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlock
 from megatron.core.utils import local_multi_tensor_l2_norm
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from mindspeed_rl_port.compat.replacing import replacing
 
@@ -75,6 +76,23 @@ def accumulate_with(add_product: Callable[[Tensor, Tensor, Tensor], Any], linear
     """Megatron can add a weight's gradient to its fp32 buffer in the product itself, but only with Apex."""
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_product)
     linear.gradient_accumulation_fusion = True
+
+
+def report_accumulated(model: nn.Module) -> None:
+    """Once data parallelism wraps the model. Its overlapped reduction insists on a gradient for each weight.
+
+    Under swapped or recomputed activations, a layer that has added its own gets a bare copy of its weight
+    back, and so returns none.
+    """
+
+    def stand_in(weight: Any, grads: tuple[Tensor | None, ...]) -> None:
+        if grads[0] is None:
+            weight.grad, weight.grad_added_to_main_grad = weight.detach(), True
+
+    for linear in model.modules():
+        weight = getattr(linear, "weight", None)
+        if getattr(linear, "gradient_accumulation_fusion", False) and hasattr(weight, "main_grad"):
+            get_gradient_edge(linear.weight).node.register_prehook(partial(stand_in, weight))
 
 
 @contextmanager

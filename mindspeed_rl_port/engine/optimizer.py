@@ -20,7 +20,7 @@ from megatron.core.optimizer import (
 )
 from torch import Tensor
 
-from mindspeed_rl_port.compat.fixes import experts_in_order
+from mindspeed_rl_port.compat.fixes import experts_in_order, report_accumulated
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.models.builder import PackedGPT
@@ -46,9 +46,11 @@ def make_trainable(
         overlap_param_gather=keys.overlap_param_gather,
         bucket_size=keys.ddp_bucket_size,
     )
+    whole = torch.nn.ModuleList(chunks)
     # Grouped experts can then see their weights, and their gradients, as one tensor.
-    with experts_in_order(torch.nn.ModuleList(chunks)) if fused.grouped_gemm else nullcontext():
+    with experts_in_order(whole) if fused.grouped_gemm else nullcontext():
         replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
+    report_accumulated(whole)
     config.finalize_model_grads_func = _sum_gradients
     if keys.overlap_grad_reduce:
         no_sync = [replica.no_sync for replica in replicas]

@@ -19,6 +19,7 @@ from mindspeed_rl_port.config.groups import groups_in_use, parallel_sizes
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.profiling import FORWARD_STAGES
 from mindspeed_rl_port.devices.environment import prepare_environment
+from mindspeed_rl_port.devices.flash3 import try_flash_3
 from mindspeed_rl_port.devices.kernel_check import check_kernel
 from mindspeed_rl_port.devices.select import activate
 from mindspeed_rl_port.devices.vllm_platform import keeping_streams
@@ -59,6 +60,8 @@ class Worker:
         if with_vllm:
             os.environ.update(environment_for_vllm(config, sources["actor"].config, device, rank))
         self.device = activate(device, config.run.npu_deterministic)
+        may_fuse = all(config.roles[name].kernels.fused_kernels is not False for name in sources)
+        self._notices = try_flash_3(self.device.kernel, self.device.place) if may_fuse else []
         for dtype in {training_dtype(config.roles[name]) for name in sources}:
             check_kernel(self.device.kernel, self.device.place, dtype)
             if any(shape_of(source.config.to_dict()).window for source in sources.values()):
@@ -120,7 +123,7 @@ class Worker:
         return self._bandwidths
 
     def notices(self) -> list[str]:
-        return [notice for offloader in self.offloaders.values() for notice in offloader.engine.notices]
+        return self._notices + [notice for own in self.offloaders.values() for notice in own.engine.notices]
 
     def rank_info(self) -> RankInfo:
         reports = (

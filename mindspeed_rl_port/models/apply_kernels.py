@@ -1,7 +1,6 @@
 """Put a device's fused operations into a built model. Its parameters keep their names, shapes and shards."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from math import ceil
 from typing import Any
@@ -34,9 +33,6 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
     fused, dtype, tp = device.fused(role), training_dtype(role), role.layout.tensor_model_parallel_size
     check_fused(fused, device.place, dtype)
     optional = device.optional(role)
-    # Under these, Megatron's backward pass gets a bare copy of the weight, and cannot mark it as done.
-    if role.layout.recompute_activation_function or role.layout.swap_attention:
-        optional = replace(optional, add_product=None)
     sizes = parallel_sizes(role, shape.layers)
     expert = shape.expert_ffn // sizes["expert_tensor_parallel_size"]
     grouped = (fused.grouped_gemm or optional.grouped_gemm) and shape.experts > sizes[
@@ -135,7 +131,8 @@ def _through(fused: FusedKernels, linears: Sequence[Any], rows: Tensor, counts: 
         GroupedLinear.apply, fused.grouped_gemm, counts, bool(fused.add_product)
     )
     # Each linear now returns its weight. Calling it is what makes Megatron wait for an overlapped gather.
-    output = multiply(rows, *(linear() for linear in linears))
+    # It gathers the last expert first, since the experts lie in order in a buffer that it reads backwards.
+    output = multiply(rows, *reversed([linear() for linear in reversed(linears)]))
     factors = [linear.adapter() for linear in linears if hasattr(linear, "adapter")]
     if not any(factors):
         return output

@@ -48,8 +48,12 @@ class Router(TopKRouter):  # type: ignore[misc]
             chosen = _top(scores, self.topk)
         if replay := self.packed.replay:
             chosen = replay.choose(self.place, chosen, self.tp_group.rank())
-        weights = _normalised(scores * chosen) if self.renormalise else scores * chosen
-        weights = weights * (self.config.moe_router_topk_scaling_factor or 1.0)
+        if self.renormalise and self.score_function == "softmax":  # the same, in a third of the kernels
+            weights = logits.where(chosen, -torch.inf).softmax(-1)
+        else:
+            weights = _normalised(scores * chosen) if self.renormalise else scores * chosen
+        if (factor := self.config.moe_router_topk_scaling_factor or 1) != 1:
+            weights = weights * factor
         if self.config.moe_aux_loss_coeff and torch.is_grad_enabled():
             weights = MoEAuxLossAutoScaler.apply(weights, self._balance_loss(_normalised(scores)))
         return weights, chosen

@@ -36,8 +36,8 @@ class AllFused(Probe):
 
     def __init__(self, *args):
         super().__init__(*args)
-        assert not self.notices(), self.notices()
-        assert all(offloader.engine.fused.softmax for offloader in self.offloaders.values())
+        for engine in (offloader.engine for offloader in self.offloaders.values()):
+            assert engine.fused.softmax and not engine.notices, engine.notices
 
 
 def start_actor(config, cluster, worker=Probe):

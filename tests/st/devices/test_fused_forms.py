@@ -24,6 +24,7 @@ class NarrowHead(AllFused, Counted):
     def __init__(self, *args):
         working_sizes.FUSED_CHUNK_COLUMNS = 24
         super().__init__(*args)
+        assert self.offloaders["actor"].engine.fused.add_product
 
 
 @pytest.mark.parametrize(
@@ -32,9 +33,14 @@ class NarrowHead(AllFused, Counted):
         ("qwen3_moe", {"dp": 2, "ep": 2, "ddp_bucket_size": 500, **OVERLAP}),
         ("qwen3_moe", {"dp": 2, "use_distributed_optimizer": True}),
         pytest.param("deepseek_v3", {"tp": 2, "sp": True, **UNALIGNED_LORA}, marks=pytest.mark.slow),
-        ("qwen2", {"tp": 2, "swap_attention": True, **OVERLAP}),
+        ("qwen2", {"tp": 2, "swap_attention": True, "recompute_activation_function": True, **OVERLAP}),
     ],
-    ids=["EP, overlapped", "weights in one buffer", "frozen, split experts", "swapped, overlapped"],
+    ids=[
+        "EP, overlapped",
+        "weights in one buffer",
+        "frozen, split experts",
+        "swapped and recomputed, overlapped",
+    ],
 )
 def test_every_form_at_once_matches_transformers(family, keys):
     match_transformers(simulated_config("cuda", family, **keys, **GROUPED), NarrowHead)
