@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from mindspeed_rl_port.devices.vllm_platform import can_return_routes
+from tests.support import resumable
 from tests.support.paths import ROOT
-from tests.support.recorded_run import policy_folder, read_rows, record, run_config
+from tests.support.recorded_run import Recording, policy_folder, read_rows, record, run_config
 from tests.support.routes import assert_routes_outlast_stops_and_updates
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
@@ -30,9 +31,10 @@ SIZES = {"hidden_size": 128, "intermediate_size": 64}
 LORA = {"lora_target_modules": ["all-linear"], "lora_r": 3, "lora_alpha": 6}
 DELTA = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 GATED = DELTA | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+GATED["num_experts_per_tok"] = 4  # all of them, since bf16 would flip near-tied routes
+# vLLM's module for Qwen3.5 imports the image processor, though its text model never calls that.
+WITH_VISION = pytest.mark.skipif(not find_spec("torchvision"), reason="vLLM's Qwen3.5 needs torchvision")
 EXPERTS = {
-    "qwen3_5_moe_text": GATED,
-    "qwen3_next": GATED,
     "qwen3_moe": {"head_dim": 32, "moe_intermediate_size": 64},
     "deepseek_v3": {
         "moe_intermediate_size": 64,
@@ -63,7 +65,7 @@ def small_cache(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # a separate engine would claim every core
     # vLLM inspects a new model class in a fresh interpreter.
-    for module in ("simulator.tiny", "tests.support.tiny", "tests.support.recorded_run"):
+    for module in ("simulator.tiny", "tests.support.tiny", "tests.support.recorded_run", resumable.__name__):
         monkeypatch.setattr(f"{module}.TIMEOUT_S", 900)
 
 
@@ -133,12 +135,21 @@ def test_the_asynchronous_engine_goes_on_under_new_weights(family, lora):
         assert_going_on_draws_new_numbers(rollout, *last)
 
 
-@pytest.mark.parametrize("lora", [{}, LORA], ids=["whole", "lora"])
-def test_delta_nets_sample_from_the_updated_weights(tmp_path, lora):
+@pytest.mark.parametrize(
+    ("family", "fields", "lora"),
+    [
+        pytest.param("qwen3_5_moe_text", GATED, {}, marks=WITH_VISION),
+        pytest.param("qwen3_5_text", DELTA, LORA, marks=WITH_VISION),
+        ("qwen3_next", GATED, {}),
+    ],
+)
+def test_delta_nets_sample_from_the_updated_weights(tmp_path, family, fields, lora):
+    """The CPU's kernel for them takes only bf16."""
     generate = {"backend": "vllm", "sampling_config": {"max_tokens": 16, "temperature": 0.7}}
-    folder = policy_folder(family="qwen3_5_text", **SIZES, **DELTA)
-    settings = {"run": {"train_iters": 4}, "sections": {"generate_config": generate}}
-    metrics = record(run_config(tmp_path, "ray_grpo", model=folder, **settings, **lora)).metrics
+    folder = policy_folder(family=family, **SIZES, **fields)
+    settings = {"run": {"train_iters": 4, "bf16": True}, "sections": {"generate_config": generate}}
+    resumable.run(run_config(tmp_path, "ray_grpo", model=folder, **settings, **lora))
+    metrics = Recording(tmp_path).metrics
     print([(row["actor/kl_loss"], row["rollout/logprob_error"]) for row in metrics.values()])
     assert max(row["rollout/logprob_error"] for row in metrics.values()) < 1.05
     assert metrics[4]["actor/kl_loss"] > 0.01  # so that the first weights would not pass
