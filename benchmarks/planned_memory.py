@@ -22,6 +22,7 @@ FAMILIES = {
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "qwen3_moe": {"head_dim": 32, "num_experts": 8, "moe_intermediate_size": 64},
+    "gpt_oss": {"head_dim": 32, "num_local_experts": 8, "intermediate_size": 128, "sliding_window": 32},
     "deepseek_v3": {
         "q_lora_rank": 48,
         "kv_lora_rank": 32,
@@ -47,6 +48,7 @@ LAYOUTS = {
     "full recompute": ("qwen2", RECOMPUTE),
     "experts, EP2": ("qwen3_moe", {"dp": 2, "ep": 2, **SHARDED}),
     "latent attention, TP2 + SP": ("deepseek_v3", {"tp": 2, "sp": True, "moe_tp_extend_ep": True}),
+    "windows and clamped experts, CP2 + EP2": ("gpt_oss", {"cp": 2, "ep": 2}),
     "LoRA": ("qwen2", LORA),
     "LoRA, TP2 + SP": ("qwen2", {"tp": 2, "sp": True, **LORA}),
     "LoRA, experts, EP2": ("qwen3_moe", {"dp": 2, "ep": 2, **SHARDED, **LORA}),
@@ -100,7 +102,7 @@ class Measured(Probe):
 def planned_and_measured(family, layout):
     """Bytes on the fullest rank, in the second update: the first one makes Adam's moments."""
     run = {"seq_length": TOKENS, "global_batch_size": SAMPLES, "micro_batch_size": 1}
-    config = make_config(model_folder(family, **MODEL, **FAMILIES[family]), "sft", run, **layout)
+    config = make_config(model_folder(family, **MODEL | FAMILIES[family]), "sft", run, **layout)
     samples = weighted(ragged_batch([(8, [TOKENS - 8])] * SAMPLES, MODEL["vocab_size"]), token_level=True)
     with running_actor(config, Measured) as actor:
         for batch in (samples[:1], samples):

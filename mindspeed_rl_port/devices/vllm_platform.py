@@ -30,6 +30,12 @@ def register_loader() -> None:
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 
     register_model_loader(LOAD_FORMAT)(DummyModelLoader)
+    if os.environ.get("VLLM_RELOAD_MODE") != "direct":
+        from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+
+        # The other mode puts parameters on the meta device, and recovers only what goes through their
+        # loaders. Attention sinks are copied without one, and would silently keep their first values.
+        SKIP_TENSORS.add("sinks")
 
 
 def vllm_environment(kind: str, config: Config, shape: Shape) -> dict[str, str]:

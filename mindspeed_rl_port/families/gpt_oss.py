@@ -64,9 +64,9 @@ class GptOss(Experts, Windows):
             "mlp.experts.{}.down_proj": (self.hidden, self.expert_ffn),
         }
 
-    def vllm_problems(self) -> Iterator[str]:
+    def vllm_problems(self, ranks: int) -> Iterator[str]:
         """vLLM has the published models' values in its code, and does not read these fields."""
-        yield from super().vllm_problems()
+        yield from super().vllm_problems(ranks)
         rope = self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {"type": "yarn"}
         if any((kind == "window") != self.slides(layer) for layer, kind in enumerate(self.kinds)):
             yield "layer_types other than a window in every even layer"
@@ -76,6 +76,8 @@ class GptOss(Experts, Windows):
             rope.get(name) for name in ("attention_factor", "mscale", "mscale_all_dim")
         ):
             yield "any RoPE but plain YaRN"
+        if self.expert_ffn % ranks:  # however few of them an engine has
+            yield f"intermediate_size={self.expert_ffn} among {ranks} ranks, which do not divide it"
 
     @classmethod
     def block_values(cls) -> dict[str, tuple[Any, ...]]:

@@ -105,8 +105,8 @@ class Shape:
         """What we would get wrong in a config.json, beyond `fixed`."""
         return ()
 
-    def vllm_problems(self) -> Iterable[str]:
-        """What vLLM would get wrong, or refuse only once it starts."""
+    def vllm_problems(self, ranks: int) -> Iterable[str]:
+        """What vLLM would get wrong, or refuse only once it starts, in a process group of so many ranks."""
         return ()
 
     @classmethod

@@ -59,7 +59,7 @@ class LateWindows(Windows):
         early = {"layer_types": None, "max_window_layers": 1}
         return super().tiny(tp) | (early if len(set(self.kinds)) > 1 else {})
 
-    def vllm_problems(self) -> Iterator[str]:
-        yield from super().vllm_problems()
+    def vllm_problems(self, ranks: int) -> Iterator[str]:
+        yield from super().vllm_problems(ranks)
         if len(set(self.kinds)) > 1:
             yield "a sliding window in only some layers"

@@ -92,7 +92,8 @@ def sizes_divide_by_rollout_tp(config: Config, shape: Shape) -> Violations:
 
 
 def vllm_runs_the_model(config: Config, shape: Shape) -> Violations:
-    for problem in shape.vllm_problems():
+    ranks = config.generate.ranks_per_engine if config.separate_devices else config.actor.layout.num_ranks
+    for problem in shape.vllm_problems(ranks):
         keys: Keys = [{"generate_config.backend": "vllm"}]
         fix = "set generate_config.backend=builtin"
         yield Violation(keys, f"vLLM cannot run a {shape.model_type} model with {problem}", fix)

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+
 Placement = dict[int, list[int]]  # by layer, the expert in each slot. The ranks hold equal runs of slots
 _EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(\w+\.(?:weight|bias))")
 ALONE: Any = SimpleNamespace(size=lambda: 1, rank=lambda: 0)  # the group of a process that has no others
@@ -61,6 +63,8 @@ class Weights:
                 self._write(name, tensor, self.initial)
 
         for name, tensor in self._checked(tensors):
+            if name.endswith(".sinks") and "sinks" not in SKIP_TENSORS:  # they are copied to the meta device
+                tensor = torch.zeros_like(tensor)
             if not (expert := _EXPERT.fullmatch(name)):
                 self._write(name, tensor, self.initial)
             elif (layer := int(expert[1])) in awaited:

@@ -37,6 +37,18 @@ def test_a_block_without_a_preset_rehearses_in_anothers(preset, block, layers):
     assert result["peak_gib"] == pytest.approx(result["planned_gib"], rel=TOLERANCE)
 
 
+@pytest.mark.slow
+def test_gpt_oss_rehearses_with_a_window_across_a_ring():
+    keys = [
+        "model=gpt_oss_20b",
+        "load=null",
+        "tensor_model_parallel_size=2",
+        "context_parallel_size=2",
+    ]
+    result = rehearse("dapo_qwen3_30b_a3b_16xH100", [f"megatron_training.{key}" for key in keys])
+    assert result["peak_gib"] == pytest.approx(result["planned_gib"], rel=TOLERANCE)
+
+
 def test_a_cpu_preset_is_refused():
     with pytest.raises(UserError, match="device=cuda or npu"):
         rehearse("grpo_qwen25_05b_H100", ["megatron_training.device=cpu"])

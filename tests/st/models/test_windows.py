@@ -231,6 +231,7 @@ def test_what_we_would_get_wrong_is_refused_by_name(tmp_path, family, fields, na
         ("gpt_oss", {}, {}, "swiglu_limit and swiglu_alpha other than 7.0 and 1.702"),
         ("gpt_oss", {"layer_types": ["sliding_attention"] * 2}, {}, "a window in every even layer"),
         ("gpt_oss", {"rope_parameters": {"rope_type": "default"}}, {}, "any RoPE but plain YaRN"),
+        ("gpt_oss", {"swiglu_limit": 7.0}, {"dp": 5}, "intermediate_size=24 among 5 ranks"),
         ("gpt_oss", {"swiglu_limit": 7.0}, {"lora_target_modules": "all-linear"}, "are not sent to vLLM"),
     ],
 )

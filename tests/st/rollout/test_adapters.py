@@ -72,6 +72,7 @@ def assert_follows_peft(actor, rollout, bases=1):
         ("qwen2", {"lora_target_modules": ["q_proj", "v_proj", "linear_fc1"], "lora_r": 3}),
         ("deepseek_v3", ALL),
         *(pytest.param(family, ALL, marks=slow) for family in ("glm4_moe", "glm4_moe_lite", "kimi_k2")),
+        pytest.param("gpt_oss", ALL, marks=slow),
         pytest.param("qwen3_moe", ALL | {"tp": 2, "sp": True}, marks=slow),
         pytest.param("qwen3_moe", {"lora_target_modules": ["up_proj"], "dp": 2, "ep": 2}, marks=slow),
     ],

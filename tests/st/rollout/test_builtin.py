@@ -49,7 +49,7 @@ def test_tokens_are_drawn_from_the_truncated_distribution(cuts):
     assert not shares[expected == 0].any()
 
 
-@pytest.mark.parametrize("family", ["qwen2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "deepseek_v3"])
 def test_completions_follow_transformers_however_they_are_batched(family):
     folder, model = model_folder(family), language_model(model_folder(family))
     requests = [Request(prompt, seed) for i, prompt in enumerate(PROMPTS) for seed in range(i, i + 5)]

@@ -196,6 +196,8 @@ def test_the_device_is_free_after_a_pause_and_for_neighbours_once_nothing_is_unf
         ("builtin", "qwen3_moe", {"max_num_seqs": 2}, 1),  # the history overflows
         ("builtin", "deepseek_v3", {"max_num_batched_tokens": 40}, 1),
         ("builtin", "qwen3_5_text", {"max_num_batched_tokens": 40}, 1),
+        ("builtin", "gpt_oss", {"max_num_batched_tokens": 40}, 1),
+        pytest.param("builtin", "mistral", {"max_num_seqs": 2}, 1, marks=pytest.mark.slow),
         pytest.param("builtin", "qwen3_next", {"max_num_seqs": 2}, 1, marks=pytest.mark.slow),
         pytest.param("vllm", "qwen3_5_moe_text", {TP: 2}, 2, marks=pytest.mark.slow),
         ("vllm", "qwen2", {TP: 2, "max_num_seqs": 4}, 2),

@@ -196,3 +196,22 @@ def test_responses_end_at_their_stops(ranks, freed_shared_memory):
     config = make_config(model_folder("llama", **SIZES), sections={"generate_config": generate}, dp=ranks)
     with running_actor(config) as actor:
         assert_responses_end_at_their_stops(actor)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "lora"),
+    [
+        ("mistral", {}, {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 0}, {}),
+        ("gpt_oss", {"head_dim": 64, "swiglu_limit": 7.0}, {}),
+        (
+            "gpt_oss",
+            {"head_dim": 64, "swiglu_limit": 7.0},
+            LORA | {"lora_target_modules": ["q_proj", "o_proj"]},
+        ),
+    ],
+    ids=["mistral", "qwen2", "gpt_oss", "gpt_oss with LoRA"],
+)
+def test_windows_and_sinks_give_the_log_probs_of_transformers(family, changes, lora):
+    sections = {"generate_config": {"backend": "vllm", "sampling_config": {"temperature": 0.7}}}
+    assert_matches(model_folder(family, **SIZES, **changes), updates=1, sections=sections, **lora)

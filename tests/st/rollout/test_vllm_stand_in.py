@@ -100,6 +100,23 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
         assert_samples_from_actor(actor)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "rollout"),
+    [
+        ("gpt_oss", {"swiglu_limit": 7.0}, {TP: 2}),
+        pytest.param("gpt_oss", {"swiglu_limit": 7.0}, {EP: 2}, marks=pytest.mark.slow),
+        pytest.param("mistral", {}, {}, marks=pytest.mark.slow),
+    ],
+    ids=["split experts", "spread experts", "mistral"],
+)
+def test_windows_sinks_and_transposed_experts_reach_the_engine(family, changes, rollout):
+    with started(model_folder(family, **changes), rollout, dp=2) as (actor, _, _):
+        actor.group.call_all("sync_sampler")
+        large_update(actor)
+        actor.group.call_all("sync_sampler")
+        assert_samples_from_actor(actor)
+
+
 def test_log_probs_follow_the_temperature_and_precede_truncation():
     with started(model_folder(), sampling={"temperature": 0.5, "top_k": 4}) as (actor, config, source):
         reference = Reference(source, config.actor, 0.5)

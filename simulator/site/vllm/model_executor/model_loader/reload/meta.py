@@ -1,0 +1,1 @@
+SKIP_TENSORS: set[str] = set()  # the names that a layerwise reload leaves off the meta device
