@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from mindspeed_rl_port.algorithms.losses import policy_loss
 from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import Rollout
 from mindspeed_rl_port.rollout.turns import Request
@@ -72,7 +73,11 @@ def plain_model(actor):
     """transformers with the actor's present weights."""
     weights = {name: torch.from_numpy(x) for name, x in actor.group.call_all("weights", "actor")[0].items()}
     kind = AutoModelForCausalLM._model_mapping[type(actor.architecture)]
-    return kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+    model = kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+    for name, view in published_tensors(model.state_dict(), model.config.model_type):
+        if ".experts." in name:  # it does not stack those of a family whose files have them stacked
+            view.copy_(weights[name])
+    return model
 
 
 def plain_policy(actor, temperature=0.7):
