@@ -35,13 +35,18 @@ class Compiled:
         if any(tensor.dim() and tensor.shape[0] < 2 for tensor in tensors):  # torch would compile these apart
             return self.function(*(tensor.detach() for tensor in tensors))
         key = tuple((tensor.dtype, tensor.shape[1:] if tensor.dim() else None) for tensor in tensors)
-        # The view gives a dimension of size 1 its usual stride, which a graph also goes by.
-        tensors = tuple(tensor.contiguous().view(-1).view(tensor.shape).detach() for tensor in tensors)
+        tensors = tuple(map(_dense, tensors))
         if key in self.graphs:
             return self.graphs[key](*tensors)
         with warnings.catch_warnings(action="ignore"):  # of torch's own deprecations, as its compiler loads
             self.graphs[key] = generate(self.function)
             return self.graphs[key](*tensors)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A graph also goes by the stride of a dimension of size 1, which only a view puts right."""
+    tensor = tensor.contiguous()
+    return (tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor).detach()
 
 
 def generate(function: Any) -> Callable[..., Any]:
