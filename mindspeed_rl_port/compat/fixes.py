@@ -90,9 +90,9 @@ def report_accumulated(model: nn.Module) -> None:
             weight.grad, weight.grad_added_to_main_grad = weight.detach(), True
 
     for linear in model.modules():
-        weight = getattr(linear, "weight", None)
+        weight: Any = getattr(linear, "weight", None)
         if getattr(linear, "gradient_accumulation_fusion", False) and hasattr(weight, "main_grad"):
-            get_gradient_edge(linear.weight).node.register_prehook(partial(stand_in, weight))
+            get_gradient_edge(weight).node.register_prehook(partial(stand_in, weight))
 
 
 @contextmanager
