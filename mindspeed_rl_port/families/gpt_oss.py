@@ -35,7 +35,8 @@ class GptOss(Experts, Windows):
     model_type, model_class = "gpt_oss", "GptOssForCausalLM"
     fixed: ClassVar = {"attention_bias": True}
     qkv_bias = output_bias = has_sinks = exports_stacked = reads_mxfp4 = True
-    peft_finds_experts, default_window = False, 128
+    peft_finds_experts = vllm_finds_wrapped = False
+    default_window = 128
     stacks: ClassVar = {
         "gate_up_proj": Stack(("gate_up_proj.weight",), transposed=True),
         "gate_up_proj_bias": Stack(("gate_up_proj.bias",)),

@@ -52,6 +52,7 @@ class Shape:
     # The starts of the names of tensors that go to the export untouched. A family with any is exported in
     # the very form of its input.
     carried: tuple[str, ...] = ()
+    vllm_finds_wrapped = True  # its loader finds a layer's weights once LoRA has wrapped that layer
     reads_mxfp4 = False  # for its experts' weights
     delta: DeltaSizes | None = None
     window: int | None = None  # the tokens that one sees in a layer of that kind, itself included

@@ -16,6 +16,7 @@ from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import family_of, shape_of
+from mindspeed_rl_port.families.lora import adapted_linears, linears
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.packing.routes import as_routes
 from mindspeed_rl_port.packing.sample import Ints
@@ -92,12 +93,23 @@ def as_vllm_holds_them(
     offset = family.norm_offset
     # Its loader wants an expert's weights the way round that the family's files have them.
     transposed = tuple(part for stack in family.stacks.values() if stack.transposed for part in stack.parts)
+    wrapped = () if family.vllm_finds_wrapped else _wrapped_modules(hf, config)
     for name, tensor in tensors:
         if name.endswith(transposed):
             tensor = tensor.T.contiguous()
+        module, _, kind = name.rpartition(".")
+        if module.endswith(wrapped):
+            name = f"{module}.base_layer.{kind}"
         yield name, (tensor.float() + offset) / temperature - offset if name == FINAL_NORM else tensor
         if hf.tie_word_embeddings and name == EMBEDDING:
             yield HEAD, tensor
+
+
+def _wrapped_modules(hf: PreTrainedConfig, config: Config) -> tuple[str, ...]:
+    """vLLM wraps all of a fused layer, if any part of it has an adapter."""
+    shape = shape_of(hf.to_dict())
+    adapted, parts = adapted_linears(shape, config.actor.lora.lora_target_modules), linears(shape)
+    return tuple(module for linear in adapted for module in parts[linear])
 
 
 class Response:

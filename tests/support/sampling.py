@@ -72,8 +72,12 @@ def plain_routes(model, turn):
 def plain_model(actor):
     """transformers with the actor's present weights."""
     weights = {name: torch.from_numpy(x) for name, x in actor.group.call_all("weights", "actor")[0].items()}
-    kind = AutoModelForCausalLM._model_mapping[type(actor.architecture)]
-    model = kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+    return model_holding(weights, actor.architecture)
+
+
+def model_holding(weights, architecture):
+    kind = AutoModelForCausalLM._model_mapping[type(architecture)]
+    model = kind.from_pretrained(None, config=copy.deepcopy(architecture), state_dict=weights).float()
     for name, view in published_tensors(model.state_dict(), model.config.model_type):
         if ".experts." in name:  # it does not stack those of a family whose files have them stacked
             view.copy_(weights[name])

@@ -1,6 +1,5 @@
 """Checks that vLLM and its stand-in must both pass, on the actor's devices and on their own."""
 
-import copy
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.engine.role import start_roles
@@ -20,7 +19,7 @@ from simulator.cluster import SimulatedCluster
 from tests.oracles.plain_algorithms import replay_on_policy
 from tests.support import tiny
 from tests.support.recorded_run import record, run_config
-from tests.support.sampling import large_update
+from tests.support.sampling import large_update, model_holding
 from tests.support.stopping import length_at_first_stop
 
 LONGEST = 100
@@ -79,8 +78,7 @@ def plain_log_probs(actor, config):
             weights[name.replace(".lora_B.", ".")] += lora.lora_alpha / lora.lora_r * update
     else:
         weights = {name: rounded(name, x) for name, x in actor.group.call_all("weights", "actor")[0].items()}
-    kind = AutoModelForCausalLM._model_mapping[type(actor.architecture)]
-    model = kind.from_pretrained(None, config=copy.deepcopy(actor.architecture), state_dict=weights).float()
+    model = model_holding(weights, actor.architecture)
 
     @torch.no_grad()
     def log_probs(turn):

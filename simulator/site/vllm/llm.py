@@ -96,6 +96,8 @@ class Core:
         assert "weights" not in self.asleep
         self._has_new_weights = True
         self.reloads += 1
+        if self._model.config.model_type == "gpt_oss":
+            tensors = ((self._without_wrapper(name), tensor) for name, tensor in tensors)
         if self._reloads_directly:
             self.weights.reload_directly(tensors)
             return
@@ -104,6 +106,13 @@ class Core:
             1 < len(self.weights.own_slots(layer)) < len(row) for layer, row in self.weights.initial.items()
         )
         self.weights.reload_layerwise(tensors, layers_complete=not stalls)
+
+    def _without_wrapper(self, name: str) -> str:
+        """gpt-oss's loader looks a parameter up by its full name, which LoRA's wrapper is a part of."""
+        targets, fused = set(self.options.get("lora_target_modules", ())), {"q_proj", "k_proj", "v_proj"}
+        wrapped = targets | (fused if targets & fused else set())
+        assert (".base_layer." in name) == bool(wrapped & set(name.split("."))), name
+        return name.replace(".base_layer.", ".")
 
     def _prepare_step(self, updates: dict[str, Tensor] | None) -> None:
         """An adapter is added in fp32, which rounds as little of it away as a product beside the layer."""

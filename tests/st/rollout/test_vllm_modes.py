@@ -46,12 +46,14 @@ def test_a_run_with_stale_samples_replays(tmp_path, monkeypatch, kind, separate)
     ("kind", "family", "targets", "ranks"),
     [
         ("cuda", "deepseek_v3", "q_a_proj,q_b_proj,kv_a_proj_with_mqa,o_proj,gate_proj,up_proj,down_proj", 1),
+        pytest.param("cuda", "gpt_oss", "v_proj", 2, marks=slow),
         pytest.param("npu", "qwen3_moe", "linear_qkv,linear_fc1,linear_fc2", 2, marks=slow),
     ],
 )
 def test_adapters_are_applied_beside_a_base_that_is_loaded_once(kind, family, targets, ranks):
     lora = {"lora_target_modules": targets.split(","), "lora_r": 3, "lora_alpha": 6}
-    config = vllm_config(model_folder(family), kind, 0, {"dtype": "bfloat16", TP: ranks}, dp=ranks, **lora)
+    folder = model_folder(family, **{"swiglu_limit": 7.0} if family == "gpt_oss" else {})
+    config = vllm_config(folder, kind, 0, {"dtype": "bfloat16", TP: ranks}, dp=ranks, **lora)
     with opened(config, OnStandIn) as (actor, rollout):
         assert_responses_go_on_exactly(actor, rollout, config)
         assert set(actor.group.call_all("engine_field", "reloads")) == {1}

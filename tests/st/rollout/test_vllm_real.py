@@ -15,7 +15,7 @@ from tests.support.recorded_run import Recording, policy_folder, read_rows, reco
 from tests.support.routes import assert_routes_outlast_stops_and_updates
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
-from tests.support.tiny import assert_matches, make_config, model_folder, running_actor
+from tests.support.tiny import Probe, assert_matches, make_config, model_folder, running_actor
 from tests.support.vllm_runs import (
     assert_a_stale_run_replays,
     assert_a_stop_string_ends_it_early,
@@ -198,6 +198,16 @@ def test_responses_end_at_their_stops(ranks, freed_shared_memory):
         assert_responses_end_at_their_stops(actor)
 
 
+class WithCpuExperts(Probe):
+    """Under LoRA vLLM runs even plain experts on Triton, which this build lacks."""
+
+    def __init__(self, *args):
+        from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+        FusedMoEConfig.is_lora_enabled = property(lambda _: False, lambda *_: None)
+        super().__init__(*args)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "lora"),
     [
@@ -214,4 +224,5 @@ def test_responses_end_at_their_stops(ranks, freed_shared_memory):
 )
 def test_windows_and_sinks_give_the_log_probs_of_transformers(family, changes, lora):
     sections = {"generate_config": {"backend": "vllm", "sampling_config": {"temperature": 0.7}}}
-    assert_matches(model_folder(family, **SIZES, **changes), updates=1, sections=sections, **lora)
+    folder, worker = model_folder(family, **SIZES, **changes), WithCpuExperts if lora else Probe
+    assert_matches(folder, updates=1, worker=worker, sections=sections, **lora)
