@@ -15,9 +15,13 @@ _OF_CURRENT_TOKENS = ("rollout/logprob_error", "rollout/logprob_gap")
 _MEAN_SQUARE = "importance/mean_square"
 
 
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-20, 20).exp()
+
+
 def importance_weights(gap: Tensor, share: Tensor, rl: RLConfig) -> tuple[Tensor, dict[str, Tensor]]:
     """Each token's weight, and the sums for the metrics. The range applies to the ratio before the cap."""
-    ratio = gap.clamp(-20, 20).exp()
+    ratio = ratio_of(gap)
     weights, sums = ratio, {}
     if rl.importance_sampling_range:
         low, high = rl.importance_sampling_range

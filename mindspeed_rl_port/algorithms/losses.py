@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from mindspeed_rl_port.algorithms.importance import importance_weights, sampler_disagreement
+from mindspeed_rl_port.algorithms.importance import importance_weights, ratio_of, sampler_disagreement
 from mindspeed_rl_port.algorithms.kl import kl_estimate
 from mindspeed_rl_port.algorithms.tokens import Tokens
 from mindspeed_rl_port.config.schema.rl import RLConfig
@@ -15,10 +15,6 @@ from mindspeed_rl_port.errors import UserError
 
 # Takes the old policy's log-probs. Returns each token's loss, and whether it was clipped.
 Surrogate = Callable[[Tokens, Tensor, RLConfig], tuple[Tensor, Tensor]]
-
-
-def _ratio(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-20, 20).exp()
 
 
 def _clipped(ratio: Tensor, advantage: Tensor, rl: RLConfig) -> tuple[Tensor, Tensor]:
@@ -31,19 +27,19 @@ def _clipped(ratio: Tensor, advantage: Tensor, rl: RLConfig) -> tuple[Tensor, Te
 
 
 def _ppo(tokens: Tokens, old: Tensor, rl: RLConfig) -> tuple[Tensor, Tensor]:
-    return _clipped(_ratio(tokens.output - old), tokens.targets["advantage"], rl)
+    return _clipped(ratio_of(tokens.output - old), tokens.targets["advantage"], rl)
 
 
 def _gspo(tokens: Tokens, old: Tensor, rl: RLConfig) -> tuple[Tensor, Tensor]:
     """The response's ratio in value, with each token's own gradient, so advantages may differ by token."""
     fixed = tokens.output.detach()
     log_ratio = tokens.per_token(tokens.mean_per_response(fixed - old)) + (tokens.output - fixed)
-    return _clipped(_ratio(log_ratio), tokens.targets["advantage"], rl)
+    return _clipped(ratio_of(log_ratio), tokens.targets["advantage"], rl)
 
 
 def _cispo(tokens: Tokens, old: Tensor, rl: RLConfig) -> tuple[Tensor, Tensor]:
     low, high = rl.clip_range
-    ratio = _ratio(tokens.output.detach() - old)
+    ratio = ratio_of(tokens.output.detach() - old)
     bounded = ratio.clamp(1 - low, 1 + high)
     return -bounded * tokens.targets["advantage"] * tokens.output, bounded != ratio
 

@@ -140,8 +140,8 @@ def start_roles(
     together: dict[object, dict[str, WeightSource]] = {}
     for name, source in sources.items():
         layout = layout_of(config.roles[name], source.config.num_hidden_layers)
-        owner = "actor" if name == "ref" and config.reference_is_actor else name
-        together.setdefault(layout if config.rl.use_integrated_worker else owner, {})[name] = source
+        place = layout if config.rl.use_integrated_worker else config.engine_of(name)
+        together.setdefault(place, {})[name] = source
 
     cluster.needs = rank_needs(config, cluster.device)
     roles: dict[str, Role] = {}

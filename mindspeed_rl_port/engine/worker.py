@@ -104,9 +104,9 @@ class Worker:
         self._needs_sync = False  # the actor has taken a step since the last one
         self._cut_short: dict[int, Progress] = {}  # by the sampler's sleep, and not yet handed back
         self.offloaders: dict[str, Offloader] = {}
-        self._reference_is_actor = config.reference_is_actor
+        self._engine_of = config.engine_of
         for name, source in sources.items():
-            if name == "ref" and self._reference_is_actor:
+            if config.engine_of(name) != name:
                 continue
             self._offload_all_but(name)  # they may not fit the device together
             self.offloaders[name] = Offloader(Engine(config, name, source, self.device))
@@ -134,10 +134,10 @@ class Worker:
         return RankInfo(parallel_state.get_data_parallel_rank(), reports)
 
     def infer(self, role: str, micro_batches: Sequence[MicroBatch]) -> list[Floats]:
-        by_actor = role == "ref" and self._reference_is_actor
-        with self._training("actor" if by_actor else role, FORWARD_STAGES[role]) as offloader:
+        owner = self._engine_of(role)
+        with self._training(owner, FORWARD_STAGES[role]) as offloader:
             engine = offloader.move_to_device("param")
-            outputs = engine.infer_as_reference(micro_batches) if by_actor else engine.infer(micro_batches)
+            outputs = (engine.infer if owner == role else engine.infer_as_reference)(micro_batches)
         return outputs if self.rank_info().reports else []
 
     def backward(

@@ -52,11 +52,7 @@ def gib(size: float) -> str:
 
 def loaded_roles(config: Config) -> dict[str, RoleConfig]:
     """Those with weights of their own."""
-    return {name: role for name, role in config.roles.items() if _engine_of(config, name) == name}
-
-
-def _engine_of(config: Config, name: str) -> str:
-    return "actor" if name == "ref" and config.reference_is_actor else name
+    return {name: role for name, role in config.roles.items() if config.engine_of(name) == name}
 
 
 def trainer_devices(config: Config) -> int:
@@ -149,11 +145,11 @@ class _Device:
         self._config, self._stages = config, stages
         takes_turns = config.on_policy and "actor" in stages and not config.separate_devices
         self._offloaded = config.generate.offloaded if takes_turns else ()
-        self._passes = [kind for kind in passes(config) if _engine_of(config, role_of(kind)) in stages]
+        self._passes = [kind for kind in passes(config) if config.engine_of(role_of(kind)) in stages]
 
     def training(self) -> Iterator[tuple[str, Usage]]:
         for kind in self._passes:
-            name = _engine_of(self._config, role_of(kind))
+            name = self._config.engine_of(role_of(kind))
             stage, load = self._stages[name], largest_load(self._config, kind)
             if "update" not in kind:
                 yield "log-probs", self._held(name, "param") | {"activations": stage.forward(load)}

@@ -14,7 +14,7 @@ from mindspeed_rl_port.config.schema.role import ROLES
 from mindspeed_rl_port.errors import show
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.estimate import Estimate, estimate, loaded_roles
-from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory, sampling_devices
+from mindspeed_rl_port.memory.rollout import RolloutMemory, sampler_memory
 from mindspeed_rl_port.memory.traffic import rollout_across_nodes, training_across_nodes
 
 Keys = dict[str, Any]
@@ -62,7 +62,7 @@ def cached_samples(sampler: RolloutMemory, share: float) -> int:
 def wanted_samples(config: Config) -> int:
     """A cache for more would go unused, or add little."""
     settings = config.generate
-    groups = sampling_devices(config) / settings.infer_tensor_parallel_size
+    groups = config.sampling_devices / settings.infer_tensor_parallel_size
     share = ceil(config.most_groups_in_flight * config.rl.n_samples_per_prompt / groups)
     return min(ENOUGH_SAMPLES, share, settings.max_num_seqs or share)
 
@@ -157,7 +157,7 @@ def _rollouts(config: Config, shape: Shape, hardware: Hardware, ranks: int) -> I
         cost = max(log2(wanted_samples(changed) / samples), 0)
         cost += 0.5 * abs(log2(changed.generate.ranks_per_engine / own.ranks_per_engine)) + 0.25 * bool(keys)
         cost += _ACROSS_NODES * len(rollout_across_nodes(changed, hardware.per_node))
-        cost += _LARGER_POOL * log2(sampling_devices(changed) / sampling_devices(resized))
+        cost += _LARGER_POOL * log2(changed.sampling_devices / resized.sampling_devices)
         yield cost, offload | keys
 
 

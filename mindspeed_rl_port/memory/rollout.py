@@ -48,12 +48,8 @@ def builtin_cache_samples(config: Config, sample_bytes: int) -> int:
     return min(samples, _share(config)) if config.rl.has_agent else samples
 
 
-def sampling_devices(config: Config) -> int:
-    return config.separate_devices or config.actor.layout.num_ranks
-
-
 def _share(config: Config) -> int:
-    return ceil(config.most_groups_in_flight / sampling_devices(config)) * config.rl.n_samples_per_prompt
+    return ceil(config.most_groups_in_flight / config.sampling_devices) * config.rl.n_samples_per_prompt
 
 
 def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:

@@ -3,7 +3,6 @@
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.families.shape import Shape
-from mindspeed_rl_port.memory.rollout import sampling_devices
 
 
 def training_across_nodes(role: RoleConfig, shape: Shape, per_node: int) -> list[str]:
@@ -25,7 +24,7 @@ def rollout_across_nodes(config: Config, per_node: int) -> list[str]:
         "vLLM's TP": settings.infer_tensor_parallel_size,
         "vLLM's experts": settings.ranks_per_engine if settings.infer_expert_parallel_size > 1 else 1,
     }
-    return _crossing(spans, sampling_devices(config), per_node)
+    return _crossing(spans, config.sampling_devices, per_node)
 
 
 def _crossing(spans: dict[str, int], ranks: int, per_node: int) -> list[str]:

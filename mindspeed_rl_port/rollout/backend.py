@@ -101,7 +101,7 @@ def choose_backend(config: Config, device: str) -> tuple[Config, str]:
                 "rl_config.routing_replay=true, but on a CPU vLLM returns routes only with triton-cpu. "
                 "Install that, or set generate_config.backend=builtin."
             )
-        engines = (config.separate_devices or config.actor.layout.num_ranks) // settings.ranks_per_engine
+        engines = config.sampling_devices // settings.ranks_per_engine
         line = (
             f"Rollout: vLLM, {engines} engine(s) of TP {settings.infer_tensor_parallel_size} "
             f"x EP {settings.infer_expert_parallel_size}."

@@ -18,7 +18,7 @@ def expects_vllm(config: Config) -> bool:
 
 
 def ranks_fit_rollout(config: Config) -> Violations:
-    pool, ranks = config.separate_devices, config.separate_devices or config.actor.layout.num_ranks
+    pool, ranks = config.separate_devices, config.sampling_devices
     if ranks % config.generate.ranks_per_engine:
         keys: Keys = [{f"rl_config.{'rollout' if pool else 'actor'}_resource.num_npus": ranks}, TP, EP]
         holders = "Rollout's devices" if pool else "The actor's ranks"

@@ -68,6 +68,10 @@ class Config(Section):
         return (self.on_policy and self.rl.rollout_resource.num_npus) or 0
 
     @property
+    def sampling_devices(self) -> int:
+        return self.separate_devices or self.actor.layout.num_ranks
+
+    @property
     def actor(self) -> RoleConfig:
         return self.roles["actor"]
 
@@ -75,6 +79,10 @@ class Config(Section):
     def reference_is_actor(self) -> bool:
         """The actor's engine then gives the reference's log-probs, and no second model is loaded."""
         return self.rl.share_backbone and "ref" in self.roles
+
+    def engine_of(self, name: str) -> str:
+        """The role whose loaded model gives this one's outputs."""
+        return "actor" if name == "ref" and self.reference_is_actor else name
 
     @property
     def distills(self) -> bool:
