@@ -175,11 +175,12 @@ class GroupCache:
         key: Tensor,
         value: Tensor,
         scale: float,
-        grid: Grid,
+        grid: Grid | None,
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Inputs are [r, heads, 1, dim]."""
+        assert grid
         (rows, kv_heads, _, dim), reach = key.shape, grid.reaches[window]
         prompts, answers = self._layers[layer][:2], self._layers[layer][2:]
         for stored, new in zip(answers, (key, value), strict=True):

@@ -99,10 +99,16 @@ class DeltaStates:
                 of_rows[starting[0]] = of_slots[starting[1]]
 
     def prefill(
-        self, layer: int, channels: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, plan: Pass
+        self,
+        layer: int,
+        channels: Tensor,
+        taps: Tensor,
+        log_decay: Tensor,
+        strength: Tensor,
+        plan: Pass | None,
     ) -> Tensor:
         """Inputs are [token, ...], and `taps` are the convolution's, [channels, taps]."""
-        assert self._sizes
+        assert self._sizes and plan
         output = channels.new_empty(len(channels), self._sizes.value_heads, self._sizes.value_dim)
         for in_rows, places, tokens, among_tails, first_tails, last_tails, segments in plan.runs:
             states, tails = self._layers[layer][in_rows]
@@ -122,9 +128,16 @@ class DeltaStates:
         return self._starting(spans, [1] * len(spans)) if self else None
 
     def decode(
-        self, layer: int, channels: Tensor, taps: Tensor, log_decay: Tensor, strength: Tensor, plan: Tensor
+        self,
+        layer: int,
+        channels: Tensor,
+        taps: Tensor,
+        log_decay: Tensor,
+        strength: Tensor,
+        plan: Tensor | None,
     ) -> Tensor:
         """One token for each of the first rows, whose states change in place."""
+        assert plan is not None
         self._start_rows(layer, plan)
         states, tails = (x[: len(channels)] for x in self._layers[layer][1])
         window = torch.cat([tails, channels[:, None]], dim=1)
