@@ -50,9 +50,10 @@ def _pieces(layout: Layout, ring_rank: int) -> tuple[Ints, Ints, Ints]:
 
 def _seen(layout: Layout, window: int, segments: Ints, starts: Ints, lengths: Ints) -> tuple[Ints, Ints]:
     """The tokens of the plain stream that each piece sees, end to end, and how many those are."""
-    segment_ends = np.cumsum(layout.lengths)
+    segment_ends: Ints = np.cumsum(layout.lengths)
     counts = lengths + np.minimum(layout.positions[starts], window - 1)
-    missing, ends = counts, starts + lengths
+    ends: Ints = starts + lengths
+    missing: Ints = counts
     runs: list[tuple[Ints, Ints]] = []
     while not runs or missing.any():  # from each piece's end, back through its ancestors
         taken = np.minimum(missing, ends - (segment_ends - layout.lengths)[segments])
