@@ -32,7 +32,7 @@ _SIZES = {
         **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 64),
     },
     "qwen3_5_text": {"head_dim": 64, **_DELTA_HEADS},
-    "gpt_oss": {"head_dim": 64, "intermediate_size": 64},
+    "gpt_oss": {"head_dim": 64, "intermediate_size": 64, "swiglu_limit": 7.0},  # vLLM takes no other limit
     "glm4_moe": {"head_dim": 64, "moe_intermediate_size": 64},
     "glm4_moe_lite": {  # GLM-4.7-Flash's heads
         "qk_nope_head_dim": 192,
