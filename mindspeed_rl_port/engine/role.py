@@ -18,6 +18,7 @@ from mindspeed_rl_port.config.groups import layout_of, parallel_sizes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
 from mindspeed_rl_port.engine.worker import RankInfo, Worker
 from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.packing.planner import OverBudgetError, Plan, Planner
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.sharing import with_sharing
@@ -47,7 +48,7 @@ class Role:
             count_multiple=self.settings.layout.pipeline_model_parallel_size if interleaved else 1,
             whole_groups=config.algorithm == "dpo",
             # Per token, a layer's linears cost 2 * (4h + 3 * ffn) * h, and each key attended to costs 4h.
-            attention_span=2 * architecture.hidden_size + 1.5 * architecture.intermediate_size,
+            attention_span=2 * architecture.hidden_size + 1.5 * shape_of(architecture.to_dict()).stated_ffn,
         )
 
     def infer(self, samples: Sequence[Sample]) -> list[Floats]:

@@ -93,6 +93,11 @@ class Shape:
         return float(given.get("partial_rotary_factor") or self.partial_rotary)
 
     @property
+    def stated_ffn(self) -> int:
+        """That of a dense layer, even if there is none. Qwen3.5's config.json then has only an expert's."""
+        return self.size("intermediate_size") or self.expert_ffn
+
+    @property
     def shared_ffn(self) -> int:
         """Of all shared experts, which run as one MLP."""
         return self.shared_experts * self.expert_ffn

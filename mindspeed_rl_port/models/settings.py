@@ -31,7 +31,7 @@ def _architecture(hf: PreTrainedConfig, shape: Shape) -> dict[str, Any]:
     return {
         "num_layers": hf.num_hidden_layers,
         "hidden_size": hf.hidden_size,
-        "ffn_hidden_size": shape.size("intermediate_size") or shape.expert_ffn,
+        "ffn_hidden_size": shape.stated_ffn,
         "num_attention_heads": hf.num_attention_heads,
         "num_query_groups": hf.num_key_value_heads,
         "kv_channels": shape.rotary_dim,

@@ -57,6 +57,8 @@ def published_folder(folder, model_type, dtype=torch.float32, fp32=FP32, tied=Fa
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     fields = json.loads((folder / "config.json").read_text())
     fields["dtype"] = fields["text_config"]["dtype"] = str(dtype).removeprefix("torch.")
+    if model_type == "qwen3_5_moe":  # no layer is dense
+        del fields["text_config"]["intermediate_size"]
     (folder / "config.json").write_text(json.dumps(fields))
     (folder / "generation_config.json").unlink()  # the stop tokens stand in text_config alone
     for name in PROCESSOR_FILES:
