@@ -12,7 +12,7 @@ from torch import Tensor
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.errors import Note
-from mindspeed_rl_port.families import shape_of
+from mindspeed_rl_port.families import shape_of, text_fields
 from mindspeed_rl_port.families.lora import ALL_LINEAR, adapter_shapes
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.models.architecture import VALUE_HEAD
@@ -34,6 +34,7 @@ from mindspeed_rl_port.weights.locations import (
     read_json,
 )
 from mindspeed_rl_port.weights.opening import describe, open_source
+from mindspeed_rl_port.weights.safetensors import nested_name
 from mindspeed_rl_port.weights.source import WeightSource
 from mindspeed_rl_port.weights.tokenizer import tokenizer_location
 from mindspeed_rl_port.weights.tokenizer_files import as_json, stored_tokenizer_files
@@ -41,6 +42,11 @@ from mindspeed_rl_port.weights.tokenizer_files import as_json, stored_tokenizer_
 _GENERATION = "generation_config.json"
 # PEFT wraps the experts' module once for each stacked weight, the second time around the first.
 _WRAPPERS = {"gate_up_proj": ".base_layer", "down_proj": ""}
+# PEFT then builds the base with its vision tower, as vLLM does, and the adapter has that model's names.
+_WITH_TOWER = {
+    "task_type": None,
+    "auto_mapping": {"base_model_class": "AutoModelForImageTextToText", "parent_library": "transformers"},
+}
 _RECORDED_KEYS = ("bf16", "init_method_std", "moe_tp_extend_ep", "lora_target_modules")
 
 
@@ -65,6 +71,10 @@ def describe_adapter(role: RoleConfig, source: WeightSource) -> dict[str, bytes]
         "bias": "none",
         "inference_mode": True,
     }
+    base = (shape.nested_in and read_json(locate(source.location, SMALL_FILES) / "config.json")) or {}
+    # vLLM would silently pass over the text model's names. But only under those does PEFT read experts.
+    if text_fields(base) != base and not (has_head or names_experts):
+        config |= _WITH_TOWER
     role_keys = {key: role.value_of(key) for key in _RECORDED_KEYS}
     # The base of a loaded adapter is read with that adapter's keys, which may not be this role's.
     if source.per_rank:
@@ -84,8 +94,10 @@ def export_adapter(role_folder: Path, target: Path, base: str = "") -> None:
     """From a checkpoint, in fp32. `base` takes the place of the one that it names."""
     shapes, read = open_tensors(role_folder)
     fields = read_json(role_folder / BASE_CONFIG) or {}
+    config = read_json(role_folder / ADAPTER_CONFIG) or {}
+    stored_name = nested_name if config.get("auto_mapping") else str
     tensors = {
-        PEFT_PREFIX + name: read(name).float() if name in shapes else torch.zeros(shape)
+        PEFT_PREFIX + stored_name(name): read(name).float() if name in shapes else torch.zeros(shape)
         for name, shape in _with_whole_experts(shapes, fields).items()
     }
     if shape_of(fields).exports_stacked:
@@ -93,7 +105,7 @@ def export_adapter(role_folder: Path, target: Path, base: str = "") -> None:
     names = (ADAPTER_CONFIG, BASE_RECORD, BASE_CONFIG, _GENERATION)
     files = stored_tokenizer_files(role_folder) | _read_files(role_folder, names)
     if base:
-        files[ADAPTER_CONFIG] = as_json((read_json(role_folder / ADAPTER_CONFIG) or {}) | _naming(base))
+        files[ADAPTER_CONFIG] = as_json(config | _naming(base))
     with writing_export(target):
         save_file(tensors, target / SAFETENSORS, metadata={"format": "pt"})
         write_files(files, target)

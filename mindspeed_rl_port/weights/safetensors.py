@@ -38,6 +38,10 @@ def text_name(stored: str) -> str:
     return stored.replace(TEXT_PREFIX, "model.")
 
 
+def nested_name(name: str) -> str:
+    return TEXT_PREFIX + name.removeprefix("model.") if name.startswith("model.") else name
+
+
 class WeightFiles:
     """The tensors of a Hugging Face folder, with each expert apart. A folder with no weights has no names."""
 

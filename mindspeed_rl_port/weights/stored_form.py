@@ -16,7 +16,7 @@ from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import Shapes, published_tensors
 from mindspeed_rl_port.weights.locations import read_json
-from mindspeed_rl_port.weights.safetensors import TEXT_PREFIX, Read, WeightFiles, fp8_block_of, write_weights
+from mindspeed_rl_port.weights.safetensors import Read, WeightFiles, fp8_block_of, nested_name, write_weights
 
 CARRIED = "carried"  # the folder in a checkpoint
 _RECORD = "form.json"
@@ -68,7 +68,7 @@ class StoredForm:
         dtypes = {
             name: torch.float32 if name.endswith(tuple(self._record.fp32)) else dtype for name in stored
         }
-        names = {self._stored_name(name): name for name in sorted(stored)}
+        names = {nested_name(name) if self._record.is_nested else name: name for name in sorted(stored)}
         sizes = {outer: math.prod(stored[name]) * dtypes[name].itemsize for outer, name in names.items()}
 
         def read_stored(stored_name: str) -> Tensor:
@@ -82,10 +82,6 @@ class StoredForm:
             return stack
 
         write_weights(sizes | self._carried_bytes(), read_stored, target, BUCKET_BYTES)
-
-    def _stored_name(self, name: str) -> str:
-        is_moved = self._record.is_nested and name.startswith("model.")
-        return TEXT_PREFIX + name.removeprefix("model.") if is_moved else name
 
     def _stacked(self, shapes: Shapes) -> Shapes:
         kinds = {stack.parts[0]: (kind, stack) for kind, stack in self._family.stacks.items()}
