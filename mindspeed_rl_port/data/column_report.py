@@ -20,6 +20,7 @@ from mindspeed_rl_port.errors import Note
 UNSEEN_MEDIA = ", which the model will not see, since it reads only text."
 _FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
 _MEDIA = re.compile(
+    r"(?!.*(docker|container|sandbox))"  # an agent's environment starts from such an image
     r"(.*_)?(image|img|picture|video|audio)s?(_?\d+|_(url|path|file|byte)s?)?|multi_modal_data"
 )
 _IN_PROMPTS = re.compile(

@@ -43,6 +43,9 @@ class Hybrid(Shape):
     def field_problems(cls, fields: Fields) -> Iterable[str]:
         for kind in sorted(set(fields.get("layer_types") or ()) - set(_LAYER_TYPES)):
             yield f"layer_types has {kind!r} (only {' and '.join(_LAYER_TYPES)} work)"
+        # transformers ignores this field, and vLLM follows it.
+        if (gate := fields.get("output_gate_type", "silu")) not in ("silu", "swish"):
+            yield f"output_gate_type={gate!r} (only 'silu' and 'swish' work)"
 
     @classmethod
     def starts_at_one(cls, name: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block, hf_config_from_block
 from mindspeed_rl_port.config.schema.config import Config
+from mindspeed_rl_port.families import text_fields
 from mindspeed_rl_port.families.shape import Fields
 from mindspeed_rl_port.storage.adapter_folder import model_config
 
@@ -41,7 +42,7 @@ def architectures_at_hand(config: Config) -> dict[str, Fields]:
 
             file = hub.cached_file(role.load, "model", "config.json") or file.parent / "hf/config.json"
         try:
-            found[name] = dict(json.loads(file.read_bytes()))
+            found[name] = text_fields(dict(json.loads(file.read_bytes())))
         except (OSError, ValueError, TypeError):
             found[name] = (has_block(role) and hf_config_from_block(role)) or {}
     return found

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
@@ -185,6 +186,9 @@ def test_peft_opens_the_adapter_and_the_merged_model_has_the_tower(tmp_path, mod
     trained, base = adapters.trainers_log_probs(tmp_path), adapters.plain_log_probs(folder)
     by_peft = adapters.open_with_peft(tmp_path / "run/adapter")
     adapters.assert_same_change(adapters.log_probs(by_peft), trained, base)
+    if model_type == DENSE:  # vLLM builds the whole model too, and passes over names that it lacks
+        with_tower = PeftModel.from_pretrained(whole_model(folder)[0], tmp_path / "run/adapter")
+        adapters.assert_same_change(adapters.log_probs(with_tower), trained, base)
     adapters.assert_same_change(adapters.log_probs(whole_model(tmp_path / "run/hf")[0]), trained, base)
     with running_actor(make_config(tmp_path / "run/adapter", "sft", run=keys)) as actor:
         adapters.assert_same_change(np.concatenate(actor.infer(adapters.SAMPLES)), trained, base)
@@ -217,6 +221,7 @@ def test_rows_with_images_are_refused(tmp_path):
         ({"linear_num_value_heads": 6}, {}, "the same number of value heads"),
         ({"layer_types": ["linear_attention", "sliding_attention"]}, {}, "'sliding_attention'"),
         ({"attn_output_gate": False}, {}, "attn_output_gate=False"),
+        ({"output_gate_type": "sigmoid"}, {}, "output_gate_type='sigmoid'"),
         ({"attention_bias": True}, {}, "attention_bias=True"),
         ({"norm_topk_prob": False}, {}, "norm_topk_prob=False"),
         ({}, {"tp": 2, "sp": False}, "sequence_parallel"),

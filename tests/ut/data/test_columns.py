@@ -179,6 +179,11 @@ def test_rows_with_images_are_counted(column):
     assert f"1 of 2 rows have something in '{column}'" in said(load(write("a.jsonl", rows)))
 
 
+def test_a_containers_image_is_no_picture():
+    rows = [{"question": "q", "answer": 1, "docker_image": "python:3.12"}]
+    assert "have something in" not in said(load(write("a.jsonl", rows)))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("as_text", [json.dumps, str, lambda value: json.dumps(value, indent=1)])
 def test_messages_that_were_saved_as_text(name, as_text):

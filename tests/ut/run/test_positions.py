@@ -66,6 +66,12 @@ def test_check_warns(tmp_path, monkeypatch, capsys, model, seq_length, warns):
     assert ("made for 64 positions" in capsys.readouterr().out) == warns
 
 
+def test_check_reads_the_text_model_beside_a_vision_tower(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": SHORT}))
+    config = config_from_dict({"megatron_training": {"load": str(tmp_path)}}, "sft")
+    assert "made for 64 positions" in beyond_positions(config, architectures_at_hand(config))[0]
+
+
 def test_check_knows_a_hub_model_from_the_cache_and_asks_nothing(tmp_path, monkeypatch):
     config = config_from_dict({"megatron_training": {"load": "lab/model"}}, "sft")
     with mock_hub(tmp_path / "cache", monkeypatch) as server:
