@@ -4,12 +4,22 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from mindspeed_rl_port.data.encoder import any_of
 from mindspeed_rl_port.data.examples import Prompt, Tokenizer
 from mindspeed_rl_port.data.messages import split_prefill
-from mindspeed_rl_port.data.thinking import open_block
+from mindspeed_rl_port.data.thinking import CLOSE, OPEN, open_block
 
 # The names of tokens that give a reply its structure. Some tokenizers mark them as special.
 TAG = re.compile(r"think|thought|reason|answer|solution|tool|function|python_tag", re.IGNORECASE)
+# gpt-oss puts its reasoning and its answer into channels, whose names are plain words.
+_CHANNEL = "<|channel|>"
+_CHANNELS_AS_TAGS = {
+    f"{_CHANNEL}analysis<|message|>": OPEN,
+    f"<|end|><|start|>assistant{_CHANNEL}final<|message|>": CLOSE,
+    f"{_CHANNEL}final<|message|>": "",
+}
+_CHANNEL_TOKENS = (_CHANNEL, "<|message|>", "<|end|>", "<|start|>")
+_CHANNEL_MARKS = any_of([*_CHANNELS_AS_TAGS, *_CHANNEL_TOKENS])
 
 
 def reply_text(tokenizer: Tokenizer, prompt: Prompt, ids: Sequence[int]) -> str:
@@ -23,8 +33,15 @@ def reply_text(tokenizer: Tokenizer, prompt: Prompt, ids: Sequence[int]) -> str:
 
 def sampled_text(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """Without the special tokens, except those that give a reply its structure."""
-    shown = _shown_ids(tokenizer)
-    return str(tokenizer.decode([i for i in ids if i in shown], skip_special_tokens=False))
+    shown, marks = _shown_ids(tokenizer), _channel_ids(tokenizer)
+    text = str(tokenizer.decode([i for i in ids if i in shown or i in marks], skip_special_tokens=False))
+    return _CHANNEL_MARKS.sub(lambda mark: _CHANNELS_AS_TAGS.get(mark[0], ""), text) if marks else text
+
+
+@lru_cache(maxsize=2)
+def _channel_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    added = tokenizer.get_added_vocab()
+    return frozenset(added[token] for token in _CHANNEL_TOKENS if token in added and _CHANNEL in added)
 
 
 @lru_cache(maxsize=2)

@@ -14,6 +14,7 @@ from mindspeed_rl_port.errors import UserError
 
 _SAMPLED_EXAMPLES = 64
 _TWO_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+_WITH_REASONING = [_TWO_TURNS[0], _TWO_TURNS[1] | {"reasoning_content": "a"}]
 
 
 def turn_endings(tokenizer: Tokenizer, chat: ChatFormat, examples: Sequence[Example]) -> set[int]:
@@ -27,6 +28,8 @@ def turn_endings(tokenizer: Tokenizer, chat: ChatFormat, examples: Sequence[Exam
     sample = examples[:: len(examples) // _SAMPLED_EXAMPLES + 1]
     counts = Counter(token for example in sample for token in _endings(tokenizer, example))
     endings.update(token for token, count in counts.items() if 2 * count > counts.total())
+    with suppress(UserError):  # gpt-oss's <|end|> ends an earlier turn, but also the reasoning within a reply
+        endings.difference_update(chat.demonstration(Conversation(_WITH_REASONING)).response[:-2].tolist())
     # A reply that was cut may end with any token.
     added = tokenizer.added_tokens_decoder
     return {i for i in endings - {tokenizer.unk_token_id} if i in added and not TAG.search(str(added[i]))}

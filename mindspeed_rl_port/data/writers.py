@@ -122,6 +122,8 @@ class TemplateWriter(PlainWriter):
     def _apply(self, template: str, messages: list[Message], open_reply: bool, /, **options: Any) -> str:
         if (dated := self._dated(template)) != template:
             options["chat_template"] = dated
+        # gpt-oss's template reads this name, which transformers 5.19 does not fill in for it.
+        messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=open_reply, **options

@@ -45,7 +45,10 @@ def open_tokenizer(location: str, trusted: bool) -> PreTrainedTokenizerBase:
         PreTrainedConfig() if is_unknown_to_transformers(read_json(folder / "config.json") or {}) else None
     )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, config=config)
+        # vLLM installs mistral-common, whose tokenizer for Mistral's folders has no chat template or offsets.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trusted, config=config, mistral_format=False
+        )
     except ImportError as error:
         raise UserError(
             f"Cannot load a tokenizer from {location}: {error}. Install what its code imports. If that is a "
