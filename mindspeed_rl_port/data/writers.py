@@ -123,7 +123,9 @@ class TemplateWriter(PlainWriter):
         if (dated := self._dated(template)) != template:
             options["chat_template"] = dated
         # gpt-oss's template reads this name, which transformers 5.19 does not fill in for it.
-        messages = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+        messages = [
+            m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages
+        ]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=open_reply, **options
