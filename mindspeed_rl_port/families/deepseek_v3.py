@@ -88,6 +88,11 @@ class LatentAttention(Shape):
         stretch = max(rope.get("factor") or 1, 1) if rope["rope_type"] != "default" else 1
         return float(1 + 0.1 * (rope.get("mscale_all_dim") or 0) * log(stretch)) ** 2 / sqrt(self.head_dim)
 
+    def is_wrong_in_cpu_vllm(self) -> bool:
+        """With plain RoPE, 0.32's log-probs are off by up to 2 nats after the first position."""
+        rope = self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}
+        return bool(rope.get("rope_type", rope.get("type", "default")) == "default")
+
     def attention_weights(self, tp: int) -> tuple[int, int]:
         query = (self.query_rank or self.hidden) * self.head_dim
         per_head = query + self.kv_rank * (self.plain_dim + self.value_dim) + self.value_dim * self.hidden

@@ -111,6 +111,9 @@ class Shape:
         """What we would get wrong in a config.json, beyond `fixed`."""
         return ()
 
+    def is_wrong_in_cpu_vllm(self) -> bool:
+        return False
+
     def vllm_problems(self, ranks: int) -> Iterable[str]:
         """What vLLM would get wrong, or refuse only once it starts, in a process group of so many ranks."""
         return ()

@@ -99,6 +99,12 @@ def vllm_runs_the_model(config: Config, shape: Shape) -> Violations:
         yield Violation(keys, f"vLLM cannot run a {shape.model_type} model with {problem}", fix)
 
 
+def vllm_on_a_cpu(config: Config, shape: Shape) -> Violations:
+    if config.run.device == "cpu" and shape.is_wrong_in_cpu_vllm():
+        problem = "On a CPU, vLLM gives wrong log-probs for latent attention whose RoPE is not scaled"
+        yield Violation([{"generate_config.backend": "vllm"}], problem, "set generate_config.backend=builtin")
+
+
 def experts_fill_rollout(config: Config, shape: Shape) -> Violations:
     generate, ranks = config.generate, config.generate.ranks_per_engine
     if generate.spreads_experts and not shape.experts:

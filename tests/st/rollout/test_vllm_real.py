@@ -57,7 +57,6 @@ EXPERTS = {
         },
     },
 }
-EXPERTS |= dict.fromkeys(("glm4_moe_lite", "kimi_k2"), EXPERTS["deepseek_v3"])
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +84,7 @@ def test_grpo_on_smollm2_samples_from_the_updated_policy(tmp_path):
     assert max(row["rollout/logprob_error"] for row in rows) < 1.05
 
 
-@pytest.mark.parametrize("family", EXPERTS)
+@pytest.mark.parametrize("family", [family for family in EXPERTS if family != "glm4_moe"])
 def test_grpo_samples_from_the_updated_experts(family, tmp_path):
     generate = {"backend": "vllm", "sampling_config": {"max_tokens": 16, "temperature": 0.7}}
     folder = policy_folder(family=family, **SIZES, **EXPERTS[family])

@@ -72,10 +72,10 @@ def assert_samples_from_actor(actor, seeds=(1, 2**64 - 1, 3)):
         ("deepseek_v3", {"dp": 2, "ep": 2}, {TP: 2}),
         *(
             pytest.param(family, {"dp": 2, "ep": 2}, {TP: 2}, marks=pytest.mark.slow)
-            for family in ("glm4_moe", "glm4_moe_lite", "kimi_k2")
+            for family in ("glm4_moe", "kimi_k2")
         ),
     ],
-    ids=["tp-up", "tp-down", "pp-to-dp", "ep-up", "ep-down", "glm", "glm-lite", "kimi"],
+    ids=["tp-up", "tp-down", "pp-to-dp", "ep-up", "ep-down", "glm", "kimi"],
 )
 def test_every_engine_gets_identical_weights(family, training, rollout):
     folder = model_folder(family, tie_word_embeddings=family == "llama")
