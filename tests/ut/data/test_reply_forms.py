@@ -7,7 +7,8 @@ from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.replies import sampled_text
 from mindspeed_rl_port.data.stop_tokens import turn_endings
 from mindspeed_rl_port.data.templates import prompt_format
-from tests.support.chat_models import EOS, learned_texts, load_rows, real_template, tokenizer_for
+from mindspeed_rl_port.errors import UserError
+from tests.support.chat_models import EOS, call, learned_texts, load_rows, real_template, tokenizer_for
 from tests.support.dialogues import READING, Scripted, prompts_of
 
 QUESTION, ANSWER = {"role": "user", "content": "When?"}, {"role": "assistant", "content": "At 7"}
@@ -61,3 +62,17 @@ def test_an_agents_next_turn_has_only_the_answer_of_gpt_oss(tmp_path, harmony, s
     assert message["content"] == ANSWER["content"]
     text = harmony.decode(model.ids([QUESTION, message, QUESTION]))
     assert text.endswith(f"assistant{FINAL}<|end|><|start|>user<|message|>When?<|end|><|start|>assistant")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "glm4moe", "glm4_7"])
+def test_a_run_with_tools_is_refused_where_calls_cannot_be_read(tmp_path, name):
+    template = Template(tokenizer_for(real_template(name)), RowSettings(), READING, [])
+    with pytest.raises(UserError, match="does not write tool calls in a form that can be read back"):
+        template.check(*prompts_of(tmp_path, template, [{"prompt": [QUESTION]}]), uses_tools=True)
+
+
+def test_a_tools_result_is_refused_in_a_demonstration_for_gpt_oss(tmp_path, harmony):
+    caller = {"role": "assistant", "content": "", "tool_calls": [call("tide", port="Hull")]}
+    rows = [{"messages": [QUESTION, caller, {"role": "tool", "content": "7"}, ANSWER]}]
+    with pytest.raises(UserError, match="The template cannot write 1 of 1 rows"):
+        load_rows(tmp_path, harmony, rows, "sft")
