@@ -13,6 +13,14 @@ from torch.utils.checkpoint import checkpoint
 
 from mindspeed_rl_port.devices.delta_rule import chunked_rule
 from mindspeed_rl_port.devices.fused import FusedKernels
+from mindspeed_rl_port.families.delta import DeltaSizes
+
+
+def as_heads(channels: Tensor, sizes: DeltaSizes) -> list[Tensor]:
+    """The convolution's channels as the rule's queries, keys and values."""
+    keys, dims = sizes.key_heads * sizes.key_dim, (sizes.key_dim, sizes.key_dim, sizes.value_dim)
+    parts = channels.split([keys, keys, sizes.value_channels], dim=1)
+    return [part.unflatten(1, (-1, dim)) for part, dim in zip(parts, dims, strict=True)]
 
 
 class _Convolution(torch.autograd.Function):

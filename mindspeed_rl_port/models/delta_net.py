@@ -4,7 +4,6 @@ TP splits the heads. CP trades a rank's share of the rows for a share of its hea
 that the attention layers use. Megatron's own layer takes no packing in 0.16, and no forest in any version.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mindspeed_rl_port.attention.delta import by_rank, delta_order, exchange, through_forest
-from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
+from mindspeed_rl_port.devices.delta_kernel import DeltaKernel, as_heads
 from mindspeed_rl_port.devices.delta_rule import rows_or_zeros
 from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.models.packed import Packed
@@ -79,22 +78,12 @@ class DeltaNet(nn.Module):
         own, rank = self.exchanged, self.group.rank()
         order = packed.delta_order = packed.delta_order or delta_order(packed.layout, own, rows.device)
         # The weights are cut as the channels that they act on are.
-        taps = self._for_convolution(*_as_heads(self.conv_weight.squeeze(1).T, self.sizes))
+        taps = self._for_convolution(*as_heads(self.conv_weight.squeeze(1).T, self.sizes))
         rate, bias = (self._by_rank(x.view(1, -1, 1))[rank] for x in (self.A_log, self.dt_bias))
 
         parts = rows.split([own.conv_channels, own.value_heads, own.value_heads], dim=1)
         channels, strength, step = (rows_or_zeros(part, order.sources) for part in parts)
         convolved = self.kernel.convolution(channels, torch.cat(taps, dim=2)[rank].T)
         log_decay = -rate.exp() * nn.functional.softplus(step.float() + bias)
-        inputs = *_as_heads(convolved, own), log_decay * order.is_token, strength.sigmoid() * order.is_token
+        inputs = *as_heads(convolved, own), log_decay * order.is_token, strength.sigmoid() * order.is_token
         return through_forest(self.kernel, order.levels, *inputs).index_select(0, order.places)
-
-
-def _as_heads(channels: Tensor, sizes: DeltaSizes) -> Sequence[Tensor]:
-    """The convolution's channels as queries, keys and values."""
-    keys = sizes.key_heads * sizes.key_dim
-    parts, dims = (
-        channels.split([keys, keys, sizes.value_channels], 1),
-        [sizes.key_dim] * 2 + [sizes.value_dim],
-    )
-    return [part.unflatten(1, (-1, dim)) for part, dim in zip(parts, dims, strict=True)]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
+from mindspeed_rl_port.devices.delta_kernel import DeltaKernel, as_heads
 from mindspeed_rl_port.devices.delta_rule import UNIT_EPSILON, Segments
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.packing.layout import ranges
@@ -118,7 +118,7 @@ class DeltaStates:
                 self._start_rows(layer, plan.starting)
                 joined[first_tails] = tails[places]
             tails[places] = joined[last_tails]
-            heads = self._as_heads(self._kernel.convolution(joined, taps)[among_tails])
+            heads = as_heads(self._kernel.convolution(joined, taps)[among_tails], self._sizes)
             output[tokens], states[places] = self._kernel.rule(
                 *heads, log_decay[tokens], strength[tokens], states[places] if in_rows else None, segments
             )
@@ -137,13 +137,13 @@ class DeltaStates:
         plan: Tensor | None,
     ) -> Tensor:
         """One token for each of the first rows, whose states change in place."""
-        assert plan is not None
+        assert self._sizes and plan is not None
         self._start_rows(layer, plan)
         states, tails = (x[: len(channels)] for x in self._layers[layer][1])
         window = torch.cat([tails, channels[:, None]], dim=1)
         tails.copy_(window[:, 1:])
         convolved = silu((window * taps.T.float()).sum(1)).to(channels.dtype)
-        query, key, value = self._as_heads(convolved.float())
+        query, key, value = as_heads(convolved.float(), self._sizes)
         pair = torch.stack([query, key], dim=2)
         pair = pair * (pair.square().sum(-1, keepdim=True) + UNIT_EPSILON).rsqrt()
         pair = pair.repeat_interleave(value.shape[1] // key.shape[1], dim=1).flatten(0, 1)
@@ -154,13 +154,6 @@ class DeltaStates:
         states.addcmul_(key.mT, written)
         output = seen.addcmul((query * key).sum(2, keepdim=True), written) * key.shape[2] ** -0.5
         return output.view_as(value).to(channels.dtype)
-
-    def _as_heads(self, channels: Tensor) -> list[Tensor]:
-        sizes = self._sizes
-        assert sizes
-        keys, dims = sizes.key_heads * sizes.key_dim, (sizes.key_dim, sizes.key_dim, sizes.value_dim)
-        parts = channels.split([keys, keys, sizes.value_channels], dim=1)
-        return [part.unflatten(1, (-1, dim)) for part, dim in zip(parts, dims, strict=True)]
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         for _, of_rows in self._layers.values():

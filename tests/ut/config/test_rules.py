@@ -128,6 +128,8 @@ REFUSED = [
     ("expert-map-fits", vllm(MOE, 2, expert_map_path=SMALL_MAP, **{INFER_EP: 2})),
     ("sizes-divide-by-rollout-tp", vllm(DENSE, 8, **{INFER_TP: 8})),
     ("sizes-divide-by-rollout-tp", vllm(DENSE, 14, **{INFER_TP: 14})),
+    ("delta-heads", {"actor": {"model": "qwen35_9b", "linear_num_value_heads": 24}}),
+    ("vllm-runs-the-model", vllm({"model": "gpt_oss_20b"}, 14, **{INFER_TP: 2})),
     ("vllm-on-a-cpu", vllm({"model": "glm47_flash", "device": "cpu"}, 1)),
     ("experts-fill-rollout", vllm(DENSE, 2, **{INFER_EP: 2})),
     ("experts-fill-rollout", vllm(MOE, 3, **{INFER_EP: 3})),
