@@ -15,7 +15,7 @@ from typing import Any
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.storage.files import DRAFT, flush, write_atomically
 
-FORMAT = 3
+FORMAT = 4
 FOLDER = "checkpoints"
 STATE = "trainer.json"
 TENSOR_FILES = ".distcp"  # the ranks sum these block by block, as they write and read them

@@ -63,6 +63,20 @@ def test_format_3_goes_on_with_its_half_written_responses(folder):
     assert sum(len(row["versions"]) > 48 for row in begun) == 2
 
 
+def test_format_4_keeps_the_saved_routes_and_the_vision_tower(folder):
+    shutil.copytree(FIXTURE.with_name("format_4"), folder, dirs_exist_ok=True)
+    run(load_config("hybrid", folder))
+    second = read_rows(folder / "hybrid/rollouts/iter_0000002.jsonl")
+    assert sorted(row["versions"] for row in second) == [[0] * length for length in (2, 4, 7, 20)]
+    assert "routing/differing_tokens" in read_rows(folder / "hybrid/metrics.jsonl")[1]
+    given, exported = (
+        load_file(folder / name / "model.safetensors") for name in ("hybrid_model", "hybrid/hf")
+    )
+    carried = [name for name in given if name.startswith(("model.visual.", "mtp."))]
+    assert exported.keys() == given.keys() and len(carried) > 2
+    assert all(torch.equal(exported[name], given[name]) for name in carried)
+
+
 class MegatronReader:
     def __init__(self, rank, world_size, init_method):
         patch_for_cpu()
