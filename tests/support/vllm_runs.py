@@ -2,7 +2,6 @@
 
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,7 @@ from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.engine.role import start_roles
 from mindspeed_rl_port.rollout.handle import complete
 from mindspeed_rl_port.rollout.separate import sending
-from mindspeed_rl_port.rollout.turns import Request
+from mindspeed_rl_port.rollout.turns import Request, Turn
 from mindspeed_rl_port.run.sampling import open_rollout
 from simulator.cluster import SimulatedCluster
 from tests.oracles.plain_algorithms import replay_on_policy
@@ -137,7 +136,7 @@ def assert_a_stop_string_ends_it_early(actor, rollout, whole, request):
 
 def assert_going_on_draws_new_numbers(rollout, whole, request):
     """With its first numbers again, it would equal a new response to the same tokens from the same seed."""
-    begun = replace(whole, ids=whole.ids[:8], log_probs=whole.log_probs[:8], versions=whole.versions[:8])
+    begun = Turn(whole.context, whole.ids[:8], whole.log_probs[:8], whole.versions[:8], "paused")
     (afresh,) = complete(
         rollout, [Request(np.append(request.context, begun.ids), request.seed, max_tokens=24)]
     )
