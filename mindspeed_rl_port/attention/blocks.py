@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.attention.halo import Halo
-from mindspeed_rl_port.devices.kernel import Spans
+from mindspeed_rl_port.devices.kernel import Spans, indices_on
 from mindspeed_rl_port.packing.layout import Blocks, Layout, ranges
 from mindspeed_rl_port.packing.sample import Ints
 from mindspeed_rl_port.packing.window import window_blocks
@@ -61,7 +61,7 @@ def _within_window(layout: Layout, window: int, ring_rank: int, device: torch.de
         parts = spans.split(len(blocks.keys), MOST_KEY_COPIES * int(blocks.query_lengths.sum()))
         calls = [Call(part, queries, _rows(blocks.keys[keys], device)) for part, queries, keys in parts]
     if blocks.has_halo:
-        sent = _indices(np.concatenate(blocks.sent), device)
+        sent = indices_on(device, np.concatenate(blocks.sent))
         halo = Halo(sent, [len(rows) for rows in blocks.sent], blocks.received)
     return Schedule([calls], False, blocks.has_halo or len(blocks.keys) > blocks.query_lengths.sum(), halo)
 
@@ -69,11 +69,7 @@ def _within_window(layout: Layout, window: int, ring_rank: int, device: torch.de
 def _rows(rows: Ints, device: torch.device) -> Rows:
     if (np.diff(rows) == 1).all():
         return slice(int(rows[0]), int(rows[-1]) + 1)  # a view, not a copy
-    return _indices(rows, device)
-
-
-def _indices(rows: Ints, device: torch.device) -> Tensor:
-    return torch.from_numpy(rows).to(device, non_blocking=True)
+    return indices_on(device, rows)
 
 
 class Total:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from mindspeed_rl_port.attention.ulysses import AllToAll
 from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
-from mindspeed_rl_port.devices.delta_rule import Segments, indices_on
+from mindspeed_rl_port.devices.delta_rule import Segments
+from mindspeed_rl_port.devices.kernel import indices_on
 from mindspeed_rl_port.families.delta import DeltaSizes
 from mindspeed_rl_port.packing.layout import NONE, Layout, ranges
 from mindspeed_rl_port.packing.sample import Ints

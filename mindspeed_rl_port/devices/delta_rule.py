@@ -16,18 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from mindspeed_rl_port.devices.kernel import indices_on
 from mindspeed_rl_port.families.delta import ACCELERATOR_SLAB, CHUNK, CPU_SLAB
 from mindspeed_rl_port.packing.layout import ranges
 
 UNIT_EPSILON = 1e-6  # under the root of a query's or key's length, as in transformers
-
-
-def indices_on(place: torch.device, indices: NDArray[Any]) -> Tensor:
-    return torch.from_numpy(indices).to(place, non_blocking=True)
 
 
 def rows_or_zeros(rows: Tensor, indices: Tensor) -> Tensor:

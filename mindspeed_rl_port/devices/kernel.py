@@ -8,9 +8,10 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, groupby
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of query, key and value
@@ -85,6 +86,10 @@ class Spans:
                 on_host = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
                 self._offsets.append(on_host.to(device, non_blocking=True))
         return self._offsets[0], self._offsets[1]
+
+
+def indices_on(place: torch.device, indices: NDArray[Any]) -> Tensor:
+    return torch.from_numpy(indices).to(place, non_blocking=True)
 
 
 def visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ from pkgutil import iter_modules
 from typing import Any
 
 from mindspeed_rl_port.errors import UserError
-from mindspeed_rl_port.families.shape import Fields, Shape
+from mindspeed_rl_port.families.shape import Fields, Shape, rope_fields
 
 # MindSpeed-RL's model blocks name no family. The first of these keys that is set implies one.
 _IMPLIED = {
@@ -62,7 +62,7 @@ def is_unknown_to_transformers(fields: Fields) -> bool:
 def refuse_unsupported(fields: Fields, place: str) -> None:
     """Names a family, or the fields of a config.json, that we would get wrong."""
     family = family_of(fields.get("model_type"), place)
-    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    rope = rope_fields(fields)
     given = {**fields, **rope}
     whole_heads = {} if family.partial_rotary else {"partial_rotary_factor": 1.0}
     problems = [

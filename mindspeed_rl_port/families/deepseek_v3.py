@@ -4,7 +4,7 @@ from math import log, sqrt
 from typing import Any, ClassVar
 
 from mindspeed_rl_port.families.experts import Experts
-from mindspeed_rl_port.families.shape import NEEDED, Fields, Shape
+from mindspeed_rl_port.families.shape import NEEDED, Fields, Shape, rope_fields
 from mindspeed_rl_port.families.tensors import (
     LAYER,
     ROWS,
@@ -90,7 +90,7 @@ class LatentAttention(Shape):
 
     def is_wrong_in_cpu_vllm(self) -> bool:
         """With plain RoPE, 0.32's log-probs are off by up to 2 nats after the first position."""
-        rope = self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}
+        rope = rope_fields(self.fields)
         return bool(rope.get("rope_type", rope.get("type", "default")) == "default")
 
     def attention_weights(self, tp: int) -> tuple[int, int]:

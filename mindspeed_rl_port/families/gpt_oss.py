@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from mindspeed_rl_port.families.experts import Experts
-from mindspeed_rl_port.families.shape import Clamp, Fields, Shape
+from mindspeed_rl_port.families.shape import Clamp, Fields, Shape, rope_fields
 from mindspeed_rl_port.families.tensors import (
     COLUMNS,
     ROWS,
@@ -68,7 +68,7 @@ class GptOss(Experts, Windows):
     def vllm_problems(self, ranks: int) -> Iterator[str]:
         """vLLM has the published models' values in its code, and does not read these fields."""
         yield from super().vllm_problems(ranks)
-        rope = self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {"type": "yarn"}
+        rope = rope_fields(self.fields) or {"type": "yarn"}
         if any((kind == "window") != self.slides(layer) for layer, kind in enumerate(self.kinds)):
             yield "layer_types other than a window in every even layer"
         if self.clamp != _PUBLISHED_CLAMP:

@@ -27,6 +27,11 @@ DELTA_KEYS = (  # in a config.json and in a model block, in the order of DeltaSi
 NEEDED = ()  # among `block_values`: any value will do, but the key must be set
 
 
+def rope_fields(fields: Fields) -> Fields:
+    """Under their older name, or their newer one."""
+    return fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+
+
 class Clamp(NamedTuple):
     """An expert gives gate * sigmoid(sharpness * gate) * (up + 1), with gate and up cut off at the limit."""
 
@@ -86,10 +91,7 @@ class Shape:
     def _rotary_share(self) -> float:
         if self.partial_rotary is None:
             return 1.0
-        given = {
-            **self.fields,
-            **(self.fields.get("rope_scaling") or self.fields.get("rope_parameters") or {}),
-        }
+        given = {**self.fields, **rope_fields(self.fields)}
         return float(given.get("partial_rotary_factor") or self.partial_rotary)
 
     @property
