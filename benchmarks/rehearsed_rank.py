@@ -1,11 +1,10 @@
 """What one rank of a preset holds and does in each phase of an iteration, counted on the simulated device."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +16,7 @@ from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.rules.engine import passes
 from mindspeed_rl_port.config.schema.config import BatchKind, Config
-from mindspeed_rl_port.engine import training_state as checkpoints
+from mindspeed_rl_port.engine.training_state import blocks_to_save
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
@@ -25,7 +24,7 @@ from mindspeed_rl_port.memory.estimate import largest_load, role_of, takes_one_s
 from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.weights.source import WeightSource
-from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block
+from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX
 from simulator.collectives import Communicator
 from simulator.full_size import full_size_rank, peers_holding_the_rest
 from simulator.ledger import LEDGER, Work
@@ -162,15 +161,8 @@ class _Iteration:
         return sft_loss
 
     def _save(self, name: str) -> float:
-        sizes = {"bytes": 0, "weights": 0}
-
-        def count(blocks: Iterable[Block], folder: Path) -> None:
-            for block in blocks:
-                sizes["bytes"] += block.values.nbytes
-                sizes["weights"] += 0 if block.name.startswith(OPTIMIZER_PREFIX) else block.values.numel()
-
-        with patch.object(checkpoints, "write_blocks", count):
-            self._worker.apply(name, checkpoints.save_engine, None, not self._config.run.no_save_optim)
+        blocks = self._worker.apply(name, blocks_to_save, not self._config.run.no_save_optim)
+        weights = sum(block.values.numel() for block in blocks if not block.name.startswith(OPTIMIZER_PREFIX))
         source, role = self._sources[name], self._config.roles[name]
         saved = source.shapes
         if role.has_adapters:
@@ -180,4 +172,4 @@ class _Iteration:
                 repeated_factors(shape, targets),
             )
             saved = {factor: size for factor, size in factors.items() if factor not in repeats}
-        return sizes["bytes"] / sizes["weights"] * sum(map(math.prod, saved.values()))
+        return sum(block.values.nbytes for block in blocks) / weights * sum(map(math.prod, saved.values()))

@@ -11,11 +11,12 @@ import torch
 
 from benchmarks.resident import peak_mib, resident_mib, return_freed_memory
 from mindspeed_rl_port.engine import engine
-from mindspeed_rl_port.engine.training_state import save_engine
+from mindspeed_rl_port.engine.training_state import blocks_to_save
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES
 from mindspeed_rl_port.models.architecture import read_architecture, tensor_shapes
 from mindspeed_rl_port.run.quiet import quiet_libraries
+from mindspeed_rl_port.weights.block_writing import BlockWrite, write_index
 from mindspeed_rl_port.weights.export import export
 from mindspeed_rl_port.weights.safetensors import write_weights
 from simulator.tiny import make_config, running_actor
@@ -47,7 +48,7 @@ class Measured(Worker):
         actor = self.engines["actor"]
         return self._extra | {
             "stream": growth_mib(lambda: deque(actor.weights(), maxlen=0)),
-            "save": growth_mib(lambda: save_engine(actor, folder, with_optimizer=False)),
+            "save": growth_mib(lambda: BlockWrite(blocks_to_save(actor, False), folder, background=False)),
         }
 
 
@@ -75,6 +76,7 @@ if __name__ == "__main__":
             with tempfile.TemporaryDirectory() as saved, tempfile.TemporaryDirectory() as exported:
                 with running_actor(config, Measured) as actor:
                     ranks = actor.group.call_all("extra_mib", Path(saved))
+                write_index(Path(saved), len(ranks))
                 extra = {phase: max(rank[phase] for rank in ranks) for phase in ranks[0]}
                 shutil.copy(Path(folder, "config.json"), saved)  # it names the family
                 extra["export"] = growth_mib(partial(export, Path(saved), Path(exported)))

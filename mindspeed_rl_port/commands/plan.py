@@ -68,6 +68,8 @@ def _print_estimate(config: Config, found: Estimate, per_node: int) -> None:
         _print_phase(found, "rollout")
     on_node = min(devices, per_node)
     print(f"Host memory for offloaded state: {gib(found.host * on_node)} on a node with {on_node} device(s).")
+    if saving := found.saving * on_node:
+        print(f"While a checkpoint is written: {gib(saving)} more, or none with async_save=false.")
 
 
 def _print_phase(found: Estimate, phase: str) -> None:

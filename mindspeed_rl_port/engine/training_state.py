@@ -1,4 +1,4 @@
-"""Save and restore an engine, through `Worker.apply`.
+"""What a checkpoint holds of an engine, and how it is restored.
 
 Weights and Adam's moments are stored as blocks of the Hugging Face tensors, so they record no layout. A
 bf16 weight is its fp32 master rounded, so only the master is stored. With LoRA the frozen base is left out.
@@ -16,13 +16,14 @@ from torch import Tensor
 from mindspeed_rl_port.engine.engine import Engine
 from mindspeed_rl_port.engine.optimizer import Master
 from mindspeed_rl_port.models.shards import Shard
-from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block, ShardedFiles, write_blocks
+from mindspeed_rl_port.weights.torch_dist import OPTIMIZER_PREFIX, Block, ShardedFiles
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @torch.no_grad()
-def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
+def blocks_to_save(engine: Engine, with_optimizer: bool) -> list[Block]:
+    """Views of the live state."""
     blocks: list[Block] = []
     for shard in engine.trained_shards:
         if not shard.tensor.requires_grad:
@@ -34,7 +35,7 @@ def save_engine(engine: Engine, folder: Path, with_optimizer: bool) -> None:
             for moment in _MOMENTS if with_optimizer else ():
                 values = master.adam.state[master.values][moment]
                 blocks += _state_blocks(engine, shard, values, master, f"{OPTIMIZER_PREFIX}{moment}.")
-    write_blocks(blocks, folder)
+    return blocks
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from mindspeed_rl_port.engine.engine import Engine, MicroBatch
 from mindspeed_rl_port.engine.links import check_links
 from mindspeed_rl_port.engine.offload import PARTS, Offloader
 from mindspeed_rl_port.engine.profiler import Profiler
+from mindspeed_rl_port.engine.training_state import blocks_to_save
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.packing.sample import Floats
@@ -35,6 +37,7 @@ from mindspeed_rl_port.rollout.builtin.sampler import Sampler
 from mindspeed_rl_port.rollout.separate.link import Address
 from mindspeed_rl_port.rollout.separate.sending import Senders
 from mindspeed_rl_port.rollout.vllm import VllmEngine, environment_for_vllm
+from mindspeed_rl_port.weights.block_writing import BlockWrite
 from mindspeed_rl_port.weights.source import WeightSource
 
 
@@ -103,6 +106,7 @@ class Worker:
         self._sampling = False
         self._needs_sync = False  # the actor has taken a step since the last one
         self._cut_short: dict[int, Progress] = {}  # by the sampler's sleep, and not yet handed back
+        self._writes: dict[str, BlockWrite] = {}  # each role's latest
         self.offloaders: dict[str, Offloader] = {}
         self._engine_of = config.engine_of
         for name, source in sources.items():
@@ -156,6 +160,17 @@ class Worker:
         """Runs function(engine, *args) with the training state in place. A swapped optimizer stays out."""
         with self._training(role, "apply") as offloader:
             return function(offloader.move_to_device(*offloader.unswapped_parts), *args)
+
+    def save(self, role: str, folder: Path, with_optimizer: bool, background: bool) -> bool:
+        """Begins this rank's write. Returns whether its host lacked the memory to leave that to a thread."""
+        self._writes[role] = self.apply(
+            role, lambda engine: BlockWrite(blocks_to_save(engine, with_optimizer), folder, background)
+        )
+        return self._writes[role].lacked_memory
+
+    def finish_saving(self) -> None:
+        for write in self._writes.values():
+            write.wait()
 
     def begin_iteration(self, iteration: int) -> None:
         self._profiler.begin_iteration(iteration)
@@ -222,6 +237,8 @@ class Worker:
 
     def close(self) -> None:
         self._profiler.stop()
+        for write in self._writes.values():
+            write.cancel()
         self.offloaders.clear()
         if self._senders:
             self._senders.close()

@@ -24,6 +24,7 @@ class Estimate(NamedTuple):
     sampler: RolloutMemory | None
     sampler_share: float  # what vLLM may take of the device. 0: the device is not known
     fullest_rank: dict[str, int]  # by phase
+    saving: float  # on the host for each device, while a checkpoint is written in the background
 
     def total(self, phase: str) -> float:
         return sum(self.phases[phase].values())
@@ -68,13 +69,14 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
     sampler = sampler_memory(config, shapes["actor"]) if config.on_policy else None
     share = hardware.size * config.generate.gpu_memory_utilization if hardware else 0
     phases: dict[str, Usage] = {}
-    host, fullest = 0.0, {}
+    host, saving, fullest = 0.0, 0.0, {}
     for rank, stages in _devices(config, shapes):
         device = _Device(config, stages)
         buffers = communicator_bytes(config, {name: shapes[name] for name in stages}, sampler)
         asleep = sampler.asleep if sampler and "actor" in stages else 0
         stays = {"sampler": asleep} if asleep and config.run.device == "cpu" else {}  # it has nowhere to go
         host = max(host, device.host() + (0 if stays else asleep))
+        saving = max(saving, config.run.async_save * sum(stage.saved for stage in stages.values()))
         training = ((phase, usage | stays) for phase, usage in device.training())
         for phase, usage in (*training, *device.sampling(sampler, share)):
             usage |= {"communicators": buffers} if buffers else {}
@@ -85,7 +87,7 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
         if buffers := sampler.communicators + link_bytes(config):
             phases["rollout"]["communicators"] = buffers
     in_order = {phase: phases[phase] for phase in PHASES if phase in phases}
-    return Estimate(in_order, host, sampler, share, fullest)
+    return Estimate(in_order, host, sampler, share, fullest, saving)
 
 
 def verdict(config: Config, shapes: Mapping[str, Shape], device: str | None = None) -> str:

@@ -57,10 +57,10 @@ class StageMemory:
         weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
         adapters = count_adapters(shape, role.lora, layers, self._tp, expert_ranks, self._expert_tp)
         trained = adapters if role.has_adapters else weights
-        self._updated = trained.total
-        if role.optimizer.use_distributed_optimizer:
-            ranks = role.layout.num_ranks / stages
-            self._updated = (trained.common * self._tp + trained.experts * expert_ranks) / ranks
+        share = (trained.common * self._tp + trained.experts * expert_ranks) * stages / role.layout.num_ranks
+        self._updated = share if role.optimizer.use_distributed_optimizer else trained.total
+        saved_size = self._size if config.run.no_save_optim else 3 * FP32
+        self.saved = share * saved_size * (name in config.trained_roles)  # replicas share out a checkpoint
         self._layers = {form: self._layer(shape.forms.index(form)) for form in set(shape.forms)}
 
         # What belongs on the device, by the names that `offload_train_*` has for its parts.

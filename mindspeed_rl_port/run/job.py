@@ -1,6 +1,6 @@
 """What training and evaluating start from: inputs that have been checked, the terminal, and the signals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from mindspeed_rl_port.cluster.logs import own_terminal
@@ -40,6 +40,7 @@ class Job:
         self.stopping = cleanup.enter_context(Stopping(config.run.exit_duration_in_mins))
         self.display = cleanup.enter_context(Display(config.run.train_iters))
         self.timer = PhaseTimer(self.display.phase)
+        self.check_saving: Callable[[], None] = lambda: None  # raises if a background write has failed
         self.note(*runtime_environment(config)[1], *device_notices(config, device))
         if config.on_policy:
             config, choice = choose_backend(config, device)
@@ -102,6 +103,7 @@ class Job:
             yield
 
     def check_stop(self) -> None:
+        self.check_saving()
         self.stopping.abandon_if_signalled()
 
     def note(self, *texts: str) -> None:

@@ -23,6 +23,7 @@ _LESS_MEMORY = {
     **dict.fromkeys(("update", "update_critic"), _UPDATE),
     **{role.phase: f"{_BATCH}; or {_SPLIT}" for role in ROLES.values()},
     **dict.fromkeys(("rollout", "resharding_to_infer"), _SAMPLING),
+    "save": "Set megatron_training.async_save=false, which needs no copy on the host",
     "eval": f"{_SAMPLING}. {_BATCH}",
 }
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +13,7 @@ from mindspeed_rl_port.engine.links import describe_links
 from mindspeed_rl_port.engine.role import Role, start_roles, worker_groups
 from mindspeed_rl_port.engine.training_state import seed_dropout
 from mindspeed_rl_port.engine.worker import Worker
-from mindspeed_rl_port.errors import Stopped, UserError
+from mindspeed_rl_port.errors import Stopped, UserError, WorkerDiedError
 from mindspeed_rl_port.run.job import Job
 from mindspeed_rl_port.run.resuming import groups_in_flight, sources_at
 from mindspeed_rl_port.run.saved_groups import SavedGroup
@@ -63,12 +63,14 @@ class Run:
                 else:
                     self._begin(iteration)
                     yield iteration
-            # Every launch gets at least one iteration done, however near its deadline.
-            stop = stopping.signal or (iteration > 0 and stopping.out_of_time)
-            if saver.is_due or (stop and saver.can_save):
+            if saver.is_due:
                 saver.save()
-            if stop:
-                return
+            # Every launch gets at least one iteration done, however near its deadline.
+            if stopping.signal or (iteration > 0 and stopping.out_of_time(saver.is_saving)):
+                if saver.can_save:
+                    saver.save()
+                break
+        saver.wait()
 
     def next_examples(self) -> list[Any]:
         """The next global_batch_size rows of the training data."""
@@ -143,12 +145,14 @@ def start_run(
             if group.size > 1 and cluster.device != "cpu":
                 job.note(describe_links(group.call_all("bandwidths")))
         run = Run(job, folder, roles, monitor, start)
-        with job.stopping.deferred(lambda: run.saver.weights_unchanged), suppress(Abandoned):
+        job.check_saving = run.saver.check
+        deferring = job.stopping.deferred(lambda: run.saver.weights_unchanged)
+        with deferring, closing(run.saver), suppress(Abandoned):
             try:
                 yield run
             except (Stopped, DamagedError):  # a second Ctrl-C, or state that is not to be trusted
                 raise
-            except BaseException:
-                run.saver.rescue()
+            except BaseException as error:
+                run.saver.rescue(after_a_death=isinstance(error, WorkerDiedError))
                 raise
         job.stopping.raise_if_signalled()

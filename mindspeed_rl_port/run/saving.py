@@ -1,16 +1,22 @@
 """When checkpoints are written, and what they hold besides the engines."""
 
 import math
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mindspeed_rl_port.config.criterion import criterion_of, usual_criterion
 from mindspeed_rl_port.engine.role import Role
-from mindspeed_rl_port.engine.training_state import restore_optimizer, save_engine
+from mindspeed_rl_port.engine.training_state import restore_optimizer
 from mindspeed_rl_port.errors import RunError, WorkerDiedError, is_out_of_memory, write_failure
 from mindspeed_rl_port.run.identity import changes_scores
 from mindspeed_rl_port.run.job import Job
+from mindspeed_rl_port.run.publishing import Publication
 from mindspeed_rl_port.run.resuming import origins
 from mindspeed_rl_port.run.saved_groups import SavedGroup, write_in_flight
 from mindspeed_rl_port.run.stopping import how_to_resume
@@ -21,8 +27,23 @@ from mindspeed_rl_port.weights.adapter_export import describe_adapter
 from mindspeed_rl_port.weights.export import write_description, write_files
 
 
+@dataclass
+class _Save:
+    """One that has begun."""
+
+    iteration: int
+    score: float | None
+    start: float
+    waited_s: float  # by training
+    publication: Publication
+    cleanup: ExitStack  # removes the draft
+
+
 class Saver:
-    """Remembers the last whole iteration, which can be saved until the next optimizer step."""
+    """Remembers the last whole iteration, which can be saved until the next optimizer step.
+
+    One checkpoint at a time is written in the background.
+    """
 
     def __init__(self, job: Job, folder: RunFolder, roles: Mapping[str, Role]) -> None:
         self._job, self._folder, self._settings = job, folder, job.config.run
@@ -39,6 +60,8 @@ class Saver:
         }
         self._unsaved: tuple[int, float | None, dict[str, Any]] | None = None
         self._in_flight: Sequence[SavedGroup] = ()
+        self._saving: _Save | None = None
+        self._thread = threading.current_thread()  # the one that may call the workers
 
     def restore(self, checkpoint: Checkpoint) -> None:
         own = checkpoint is self._folder.checkpoint
@@ -85,12 +108,17 @@ class Saver:
             return False
         settings, (iteration, score, _) = self._settings, self._unsaved
         minutes = (time.monotonic() - self._saved_at) / 60
+        scores = [each.score for each in (self._best, self._saving) if each and each.score is not None]
         return bool(
             iteration == settings.train_iters
             or (settings.save_interval and iteration % settings.save_interval == 0)
-            or 0 < settings.save_interval_minutes <= minutes
-            or (score is not None and (self._best is None or score > (self._best.score or 0.0)))
+            or (0 < settings.save_interval_minutes <= minutes and not self.is_saving)
+            or (score is not None and score > max(scores, default=-math.inf))
         )
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None
 
     @property
     def weights_unchanged(self) -> bool:
@@ -103,51 +131,121 @@ class Saver:
         return self._unsaved is not None and self.weights_unchanged and usable
 
     def save(self) -> None:
+        """Waits for the save before. It returns once training can no longer change what is saved."""
         assert self._unsaved is not None
-        job, start = self._job, time.monotonic()
+        self.wait()
         (iteration, score, state), self._unsaved = self._unsaved, None
-        job.timer.enter("save")
-        try:
+        self._job.timer.enter("save")
+        with self._explaining(iteration):
             if self._folder.checkpoint and self._folder.checkpoint.iteration == iteration:
                 # It was saved before its evaluation, and its weights have not changed since.
                 score = score if iteration >= self._scores_from else None
-                checkpoint = self._folder.amend(score, state["trainer"], self._settings.keep_checkpoints)
-            else:
-                checkpoint = self._write(iteration, score, state)
+                self._note_saved(self._folder.amend(score, state["trainer"], self._settings.keep_checkpoints))
+                return
+            self._saving = self._begin(iteration, score, state)
+        if not self._settings.async_save:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the save that has begun is published."""
+        if not (saving := self._saving):
+            return
+        start = time.monotonic()
+        if not saving.publication.has_ended:
+            self._job.timer.enter("save")
+        try:
+            with self._explaining(saving.iteration):
+                saving.publication.wait()
+        except Exception:
+            self._unsaved = None  # a later iteration would fare no better
+            raise
+        finally:
+            saving.waited_s += time.monotonic() - start
+            self.close()
+
+    def check(self) -> None:
+        """Reports a save that has ended, and raises if it has failed."""
+        if threading.current_thread() is self._thread and self._saving and self._saving.publication.has_ended:
+            self.wait()
+
+    def rescue(self, after_a_death: bool) -> None:
+        """Saves what can be saved of a run that is ending. Why it ends stays the error to show."""
+        phase = self._job.timer.phase  # that error's advice depends on it
+        try:
+            if after_a_death and not all(role.group.usable for role in self._roles.values()):
+                return  # a dead rank will not finish its write
+            self.wait()
+            if self.can_save:
+                self.save()
+                self.wait()
+        except Exception as error:
+            self._job.note(str(error) if isinstance(error, RunError) else f"Cannot save: {error}")
+        finally:
+            self._job.timer.phase = phase
+
+    def close(self) -> None:
+        """Gives up a save that the ranks have not finished."""
+        if not (saving := self._saving):
+            return
+        self._saving = None
+        with saving.cleanup:
+            if checkpoint := saving.publication.close():
+                self._job.stopping.note_time("save", seconds := saving.publication.ended_at - saving.start)
+                waited = min(saving.waited_s, seconds)
+                self._note_saved(checkpoint, f" in {seconds:.1f}s (training waited {waited:.1f}s)")
+
+    def _begin(self, iteration: int, score: float | None, state: Mapping[str, Any]) -> _Save:
+        start, settings = time.monotonic(), self._settings
+        with ExitStack() as cleanup:
+            draft = cleanup.enter_context(self._folder.draft_checkpoint())
+            for name, role in self._roles.items():
+                (draft / name).mkdir()
+                with_optimizer = state["has_optimizer"] and role.steps > 0
+                if any(role.group.call_all("save", name, draft / name, with_optimizer, settings.async_save)):
+                    self._job.note(
+                        f"A host had too little free memory for a copy of the {name}, so training waited for "
+                        "the disk. `msrl plan` shows what the copy takes."
+                    )
+            publish = partial(self._publish, draft, iteration, score, state, self._in_flight)
+            publication = Publication(draft, self._roles, publish, 60 * settings.hang_timeout_minutes)
+            return _Save(iteration, score, start, time.monotonic() - start, publication, cleanup.pop_all())
+
+    def _publish(
+        self,
+        draft: Path,
+        iteration: int,
+        score: float | None,
+        state: Mapping[str, Any],
+        in_flight: Sequence[SavedGroup],
+    ) -> Checkpoint:
+        """On the publication's thread."""
+        job = self._job
+        for name, role in self._roles.items():
+            form, files, folder = job.stored_forms[name], job.tokenizer_files, draft / name
+            write_description(name, role.settings, role.architecture, form, files, job.generation, folder)
+            write_files(self._adapter_files.get(name, {}), folder)
+        if in_flight:
+            write_in_flight(draft, in_flight)
+        return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
+
+    def _note_saved(self, checkpoint: Checkpoint, times: str = "") -> None:
+        self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])
+        self._saved_at = time.monotonic()
+        best = ", the best by evaluation" if self._best is checkpoint else ""
+        self._job.note(f"Saved {checkpoint.path}{times}{best}")
+
+    @contextmanager
+    def _explaining(self, iteration: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # on a full disk, a tokenizer raises a plain Exception
             if isinstance(error, WorkerDiedError) or is_out_of_memory(error):
                 raise
             last = self._folder.checkpoint
             raise RunError(
                 f"Cannot save iteration {iteration}: {write_failure(error)}\n"
-                + (f"{last.path} is whole. {how_to_resume(job.config)}" if last else "")
+                + (f"{last.path} is whole. {how_to_resume(self._job.config)}" if last else "")
             ) from error
-        self._best = best_checkpoint([self._best, checkpoint] if self._best else [checkpoint])
-        self._saved_at = time.monotonic()
-        best = ", the best by evaluation" if self._best is checkpoint else ""
-        job.note(f"Saved {checkpoint.path} in {self._saved_at - start:.1f}s{best}")
-
-    def rescue(self) -> None:
-        """Saves what can be saved of a run that is ending. Why it ends stays the error to show."""
-        if self.can_save:
-            try:
-                self.save()
-            except Exception as error:
-                self._job.note(str(error) if isinstance(error, RunError) else f"Cannot save: {error}")
-
-    def _write(self, iteration: int, score: float | None, state: Mapping[str, Any]) -> Checkpoint:
-        job = self._job
-        with job.stopping.timing("save"), self._folder.draft_checkpoint() as draft:
-            for name, role in self._roles.items():
-                role.apply(save_engine, draft / name, state["has_optimizer"] and role.steps > 0)
-                form, files = job.stored_forms[name], job.tokenizer_files
-                write_description(
-                    name, role.settings, role.architecture, form, files, job.generation, draft / name
-                )
-                write_files(self._adapter_files.get(name, {}), draft / name)
-            if self._in_flight:
-                write_in_flight(draft, self._in_flight)
-            return self._folder.publish(draft, iteration, score, state, self._settings.keep_checkpoints)
 
     def _steps(self) -> dict[str, int]:
         return {name: role.steps for name, role in self._roles.items()}

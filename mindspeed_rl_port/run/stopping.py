@@ -73,12 +73,15 @@ class Stopping(ExitStack[None]):
     def timing(self, what: str) -> Iterator[None]:
         start = time.monotonic()
         yield
-        self._longest[what] = max(self._longest[what], time.monotonic() - start)
+        self.note_time(what, time.monotonic() - start)
 
-    @property
-    def out_of_time(self) -> bool:
+    def note_time(self, what: str, seconds: float) -> None:
+        self._longest[what] = max(self._longest[what], seconds)
+
+    def out_of_time(self, is_saving: bool) -> bool:
         """Whether one more iteration and a save, both slower than any so far, might pass the deadline."""
-        needed = 1.5 * (self._longest["iteration"] + (self._longest["save"] or self._guessed_save_s))
+        save = self._longest["save"] or self._guessed_save_s
+        needed = 1.5 * (max(self._longest["iteration"], save * is_saving) + save)  # one save follows another
         return self._end is not None and time.monotonic() + needed > self._end
 
     def _handle(self, number: int, frame: object) -> None:

@@ -1,33 +1,22 @@
 """Megatron's distributed checkpoint format, `torch_dist`, with tensors under their Hugging Face names.
 
-Megatron's own writer copies all tensors and starts processes, torch's keeps a pinned copy of each, and their
-readers unpickle without limits. So torch only plans who writes what, and this writes and reads the blocks.
+Megatron's and torch's readers unpickle without limits, so this reads the blocks itself. block_writing.py
+writes them.
 """
 
 import io
-import json
-import os
 import pickle
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from queue import Queue
-from typing import IO, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
-from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.storage.checkpoints import STATE, DamagedError, check_files, open_checkpoint
 
 # One process reads this much in seconds. More is left to the ranks, which check what they read.
@@ -54,84 +43,6 @@ class Block(NamedTuple):
     @property
     def slices(self) -> tuple[slice, ...]:
         return _slices(self.offsets, self.values.shape)
-
-
-def write_blocks(blocks: Iterable[Block], folder: Path) -> None:
-    """Every rank calls this. A block that several ranks hold is written by one."""
-    writer, planner = _BlockWriter(str(folder)), _BlockPlanner(blocks)
-    try:
-        with warnings.catch_warnings():  # a lone rank is spared a gather, for the reason in stream.py
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save({}, storage_writer=writer, planner=planner, no_dist=dist.get_world_size() == 1)
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        raise RunError(f"Rank {rank} cannot write to {folder}: {write_failure(cause)}") from None
-    if dist.get_rank() == 0:
-        try:
-            torch.save({}, empty := io.BytesIO())
-            (folder / "common.pt").write_bytes(empty.getvalue())
-            (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
-        except OSError as error:
-            raise RunError(f"Rank 0 cannot write to {folder}: {write_failure(error)}") from error
-
-
-class _BlockPlanner(dcp.DefaultSavePlanner):
-    def __init__(self, blocks: Iterable[Block]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks = {MetadataIndex(block.name, block.offsets): block for block in blocks}
-
-    def create_local_plan(self) -> SavePlan:
-        items = []
-        for index, block in self._blocks.items():
-            chunk = dcp.ChunkStorageMetadata(torch.Size(block.offsets), block.values.shape)
-            properties = dcp.metadata.TensorProperties(block.values.dtype)
-            data = TensorWriteData(chunk, properties, torch.Size(block.shape))
-            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return SavePlan(items)
-
-    def resolve_data(self, write_item: WriteItem) -> Tensor:
-        # torch.save writes all of a view's storage. This is the same memory, but no view.
-        return torch.from_dlpack(self._blocks[write_item.index].values.cpu())
-
-
-class _BlockWriter(dcp.FileSystemWriter):
-    """Writes the files that torch's would, with one block on the host at a time and a checksum for each."""
-
-    def _write_data(self, planner: dcp.SavePlanner, file_queue: Queue[Any]) -> Future[list[WriteResult]]:
-        path, name, items = file_queue.get_nowait()
-        results = []
-        with path.open("wb") as file:
-            for item in items:
-                start, block = file.tell(), _ChecksumStream(file)
-                block.save(planner.resolve_data(item))
-                place = _StorageInfo(name, start, file.tell() - start)
-                vars(place)["crc32"] = block.checksum  # reaches the metadata, where other readers ignore it
-                results.append(WriteResult(item.index, place.length, place))
-            file.flush()
-            os.fsync(file.fileno())
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
-
-
-class _ChecksumStream:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.checksum = file, 0
-        self._failure: OSError | None = None
-
-    def save(self, values: object) -> None:
-        torch.save(values, cast(IO[bytes], self))
-        if self._failure:
-            raise self._failure
-
-    def write(self, data: bytes) -> None:
-        self.checksum = zlib.crc32(data, self.checksum)
-        try:
-            self._file.write(data)
-        except OSError as error:  # raised here, a full disk would come out of torch as "unexpected pos"
-            self._failure = error
-
-    def flush(self) -> None: ...
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import FileSystemWriter
 
-from mindspeed_rl_port.engine.training_state import save_engine
+from mindspeed_rl_port.weights import block_writing
 from tests.support.tiny import Probe
 
 
@@ -33,6 +32,7 @@ class Faulty(Probe):
 
     def backward(self, role, *args):
         if self._due("die", once=True) or self._due("die always"):
+            wait_until(lambda: not list(self._orders.glob("run/checkpoints/.*")))  # a save has its own fault
             os.kill(os.getpid(), signal.SIGKILL)
         if self._due("abort"):
             os.write(2, b"NCCL WARN cannot bind NVLS memory\n")
@@ -61,12 +61,12 @@ class Faulty(Probe):
         self._rollouts += 1
         super().end_round()
 
-    def apply(self, role, function, *args):
-        if function is save_engine and self._due("fill"):
+    def save(self, role, folder, *args):
+        if self._due("fill"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # writes past that fail
-        if function is save_engine and self._due("die saving", once=True):
-            FileSystemWriter.write_data = lambda *_: die_once_written(args[0] / "__0_0.distcp")
-        return super().apply(role, function, *args)
+        if self._due("die saving", once=True):
+            block_writing._write_block = lambda *_: die_once_written(folder / "__0_0.distcp")
+        return super().save(role, folder, *args)
 
     def _due(self, fault, once=False):
         order = self._orders / f"{fault}-{self._iteration}"
@@ -80,7 +80,11 @@ def wait_for_nothing():
     time.sleep(600)
 
 
-def die_once_written(file):
-    while not (file.exists() and file.stat().st_size):
+def wait_until(condition):
+    while not condition():
         time.sleep(0.01)
+
+
+def die_once_written(file):
+    wait_until(lambda: file.exists() and file.stat().st_size)
     os.kill(os.getpid(), signal.SIGKILL)

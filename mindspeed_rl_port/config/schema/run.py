@@ -22,6 +22,7 @@ class SavingSettings(Section):
     keep_checkpoints: Neutral[Size] = 2  # besides the best by evaluation
     metric_for_best_checkpoint: Neutral[str | None] = None  # unset: eval/score, or else eval/loss
     no_save_optim: Neutral[bool] = False
+    async_save: Neutral[bool] = True  # training goes on while a copy on the host is written
     exit_duration_in_mins: Neutral[Positive | None] = None
 
     max_restarts: Neutral[Count] = 3  # in a row, with no new checkpoint in between

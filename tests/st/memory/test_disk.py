@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 from mindspeed_rl_port.cluster.forked import ForkedGroup
 from mindspeed_rl_port.commands.main import main
-from mindspeed_rl_port.errors import RunError
+from mindspeed_rl_port.errors import RunError, write_failure
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.memory.disk import disk_needs
 from mindspeed_rl_port.storage.checkpoints import find_checkpoint
-from mindspeed_rl_port.weights.torch_dist import Block, write_blocks
+from mindspeed_rl_port.weights.block_writing import BlockWrite, write_index
+from mindspeed_rl_port.weights.torch_dist import Block
 from tests.support.recorded_run import policy_folder
 from tests.support.resumable import resumable_config, run
 
@@ -78,7 +79,8 @@ class Writer:
 
     def failure(self, folder, size):
         try:
-            write_blocks([Block(f"of rank {dist.get_rank()}", (size,), (0,), torch.ones(size))], folder)
+            block = Block(f"of rank {dist.get_rank()}", (size,), (0,), torch.ones(size))
+            BlockWrite([block], folder, background=True).wait()
         except RunError as error:
             return str(error)
 
@@ -94,7 +96,11 @@ def test_a_full_disk_is_named_whichever_write_meets_it(tmp_path):
         for number, (name, size) in enumerate(cases):
             (folder := tmp_path / str(number)).mkdir()
             (folder / name).symlink_to("/dev/full")
-            assert "the disk is full" in group.call_all("failure", folder, size)[0], (name, size)
+            if not (failure := next(filter(None, group.call_all("failure", folder, size)), None)):
+                with pytest.raises(OSError) as caught:
+                    write_index(folder, 2)
+                failure = write_failure(caught.value)
+            assert "the disk is full" in failure, (name, size)
 
 
 def test_a_full_disk_behind_any_other_error_is_named(monkeypatch, capsys):

@@ -64,7 +64,7 @@ def test_restarts_without_progress_are_bounded(tmp_path, capsys):
 
 def test_a_kill_in_the_second_save_with_one_kept_leaves_the_first(tmp_path, unbroken, capsys):
     # Rank 0's half-written checkpoint stays, as when the controller is killed too.
-    with patch("shutil.rmtree"), pytest.raises(WorkerDiedError, match="phase save"):
+    with patch("shutil.rmtree"), pytest.raises(WorkerDiedError, match=r"^Rank 1 died"):
         run_with(["die saving-2"], tmp_path, max_restarts=0)
     assert list(tmp_path.glob("run/checkpoints/.*/actor/__0_0.distcp"))
     run_with([], tmp_path)

@@ -8,7 +8,6 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from mindspeed_rl_port.engine.training_state import save_engine
 from mindspeed_rl_port.engine.worker import Worker
 from mindspeed_rl_port.loops.launch import train
 from simulator.cluster import SimulatedCluster
@@ -22,38 +21,35 @@ class CountsItsSave(Worker):
         super().__init__(config, *others)
         self._report = Path(config.run.save).with_name("counts.json")
 
-    def apply(self, role, function, *args):
-        if function is not save_engine:
-            return super().apply(role, function, *args)
+    def save(self, role, folder, *args):
         written, alive, on_device, stock_save = [], [], [], torch.save
 
         def save(values, *others, **named):
-            if isinstance(values, torch.Tensor):
-                written.append(weakref.ref(values))
-                alive.append(sum(block() is not None for block in written))
-                on_device.append(LEDGER.allocated.now)
+            written.append(weakref.ref(values))
+            alive.append(sum(block() is not None for block in written))
+            on_device.append(LEDGER.allocated.now)
             stock_save(values, *others, **named)
 
-        def counted(engine):
-            pinned, allocated = LEDGER.pinned.now, LEDGER.allocated.now
-            with patch.object(torch, "save", save):
-                save_engine(engine, *args)
-            counts = {"pinned": LEDGER.pinned.now - pinned, "device": max(on_device) - allocated}
-            self._report.write_text(json.dumps(counts | {"blocks": len(written), "at once": max(alive)}))
-
-        return super().apply(role, counted)
+        self.apply(role, lambda engine: None)  # fetches what is offloaded
+        pinned, allocated = LEDGER.pinned.now, LEDGER.allocated.now
+        with patch.object(torch, "save", save):
+            super().save(role, folder, *args)
+            self.finish_saving()
+        counts = {"pinned": LEDGER.pinned.now - pinned, "device": max(on_device) - allocated}
+        self._report.write_text(json.dumps(counts | {"blocks": len(written), "at once": max(alive)}))
 
 
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
-        ("cuda", {}),
+        ("cuda", {"async_save": False}),
+        pytest.param("cuda", {}, marks=pytest.mark.slow),
         pytest.param("npu", {}, marks=pytest.mark.slow),
         pytest.param("npu", {"swap_optimizer": True}, marks=pytest.mark.slow),
         pytest.param("cuda", {"no_save_optim": True}, marks=pytest.mark.slow),
     ],
 )
-def test_a_save_holds_one_block_at_a_time_and_pins_nothing(tmp_path, kind, keys):
+def test_a_save_frees_each_block_once_it_is_written_and_pins_nothing(tmp_path, kind, keys):
     keys = {"train_iters": 1, "eval_iters": 0, "device": kind, "bf16": True, **keys}
     with SimulatedCluster(kind, TIMEOUT_S) as cluster:
         train(resumable_config(tmp_path, run=keys), cluster, CountsItsSave)

@@ -165,6 +165,21 @@ def test_offloading_moves_the_state_to_the_host():
     assert state["grad"] == pytest.approx(32.76e9 / 8 * 4, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "bytes_a_weight"),
+    [
+        ([], 12),
+        (["megatron_training.use_distributed_optimizer=false"], 12),
+        (["megatron_training.no_save_optim=true"], 2),
+        (["megatron_training.async_save=false"], 0),
+    ],
+)
+def test_the_hosts_hold_one_copy_of_a_checkpoint_between_them(overrides, bytes_a_weight):
+    config = load_config("grpo_qwen25_7b_8xH100", overrides=overrides)
+    found = estimate(config, shapes_of(config), find_hardware("H100"))
+    assert 8 * found.saving == pytest.approx(7.616e9 * bytes_a_weight, rel=0.001)
+
+
 def test_with_no_block_the_sizes_come_from_config_json(tmp_path, capsys):
     fields = hf_config_from_block(load_config("grpo_qwen25_7b_A3").actor)
     overrides = ["grpo_smollm2_135m_cpu", f"megatron_training.load={tmp_path}"]
