@@ -20,7 +20,7 @@ LONG_UNIT_TESTS = hardware data/test_input_properties.py memory/test_plan.py com
 	rewards/test_services.py rewards/test_grader.py agents/tools/test_mcp.py agents/test_endpoint.py \
 	tracking/test_report.py data/test_real_templates.py
 
-.PHONY: demo demo-agent test test-fast lint benchmark rehearse dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
+.PHONY: demo demo-agent test test-fast lint benchmark rehearse demo-env dev-env test-slow test-vllm test-gpu test-npu test-megatron-0.21 random-layouts random-kills
 .PHONY: test-gpu-simulated test-npu-simulated wheelhouse install-wheelhouse
 
 demo: .venv-demo/.ready
@@ -89,7 +89,7 @@ lint: dev-env
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-dev-env: .venv-dev/.ready
+demo-env dev-env: %-env: .venv-%/.ready
 
 .venv-demo/.ready .venv-dev/.ready: requirements/demo.txt pyproject.toml setup.py
 

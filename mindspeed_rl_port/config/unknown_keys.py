@@ -21,7 +21,7 @@ def refuse_unknown(values: Mapping[str, Any]) -> None:
     if rest := [place for place, text in found.items() if not text]:
         listed = ", ".join(rest[:_MOST_LISTED])
         more = f" and {len(rest) - _MOST_LISTED} more" if len(rest) > _MOST_LISTED else ""
-        lines.append(f"Unknown key {listed}{more}. docs/configuration.md lists the sections and their keys.")
+        lines.append(f"Unknown key {listed}{more}. docs/keys.md lists the sections and their keys.")
     fail_on(lines)
 
 

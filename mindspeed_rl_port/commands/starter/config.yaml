@@ -1,5 +1,5 @@
 # GRPO teaches a small model to answer correctly and briefly. It runs on a laptop's CPU.
-# ${here} is this file's folder. docs/configuration.md lists every key.
+# ${here} is this file's folder. docs/keys.md lists every key.
 megatron_training:
   stage: ray_grpo                            # or ray_dapo, ray_ppo, dpo, sft
   load: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hugging Face folder or hub id

@@ -1,7 +1,7 @@
 """A resolved run, as small sections.
 
-A field marked "unset:" has a default that depends on other keys. `resolve.py` fills it in, so a loaded
-config never shows the placeholder.
+The fields' docstrings make docs/keys.md. One that ends with "Default:" describes a default that depends on
+other keys. Where the field holds a placeholder, `resolve.py` fills it in, so a loaded config never shows it.
 """
 
 from collections.abc import Iterator, Sequence

@@ -14,14 +14,24 @@ class RowSettings(Section):
     """How a row becomes token ids, in training and in preprocessing alike."""
 
     map_keys: ByContent[ColumnMap] = Field(default_factory=dict)
+    """The columns to read, as in `{prompt: problem, response: gold}`. Default: the usual columns."""
     dataset_additional_keys: ByContent[Names] = ()
+    """Further columns of preprocessed data, for verifiers. A raw file only has to hold them."""
     keep_duplicates: ByContent[bool] = False
+    """Train on exact copies of a row too."""
     prompt_type_path: ByContent[str | None] = None
-    prompt_type: ByContent[str | None] = None  # unset: the tokenizer's chat template
-    enable_thinking: ByContent[bool | None] = None  # unset: as the template has it
-    system_prompt: ByContent[str | None] = None  # for rows that bring none
-    chat_template_kwargs: ByContent[dict[str, Any]] = Field(default_factory=dict)  # a row's own win
-    seq_length: ByContent[Size | None] = None  # unset, for DPO and SFT: OFFLINE_SEQ_LENGTH
+    """A JSON file of your own templates, in MindSpeed-RL's format."""
+    prompt_type: ByContent[str | None] = None
+    """A named template, or `empty` for the text as it is. Default: the tokenizer's chat template."""
+    enable_thinking: ByContent[bool | None] = None
+    """Short for that option in `chat_template_kwargs`. Default: as the template has it."""
+    system_prompt: ByContent[str | None] = None
+    """The system message of rows that bring none."""
+    chat_template_kwargs: ByContent[dict[str, Any]] = Field(default_factory=dict)
+    """Options for the chat template. A row's own win."""
+    seq_length: ByContent[Size | None] = None
+    """In RL it cuts a prompt. In DPO and SFT it is the longest sequence.
+    Default: no cut in RL, or else 2048."""
 
     @field_validator("prompt_type")
     @classmethod
@@ -33,10 +43,15 @@ class RowSettings(Section):
 
 class DataConfig(RowSettings):
     data_path: ByContent[str | tuple[str, ...]] = ""
+    """The training rows: a file, a folder or a hub id, or a list of them. Default: required."""
     valid_data_path: ByContent[str | tuple[str, ...] | None] = None
-    data_weights: Weights | None = None  # each data_path's share of the rows drawn. Unset: they are pooled
-    split: ByContent[Split | None] = None  # train, valid and test weights
+    """The held-out rows, in the same forms."""
+    data_weights: Weights | None = None
+    """The share of the rows drawn from each entry of `data_path`. Default: their rows are pooled."""
+    split: ByContent[Split | None] = None
+    """Train, valid and test weights, as in `98,2,0`. It holds rows out if there is no `valid_data_path`."""
     no_shuffle: bool = False
+    """Keep the file's order."""
 
     @field_validator("data_path", "valid_data_path", mode="before")
     @classmethod

@@ -17,22 +17,36 @@ STAGES = ("all", "actor_generate", *FORWARD_STAGES.values(), "actor_update", "cr
 
 class ProfileSettings(Section):
     profile: bool = False
+    """Switch the profiler on."""
     stage: Literal[*STAGES] = "all"  # type: ignore[valid-type]
-    profile_save_path: str | None = None  # None: `profile` in the run folder
+    """The part of an iteration to trace. A stage that comes again in it gets numbered files."""
+    profile_save_path: str | None = None
+    """Where the traces go. Default: `profile` in the run folder."""
     profile_ranks: Literal["all"] | Counts = "all"
+    """`all`, or a list of ranks."""
     profile_step_start: Size = 1
-    profile_step_end: Int = 2  # excluded; below 0: to the end of the run
+    """The first iteration to trace."""
+    profile_step_end: Int = 2
+    """The first iteration that is not traced. -1 is the end of the run."""
     profile_with_cpu: bool = True
-    profile_with_npu: bool = True  # any accelerator
+    """Trace the host's activity."""
+    profile_with_npu: bool = True
+    """Trace the accelerator's activity, on any device."""
     profile_with_memory: bool = False
+    """Record allocations."""
     profile_with_module: bool = False
+    """Record the calling modules."""
     profile_record_shapes: bool = False
+    """Record the inputs' shapes."""
 
-    # Ascend's profiler only.
     mstx: bool = False
+    """Passed to Ascend's profiler only."""
     profile_analysis: bool = False
+    """Passed to Ascend's profiler only."""
     profile_export_type: Literal["text", "db"] = "text"
+    """Passed to Ascend's profiler only."""
     profile_level: Literal["level_none", "level0", "level1", "level2"] = "level0"
+    """Passed to Ascend's profiler only."""
 
     def covers(self, rank: int, iteration: int) -> bool:
         on_rank = self.profile_ranks == "all" or rank in self.profile_ranks
