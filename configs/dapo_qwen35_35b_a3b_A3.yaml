@@ -39,7 +39,8 @@ rl_config:
 
 generate_config:
   infer_expert_parallel_size: 8
-  gpu_memory_utilization: 0.75
+  gpu_memory_utilization: 0.73
+  enforce_eager: false
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true

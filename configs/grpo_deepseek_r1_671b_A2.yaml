@@ -40,6 +40,7 @@ generate_config:
   infer_tensor_parallel_size: 4
   infer_expert_parallel_size: 16
   gpu_memory_utilization: 0.75  # HCCL's buffers take 8 GiB beside it
+  enforce_eager: false
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true

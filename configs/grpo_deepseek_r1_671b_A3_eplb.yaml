@@ -9,6 +9,7 @@ rl_config:
   init_kl_coef: 0.05
 
 generate_config:
+  enforce_eager: true  # tokens in a device graph cannot be counted
   expert_counts_path: ${megatron_training.save}/expert_counts
   sampling_config:
     max_tokens: 512

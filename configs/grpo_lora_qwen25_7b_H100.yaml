@@ -27,5 +27,6 @@ rl_config:
 
 generate_config:
   gpu_memory_utilization: 0.65  # the actor stays on the device, beside vLLM
+  enforce_eager: false
   sampling_config:
     max_tokens: 2048

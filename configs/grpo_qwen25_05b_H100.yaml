@@ -23,5 +23,6 @@ rl_config:
   init_kl_coef: 0.001
 
 generate_config:
+  enforce_eager: false
   sampling_config:
     max_tokens: 512

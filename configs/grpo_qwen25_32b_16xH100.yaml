@@ -28,6 +28,7 @@ rl_config:
 generate_config:
   infer_tensor_parallel_size: 2
   gpu_memory_utilization: 0.8
+  enforce_eager: false
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true

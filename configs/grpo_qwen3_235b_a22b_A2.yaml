@@ -42,6 +42,7 @@ generate_config:
   infer_tensor_parallel_size: 4
   infer_expert_parallel_size: 8
   gpu_memory_utilization: 0.8
+  enforce_eager: false
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true

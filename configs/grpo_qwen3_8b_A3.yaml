@@ -32,6 +32,7 @@ rl_config:
 
 generate_config:
   gpu_memory_utilization: 0.8
+  enforce_eager: false
   offload_train_param: true
   offload_train_grad: true
   offload_train_optimizer: true

@@ -44,7 +44,7 @@ class _Sampler:
 
     def __init__(self, hf: Any, config: Config, kind: str) -> None:
         self._planned = sampler_memory(config, shape_of(hf.to_dict()))
-        LEDGER.communicator_bytes += int(self._planned.communicators)
+        LEDGER.communicator_bytes += int(self._planned.buffers)
         self.has_base = False  # so every sync is the first, which is the largest
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:

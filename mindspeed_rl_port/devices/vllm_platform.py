@@ -14,15 +14,17 @@ from torch import Tensor
 
 from mindspeed_rl_port.compat.replacing import replacing
 from mindspeed_rl_port.config.expert_map import read_expert_map
-from mindspeed_rl_port.config.hccl import VARIABLE, hccl_buffer_mib
+from mindspeed_rl_port.config.hccl import VARIABLE, VLLM_SEQUENCES, hccl_buffer_mib
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
-from mindspeed_rl_port.errors import UserError
+from mindspeed_rl_port.errors import RunError, UserError
 from mindspeed_rl_port.families.shape import Shape
 
 VLLM_PACKAGES = {"cpu": ("vllm",), "cuda": ("vllm",), "npu": ("vllm", "vllm_ascend")}
 # vLLM's "dummy" under another name, because vllm-ascend ignores an expert map under that one.
 LOAD_FORMAT = "streamed"
+# The most responses in a graph, if max_num_seqs is unset.
+_GRAPH_ROWS = {"cuda": 512, "npu": VLLM_SEQUENCES}
 
 
 def register_loader() -> None:
@@ -44,6 +46,8 @@ def vllm_environment(kind: str, config: Config, shape: Shape) -> dict[str, str]:
         return {}
     # The default keeps every rank's experts until a layer is whole. On Ascend none is, until the stream ends.
     variables = {"VLLM_RELOAD_MODE": os.environ.get("VLLM_RELOAD_MODE", "direct")}
+    # What it compiles for its graphs would be kept for good, under a key that no later start has.
+    variables["VLLM_DISABLE_COMPILE_CACHE"] = os.environ.get("VLLM_DISABLE_COMPILE_CACHE", "1")
     if kind == "npu":
         variables[VARIABLE] = str(hccl_buffer_mib(config, shape))
     return variables
@@ -75,6 +79,14 @@ def can_return_routes(kind: str) -> bool:
 def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str, Any]:
     """The device's own arguments to the engine. Files that they name are written to `folder`."""
     options: dict[str, Any] = {}
+    if has_graphs(kind, settings):
+        # Left to itself, vLLM captures twice max_num_seqs, and vllm-ascend then needs twice HCCL's buffer.
+        most = min(settings.max_num_seqs or _GRAPH_ROWS[kind], max(_GRAPH_ROWS.values()))
+        sizes = [size for size in (1, 2, 4, 8, *range(16, most, 16)) if size < most] + [most]
+        options["compilation_config"] = {
+            "cudagraph_mode": "FULL_DECODE_ONLY",
+            "cudagraph_capture_sizes": sizes,
+        }
     if kind != "npu":
         return options
     ascend: dict[str, Any] = {
@@ -88,6 +100,21 @@ def vllm_options(kind: str, settings: GenerateConfig, folder: Path) -> dict[str,
         options["enable_eplb"] = True
         options["eplb_config"] = {"num_redundant_experts": placement.slots - placement.experts}
     return options | {"additional_config": ascend}
+
+
+def has_graphs(kind: str, settings: GenerateConfig) -> bool:
+    return kind != "cpu" and not settings.enforce_eager
+
+
+def check_addresses(model: torch.nn.Module) -> None:
+    """Call it once the graphs are captured, and after each reload. A graph reads where the weights were."""
+    now = {name: weight.data_ptr() for name, weight in model.named_parameters() if weight.numel()}
+    captured = vars(model).setdefault("_captured_addresses", now)
+    if moved := [name for name, address in captured.items() if now.get(name) != address]:
+        raise RunError(
+            f"A weight sync moved {len(moved)} of vLLM's tensors, such as {moved[0]}, so its device graphs "
+            "would go on reading the old ones. Set generate_config.enforce_eager=true, and resume."
+        )
 
 
 def forget_cpu_expert_kernels(model: torch.nn.Module) -> None:

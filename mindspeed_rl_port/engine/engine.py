@@ -28,7 +28,7 @@ from mindspeed_rl_port.models.shards import Shard, fill
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.stream import build_stream
 from mindspeed_rl_port.weights.source import WeightSource
-from mindspeed_rl_port.weights.stream import stream_tensors
+from mindspeed_rl_port.weights.stream import Receivers, stream_tensors
 from mindspeed_rl_port.weights.torch_dist import ShardedFiles
 
 MicroBatch = Sequence[Sample]
@@ -120,9 +120,9 @@ class Engine:
             totals.update(terms)
         return {name: total.item() if isinstance(total, Tensor) else total for name, total in totals.items()}
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, receivers: Receivers | None = None) -> Iterator[tuple[str, Tensor]]:
         """With LoRA, those of the base alone."""
-        return self.stream(self.shards)
+        return self.stream(self.shards, receivers)
 
     def adapters(self) -> Iterator[tuple[str, Tensor]]:
         """Under PEFT's names, so an A that modules share comes once for each. B is not scaled."""
@@ -132,12 +132,14 @@ class Engine:
         stream = self.stream(self.adapter_shards)
         return ((each, tensor) for name, tensor in stream for each in (name, *others[name]))
 
-    def stream(self, shards: Sequence[Shard]) -> Iterator[tuple[str, Tensor]]:
+    def stream(
+        self, shards: Sequence[Shard], receivers: Receivers | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         # Otherwise the last step's weights would arrive with the next forward pass.
         if self.role.optimizer.overlap_param_gather:
             for module in self.replicas:
                 module.start_param_sync(force_sync=True)
-        return stream_tensors(shards, self.device.place)
+        return stream_tensors(shards, self.device.place, receivers)
 
     # Megatron wraps a few small functions in torch.compile, which would need a compiler on every node.
     @torch.compiler.set_stance("force_eager")

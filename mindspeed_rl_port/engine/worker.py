@@ -34,11 +34,13 @@ from mindspeed_rl_port.models.settings import training_dtype
 from mindspeed_rl_port.packing.sample import Floats
 from mindspeed_rl_port.rollout.backend import Assignment, Backend, Progress, choose_backend
 from mindspeed_rl_port.rollout.builtin.sampler import Sampler
+from mindspeed_rl_port.rollout.kept_experts import KeptExperts
 from mindspeed_rl_port.rollout.separate.link import Address
 from mindspeed_rl_port.rollout.separate.sending import Senders
 from mindspeed_rl_port.rollout.vllm import VllmEngine, environment_for_vllm
 from mindspeed_rl_port.weights.block_writing import BlockWrite
 from mindspeed_rl_port.weights.source import WeightSource
+from mindspeed_rl_port.weights.stream import Receivers
 
 
 class RankInfo(NamedTuple):
@@ -85,7 +87,9 @@ class Worker:
         self._bandwidths = check_links(set().union(*groups), self.device)
 
         self.sampler: Backend | None = None
+        self._receivers: Receivers | None = None
         if with_vllm:
+            self._receivers = KeptExperts(config, shape_of(sources["actor"].config.to_dict())).receivers
             with keeping_streams(device):
                 self.sampler = VllmEngine(sources["actor"].config, config, device)
         elif samples:
@@ -186,7 +190,7 @@ class Worker:
             self.device.release_memory()
             engine = actor.move_to_device("param")
             if not (engine.role.has_adapters and self.sampler.has_base):
-                self.sampler.load(engine.weights())
+                self.sampler.load(engine.weights(self._receivers))
             if engine.role.has_adapters:
                 self.sampler.load_adapters(engine.adapters())
             actor.move_to_host(*self._offloaded)

@@ -24,7 +24,7 @@ def communicator_bytes(config: Config, shapes: Mapping[str, Shape], sampler: Rol
         engines = config.separate_devices / (config.generate.ranks_per_engine if sampler.is_vllm else 1)
         total = ceil(engines / config.actor.layout.num_ranks) * link_bytes(config)
     elif sampler and "actor" in shapes:
-        total = sampler.communicators
+        total = sampler.buffers
     for layout, groups in processes.items():
         if not is_ascend(config.run):
             mib = NCCL_MIB

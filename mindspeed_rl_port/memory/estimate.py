@@ -84,7 +84,7 @@ def estimate(config: Config, shapes: Mapping[str, Shape], hardware: Hardware | N
                 phases[phase], fullest[phase] = usage, rank
     if sampler and config.separate_devices:
         phases["rollout"], fullest["rollout"] = {"sampler": sampler.taken(share) + sampler.received}, 0
-        if buffers := sampler.communicators + link_bytes(config):
+        if buffers := sampler.buffers + link_bytes(config):
             phases["rollout"]["communicators"] = buffers
     in_order = {phase: phases[phase] for phase in PHASES if phase in phases}
     return Estimate(in_order, host, sampler, share, fullest, saving)

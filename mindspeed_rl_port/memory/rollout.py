@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.expert_map import expert_map_at_hand
 from mindspeed_rl_port.config.hardware import NCCL_MIB, is_ascend
-from mindspeed_rl_port.config.hccl import dispatch_buffer_mib, hccl_buffer_mib
+from mindspeed_rl_port.config.hccl import VLLM_SEQUENCES, dispatch_buffer_mib, hccl_buffer_mib
 from mindspeed_rl_port.config.rules.vllm_lora import VLLM_RANKS
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.families.shape import Shape
@@ -14,6 +14,8 @@ from mindspeed_rl_port.memory.working_sizes import BUCKET_BYTES, CACHE_BYTES, MO
 
 # vllm-ascend gives its communicators these buffers, whatever HCCL_BUFFSIZE says.
 VLLM_GROUP_MIB, VLLM_DP_GROUP_MIB = 200, 50
+GRAPH_BYTES = 1 << 30  # an assumption, for the driver's records and one decoding step's tensors
+NVIDIA_SEQUENCES = 1024  # vLLM's max_num_seqs on a device of 70 GiB or more
 
 
 class RolloutMemory(NamedTuple):
@@ -26,6 +28,11 @@ class RolloutMemory(NamedTuple):
     sample_cache: float  # the KV cache of the longest sample
     samples: int  # that must fit the cache at once
     communicators: float  # vLLM's own. They stay while it sleeps
+    graphs: float  # and so do these
+
+    @property
+    def buffers(self) -> float:
+        return self.communicators + self.graphs
 
     @property
     def least(self) -> float:
@@ -85,9 +92,23 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
         buckets = max(buckets, copied)
         asleep = weights * config.actor.has_adapters
     communicators = _vllm_communicators(config, shape) if is_vllm else 0
+    graphs = GRAPH_BYTES * (is_vllm and config.run.device != "cpu" and not settings.enforce_eager)
+    if graphs and shape.delta:
+        samples = ceil(_captured_state_bytes(config, shape, size) / sample_cache)
     return RolloutMemory(
-        is_vllm, weights, buckets, received, asleep, work, sample_cache, samples, communicators
+        is_vllm, weights, buckets, received, asleep, work, sample_cache, samples, communicators, graphs
     )
+
+
+def _captured_state_bytes(config: Config, shape: Shape, size: int) -> float:
+    """vLLM captures no graph of a delta net unless its cache has a block for each of max_num_seqs.
+
+    A block holds the states of as many layers as have attention.
+    """
+    settings, deltas = config.generate, shape.kinds.count("delta")
+    rows = settings.max_num_seqs or (VLLM_SEQUENCES if is_ascend(config.run) else NVIDIA_SEQUENCES)
+    _, state = shape.cache_bytes(settings.infer_tensor_parallel_size, True, size)
+    return rows * state * min((shape.layers - deltas) / deltas or 1, 1)
 
 
 def _adapters(config: Config, shape: Shape, tp: int, expert_ranks: int) -> float:

@@ -55,6 +55,7 @@ class VllmEngine:
             distributed_executor_backend="external_launcher",
             enable_sleep_mode=kind != "cpu",
         )
+        self._check_graphs()
         self._counts = None
         if settings.expert_counts_path:
             self._counts = ExpertCounts(settings.expert_counts_path, self._shape, kind)
@@ -70,6 +71,7 @@ class VllmEngine:
         # Unlike a model's load_weights, this redoes what kernels did to the weights, such as transposing.
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
         assert next(stream, None) is None, "vLLM left the weight stream early"
+        self._check_graphs()
         self._reset_prefix_cache()
         self.has_base = self._adapters is not None
 
@@ -138,6 +140,10 @@ class VllmEngine:
         if part in self._asleep:
             self._llm.wake_up(tags=[part])
             self._asleep.remove(part)
+
+    def _check_graphs(self) -> None:
+        if vllm_platform.has_graphs(self._kind, self._config.generate):
+            self._llm.apply_model(vllm_platform.check_addresses)
 
     def _reset_prefix_cache(self) -> None:
         if not self._llm.reset_prefix_cache():

@@ -64,6 +64,7 @@ def engine_options(hf: PreTrainedConfig, config: Config, kind: str, folder: str)
         "tensor_parallel_size": settings.infer_tensor_parallel_size,
         "data_parallel_size": settings.infer_expert_parallel_size,
         "enable_expert_parallel": settings.spreads_experts,
+        "expert_placement_strategy": "linear",  # which KeptExperts counts on
         "dtype": settings.dtype,
         "seed": settings.sampling_config.seed,
         "logprobs_mode": "raw_logprobs",

@@ -1,5 +1,6 @@
 """The adapters that vLLM cannot apply. Some it would refuse late, and others it would ignore in silence."""
 
+from mindspeed_rl_port.config.hardware import is_ascend
 from mindspeed_rl_port.config.rules.base import Keys, Violation, Violations, rules_in
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.errors import show
@@ -49,10 +50,7 @@ def vllm_lora_on_experts(config: Config, shape: Shape) -> Violations:
         {name.split(".")[-1] for name in filter(is_routed_expert, adapted_modules(config, shape))}
     )
     attention_only = "name only attention's layers in lora_target_modules"
-    if adapted and config.run.device == "cpu":
-        problem = "On a CPU, vLLM cannot apply adapters to experts"
-        yield Violation([_targets(config)], problem, attention_only + _OR_BUILTIN)
-    elif adapted and shape.clamp:
+    if adapted and shape.clamp:
         problem = f"The adapters of a {shape.model_type} model's experts are not sent to vLLM"
         yield Violation([_targets(config)], problem, attention_only + _OR_BUILTIN)
     elif 0 < len(adapted) < 3:
@@ -66,6 +64,26 @@ def vllm_lora_on_experts(config: Config, shape: Shape) -> Violations:
         yield Violation(
             [_targets(config), "expert_map_path"], problem, f"remove the map, or {attention_only}"
         )
+
+
+def vllm_lora_in_graphs(config: Config, shape: Shape) -> Violations:
+    generate = config.generate
+    is_spread = generate.spreads_experts and generate.ranks_per_engine > 1
+    if config.actor.has_adapters and is_ascend(config.run) and is_spread and not generate.enforce_eager:
+        keys: Keys = [
+            _targets(config),
+            "infer_expert_parallel_size",
+            "enable_expert_parallel",
+            "enforce_eager",
+        ]
+        problem = "With adapters, vllm-ascend sends tokens to their experts in a way that no graph can hold"
+        yield Violation(keys, problem, "set generate_config.enforce_eager=true")
+
+
+def vllm_lora_beside_cpu_experts(config: Config, shape: Shape) -> Violations:
+    if config.actor.has_adapters and shape.experts and config.run.device == "cpu":
+        problem = "With any adapter, vLLM runs a model's experts on kernels that a CPU lacks"
+        yield Violation([_targets(config)], problem, "set generate_config.backend=builtin")
 
 
 def vllm_lora_on_latent_attention(config: Config, shape: Shape) -> Violations:

@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 
 from mindspeed_rl_port.child import import_path
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.devices.vllm_platform import register_loader
+from mindspeed_rl_port.devices.vllm_platform import has_graphs, register_loader
 from mindspeed_rl_port.devices.vllm_transfer import TRANSFER_BACKENDS, Broadcaster
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import is_factor
@@ -30,7 +30,7 @@ from mindspeed_rl_port.rollout.vllm_adapters import Adapters
 from mindspeed_rl_port.rollout.vllm_setup import Response
 
 T = TypeVar("T")
-WORKER_EXTENSION = "mindspeed_rl_port.rollout.separate.vllm_worker.AdapterReceiver"
+WORKER_EXTENSION = "mindspeed_rl_port.rollout.separate.vllm_worker.WorkerExtension"
 # Keys in the link's store. A sender starts no collective until the sampler has said that it is ready for it.
 TRANSFER_INFO, READY = "vllm/transfer", "vllm/ready/{}"
 
@@ -64,6 +64,8 @@ class AsyncVllm:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._llm = self._wait(self._start(hf, kind))
+        self._has_graphs = has_graphs(kind, config.generate)
+        self._check_graphs()
 
     def connect(self, link: Link) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -113,6 +115,11 @@ class AsyncVllm:
         for update in updates:
             self._join_sender(self._llm.update_weights(WeightTransferUpdateRequest(update)))
         self._wait(self._llm.finish_weight_update())
+        self._check_graphs()
+
+    def _check_graphs(self) -> None:
+        if self._has_graphs:
+            self._wait(self._llm.collective_rpc("check_weight_addresses"))
 
     def _load_adapters(self, updates: Iterable[dict[str, Any]]) -> None:
         assert self._adapters

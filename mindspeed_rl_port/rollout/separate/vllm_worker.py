@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mindspeed_rl_port.devices.vllm_platform import register_loader
+from mindspeed_rl_port.devices.vllm_platform import check_addresses, register_loader
 from mindspeed_rl_port.rollout.separate.vllm_gloo import register_gloo_transfer
 from mindspeed_rl_port.rollout.vllm_adapters import on_host, save_adapters
 
@@ -26,16 +26,20 @@ class _Inbox:
             self.tensors |= on_host(tensors)
 
 
-class AdapterReceiver:
+class WorkerExtension:
     """vLLM adds these methods to its worker. Its own transfer fills only a model's weights."""
 
     parallel_config: Any
     weight_transfer_engine: Any
+    model_runner: Any
 
     @cached_property
     def _adapter_inbox(self) -> _Inbox:
         """An engine's workers share a node, so the first writes for all."""
         return _Inbox(keeps=self.parallel_config.rank == self.parallel_config.data_parallel_index == 0)
+
+    def check_weight_addresses(self) -> None:
+        check_addresses(self.model_runner.get_model())
 
     def receive_adapters(self, update_info: dict[str, Any]) -> None:
         transfer = self.weight_transfer_engine

@@ -90,12 +90,19 @@ class Core:
         self.asleep: set[str] = set()
         self.resets_succeed, self._has_new_weights, self.reloads = True, False, 0
         self._updates: dict[str, Tensor] | None = None
+        self.has_graphs = bool(os.environ.get("MSRL_SIMULATE")) and not options["enforce_eager"]
+        self.rebound: list[str] = []  # parameters to which each reload gives new memory
         engines.append(self)
 
     def reload(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         assert "weights" not in self.asleep
         self._has_new_weights = True
         self.reloads += 1
+        for name in self.rebound:
+            weight = self._model.get_parameter(name)
+            weight.data = weight.data.clone()
+        if not self.has_graphs:  # a graph goes on reading values that no reload writes
+            self._tensors |= {name: self._model.get_parameter(name).data for name in self.rebound}
         if self._model.config.model_type == "gpt_oss":
             tensors = ((self._without_wrapper(name), tensor) for name, tensor in tensors)
         if self._reloads_directly:
@@ -106,6 +113,9 @@ class Core:
             1 < len(self.weights.own_slots(layer)) < len(row) for layer, row in self.weights.initial.items()
         )
         self.weights.reload_layerwise(tensors, layers_complete=not stalls)
+
+    def get_model(self) -> nn.Module:
+        return self._model
 
     def _without_wrapper(self, name: str) -> str:
         """gpt-oss's loader looks a parameter up by its full name, which LoRA's wrapper is a part of."""

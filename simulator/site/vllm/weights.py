@@ -109,7 +109,8 @@ class Weights:
             assert tensor.shape == self._shapes[name], name
             self.order.append(name)
             yield name, tensor
-        if missing := self._shapes.keys() - self.order:
+        # vLLM counts parameters, each of which stacks a layer's experts. So it misses no single one of them.
+        if missing := {_stacked(name) for name in self._shapes} - set(map(_stacked, self.order)):
             raise RuntimeError(f"the update did not load {sorted(missing)}")
 
     def _write(self, name: str, tensor: Tensor, placement: Placement) -> None:
@@ -125,6 +126,10 @@ class Weights:
         for slot in self.own_slots(layer):
             if placement[layer][slot] == int(expert[2]):
                 self.parts[layer, slot, expert[3]] = tensor.t().clone()
+
+
+def _stacked(name: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name)
 
 
 def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:

@@ -24,7 +24,13 @@ def check_engine(options: dict[str, Any], config: PreTrainedConfig, placement: P
     if not (placement and options["enable_expert_parallel"] and tp * options["data_parallel_size"] > 1):
         return
     # The profiling run dispatches a full batch of decoded tokens, with room for all at every expert.
-    tokens = min(math.ceil((options["max_num_seqs"] or 256) / tp), 512)
+    rows = options["max_num_seqs"] or 256
+    if not options["enforce_eager"]:  # the largest graph then sets that size
+        rows = max(
+            options.get("compilation_config", {}).get("cudagraph_capture_sizes") or [min(2 * rows, 512)]
+        )
+        assert not options.get("enable_lora"), "its all-to-all waits for the host, which a capture cannot"
+    tokens = min(math.ceil(rows / tp), 512)
     slots = len(next(iter(placement.values())))
     row = 2 * config.hidden_size
     sent, returned = 512 * math.ceil((32 * math.ceil(row / 32) + 64) / 512), 512 * math.ceil(row / 512)

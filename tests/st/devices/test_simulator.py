@@ -58,7 +58,7 @@ def test_a_tensor_left_on_the_host_is_caught(kind, worker, place):
 
 class BucketsOnTheHost(Counted):
     def __init__(self, *args):
-        engine.stream_tensors = lambda shards, device: stream.stream_tensors(shards, HOST)
+        engine.stream_tensors = lambda shards, *others: stream.stream_tensors(shards, HOST)
         super().__init__(*args)
 
 

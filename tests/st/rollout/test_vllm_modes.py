@@ -2,6 +2,9 @@
 
 import pytest
 
+from mindspeed_rl_port.errors import UserError
+from tests.support.recorded_run import run_config
+from tests.support.resumable import run
 from tests.support.sampling import STAND_INS, OnStandIn
 from tests.support.simulated import KINDS
 from tests.support.tiny import model_folder
@@ -21,7 +24,7 @@ TP, EP = "infer_tensor_parallel_size", "infer_expert_parallel_size"
 @pytest.mark.parametrize(
     ("kind", "family", "devices", "generate", "ranks"),
     [
-        ("npu", "qwen3_moe", 4, {TP: 2, EP: 2}, 1),
+        ("npu", "qwen3_moe", 4, {TP: 2, EP: 2, "enforce_eager": False}, 1),
         pytest.param("cuda", "llama", 4, {TP: 2}, 2, marks=slow),
     ],
 )
@@ -53,7 +56,9 @@ def test_a_run_with_stale_samples_replays(tmp_path, monkeypatch, kind, separate)
 def test_adapters_are_applied_beside_a_base_that_is_loaded_once(kind, family, targets, ranks):
     lora = {"lora_target_modules": targets.split(","), "lora_r": 3, "lora_alpha": 6}
     folder = model_folder(family, **{"swiglu_limit": 7.0} if family == "gpt_oss" else {})
-    config = vllm_config(folder, kind, 0, {"dtype": "bfloat16", TP: ranks}, dp=ranks, **lora)
+    config = vllm_config(
+        folder, kind, 0, {"dtype": "bfloat16", TP: ranks, "enforce_eager": False}, dp=ranks, **lora
+    )
     with opened(config, OnStandIn) as (actor, rollout):
         assert_responses_go_on_exactly(actor, rollout, config)
         assert set(actor.group.call_all("engine_field", "reloads")) == {1}
@@ -69,3 +74,17 @@ def test_a_separate_engine_takes_adapters(kind):
     config = vllm_config(model_folder("qwen3_moe"), kind, 2, {"dtype": "bfloat16", EP: 2}, **lora)
     with opened(config) as (actor, rollout):
         assert_responses_go_on_exactly(actor, rollout, config)
+
+
+@pytest.mark.parametrize(
+    ("family", "actor", "rule"),
+    [
+        ("glm4_moe_lite", {}, "vllm-on-a-cpu"),
+        ("qwen3_moe", {"lora_target_modules": ["q_proj"]}, "vllm-lora-beside-cpu-experts"),
+    ],
+)
+def test_what_a_cpu_gets_wrong_is_refused_when_auto_finds_one(tmp_path, monkeypatch, family, actor, rule):
+    monkeypatch.syspath_prepend(STAND_INS)
+    config = run_config(tmp_path, "ray_grpo", model=model_folder(family), run={"device": "auto"}, **actor)
+    with pytest.raises(UserError, match=rule):
+        run(config.replace(generate={"backend": "vllm"}))

@@ -164,11 +164,12 @@ def freed_shared_memory():
         file.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, freed_shared_memory):
+@pytest.mark.parametrize(("family", "spread"), [("llama", False), ("qwen3_moe", False), ("qwen3_moe", True)])
+def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, spread, freed_shared_memory):
     folder = model_folder(family, **SIZES, **EXPERTS.get(family, {}))
     sampling = {"temperature": 0.7, "top_k": 5}
     generate = {"backend": "vllm", "infer_tensor_parallel_size": 2, "sampling_config": sampling}
+    generate["enable_expert_parallel"] = spread
     assert_matches(folder, updates=1, sections={"generate_config": generate}, pp=2)
 
 
@@ -224,4 +225,5 @@ class WithCpuExperts(Probe):
 def test_windows_and_sinks_give_the_log_probs_of_transformers(family, changes, lora):
     sections = {"generate_config": {"backend": "vllm", "sampling_config": {"temperature": 0.7}}}
     folder, worker = model_folder(family, **SIZES, **changes), WithCpuExperts if lora else Probe
-    assert_matches(folder, updates=1, worker=worker, sections=sections, **lora)
+    run = {"device": "auto"}  # the rules refuse a CPU, where only this worker can run that case
+    assert_matches(folder, updates=1, worker=worker, run=run, sections=sections, **lora)

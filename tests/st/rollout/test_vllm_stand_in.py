@@ -2,12 +2,14 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
@@ -19,6 +21,7 @@ from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import Rollout, complete
 from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.verify.reference import Reference
+from mindspeed_rl_port.weights import stream
 from simulator.cluster import SimulatedCluster
 from tests.support.paths import FIXTURES
 from tests.support.sampling import OnStandIn, large_update, loaded
@@ -82,8 +85,9 @@ def test_every_engine_gets_identical_weights(family, training, rollout):
     with started(folder, rollout | OFFLOAD, **training) as (actor, _, source):
         actor.group.call_all("sync_sampler")
         (order, *_) = actor.group.call_all("engine_field", "weights.order")
-        layers = [int(name.split(".")[2]) for name in order if ".layers." in name]
-        assert layers == sorted(layers)
+        for of_experts in (False, True):
+            alike = [name for name in order if ".layers." in name and (".experts." in name) == of_experts]
+            assert alike == sorted(alike, key=lambda name: int(name.split(".")[2]))
         read = source.reader()
         for weights in actor.group.call_all("rollout_weights"):
             for name in source.shapes:
@@ -180,10 +184,10 @@ EXPERT_BYTES = 3 * 32 * 24 * 4
 
 @pytest.mark.parametrize(
     ("device", "mode", "experts_held"),
-    [("npu", None, 0), ("cuda", None, 0), ("npu", "layerwise", 8), ("cuda", "layerwise", 4)],
+    [("npu", None, 0), ("cuda", None, 0), ("npu", "layerwise", 4), ("cuda", "layerwise", 2)],
 )
 def test_a_sync_buffers_no_experts_unless_the_user_asks_for_layerwise(device, mode, experts_held, tmp_path):
-    """Layerwise, the last rank holds a whole layer on NVIDIA, and the whole model on Ascend."""
+    """Layerwise, a rank holds its experts of a layer on NVIDIA, and of the whole model on Ascend."""
     rl = with_variables(tmp_path, VLLM_RELOAD_MODE=mode)
     with started(model_folder("qwen3_moe"), {EP: 2}, device=device, dp=2, rl=rl) as (actor, _, _):
         assert_samples_from_actor(actor)
@@ -191,10 +195,75 @@ def test_a_sync_buffers_no_experts_unless_the_user_asks_for_layerwise(device, mo
         assert max(peaks) == experts_held * EXPERT_BYTES
 
 
-def test_hccls_buffer_is_raised_to_what_the_experts_need(tmp_path):
-    rollout, rl = {EP: 2, "max_num_seqs": 512}, with_variables(tmp_path, HCCL_BUFFSIZE=1)
+@pytest.mark.parametrize("keys", [{"max_num_seqs": 512}, {"enforce_eager": False}], ids=["eager", "graphs"])
+def test_hccls_buffer_is_raised_to_what_the_experts_need(tmp_path, keys):
+    rollout, rl = {EP: 2, **keys}, with_variables(tmp_path, HCCL_BUFFSIZE=1)
     with started(model_folder("qwen3_moe"), rollout, device="npu", dp=2, rl=rl) as (actor, _, _):
         assert_samples_from_actor(actor)
+
+
+class Rebinding(OnStandIn):
+    def rebind(self, checks):
+        self.llm.rebound = ["lm_head.weight"]
+        if not checks:
+            vllm_platform.check_addresses = lambda model: None
+
+
+@pytest.mark.parametrize(
+    ("eager", "checks", "error", "message"),
+    [
+        (False, True, RunError, "such as lm_head.weight.*enforce_eager=true"),
+        pytest.param(False, False, AssertionError, "Not equal to tolerance", marks=pytest.mark.slow),
+        pytest.param(True, True, None, None, marks=pytest.mark.slow),
+    ],
+    ids=["refused", "stale without the check", "harmless without graphs"],
+)
+def test_a_weight_that_moves_under_a_graph_ends_the_run(eager, checks, error, message):
+    with started(model_folder(), {"enforce_eager": eager}, device="cuda", worker=Rebinding) as (actor, _, _):
+        assert_samples_from_actor(actor)
+        large_update(actor)
+        actor.group.call_all("rebind", checks)
+        with pytest.raises(error, match=message) if error else nullcontext():
+            actor.group.call_all("sync_sampler")
+            assert_samples_from_actor(actor)
+
+
+class CountsItsSync(OnStandIn):
+    def expert_bytes_received(self):
+        """A bucket holds one expert, so that a layer takes several rounds."""
+        received, exchange = [], dist.all_to_all_single
+
+        def counted(output, *others):
+            received.append(output.nbytes)
+            exchange(output, *others)
+
+        with (
+            patch.object(dist, "all_to_all_single", counted),
+            patch.object(stream, "BUCKET_BYTES", EXPERT_BYTES),
+        ):
+            self.sync_sampler()
+        return sum(received)
+
+
+@pytest.mark.parametrize(
+    ("training", "rollout", "kept", "received"),
+    [
+        # Each stage has one layer, and each of its ranks has half of every expert.
+        ({"pp": 2, "tp": 2, "sp": True}, {EP: 2}, [{0, 1}, {2, 3}] * 2, 2 * 0.5 + 2),
+        pytest.param({"dp": 2, "ep": 2}, {EP: 2}, [{0, 1}, {2, 3}], 0, marks=pytest.mark.slow),
+    ],
+    ids=["two engines", "already in place"],
+)
+def test_a_rank_is_sent_only_the_experts_that_it_keeps_and_lacks(training, rollout, kept, received):
+    with started(model_folder("qwen3_moe"), rollout, worker=CountsItsSync, **training) as (actor, _, source):
+        assert set(actor.group.call_all("expert_bytes_received")) == {received * EXPERT_BYTES}
+        orders = actor.group.call_all("engine_field", "weights.order")
+        assert [
+            {int(name.split(".")[5]) for name in order if ".experts." in name} for order in orders
+        ] == kept
+        read = source.reader()
+        for weights in actor.group.call_all("rollout_weights"):
+            assert all(np.array_equal(weights[name], read(name, (slice(None),))) for name in source.shapes)
 
 
 def test_experts_that_move_with_their_load_get_the_wrong_weights():

@@ -12,7 +12,8 @@ SIZES |= {"intermediate_size": 64, "moe_intermediate_size": 16, "num_experts_per
 MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_key_value_heads": 2, **SIZES}
 LATENT = {"model_type": "deepseek_v3", "n_routed_experts": 4, "first_k_dense_replace": 1, **SIZES}
 LATENT |= {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
-MAPPED = {"expert_map_path": str(FIXTURES / "expert_map.json"), "infer_expert_parallel_size": 2}
+SPREAD = {"infer_expert_parallel_size": 2}
+MAPPED = SPREAD | {"expert_map_path": str(FIXTURES / "expert_map.json")}
 
 
 def check(device, model, targets, rank=8, **generate):
@@ -30,7 +31,9 @@ def check(device, model, targets, rank=8, **generate):
     [
         ("cuda", MOE, "q_proj", {"rank": 513}, "rank 512 at most"),
         ("cuda", MOE, "q_proj", {"dtype": "float32"}, "only 16-bit"),
-        ("cpu", MOE, "all-linear", {}, "cannot apply adapters to experts"),
+        ("cpu", MOE, "all-linear", {}, "kernels that a CPU lacks"),
+        ("cpu", MOE, "linear_qkv", {}, "kernels that a CPU lacks"),
+        ("npu", MOE, "linear_qkv", SPREAD | {"enforce_eager": False}, "no graph can hold"),
         ("cuda", MOE, "linear_fc1", {}, "only gate_proj and up_proj"),
         ("npu", MOE, "all-linear", MAPPED, "adapters by a map"),
         ("npu", LATENT, "all-linear", {}, "kv_a_proj_with_mqa, kv_b_proj, q_a_proj, q_b_proj"),
@@ -61,7 +64,14 @@ def test_what_vllm_cannot_apply_is_refused_by_name(device, model, targets, keys,
         ),
         ("npu", LATENT, "linear_proj linear_fc1 linear_fc2", {}),
         ("npu", MOE, "linear_qkv", MAPPED),
-        ("cpu", MOE, "linear_qkv linear_proj", {"dtype": "float32"}),
+        ("npu", MOE, "all-linear", {"enforce_eager": False}),
+        ("cuda", MOE, "all-linear", SPREAD | {"enforce_eager": False}),
+        (
+            "cpu",
+            {**SIZES, "model_type": "qwen3", "num_key_value_heads": 2},
+            "linear_qkv",
+            {"dtype": "float32"},
+        ),
     ],
 )
 def test_the_fixes_are_accepted(device, model, targets, keys):

@@ -37,7 +37,7 @@ def test_each_pool_holds_only_its_own(capsys):
     config, _, apart = planned(FULL, *APART)
     assert device_count(config) == 8 + 4
     assert apart.phases["rollout"].keys() == {"sampler", "communicators"}
-    assert 0.8 * 79 < apart.total("rollout") / GIB < 0.8 * 79 + 3
+    assert 0.8 * 79 < (apart.total("rollout") - apart.sampler.graphs) / GIB < 0.8 * 79 + 3
     assert apart.phases["sync"]["sampler"] < BASE_BYTES / 3  # buckets, and no second model
     # Nothing is offloaded, so the actor and the reference, both under TP 2, are always there.
     assert apart.host == 0

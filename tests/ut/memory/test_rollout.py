@@ -85,8 +85,15 @@ def test_a_maps_replicas_count_in_the_weights_and_in_hccls_buffer(tmp_path):
         ("grpo_qwen25_32b_16xH100", 300),
     ],
 )
-def test_vllms_communicators_are_counted(name, mib):
-    assert sampler_memory(*preset(name)).communicators == mib << 20
+def test_vllms_communicators_and_graphs_are_counted(name, mib):
+    assert sampler_memory(*preset(name)).buffers == (mib + 1024) << 20
+    assert sampler_memory(*preset(name, "generate_config.enforce_eager=true")).buffers == mib << 20
+
+
+def test_graphs_of_a_delta_net_need_a_block_of_cache_for_each_sequence():
+    """A block of Qwen3.5-9B has 8 layers' states, each of 32 heads of 128 x 128 in fp32, and a short tail."""
+    found = sampler_memory(*preset("grpo_qwen35_9b_8xH100", "generate_config.max_num_seqs=2048"))
+    assert found.least - found.weights - found.work == pytest.approx(2048 * 8 * 2 * 2**20, rel=0.04)
 
 
 class PeakBytes(TorchDispatchMode):

@@ -49,6 +49,18 @@ def test_vllm_on_a_cpu_returns_no_routes_without_its_triton(monkeypatch):
         choose(monkeypatch, "vllm", "cpu", **settings)
 
 
+@pytest.mark.parametrize(
+    ("device", "rows", "largest"),
+    [("npu", None, 256), ("cuda", None, 512), ("npu", 100, 100), ("cuda", 3, 3), ("npu", 4096, 512)],
+)
+def test_graphs_hold_decoding_alone_and_no_more_rows_than_can_run(tmp_path, device, rows, largest):
+    settings = build(enforce_eager=False, max_num_seqs=rows).generate
+    graphs = vllm_options(device, settings, tmp_path)["compilation_config"]
+    assert graphs["cudagraph_mode"] == "FULL_DECODE_ONLY"
+    assert max(graphs["cudagraph_capture_sizes"]) == largest
+    assert vllm_options("cpu", settings, tmp_path) == {}
+
+
 def test_vllm_by_name_must_be_installed(monkeypatch):
     with pytest.raises(UserError, match="but vllm is not installed"):
         choose(monkeypatch, "", "cuda", backend="vllm")

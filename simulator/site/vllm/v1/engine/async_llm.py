@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.nccl_common import NCCLWeightTransferInitInfo
@@ -52,6 +52,7 @@ class _Model:
 class _Worker:
     def __init__(self, parallel_config: SimpleNamespace, backend: str, core: Core | None) -> None:
         self.parallel_config = parallel_config
+        self.model_runner = core or SimpleNamespace(get_model=nn.Module)
         engine = WeightTransferEngineFactory.engines[backend]
         self.weight_transfer_engine = engine(parallel_config, _Model(core))
 
