@@ -1,8 +1,8 @@
-"""The CPU as a device: its attention kernel, and the patches that let Megatron run without CUDA."""
+"""The CPU as a device: its kernels, and the patches that let Megatron run without CUDA."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
+from mindspeed_rl_port.devices.cpu_attention import CpuBf16Kernel, CpuFlashKernel
 from mindspeed_rl_port.devices.cpu_layers import CpuRMSNorm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory
-from mindspeed_rl_port.devices.kernel import WINDOW_TILE, Gradients, Kernel, KernelInputs, Spans, visible
-from mindspeed_rl_port.devices.matmul import matmul
+from mindspeed_rl_port.devices.kernel import Kernel
+from mindspeed_rl_port.devices.matmul import cpu_multiplies_bf16, matmul
 from mindspeed_rl_port.devices.patches import keep_device_blocks_working, stand_in_for_cuda
 
 BACKEND = "gloo"
@@ -33,7 +34,7 @@ def prepare() -> None:
 
 
 def kernel() -> Kernel:
-    return CpuFlashKernel()
+    return CpuBf16Kernel() if cpu_multiplies_bf16() else CpuFlashKernel()
 
 
 def honoured_keys(role: RoleConfig) -> tuple[str, ...]:
@@ -47,62 +48,6 @@ def fused(role: RoleConfig) -> FusedKernels:
 def optional(role: RoleConfig) -> FusedKernels:
     """Only on request, since they need a C++ compiler."""
     return COMPILED if role.kernels.fused_kernels else FusedKernels()
-
-
-def _batched(rows: Tensor, count: int) -> Tensor:
-    """[count * length, heads, ...] as [count, heads, length, ...]."""
-    return rows.unflatten(0, (count, -1)).transpose(1, 2)
-
-
-@functools.lru_cache(8)
-def _band(queries: int, keys: int, window: int) -> Tensor:
-    return torch.where(visible(queries, keys, window, _CPU), 0.0, -torch.inf)
-
-
-def _calls(spans: Spans) -> Iterator[tuple[int, slice, slice, dict[str, Any]]]:
-    """A count of equal blocks, their query rows and key rows, and the arguments that say what each sees."""
-    if not spans.window:
-        yield from ((*run, {"is_causal": spans.causal}) for run in spans.runs())
-        return
-    for queries, keys in spans.tiles(lambda reach: WINDOW_TILE):
-        mask = _band(queries.stop - queries.start, keys.stop - keys.start, spans.window)
-        yield 1, queries, keys, {"is_causal": False, "attn_mask": mask}
-
-
-class CpuFlashKernel:
-    """torch's CPU flash attention has no variable-length form, so it runs once per run of equal blocks.
-
-    It has no window either, so under one it runs once per tile, on the keys that the tile can see.
-    It runs in fp32, since on small blocks its bf16 form is several times slower, even with bf16 arithmetic.
-    """
-
-    def forward(self, blocks: KernelInputs) -> tuple[Tensor, Tensor]:
-        query, key, value, spans, scale = blocks
-        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-        for count, queries, keys, masking in _calls(spans):
-            inputs = (_batched(rows.float(), count) for rows in (query[queries], key[keys], value[keys]))
-            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *inputs, 0.0, scale=scale, **masking
-            )
-            for target, result in zip((output[queries], lse[queries]), results, strict=True):
-                _batched(target, count).copy_(result)
-        return output, lse
-
-    def backward(self, blocks: KernelInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
-        query, key, value, spans, scale = blocks
-        d_query, write = query.new_empty(query.shape), Tensor.add_ if spans.window else Tensor.copy_
-        d_key, d_value = (  # tiles share keys
-            torch.zeros(key.shape) if spans.window else key.new_empty(key.shape) for _ in range(2)
-        )
-        for count, queries, keys, masking in _calls(spans):
-            inputs = (grad[queries], query[queries], key[keys], value[keys], output[queries], lse[queries])
-            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(_batched(rows.float(), count) for rows in inputs), 0.0, scale=scale, **masking
-            )
-            _batched(d_query[queries], count).copy_(results[0])
-            for target, result in zip((d_key[keys], d_value[keys]), results[1:], strict=True):
-                write(_batched(target, count), result)
-        return d_query, d_key, d_value
 
 
 class _NoStream:
@@ -169,7 +114,7 @@ def patch_for_cpu() -> None:
         (token_dispatcher, "maybe_move_tensor_to_cpu", _host_sizes),
         # Experts split by TP gather uneven row counts, which gloo refuses.
         (torch.distributed, "all_gather", _all_gather_unevenly),
-        # Its linear layers multiply through these two, which crawl in bf16 on most CPUs.
+        # Its linear layers multiply through these two, which are slow on most CPUs.
         (torch, "matmul", matmul),
         (Tensor, "matmul", matmul),
     ]

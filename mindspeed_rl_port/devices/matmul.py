@@ -1,4 +1,4 @@
-"""Matrix products where torch's are slow on a CPU: in bf16, and with few rows.
+"""Matrix products where torch's are slow on a CPU: in bf16, with few rows, and on AMD's.
 
 Without bf16 arithmetic, torch's bf16 products are up to 100 times slower than its fp32 ones. bf16 hardware
 multiplies exactly and sums in fp32, so widening the operands and rounding the result is the same product.
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 _stock_matmul = torch.matmul
 _USUAL_ROWS = 32
+_LEAST_ONEDNN_WORK = 1 << 24  # multiplications. oneDNN writes a kernel for each shape, which must pay
 _MOST_PACKED_OUTPUTS = 4096  # fbgemm packs down the columns, so a taller weight misses the cache on each read
 
 
@@ -21,6 +22,12 @@ def cpu_multiplies_bf16() -> bool:
     if platform.machine() == "aarch64":
         return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """On AMD's CPUs, which alone have SSE4a, torch's fp32 products (MKL's) are up to twice as slow."""
+    return bool(torch.cpu.get_capabilities().get("sse4a")) and torch.backends.mkldnn.is_available()
 
 
 def multiplying_dtype(dtype: torch.dtype, place: torch.device) -> torch.dtype:
@@ -38,7 +45,22 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         return _stock_matmul(left, right, out=out)
     if left.dtype == right.dtype == torch.bfloat16:
-        return _stock_matmul(operand(left), operand(right)).to(torch.bfloat16)
+        return product(operand(left), operand(right)).to(torch.bfloat16)
+    return product(left, right)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, for operands that are in `multiplying_dtype`."""
+    if (
+        left.is_cpu
+        and left.dtype == right.dtype == torch.float32
+        and right.dim() == 2 <= left.dim()
+        and left.numel() * right.shape[1] >= _LEAST_ONEDNN_WORK
+        and (right.is_contiguous() or right.T.is_contiguous())
+        and not (torch.is_grad_enabled() and (left.requires_grad or right.requires_grad))
+        and prefers_onednn()
+    ):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")  # type: ignore[no-any-return]
     return _stock_matmul(left, right)
 
 

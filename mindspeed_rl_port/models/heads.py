@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.fused import Softmax
-from mindspeed_rl_port.devices.matmul import operand
+from mindspeed_rl_port.devices.matmul import operand, product
 from mindspeed_rl_port.models.logits import Sums, chunks_of, rebased
 from mindspeed_rl_port.models.packed import Packed
 
@@ -37,7 +37,7 @@ class _LogProbs(torch.autograd.Function):
         for chunk in chunks_of(operand(hidden), real, labels, packed.temperature, head.softmax):
             earlier, sums = sums.peak, chunk.fold(sums, packed.with_entropy, keep_masses=is_frozen)
             if others is not None:
-                others.mul_((earlier - sums.peak).exp()).add_(chunk.other_masses() @ chunk.weight)
+                others.mul_((earlier - sums.peak).exp()).add_(product(chunk.other_masses(), chunk.weight))
 
         local = torch.stack(sums)
         shards = local.new_empty((group.size(), *local.shape))
@@ -77,9 +77,9 @@ class _LogProbs(torch.autograd.Function):
         slope = -d_label / mass if tilt is None else mean * tilt - d_label / mass
         for chunk in chunks_of(rows, weight[: ctx.real_rows], labels, ctx.temperature, ctx.softmax):
             d_logits = chunk.gradient(peak, slope, tilt, d_label)
-            d_hidden += d_logits @ chunk.weight
+            d_hidden += product(d_logits, chunk.weight)
             if d_weight is not None:
-                d_weight[chunk.ids] = d_logits.T @ rows
+                d_weight[chunk.ids] = product(d_logits.T, rows)
         return d_hidden, d_weight, None, None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.devices.compiled import constant
 from mindspeed_rl_port.devices.fused import Softmax
-from mindspeed_rl_port.devices.matmul import operand
+from mindspeed_rl_port.devices.matmul import operand, product
 from mindspeed_rl_port.memory import working_sizes
 
 
@@ -54,7 +54,7 @@ class _PlainChunk(_Chunk):
         self, weight: Tensor, ids: slice, labels: Tensor, hidden: Tensor, temperature: float
     ) -> None:
         super().__init__(weight, ids, labels)
-        self._logits = (hidden @ self.weight.T).float()
+        self._logits = product(hidden, self.weight.T).float()
         if temperature != 1:
             self._logits.div_(temperature)
 

@@ -37,6 +37,22 @@ def test_a_fixed_linear_layer_loses_no_precision(without_bf16, monkeypatch, dtyp
     torch.testing.assert_close(matmul.fixed_linear(weight, bias)(inputs).double(), exact, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("turned", [(False, False), (False, True), (True, False)])
+def test_large_products_through_onednn_are_exact_and_keep_autograd(monkeypatch, turned):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    left, right = (
+        x.T if turn else x for x, turn in zip((draw(256, 256), draw(256, 256) + 1), turned, strict=True)
+    )
+    exact = left.double() @ right.double()
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(
+            matmul.matmul(left[:, None], right)[:, 0].double(), exact, rtol=0, atol=2e-4
+        )
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+    matmul.matmul(left.requires_grad_(), right).sum().backward()
+    torch.testing.assert_close(left.grad[0], right.sum(1), rtol=0, atol=2e-3)
+
+
 def test_the_norm_of_an_embeddings_gradient_keeps_its_digits():
     gradient = draw(50_000, 600)
     norm, _ = fixes._l2_norm(0, None, [[gradient]])

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.devices import cpu, cuda, npu, select, tiled
+from mindspeed_rl_port.devices import cpu, cpu_attention, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.fused_check import check_fused, names_of
 from mindspeed_rl_port.devices.kernel import KernelInputs, Spans
-from mindspeed_rl_port.devices.kernel_check import check_kernel
+from mindspeed_rl_port.devices.kernel_check import check_kernel, draw
 from mindspeed_rl_port.errors import RunError, UserError
 from simulator.vendors import ascend, flash
 from simulator.vendors.maths import attend
@@ -43,7 +43,11 @@ def machine(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "kernel", [cpu.CpuFlashKernel, cuda.CudaFlashKernel, npu.FusionKernel, tiled.TiledKernel]
+    "kernel",
+    [
+        *(cpu_attention.CpuFlashKernel, cpu_attention.CpuBf16Kernel),
+        *(cuda.CudaFlashKernel, npu.FusionKernel, tiled.TiledKernel),
+    ],
 )
 @pytest.mark.parametrize("windows", [False, True])
 def test_every_kernel_passes_the_start_up_check(stand_ins, kernel, dtype, windows):
@@ -69,6 +73,31 @@ def test_tiles_of_any_size_give_the_same_attention(monkeypatch, scores):
     monkeypatch.setattr(tiled, "TILE_SCORES", scores)
     for windows in (False, True):
         check_kernel(tiled.TiledKernel(), CPU, torch.float32, windows)
+
+
+@pytest.mark.parametrize(("scores", "queries"), [(1, 2), (300, 4), (1500, 128)])
+def test_bf16_tiles_of_any_size_give_the_same_gradients(monkeypatch, scores, queries):
+    monkeypatch.setattr(cpu_attention, "TILE_SCORES", scores)
+    monkeypatch.setattr(cpu_attention, "CAUSAL_TILE", queries)
+    for windows in (False, True):
+        check_kernel(cpu_attention.CpuBf16Kernel(), CPU, torch.bfloat16, windows)
+
+
+def test_large_scores_cost_the_bf16_gradients_no_precision():
+    """Every score is near 200, where bf16 has steps of 1."""
+    grad, query, key, value = draw([(40, 2, 16)] * 4, torch.bfloat16)
+    query[..., 0], key[..., 0] = 40, 20
+    leaves = [x.double().requires_grad_() for x in (query, key, value)]
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(x.transpose(0, 1) for x in leaves), is_causal=True
+    )
+    exact.transpose(0, 1).backward(grad.double())
+    kernel, blocks = (
+        cpu_attention.CpuBf16Kernel(),
+        KernelInputs(query, key, value, Spans(True, (40,), (40,)), 0.25),
+    )
+    for ours, leaf in zip(kernel.backward(blocks, grad, *kernel.forward(blocks)), leaves, strict=True):
+        assert (ours - leaf.grad)[..., 1:].norm() < 0.01 * leaf.grad[..., 1:].norm()
 
 
 @pytest.mark.parametrize(
