@@ -58,18 +58,26 @@ def least_seconds(workload: Workload, model: PreTrainedConfig, rates: Rates) -> 
 
     prompts = [prompt for prompt, _ in workload.groups]
     samples = [(prompt, answer) for prompt, answers in workload.groups for answer in answers]
-    prefill = sum(flops(prompt, 0, prompt**2 / 2) for prompt in prompts)
-    forward = prefill + sum(
-        flops(answer, answer, answer * (prompt + answer / 2)) for prompt, answer in samples
-    )
+    turns, result = workload.turns, workload.result_tokens
+
+    def after(earlier: int, tokens: int, scored: int) -> float:
+        return flops(tokens, scored, tokens * (earlier + tokens / 2))
+
+    # Each turn of a sample, as its prompt, the tokens between that and the turn, and its answer.
+    by_turn = [[(prompt, n * (answer + result), answer) for prompt, answer in samples] for n in range(turns)]
+    prefill = sum(after(0, prompt, 0) for prompt in prompts)
+    prefill += sum(after(p + lead - result, result, 0) for rows in by_turn[1:] for p, lead, _ in rows)
+    forward = prefill + sum(after(p + lead, answer, answer) for rows in by_turn for p, lead, answer in rows)
     weights = linear + head * (1 if model.tie_word_embeddings else 2)
     update = 3 * forward / rates.flops + weights * OPTIMIZER_BYTES / rates.bytes
     if workload.algorithm == "dpo":
         return update + forward / rates.flops
 
-    def decode(step: int) -> float:
-        work = sum(flops(1, 1, prompt + step) for prompt, _ in samples)
-        cached = 2 * layers * key * (sum(prompts) + step * len(samples))
+    def decode(rows: list[tuple[int, int, int]], step: int) -> float:
+        unfinished = [(prompt, lead + step) for prompt, lead, answer in rows if step < answer]
+        work = sum(flops(1, 1, prompt + own) for prompt, own in unfinished)
+        cached = 2 * layers * key * (sum(prompts) + sum(own for _, own in unfinished))
         return max(work / rates.flops, (linear + head + cached) * BF16 / rates.bytes)
 
-    return update + prefill / rates.flops + sum(map(decode, range(1, workload.answer_tokens[1])))
+    decoding = sum(decode(rows, step) for rows in by_turn for step in range(1, max(workload.answers)))
+    return update + prefill / rates.flops + decoding

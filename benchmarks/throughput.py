@@ -34,6 +34,7 @@ TRL_ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": "16000000000",
     "GOMP_SPINCOUNT": "10000",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
 }
 TRL_CPU_MICRO_BATCH = {"grpo": 4, "dpo": 1}  # samples, and pairs. An accelerator takes the whole batch
 
@@ -93,7 +94,7 @@ def measure(name: str, args: argparse.Namespace) -> tuple[list[Iteration], list[
         trl = stack.enter_context(trainer_process("benchmarks.with_trl", trial, options, TRL_ENVIRONMENT))
         for number in range(1 + args.iterations):
             our, rates, their = next(ours), measure_rates(model, args.device, fastest), next(trl)
-            wanted = sum(sum(answers) for _, answers in workload.groups)
+            wanted = workload.turns * sum(workload.answers)
             assert our.answer_tokens == their.answer_tokens == wanted, "the trainers did different work"
             rounds.append((our, their, rates))
             print(
@@ -121,7 +122,6 @@ def _summary(
     limit = least_seconds(workload, AutoConfig.from_pretrained(model), rate)
     return {
         "Speed-up": f"{their / our:.2f}",
-        "Floor": workload.floor,
         "Memory, of TRL's": f"{ours[-1].peak_gib / trl[-1].peak_gib:.2f}",
         "Limit, s": f"{limit:.3g}",
         "Ours, of the limit": f"{our / limit:.2f}",

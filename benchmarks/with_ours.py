@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import cycle
 from unittest.mock import patch
 
 from torch import Tensor
 
-from benchmarks import varied_reward
+from benchmarks import scripted_agent, varied_reward
 from benchmarks.resident import peak_gib
 from benchmarks.workloads import LEARNING_RATE, Iteration, Report, Trial
 from mindspeed_rl_port import controller
 from mindspeed_rl_port.config.load import config_from_dict
 from mindspeed_rl_port.config.rules.validate import validate
+from mindspeed_rl_port.rollout.turns import Request
 from mindspeed_rl_port.tracking.monitor import Monitor
 from mindspeed_rl_port.weights.stream import stream_tensors
 
@@ -51,12 +54,24 @@ def run(trial: Trial, report: Report, lora_rank: int = 0) -> None:
         }
         sections["generate_config"] = {
             "backend": "builtin",  # TRL's side has no vLLM either
-            "sampling_config": {"max_tokens": workload.answer_tokens[1], "ignore_eos": True},
+            "sampling_config": {"max_tokens": max(workload.answers)},
+        }
+    if workload.turns > 1:
+        del sections["megatron_training"]["prompt_type"], sections["rl_config"]["verifier_function"]
+        sections["rl_config"] |= {
+            "agent": f"{scripted_agent.__file__}:agent",
+            "max_prompt_length": 2 * workload.prompt_tokens[1],  # with room for the unused chat template
+            "max_total_response_length": workload.turns * (max(workload.answers) + workload.result_tokens),
         }
     config = config_from_dict(sections)
     validate(config)
 
     streamed: list[int] = []  # the bytes of each tensor, since the last iteration
+
+    lengths = cycle(workload.answers)
+
+    def scripted(*fields: object) -> Request:
+        return replace(Request(*fields), max_tokens=next(lengths))
 
     def counted(*args: object) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in stream_tensors(*args):
@@ -87,6 +102,8 @@ def run(trial: Trial, report: Report, lora_rank: int = 0) -> None:
     with (
         patch.object(Monitor, "log", autospec=True, side_effect=record),
         patch("mindspeed_rl_port.engine.engine.stream_tensors", counted),  # one rank runs in this process
+        patch("mindspeed_rl_port.agents.policy.Request", scripted),
+        patch("mindspeed_rl_port.rollout.stops.Stops.ids", lambda *_: ()),  # agents cannot have ignore_eos
         suppress(_Measured),
     ):
         controller.run("train", config)

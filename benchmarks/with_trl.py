@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from operator import add
 from unittest.mock import patch
 
 from datasets import Dataset, disable_progress_bars
@@ -11,6 +12,7 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
 from benchmarks.resident import peak_gib, settled_clock
+from benchmarks.scripted_agent import result_of
 from benchmarks.varied_reward import reward
 from benchmarks.workloads import LEARNING_RATE, Iteration, Report, Trial, Workload
 
@@ -68,18 +70,30 @@ def run(trial: Trial, report: Report, dtype: str, micro_batch: int, lora_rank: i
 def _grpo(
     workload: Workload, model: str, rows: Dataset, settings: dict, watch: Stopwatch, lora: LoraConfig | None
 ) -> GRPOTrainer:
-    class Timed(GRPOTrainer):
-        def _generate(self, prompts):
-            start = settled_clock(watch.device)
-            results = super()._generate(prompts)
-            watch.generate += settled_clock(watch.device) - start
-            return results
+    def rollout(prompts, trainer):
+        """As in TRL's own tool loop, each turn is one call of `generate` on the whole conversations.
 
-    def rewards(completions, completion_ids, **unused):
-        watch.tokens += sum(map(len, completion_ids))
+        That call computes every row until the last has ended, so cutting a row afterwards costs the same.
+        """
+        start, prompt_ids = settled_clock(watch.device), trainer._tokenize_prompts(prompts)[0]
+        completions, masks = [[] for _ in prompts], [[] for _ in prompts]
+        for turns_left in reversed(range(workload.turns)):
+            contexts = list(map(add, prompt_ids, completions))
+            answers = trainer._generate_single_turn(contexts, None, {}, workload.samples)[0]
+            for completion, mask, ids, length in zip(
+                completions, masks, answers, workload.answers, strict=True
+            ):
+                result = result_of(ids, workload.result_tokens if turns_left else 0)
+                completion += ids[:length] + result
+                mask += [1] * len(ids[:length]) + [0] * len(result)
+        watch.generate += settled_clock(watch.device) - start
+        watch.tokens += sum(map(sum, masks))
+        return {"prompt_ids": prompt_ids, "completion_ids": completions, "logprobs": None, "env_mask": masks}
+
+    def rewards(completions, **unused):
         return list(map(reward, completions))
 
-    tokens = workload.answer_tokens[1]
+    tokens = max(workload.answers)
     config = GRPOConfig(
         beta=0.0,
         num_generations=workload.samples,
@@ -89,7 +103,7 @@ def _grpo(
         shuffle_dataset=False,
         **settings,
     )
-    return Timed(model, rewards, config, rows, peft_config=lora)
+    return GRPOTrainer(model, rewards, config, rows, peft_config=lora, rollout_func=rollout)
 
 
 def _dpo(workload: Workload, model: str, rows: Dataset, settings: dict, watch: Stopwatch) -> DPOTrainer:
