@@ -195,7 +195,8 @@ class GroupCache:
             return per_prompt.view(len(grid.holders), -1, per_prompt.shape[2]).index_select(0, grid.places)
 
         queries = query.reshape(rows * kv_heads, -1, dim).to(self._dtype)
-        scores = torch.cat([by_row(by_prompt(queries).bmm(prompt_keys.mT)), queries.bmm(own_keys.mT)], dim=2)
+        own_scores = own_keys.bmm(queries.mT).mT  # this way round, a CPU does not rearrange the keys
+        scores = torch.cat([by_row(by_prompt(queries).bmm(prompt_keys.mT)), own_scores], dim=2)
         scores, end = reach.mask.add(scores.float(), alpha=scale), prompt_keys.shape[1]
         if sinks is not None:
             scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1).repeat(rows, 1, 1)], dim=2)
