@@ -80,6 +80,18 @@ def test_an_offloaded_run_resumes_and_vllm_follows(setup, record_property, tmp_p
     assert len(errors) == 4 and max(errors) < 1.05
 
 
+@pytest.mark.parametrize("setup", [CUDA, FUSED_NPU], indirect=True)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss"])
+def test_vllms_graphs_follow_the_weights(setup, record_property, tmp_path, family):
+    need_library("vllm")
+    generate = {"backend": "vllm", "enforce_eager": False, "max_num_seqs": 16}
+    config = setup.run_config(tmp_path, family, {"train_iters": 6}, generate)
+    metrics = trained(config, LocalCluster(config), tmp_path)
+    error, drift = max(row["rollout/logprob_error"] for row in metrics), metrics[-1]["actor/kl_loss"]
+    record_property("rollout/logprob_error", f"{error:.4f}, with a KL of {drift:.3f} from the first weights")
+    assert error < 1.05 and drift > 0.01  # so that the first weights would not pass
+
+
 @pytest.mark.parametrize("setup", [WITH_TRANSFORMER_ENGINE], indirect=True)
 def test_a_run_with_transformer_engine_resumes_exactly(setup, pool, tmp_path):
     for name, iterations in (("whole", 2), ("resumed", 1), ("resumed", 2)):
