@@ -28,6 +28,7 @@ class _Given(NamedTuple):
     place: int
 
 
+_KEEP_VALUES = ("_to_copy", "sort", "searchsorted")  # the experts' numbers are sorted as floats
 # Meta kernels are slow, and every layer makes the same calls.
 _KNOWN: dict[Any, Any] = {}
 
@@ -37,7 +38,7 @@ def lacks_values(
 ) -> bool:
     if any(on_device(tensor) and memory_of(tensor).values is None for tensor in given):
         return True
-    if not stays:
+    if not stays or (name in _KEEP_VALUES and all(map(on_device, given))):
         return False
     dtype = kwargs.get("dtype")
     if dtype is None and args and isinstance(args[0], Tensor):

@@ -1,5 +1,6 @@
 """A layout's blocks as kernel calls, and the sums of their results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -88,13 +89,22 @@ class Total:
     def put(self, rows: Rows, part: Tensor) -> None:
         if self._tensor is None and isinstance(rows, slice) and len(part) == len(self._like):
             self._tensor = part.to(self._dtype)
-        else:
-            self.tensor[rows] = part if isinstance(rows, slice) else part.to(self._dtype)
+        elif not isinstance(rows, slice):
+            self.tensor[rows] = part.to(self._dtype)
+        elif not self.tensor[rows].is_set_to(part):  # a merge may have worked in place
+            self.tensor[rows] = part
 
-    def add(self, rows: Rows, part: Tensor) -> None:
-        if not isinstance(rows, slice):
-            self.tensor.index_add_(0, rows, part.to(self._dtype))
-        elif self._tensor is None:
-            self.put(rows, part)
-        else:
-            self._tensor[rows].add_(part)
+    @staticmethod
+    def add_each(totals: Sequence["Total"], their_rows: Sequence[Rows], parts: Sequence[Tensor]) -> None:
+        """One kernel adds to all those whose rows are a slice."""
+        views, added = [], []
+        for total, rows, part in zip(totals, their_rows, parts, strict=True):
+            if not isinstance(rows, slice):
+                total.tensor.index_add_(0, rows, part.to(total._dtype))
+            elif total._tensor is None:
+                total.put(rows, part)
+            else:
+                views.append(total._tensor[rows])
+                added.append(part)
+        if views:
+            torch._foreach_add_(views, added)

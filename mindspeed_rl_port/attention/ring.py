@@ -87,9 +87,7 @@ class RingAttention(torch.autograd.Function):
             for call in calls:
                 rows, blocks = call.queries, _inputs(call, query, keys, values, ctx.scale)
                 parts = ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
-                d_query.add(rows, parts[0])
-                d_key.add(call.keys, parts[1])
-                d_value.add(call.keys, parts[2])
+                Total.add_each((d_query, d_key, d_value), (rows, call.keys, call.keys), parts)
             # Other ranks' gradients of a rank's keys follow them round the ring, and end at home.
             if receive_grads:
                 _add((d_key.tensor, d_value.tensor), receive_grads())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.devices.compiled import Compiled, constant
+from mindspeed_rl_port.devices.copies import Order
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax
 
 _LOWEST_EXPONENT = -200.0  # its exp is 0 in fp32, and unlike -inf it can be multiplied by that
@@ -88,6 +89,39 @@ def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
 
 
 @Compiled
+def _chosen_softmax(scores: Tensor, chosen: Tensor, picks: Tensor) -> Tensor:
+    tokens = picks // chosen.shape[1]
+    own = scores[tokens, chosen.flatten()[picks]]
+    # An exp that overflows gives the right weight, which is 0.
+    return 1 / (scores[tokens.unsqueeze(1), chosen[tokens]] - own.unsqueeze(1)).exp().sum(1)
+
+
+@Compiled
+def _chosen_softmax_gradient(
+    scores: Tensor, chosen: Tensor, places: Tensor, weights: Tensor, grad: Tensor
+) -> Tensor:
+    """`scores` only gives the shape."""
+    experts = torch.arange(scores.shape[1], device=scores.device)
+    place = torch.full_like(scores, -1, dtype=places.dtype)
+    for choice in range(chosen.shape[1]):
+        place = torch.where(chosen[:, choice, None] == experts, places[:, choice, None], place)
+    weights, grad = torch.where(place < 0, 0, weights[place]), grad[place]
+    return weights * (grad - (weights * grad).sum(1, keepdim=True))
+
+
+class _ChosenSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, order: Order) -> Tensor:
+        weights: Tensor = _chosen_softmax(scores, order.chosen, order.picks)
+        ctx.save_for_backward(scores, order.chosen, order.places, weights)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _chosen_softmax_gradient(*ctx.saved_tensors, grad), None
+
+
+@Compiled
 def _turned(rows: Tensor, cos: Tensor, sin: Tensor, direction: Tensor) -> Tensor:
     halves, cos, sin = (tensor.float().unflatten(-1, (2, -1)) for tensor in (rows, cos, sin))
     signed = torch.where(_is_second_half(rows), sin, -sin) * direction
@@ -108,12 +142,13 @@ class _Rotate(torch.autograd.Function):
 @Compiled
 def _blended(output: Tensor, block_output: Tensor, lead: Tensor) -> Tensor:
     share = lead.unsqueeze(-1).expand_as(output).sigmoid()
-    return (output.float() + (block_output.float() - output) * share).to(output.dtype)
+    return output.copy_(output.float() + (block_output.float() - output) * share)
 
 
 def merge(output: Tensor, lse: Tensor, block_output: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """In place, which spares the caller two copies."""
     lead = torch.sub(block_lse, lse, out=lse.new_empty(lse.shape))  # row by row, whatever the kernel gave
-    return _blended(output, block_output, lead), torch.logaddexp(lse, block_lse)
+    return _blended(output, block_output, lead), torch.logaddexp(lse, block_lse, out=lse)
 
 
 def _is_label(logits: Tensor, places: Tensor) -> Tensor:
@@ -156,5 +191,6 @@ COMPILED = FusedKernels(
     softmax=Softmax(_fold, _logit_gradient),
     weighted_swiglu=_WeightedSwiGLU.apply,
     sum_rows=_sum_rows,
+    chosen_softmax=_ChosenSoftmax.apply,
     merge=merge,
 )

@@ -130,7 +130,7 @@ def fused(role: RoleConfig) -> FusedKernels:
 
 
 def optional(role: RoleConfig) -> FusedKernels:
-    every = with_linear_attention(replace(COMPILED, add_product=_add_product))
+    every = with_linear_attention(replace(COMPILED, add_product=_add_product, fp32_product=_fp32_product))
     ours = FusedKernels() if role.kernels.fused_kernels is False else every
     grouped = role.kernels.moe_grouped_gemm and not _uses_transformer_engine(role)
     return replace(ours, grouped_gemm=TorchGemm() if grouped else None)
@@ -139,6 +139,10 @@ def optional(role: RoleConfig) -> FusedKernels:
 def _add_product(rows: Tensor, grad: Tensor, total: Tensor) -> None:
     """cuBLAS adds its fp32 sums to the total, with no rounding in between."""
     torch.addmm(total, grad.T, rows, out_dtype=torch.float32, out=total)
+
+
+def _fp32_product(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(rows, weight.T, out_dtype=torch.float32)
 
 
 class TransformerEngineGemm:

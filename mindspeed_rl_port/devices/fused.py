@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from mindspeed_rl_port.devices.copies import Order
 from mindspeed_rl_port.devices.kernel import Merge
 
 
@@ -49,6 +50,8 @@ class FusedKernels:
     add_product: Callable[[Tensor, Tensor, Tensor], Any] | None = (
         None  # (rows, grad, total): += grad.T @ rows
     )
+    fp32_product: Callable[[Tensor, Tensor], Tensor] | None = None  # rows @ weight.T, with no gradient
+    chosen_softmax: Callable[[Tensor, Order], Tensor] | None = None
     merge: Merge | None = None
     # The three operations of devices/delta_kernel.py.
     delta_convolution: Callable[[Tensor, Tensor], Tensor] | None = None

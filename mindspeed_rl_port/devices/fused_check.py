@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mindspeed_rl_port.devices.compiled import constant
+from mindspeed_rl_port.devices.copies import order_of, plain_chosen_softmax
 from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
 from mindspeed_rl_port.devices.delta_rule import Segments
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu, plain_weighted_swiglu
@@ -34,6 +35,7 @@ class Widths(NamedTuple):
     experts: Sequence[int] = (32,)  # if they are grouped
     hidden: int = 64
     top_k: int = 2  # 0 without experts
+    routed: int = 8  # the experts that a router chooses from
     deltas: Sequence[DeltaSizes] = (DeltaSizes(2, 4, 128, 128, 4),)  # after CP's exchange of heads
 
 
@@ -89,12 +91,27 @@ def _weighted_swiglu(swiglu: Callable[..., Tensor], widths: Widths) -> Cases:
 
 def _sum_rows(sum_rows: Callable[..., Tensor], widths: Widths) -> Cases:
     if widths.top_k:
-        places = torch.arange(_ROWS * widths.top_k).flip(0).view(-1, _ROWS).T.contiguous()
+        places = torch.arange(_ROWS * widths.top_k).flip(0).view(-1, _ROWS).T.contiguous().int()
         yield _Case(
             lambda rows: sum_rows(rows, places.to(rows.device)),
             lambda rows: rows.detach()[places].sum(1),
             [(places.numel(), widths.hidden)],
         )
+
+
+def _chosen_softmax(softmax: Callable[..., Tensor], widths: Widths) -> Cases:
+    def run(softmax: Callable[..., Tensor], scores: Tensor) -> Tensor:
+        chosen = draw([scores.shape], torch.float32, seed=2)[0].topk(widths.top_k).indices
+        return softmax(scores.float(), order_of(chosen.to(scores.device), widths.routed))
+
+    if widths.top_k:
+        yield _Case(partial(run, softmax), partial(run, plain_chosen_softmax), [(_ROWS, widths.routed)])
+
+
+def _fp32_product(product: Callable[..., Tensor], widths: Widths) -> Cases:
+    yield _Case(
+        torch.no_grad()(product), lambda rows, weight: (rows @ weight.T).detach(), [(_ROWS, 64), (8, 64)]
+    )
 
 
 def _add_product(add_product: Callable[..., Any], widths: Widths) -> Cases:
@@ -206,6 +223,8 @@ _OPERATIONS: dict[str, tuple[str, str, Callable[[Any, Widths], Cases]]] = {
     "merge": ("attention's merge", "", _merge),
     "weighted_swiglu": ("the experts' SwiGLU", "", _weighted_swiglu),
     "sum_rows": ("the experts' sum", "", _sum_rows),
+    "fp32_product": ("the router's product", "", _fp32_product),
+    "chosen_softmax": ("the router's weights", "", _chosen_softmax),
     "add_product": ("gradient accumulation", "", _add_product),
     "adam": ("Adam", "", _adam),
     "delta_convolution": ("the delta net's convolution", "", _delta_convolution),

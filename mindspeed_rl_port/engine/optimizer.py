@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from torch import Tensor
 from mindspeed_rl_port.compat.fixes import experts_in_order, report_accumulated
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
+from mindspeed_rl_port.engine.vector_gradients import VectorGradients
 from mindspeed_rl_port.models.builder import PackedGPT
 from mindspeed_rl_port.models.settings import training_dtype
 
@@ -51,10 +53,13 @@ def make_trainable(
     with experts_in_order(whole) if fused.grouped_gemm else nullcontext():
         replicas = [DistributedDataParallel(config, reduction, chunk) for chunk in chunks]
     report_accumulated(whole)
-    config.finalize_model_grads_func = _sum_gradients
+    vectors = VectorGradients()
+    config.finalize_model_grads_func = partial(_sum_gradients, vectors)
     if keys.overlap_grad_reduce:
         no_sync = [replica.no_sync for replica in replicas]
         config.no_sync_func = no_sync if len(replicas) > 1 else no_sync[0]
+    else:
+        vectors.collect_from(whole)
     settings = OptimizerConfig(
         optimizer="adam",
         lr=keys.lr,
@@ -114,6 +119,9 @@ def take_step(optimizer: MegatronOptimizer, role: RoleConfig, lr: float) -> floa
     return norm
 
 
-def _sum_gradients(replicas: list[DistributedDataParallel], num_tokens: Tensor, **groups: Any) -> None:
+def _sum_gradients(
+    vectors: VectorGradients, replicas: list[DistributedDataParallel], num_tokens: Tensor, **groups: Any
+) -> None:
     """Given no token count, Megatron does not divide by one."""
+    vectors.flush()
     finalize_model_grads(replicas, None, **groups)

@@ -12,15 +12,17 @@ from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor, nn
 
-from mindspeed_rl_port.compat import dispatch, fixes
+from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.config.groups import parallel_sizes
 from mindspeed_rl_port.config.schema.role import RoleConfig
+from mindspeed_rl_port.devices.copies import plain_sum_rows
 from mindspeed_rl_port.devices.delta_kernel import DeltaKernel
 from mindspeed_rl_port.devices.fused import FusedKernels, plain_swiglu, plain_weighted_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, check_fused, with_optional
 from mindspeed_rl_port.devices.grouped import GroupedLinear
 from mindspeed_rl_port.devices.select import Device
 from mindspeed_rl_port.families.shape import Shape
+from mindspeed_rl_port.models import dispatch
 from mindspeed_rl_port.models.clamped_experts import ClampedExperts
 from mindspeed_rl_port.models.delta_net import DeltaNet
 from mindspeed_rl_port.models.heads import LanguageHead
@@ -47,6 +49,7 @@ def checked_kernels(role: RoleConfig, shape: Shape, device: Device) -> tuple[Fus
         experts=[expert] if grouped else [],
         hidden=shape.hidden,
         top_k=shape.top_k,
+        routed=shape.experts,
         deltas=[shape.delta.share(tp).share(role.layout.context_parallel_size)] if shape.delta else [],
     )
     return with_optional(fused, optional, device.place, dtype, widths)
@@ -71,8 +74,9 @@ def fuse(chunk: GPTModel, fused: FusedKernels) -> None:
             module.merge = fused.merge
         elif isinstance(module, DeltaNet):
             module.kernel = DeltaKernel.of(fused)
-        elif isinstance(module, MoELayer) and fused.sum_rows:
-            dispatch.sum_with(fused.sum_rows, module.token_dispatcher)
+        elif isinstance(module, MoELayer):
+            dispatch.install(module, fused.sum_rows or plain_sum_rows)
+            module.router.use(fused)
         elif isinstance(module, MLP) and fused.swiglu:
             # The one mode in which Megatron hands both halves to the activation.
             module.config.use_te_activation_func, module.activation_func = True, fused.swiglu

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-from mindspeed_rl_port.compat import dispatch, fixes
+from mindspeed_rl_port.compat import fixes
 from mindspeed_rl_port.config.pipeline import layers_of_chunks
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.fused import FusedKernels
@@ -76,7 +76,6 @@ def build_chunks(
 ) -> list[PackedGPT]:
     """With no values in their weights yet."""
     fixes.install(down_projection=layers.ReplicatedLinear)
-    dispatch.install()
     shape = shape_of(hf.to_dict())
     config = megatron_config(role, hf, shape)
     layers_of = layers_of_chunks(role, hf.num_hidden_layers)

@@ -15,12 +15,11 @@ class Replay:
         self._counted: set[int] = set()  # recompute runs a layer twice
 
     def choose(self, layer: int, own: Tensor, part: int) -> Tensor:
-        """`own` is the router's choice, [row, expert], in its part of the rows under sequence parallelism."""
+        """`own` is the router's choice, [row, choice], in its part of the rows under sequence parallelism."""
         rows = slice(part * len(own), (part + 1) * len(own))
-        experts = self._routes[rows, layer].contiguous().to(own.device).long()
-        replayed = torch.zeros_like(own).scatter_(-1, experts, True)
+        replayed = self._routes[rows, layer].contiguous().to(own.device).long()
         chosen = torch.where(self._is_real[rows, None], replayed, own)  # padding has no routes
         if layer not in self._counted:
             self._counted.add(layer)
-            self.differing[rows] += (chosen != own).any(-1).int()
+            self.differing[rows] += (chosen.unsqueeze(2) != own.unsqueeze(1)).all(2).any(1).int()
         return chosen

@@ -1,4 +1,4 @@
-"""torch's matrix product on CUDA that takes bf16 and adds to an fp32 total."""
+"""torch's matrix products on CUDA that take bf16 and give fp32."""
 
 from typing import Any
 
@@ -10,6 +10,12 @@ from simulator.kernels import Kernel
 
 def install(aten: torch.library.Library) -> None:
     aten.impl("addmm.dtype_out", Kernel("addmm", _add_product), "PrivateUse1")
+    aten.impl("mm.dtype", Kernel("mm", _product), "PrivateUse1")
+
+
+def _product(left: Tensor, right: Tensor, dtype: Any) -> Tensor:
+    assert left.dtype == right.dtype and dtype == torch.float32
+    return left.float() @ right.float()
 
 
 def _add_product(start: Tensor, left: Tensor, right: Tensor, dtype: Any, *, out: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class NarrowHead(AllFused, Counted):
         working_sizes.FUSED_CHUNK_COLUMNS = 24
         super().__init__(*args)
         assert self.offloaders["actor"].engine.fused.add_product
+        assert self.offloaders["actor"].engine.fused.fp32_product
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_every_form_passes_its_check_and_the_check_reaches_every_kernel(uncompil
 def test_a_wrong_kernel_gives_way_alone(uncompiled, monkeypatch, form):
     def wrong(*inputs, right=form.function):
         results = right(*inputs)
-        return (*results[:-1], 1.2 * results[-1]) if isinstance(results, tuple) else 1.2 * results
+        return (*results[:-1], 1.2 * results[-1]) if isinstance(results, tuple) else results.mul_(1.2)
 
     monkeypatch.setattr(form, "function", wrong)
     fused, (notice,) = checked(COMPILED)

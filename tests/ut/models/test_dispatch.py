@@ -1,8 +1,8 @@
 import torch
-from megatron.core.transformer.moe import token_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mindspeed_rl_port.compat import dispatch
+from mindspeed_rl_port.devices.copies import order_of, plain_sum_rows
+from mindspeed_rl_port.models import dispatch
 
 
 class Atomics(TorchDispatchMode):
@@ -18,18 +18,16 @@ class Atomics(TorchDispatchMode):
 
 
 def test_experts_results_and_their_tokens_gradients_are_rounded_once():
-    dispatch.install()
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randn(50, 16, generator=generator).bfloat16().requires_grad_()
-    chosen = torch.rand(50, 32, generator=generator).argsort(1) < 8
+    chosen = torch.rand(50, 32, generator=generator).topk(8).indices
     results = torch.randn(400, 16, generator=generator).bfloat16()
     with Atomics():
-        copies, _, order, *_ = token_dispatcher.permute(
-            tokens, chosen, probs=chosen.float(), num_out_tokens=400
-        )
-        summed = token_dispatcher.unpermute(results, order, restore_shape=tokens.shape)
+        order = order_of(chosen, 32)
+        copies = dispatch._Copy.apply(tokens, order, plain_sum_rows)
+        summed = dispatch._Sum.apply(results, order, plain_sum_rows)
         (gradient,) = torch.autograd.grad(copies, tokens, results)
-    sources = chosen.T.nonzero()[:, 1]
+    sources = torch.zeros(50, 32).scatter_(1, chosen, 1).T.nonzero()[:, 1]
     exact = torch.zeros(50, 16, dtype=torch.float64).index_add_(0, sources, results.double()).bfloat16()
     assert torch.equal(copies, tokens[sources])
     assert (torch.equal(summed, exact), torch.equal(gradient, exact)) == (True, True)
