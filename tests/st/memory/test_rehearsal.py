@@ -49,6 +49,16 @@ def test_gpt_oss_rehearses_with_a_window_across_a_ring():
     assert result["peak_gib"] == pytest.approx(result["planned_gib"], rel=TOLERANCE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "tokens", "count", "most"),
+    [("grpo_qwen25_05b_H100", 16384, "other_gb", 140), ("dapo_qwen3_30b_a3b_16xH100", 8192, "kernels", 2000)],
+)
+def test_the_counted_work_stays_within_its_limit(preset, tokens, count, most):
+    result = rehearse(preset, [f"rl_config.max_packing_token_size={tokens}"])
+    assert result["tokens"] == tokens and result[count] <= most
+
+
 def test_a_cpu_preset_is_refused():
     with pytest.raises(UserError, match="device=cuda or npu"):
         rehearse("grpo_qwen25_05b_H100", ["megatron_training.device=cpu"])
