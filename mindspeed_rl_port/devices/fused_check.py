@@ -128,16 +128,16 @@ def _add_product(add_product: Callable[..., Any], widths: Widths) -> Cases:
 
 def _merge(merge: Merge, widths: Widths) -> Cases:
     @torch.no_grad()
-    def merged(merge: Merge, outputs: Tensor, lses: Tensor) -> Tensor:
+    def merged(merge: Merge, part: int, outputs: Tensor, lses: Tensor) -> Tensor:
         lse, block_lse = lses.to(torch.float32, copy=True).mT
         lse[0] = -torch.inf  # a row that has seen no key yet
-        output, lse = merge(outputs[0], lse, outputs[1], block_lse)
+        output, lse = merge(outputs.clone()[part], lse, outputs[1 - part].clone(), block_lse)
         return output * lse.unsqueeze(-1)
 
     heads, dim = widths.attention
-    yield _Case(
-        partial(merged, merge), partial(merged, plain_merge), [(2, _ROWS, heads, dim), (2, heads, _ROWS)]
-    )
+    shapes = [(2, _ROWS, heads, dim), (2, heads, _ROWS)]
+    for part in (0, 1):  # it works in place, and torch compiles apart for rows that start their tensor
+        yield _Case(partial(merged, merge, part), partial(merged, plain_merge, part), shapes)
 
 
 def _adam(unused: bool, widths: Widths) -> Cases:

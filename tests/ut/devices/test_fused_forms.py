@@ -12,6 +12,7 @@ from mindspeed_rl_port.devices.compiled_forms import COMPILED
 from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, names_of, with_optional
 from mindspeed_rl_port.devices.grouped import GroupedLinear, TorchGemm
+from mindspeed_rl_port.devices.kernel import plain_merge
 from mindspeed_rl_port.devices.tiled import TiledKernel
 
 CPU = torch.device("cpu")
@@ -108,6 +109,20 @@ def test_no_number_of_rows_compiles_again_and_no_number_of_widths_meets_the_limi
                 for hidden in (wide[1:, :, : 2 * width], wide[..., : 2 * width].contiguous()[1:]):
                     torch.testing.assert_close(COMPILED.swiglu(hidden), plain_swiglu(hidden))
     assert graphs["unique_graphs"] - before == 2
+
+
+@pytest.mark.slow
+def test_the_merge_overwrites_its_own_rows_alone():
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    for rows in (slice(7, 14), slice(0, 30), slice(1, 40), slice(33, 35)):
+        outputs, lses = torch.randn(40, 3, 8), torch.randn(3, 40).T
+        block, expected = (outputs[rows].cos(), lses[rows].cos()), (outputs.clone(), lses.clone())
+        expected[0][rows], expected[1][rows] = plain_merge(outputs[rows], lses[rows], *block)
+        output, lse = COMPILED.merge(outputs[rows], lses[rows], *block)
+        assert output.is_set_to(outputs[rows]) and lse.is_set_to(lses[rows])
+        torch.testing.assert_close((outputs, lses), expected)
+    assert graphs["unique_graphs"] - before == 2  # for rows that start their tensor, and for all others
 
 
 @pytest.mark.parametrize("fault", [None, "import", "result"])
