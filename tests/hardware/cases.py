@@ -53,8 +53,15 @@ _SIZES = {
 _SAMPLED = {"qwen3": {"head_dim": 64}, "qwen3_moe": {"head_dim": 64, "num_experts_per_tok": 4}}
 _SAMPLED["qwen3_5_moe_text"] = _SAMPLED["gpt_oss"] = {"num_experts_per_tok": 4}
 _SAMPLED["deepseek_v3"] = {  # vLLM's kernels take only R1's heads
-    **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
-    **{"rms_norm_eps": 1e-6, "n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1},
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rms_norm_eps": 1e-6,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
 }
 # Segments and parents that are shorter than a delta net's convolution, and lengths around its chunk.
 DELTA_BATCH = ragged_batch([(1, [1]), (50, [11]), (50, [12]), (100, [16])], VOCAB) + ladder_batch(
