@@ -103,7 +103,7 @@ def _hide(scores: Tensor, length: int, window: int | None) -> None:
     """Without a window, only the tile's own keys can be hidden."""
     width = scores.shape[2] if window else length
     mask = torch.where(visible(length, width, window, scores.device), 0.0, -torch.inf).bfloat16()
-    scores.unflatten(1, (length, -1))[..., -width:].add_(mask[:, None])
+    scores[..., -width:].add_(mask.repeat_interleave(scores.shape[1] // length, dim=0))
 
 
 class CpuBf16Kernel(CpuFlashKernel):
