@@ -44,7 +44,7 @@ _HYBRID = {
     "full_attention_interval": 2,
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 6,
+    "linear_key_head_dim": 128,  # as published. `Hybrid.tiny` says why
     "linear_value_head_dim": 4,
 }
 _HYBRID_VARIANTS = {

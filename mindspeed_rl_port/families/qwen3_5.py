@@ -52,9 +52,13 @@ class Hybrid(Shape):
         return name.endswith(".linear_attn.norm.weight")
 
     def tiny(self, tp: int) -> dict[str, Any]:
-        """The kinds alternate, so that two layers have both."""
+        """The kinds alternate, so that two layers have both. Keys keep their published width.
+
+        A head's first output is a multiple of query . key, and where that is near zero the gated norm
+        magnifies its rounding by about 1 / (key width * sqrt(eps)). With narrow keys fp32 cannot hold 1e-4.
+        """
         types = [_LAYER_TYPES[1 - layer % 2] for layer in range(self.layers)]
-        heads = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
+        heads = {"head_dim": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 4}
         return super().tiny(tp) | heads | {"layer_types": types}
 
     def delta_inputs(self) -> dict[str, int]:
