@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from mindspeed_rl_port.data.cells import folded, is_filled, look_up, truth_of
@@ -36,6 +37,10 @@ REPLY_COLUMNS = ("response", "output", "completion")
 LABEL_COLUMNS = (*_ANSWERS, *_OTHER_ANSWERS, *REPLY_COLUMNS)
 VAGUE_ANSWERS = ("label", "target", "solution")  # these may also hold a category, a verdict or a derivation
 _NUMBERS = {"number", "0 or 1"}
+_MEDIA = re.compile(
+    r"(?!.*(docker|container|sandbox))"  # an agent's environment starts from such an image
+    r"(.*_)?(image|img|picture|video|audio)s?(_?\d+|_(url|path|file|byte)s?)?|multi_modal_data"
+)
 
 
 class Survey:
@@ -46,6 +51,7 @@ class Survey:
         self.rows = 0
         self.names: dict[str, str] = {}  # every column as it is spelled, by its folded name
         self.filled: Counter[str] = Counter()  # rows, by folded name
+        self.media: Counter[str] = Counter()  # likewise, those with an image, a video or audio
         self._watched = {*LABEL_COLUMNS, *(name for names in USUAL_COLUMNS.values() for name in names)}
         self._watched |= {folded(column) for column in map_keys.values() if column}
         self._inner = {name for name in (*LABEL_COLUMNS, *map_keys.values()) if name and "." in name}
@@ -64,6 +70,8 @@ class Survey:
             self.names.setdefault(name := folded(spelled), spelled)
             if is_filled(value):
                 self.filled[name] += 1
+                if _is_for_media(name) and truth_of(value) is not False:  # has_image: false, or n_images: 0
+                    self.media[name] += 1
                 if name in self._watched:
                     together.append(name)
                     self._forms.setdefault(name, set()).add(_form(value))
@@ -79,6 +87,11 @@ class Survey:
             if not any(column in row and not row.isdisjoint(chosen) for row in self._together):
                 chosen.append(column)
         return tuple(chosen or [column for column in columns if column in self.names][:1])
+
+
+@lru_cache(maxsize=1024)
+def _is_for_media(column: str) -> bool:
+    return bool(_MEDIA.fullmatch(column))
 
 
 def _form(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from mindspeed_rl_port.data.cells import folded
@@ -17,12 +17,7 @@ from mindspeed_rl_port.data.examples import RowKind
 from mindspeed_rl_port.data.summary import some_of
 from mindspeed_rl_port.errors import Note
 
-UNSEEN_MEDIA = ", which the model will not see, since it reads only text."
 _FOR_TEMPLATES = ("tools", "functions", "chat_template_kwargs")
-_MEDIA = re.compile(
-    r"(?!.*(docker|container|sandbox))"  # an agent's environment starts from such an image
-    r"(.*_)?(image|img|picture|video|audio)s?(_?\d+|_(url|path|file|byte)s?)?|multi_modal_data"
-)
 _IN_PROMPTS = re.compile(
     r"(context|passage|paragraph|document|article|choice|option|ending|instruction|hint|table)s?|text"
     r"|(choice|option|op)_?[a-e0-4]|[a-e]|background|evidence|schema|starter_code|chat_history|(system|user)_.*"
@@ -103,13 +98,22 @@ def _warn_of_rival_labels(name: str, columns: FileColumns, note: Note) -> None:
         )
 
 
-def _warn(name: str, files: list[FileColumns], note: Note) -> None:
+def media_columns(name: str, files: Collection[FileColumns]) -> list[str]:
+    """A clause for each column that holds images, video or audio."""
     surveys = [file.choice.survey for file in files]
-    filled = sum((survey.filled for survey in surveys), Counter())
-    rows = sum(survey.rows for survey in surveys)
-    for column in filter(_MEDIA.fullmatch, filled):
+    counts, rows = (
+        sum((survey.media for survey in surveys), Counter()),
+        sum(survey.rows for survey in surveys),
+    )
+    return [
+        f"{name}: {count} of {rows} rows have something in '{column}'" for column, count in counts.items()
+    ]
+
+
+def _warn(name: str, files: list[FileColumns], note: Note) -> None:
+    for found in media_columns(name, files):
         note(
-            f"{name}: {filled[column]} of {rows} rows have something in '{column}'{UNSEEN_MEDIA} "
+            f"{found}, which the model will not see, since it reads only text. "
             "Remove the rows whose prompts need it."
         )
     for file in files:

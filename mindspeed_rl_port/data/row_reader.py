@@ -9,7 +9,7 @@ from itertools import chain
 from mindspeed_rl_port.config.schema.data import RowSettings
 from mindspeed_rl_port.data.cells import Cells, EmptyError, folded
 from mindspeed_rl_port.data.column_choice import LABEL_COLUMNS, USUAL_COLUMNS, Survey, choose
-from mindspeed_rl_port.data.column_report import FileColumns, describe_columns
+from mindspeed_rl_port.data.column_report import FileColumns, describe_columns, media_columns
 from mindspeed_rl_port.data.columns import Columns
 from mindspeed_rl_port.data.examples import RowKind, Tokenizer
 from mindspeed_rl_port.data.messages import Message, has_text
@@ -44,6 +44,7 @@ class RowReader:
             raise UserError(f"map_keys has no key '{unknown[0]}'. Its keys are {', '.join(USUAL_COLUMNS)}.")
         self.summary: list[str] = []  # the files and columns that are used
         self.notices: list[str] = []
+        self.media: list[str] = []  # the columns that hold images, video or audio
         self._files: dict[str, FileColumns] = {}
         self._unlabelled: Counter[str] = Counter()  # rows of the data set being selected, by label column
         self._mapped_among: dict[str, str] = {}  # the columns of all data sets that map_keys may apply to
@@ -102,6 +103,7 @@ class RowReader:
         self.summary.append(f"{use}: {source.name}, {size}")
         if source.files:
             self.summary += describe_columns(source.name, files, self._kind, is_old_run, self.note)
+            self.media += media_columns(source.name, files.values())
         return selection
 
     def check_map_keys(self) -> None:

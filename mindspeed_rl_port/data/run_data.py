@@ -18,6 +18,7 @@ class Splits:
     valid_totals: Totals
     summary: list[str]  # for the user: the files and columns that were used, and one row
     notices: list[str]  # for the user: rows dropped, cut or unused, and columns passed over
+    media: list[str]  # for the user: each column that holds images, video or audio, and in how many rows
 
     @property
     def sources(self) -> list[str]:

@@ -77,7 +77,7 @@ class Tokenising:
             summary.append(describe_weights([part.name for part in training], sizes, weights))
         if examples := train or valid:
             summary += describe_example(examples[0], "training" if train else "validation", builder.tokenizer)
-        return train, Splits((), valid, sizes, train_totals, valid_totals, summary, [])
+        return train, Splits((), valid, sizes, train_totals, valid_totals, summary, [], builder.media)
 
     def _training(self, parts: list[_Part]) -> Iterator[Example]:
         for part in parts:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mindspeed_rl_port.devices.compiled import Compiled, constant
 from mindspeed_rl_port.devices.copies import Order
-from mindspeed_rl_port.devices.fused import FusedKernels, Softmax
+from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, rebased
 
 _LOWEST_EXPONENT = -200.0  # its exp is 0 in fp32, and unlike -inf it can be multiplied by that
 
@@ -167,11 +167,12 @@ def _fold(
 ) -> tuple[Tensor, ...]:
     scaled = logits.float() * scale
     peak = earlier.maximum(scaled.amax(1, keepdim=True))
-    shifted, shrink = (scaled - peak).clamp(min=_LOWEST_EXPONENT), (earlier - peak).exp()
+    shifted = (scaled - peak).clamp(min=_LOWEST_EXPONENT)
+    mass, moment = rebased(mass, moment, peak - earlier)
     return (
         peak,
-        mass * shrink + shifted.exp().sum(1, keepdim=True),
-        (moment + (earlier - peak) * mass) * shrink + (shifted * shifted.exp()).sum(1, keepdim=True),
+        mass + shifted.exp().sum(1, keepdim=True),
+        moment + (shifted * shifted.exp()).sum(1, keepdim=True),
         label + torch.where(_is_label(logits, places), scaled, 0).sum(1, keepdim=True),
     )
 

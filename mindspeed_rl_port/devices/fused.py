@@ -33,6 +33,12 @@ class Softmax(NamedTuple):
     gradient: Callable[..., Tensor]
 
 
+def rebased(mass: Tensor, moment: Tensor, rise: Tensor) -> tuple[Tensor, Tensor]:
+    """The sums of exp(x) and of x exp(x), once every x has fallen by `rise`."""
+    shrink = (-rise).exp()
+    return mass * shrink, (moment - rise * mass) * shrink
+
+
 @dataclass(frozen=True)
 class FusedKernels:
     """None leaves the plain torch code in place."""

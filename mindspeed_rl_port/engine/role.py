@@ -20,6 +20,7 @@ from mindspeed_rl_port.engine.worker import RankInfo, Worker
 from mindspeed_rl_port.errors import RunError
 from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.packing.planner import OverBudgetError, Plan, Planner
+from mindspeed_rl_port.packing.routes import without_routes
 from mindspeed_rl_port.packing.sample import Floats, Sample
 from mindspeed_rl_port.packing.sharing import with_sharing
 from mindspeed_rl_port.rollout.handle import WeightStream
@@ -96,7 +97,7 @@ class Role:
         """The samples with what they share, and their places."""
         rl, key = self._config.rl, self._config.budget_key(kind)
         if self.name != "actor":  # the sampler's routes are the actor's. Another model chooses its own
-            samples = [replace(sample, inputs={}) if sample.inputs else sample for sample in samples]
+            samples = list(map(without_routes, samples))
         samples = with_sharing(samples) if rl.share_prompt else samples
         longest = max(max(sample.branch_lengths) for sample in samples)
         preferred = _cpu_budget(samples, longest) if self._device == "cpu" else None

@@ -8,9 +8,9 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mindspeed_rl_port.devices.fused import Softmax
+from mindspeed_rl_port.devices.fused import Softmax, rebased
 from mindspeed_rl_port.devices.matmul import operand, product
-from mindspeed_rl_port.models.logits import Sums, chunks_of, rebased
+from mindspeed_rl_port.models.logits import Sums, chunks_of
 from mindspeed_rl_port.models.packed import Packed
 
 Outputs = tuple[Tensor, Tensor]

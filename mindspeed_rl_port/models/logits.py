@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.devices.compiled import constant
-from mindspeed_rl_port.devices.fused import Softmax
+from mindspeed_rl_port.devices.fused import Softmax, rebased
 from mindspeed_rl_port.devices.matmul import operand, product
 from mindspeed_rl_port.memory import working_sizes
 
@@ -22,12 +22,6 @@ class Sums(NamedTuple):
     mass: Tensor  # of exp(x)
     moment: Tensor  # of x exp(x)
     label_logit: Tensor  # 0 until its chunk comes
-
-
-def rebased(mass: Tensor, moment: Tensor, rise: Tensor) -> tuple[Tensor, Tensor]:
-    """The two sums, once every x has fallen by `rise`."""
-    shrink = (-rise).exp()
-    return mass * shrink, (moment - rise * mass) * shrink
 
 
 class _Chunk:

@@ -61,3 +61,9 @@ def with_routes(sample: Sample, turns: Sequence[tuple[Ints, Routes]]) -> Sample:
         branch = branches[numbers[turn]]
         rows[branch[branch < lasts[turn]]] = turns[turn][1].whole()
     return replace(sample, inputs={**sample.inputs, ROUTES: rows})
+
+
+def without_routes(sample: Sample) -> Sample:
+    if ROUTES not in sample.inputs:
+        return sample
+    return replace(sample, inputs={name: rows for name, rows in sample.inputs.items() if name != ROUTES})

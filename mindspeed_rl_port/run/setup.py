@@ -7,7 +7,6 @@ from transformers import PreTrainedTokenizerBase
 from mindspeed_rl_port.config.rules.validate import validate
 from mindspeed_rl_port.config.schema.config import Config
 from mindspeed_rl_port.config.schema.role import ROLES
-from mindspeed_rl_port.data.column_report import UNSEEN_MEDIA
 from mindspeed_rl_port.data.run_data import Splits
 from mindspeed_rl_port.errors import Note, UserError
 from mindspeed_rl_port.families.shape import Shape
@@ -39,13 +38,11 @@ def describe_roles(config: Config, note: Note) -> dict[str, dict[str, object]]:
 
 def refuse_media(examples: Splits, shape: Shape) -> None:
     """With any other model a notice will do. Whoever trains one that can see expects it to see them."""
-    for notice in examples.notices if shape.nested_in else ():
-        if UNSEEN_MEDIA in notice:
-            raise UserError(
-                f"{notice.partition(UNSEEN_MEDIA)[0]}. Images, video and audio are not supported, since only "
-                f"the text model of {shape.nested_in} is trained. Remove those rows, or the column if no "
-                "prompt needs it."
-            )
+    if shape.nested_in and examples.media:
+        raise UserError(
+            f"{examples.media[0]}. Images, video and audio are not supported, since only the text model of "
+            f"{shape.nested_in} is trained. Remove those rows, or the column if no prompt needs it."
+        )
 
 
 def open_sources(

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from mindspeed_rl_port.config.schema.rl import RLConfig
 from mindspeed_rl_port.config.schema.role import LoraConfig, RoleConfig
-from mindspeed_rl_port.families import family_of, shape_of
+from mindspeed_rl_port.families import shape_of
 from mindspeed_rl_port.families.lora import adapter_shapes, repeated_factors
 from mindspeed_rl_port.models.architecture import published_tensors
 from mindspeed_rl_port.packing.routes import ROUTES
@@ -55,6 +55,7 @@ class Reference:
         self._adapters: dict[str, Tensor] = {}
         self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
         self._scale, config = role.lora.scale, copy.deepcopy(source.config)
+        self._shape = shape_of(config.to_dict())
         # transformers cannot load these.
         quantised = source.fields.get("quantization_config")
         if quantised or source.checkpoint or source.per_rank or source.drawn or source.loaded:
@@ -87,13 +88,13 @@ class Reference:
 
     def _rounded_weights(self) -> dict[str, nn.Parameter]:
         """Those that a bf16 run holds in bf16."""
-        fp32 = family_of(self.model.config.model_type).always_fp32
+        fp32 = self._shape.always_fp32
         return {name: weight for name, weight in self.model.named_parameters() if not name.endswith(fp32)}
 
     def _add_adapters(self, source: WeightSource, lora: LoraConfig) -> dict[str, Tensor]:
         assert source.adapter
         self.model.requires_grad_(False)
-        shape, read = shape_of(source.config.to_dict()), source.adapter()
+        shape, read = self._shape, source.adapter()
         names = adapter_shapes(shape, lora.lora_target_modules, lora.lora_r)
         repeats = repeated_factors(shape, lora.lora_target_modules)
         own = {name: read(name, (slice(None),)).float().clone() for name in names if name not in repeats}
@@ -112,7 +113,7 @@ class Reference:
         """The last token's output is never read, so any route will do for it."""
         if routes is None:
             return nullcontext()
-        return ForcedRoutes(routes[[*places[:-1], 0]], shape_of(self.model.config.to_dict()).experts)
+        return ForcedRoutes(routes[[*places[:-1], 0]], self._shape.experts)
 
     def _of_turn(self, context: list[int], sampled: list[int], bf16: bool) -> Tensor:
         ids = torch.tensor([context + sampled], dtype=torch.long)

@@ -179,6 +179,20 @@ def test_rows_with_images_are_counted(column):
     assert f"1 of 2 rows have something in '{column}'" in said(load(write("a.jsonl", rows)))
 
 
+@pytest.mark.parametrize(
+    ("column", "no", "yes"),
+    [("has_image", False, True), ("has_image", "FALSE", "TRUE"), ("num_images", 0, 2)],
+)
+def test_a_flag_counts_only_the_rows_that_it_says_have_an_image(column, no, yes):
+    rows = [{"question": question, "answer": 1, column: no} for question in "qr"]
+    splits = load(write("a.jsonl", rows))
+    assert not splits.media and "have something in" not in said(splits)
+    path = write("b.jsonl", [*rows, {"question": "s", "answer": 1, column: yes}])
+    for _ in ("read", "cached"):
+        [found] = load(path).media
+        assert found.endswith(f"1 of 3 rows have something in '{column}'")
+
+
 def test_a_containers_image_is_no_picture():
     rows = [{"question": "q", "answer": 1, "docker_image": "python:3.12"}]
     assert "have something in" not in said(load(write("a.jsonl", rows)))
