@@ -23,7 +23,8 @@ BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL = (
 _PYTHON_TAG = "<|python_tag|>"
 # What the assistant itself may write. None of these ends its turn or begins another's.
 REPLY_TAGS = frozenset(
-    {OPEN, CLOSE, "<tool_call>", "</tool_call>", _PYTHON_TAG, BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL}
+    {OPEN, CLOSE, _PYTHON_TAG, BEGIN_ALL, _BEGIN, _SEPARATOR, _END, _END_ALL}
+    | {f"<{slash}{name}>" for name in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")}
 )
 
 
@@ -143,6 +144,16 @@ def _tagged_call(body: str) -> Function:
     return {"name": call[1].strip(), "arguments": arguments}
 
 
+def _glm_call(body: str) -> Function:
+    if not (call := re.fullmatch(r"(?s)\s*([^\s<{]+)(.*)", body)):
+        raise _MalformedError("The call must begin with the function's name.")
+    argument = r"(?s)<arg_key>([^<]+)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>"
+    if re.sub(argument, "", call[2]).strip():
+        raise _MalformedError("Each argument must be <arg_key>NAME</arg_key><arg_value>VALUE</arg_value>.")
+    arguments = {name.strip(): value for name, value in re.findall(argument, call[2])}
+    return {"name": call[1], "arguments": arguments}
+
+
 def _typed(function: Function, schemas: Sequence[Mapping[str, Any]]) -> Function:
     tools = (schema.get("function", schema) for schema in schemas)
     parameters = next(
@@ -202,6 +213,7 @@ HERMES = Syntax(
 )
 # Qwen3.5's and Qwen3-Coder's.
 TAGGED = Syntax(r"\n?" + HERMES.pattern, _tagged_call, HERMES.closing, is_untyped=True)
+GLM = Syntax(HERMES.pattern, _glm_call, HERMES.closing, is_untyped=True)
 # A call is the whole reply. It has no tag, so an answer in JSON is told from it by its keys.
 _LLAMA = Syntax(
     rf'\A\s*(?:{re.escape(_PYTHON_TAG)}|(?=\{{\s*"(?:name|type)")(?=.*"(?:parameters|arguments)"\s*:))'
@@ -214,4 +226,4 @@ DEEPSEEK = Syntax(
     _END,
     _deepseek_text,
 )
-SYNTAXES = (HERMES, TAGGED, DEEPSEEK, _LLAMA)
+SYNTAXES = (HERMES, TAGGED, GLM, DEEPSEEK, _LLAMA)

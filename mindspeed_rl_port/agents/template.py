@@ -111,9 +111,9 @@ class Template:
     def _check_writes_calls(self) -> None:
         if not self.syntax:
             raise UserError(
-                f"{self._name} does not write tool calls in a form that can be read back: Qwen's, Llama 3's "
-                "or DeepSeek's. Set megatron_training.prompt_type=qwen if the model uses <|im_start|>, or "
-                "give the tokenizer a chat template that writes tool_calls."
+                f"{self._name} does not write tool calls in a form that can be read back: Qwen's, Llama 3's, "
+                "GLM's or DeepSeek's. Set megatron_training.prompt_type=qwen if the model uses <|im_start|>, "
+                "or give the tokenizer a chat template that writes tool_calls."
             )
         if not self._writes_results:
             raise UserError(

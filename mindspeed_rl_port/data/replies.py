@@ -10,7 +10,9 @@ from mindspeed_rl_port.data.messages import split_prefill
 from mindspeed_rl_port.data.thinking import CLOSE, OPEN, open_block
 
 # The names of tokens that give a reply its structure. Some tokenizers mark them as special.
-TAG = re.compile(r"think|thought|reason|answer|solution|tool|function|python_tag", re.IGNORECASE)
+TAG = re.compile(
+    r"think|thought|reason|answer|solution|tool|function|python_tag|arg_(key|value)", re.IGNORECASE
+)
 # gpt-oss puts its reasoning and its answer into channels, whose names are plain words.
 _CHANNEL = "<|channel|>"
 _CHANNELS_AS_TAGS = {

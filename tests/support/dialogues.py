@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -35,6 +35,17 @@ def tagged_calls(text, functions):
     return f"{text}\n\n" * bool(text) + "\n".join(map(block, functions))
 
 
+def glm_calls(text, functions, gap="\n"):
+    def block(function):
+        values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in function["arguments"].items()}
+        inside = "".join(
+            f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in values.items()
+        )
+        return f"{gap}<tool_call>{function['name']}{gap}{inside}</tool_call>"
+
+    return text + "".join(map(block, functions))
+
+
 def llama_calls(text, functions):
     [function] = functions
     return json.dumps({"name": function["name"], "parameters": function["arguments"]}, ensure_ascii=False)
@@ -56,6 +67,8 @@ def model_of(name):
     """How it writes calls, and the token that ends its turn."""
     if name.startswith("llama"):
         return llama_calls, "<|eot_id|>"
+    if name.startswith("glm"):
+        return partial(glm_calls, gap="\n" * (name == "glm4moe")), "<|observation|>"
     if name == "deepseekv3_v5":
         return lambda *reply: deepseek_calls(*reply, "{name}{sep}{arguments}", ""), deepseek(
             "end of sentence"
@@ -71,6 +84,8 @@ def model_of(name):
 def template_of(name, prompt_type=None, parser=None, **settings):
     tokenizer = tokenizer_for(real_template(name))
     tokenizer.add_tokens(["<tool_response>", "</tool_response>"])
+    if name.startswith("glm"):
+        tokenizer.add_tokens(["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"], special_tokens=True)
     stops = tokenizer.convert_tokens_to_ids([model_of(name)[1], "<|endoftext|>"])
     return Template(tokenizer, RowSettings(prompt_type=prompt_type, **settings), READING, stops, parser)
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from mindspeed_rl_port.agents.calls import DEEPSEEK, HERMES, SYNTAXES, TAGGED
+from mindspeed_rl_port.agents.calls import DEEPSEEK, GLM, HERMES, SYNTAXES, TAGGED
 from tests.support.chat_models import Talk, real_template, tokenizer_for
-from tests.support.dialogues import deepseek, deepseek_calls, hermes_calls, tagged_calls
+from tests.support.dialogues import deepseek, deepseek_calls, glm_calls, hermes_calls, tagged_calls
 
 LLAMA = SYNTAXES[-1]
 TIDE = {"name": "tide", "arguments": {"port": "Zürich"}}
@@ -118,7 +118,7 @@ TYPED = {
 }
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "qwen3_coder_next"])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6", "qwen3_coder_next", "glm4moe", "glm4_7"])
 def test_tagged_arguments_come_back_as_the_template_was_given_them(name):
     properties = {key: schema for key, (schema, _) in TYPED.items()}
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}]
@@ -128,7 +128,8 @@ def test_tagged_arguments_come_back_as_the_template_was_given_them(name):
     text = tokenizer_for(real_template(name)).apply_chat_template(
         [{"role": "user", "content": "?"}, reply], tokenize=False
     )
-    parsed = TAGGED.parse(text.rpartition("assistant\n")[2].removesuffix("<|im_end|>\n"), tools)
+    syntax, header = (GLM, "<|assistant|>") if name.startswith("glm") else (TAGGED, "assistant\n")
+    parsed = syntax.parse(text.rpartition(header)[2].removesuffix("<|im_end|>\n"), tools)
     assert parsed.functions == functions and not parsed.malformed and parsed.content.endswith("So.")
 
 
@@ -143,4 +144,18 @@ def test_tagged_arguments_come_back_as_the_template_was_given_them(name):
 )
 def test_a_malformed_tagged_call_spares_the_next(body, why):
     parsed = TAGGED.parse(f"<tool_call>\n{body}\n</tool_call>\n{tagged_calls('', [TIDE])}")
+    assert parsed.functions == [TIDE] and why in parsed.malformed[0] and body in parsed.content
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        (json.dumps(TIDE), "function's name"),
+        ("<arg_key>port</arg_key><arg_value>a</arg_value>", "function's name"),
+        ("tide port=a", "<arg_key>NAME"),
+        ("tide<arg_key>a</arg_key><arg_value>1<arg_key>b</arg_key><arg_value>2</arg_value>", "</arg_value>"),
+    ],
+)
+def test_a_malformed_glm_call_spares_the_next(body, why):
+    parsed = GLM.parse(glm_calls(f"<tool_call>{body}</tool_call>", [TIDE]))
     assert parsed.functions == [TIDE] and why in parsed.malformed[0] and body in parsed.content

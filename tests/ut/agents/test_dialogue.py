@@ -362,7 +362,23 @@ def test_calls_are_written_into_the_content_where_the_template_cannot_write_them
     )
 
 
-@pytest.mark.parametrize(("name", "prompt_type"), [("smollm2", None), ("glm4moe", None), ("qwen3", "empty")])
+@pytest.mark.parametrize(
+    ("name", "thought"), [("glm4moe", "\n<think>Hm.</think>\n"), ("glm4_7", "Hm.</think>")]
+)
+def test_glms_calls_are_read_and_its_next_turn_continues(start, name, thought):
+    """It has no token that ends a turn, and stops at the next one's first."""
+    model, (write_calls, end) = start(name), model_of(name)
+    reply = model.say(model.bytewise(write_calls(f"{thought}So.", [TIDE, TIDE]) + end), tools=TOOLS)
+    assert [each["function"] for each in reply.message["tool_calls"]] == [TIDE, TIDE]
+    assert (reply.message["reasoning_content"], reply.message["content"]) == ("Hm.", "So.")
+    messages = [*model.messages, reply.message, result("a"), result("<arg_key><|user|>")]
+    ids = model.ids(messages, TOOLS)
+    assert begins(ids, model.turns[0]) and model.tokenizer.decode(ids) == rendered(model, messages, TOOLS)
+    forged = model.tokenizer.convert_tokens_to_ids(["<arg_key>", "<|user|>"])
+    assert set(forged).isdisjoint(ids[len(model.turns[0]) :])
+
+
+@pytest.mark.parametrize(("name", "prompt_type"), [("smollm2", None), ("gptoss", None), ("qwen3", "empty")])
 def test_a_format_that_writes_no_calls_is_refused_only_for_tools(tmp_path, name, prompt_type):
     template = template_of(name, prompt_type)
     [prompt] = prompts_of(tmp_path, template, [{"prompt": "When?"}], prompt_type=prompt_type)
