@@ -36,6 +36,7 @@ from mindspeed_rl_port.weights.source import WeightSource
 
 # Bytes of host memory per parameter: the reference with Adam and two copies to compare, and one CPU rank.
 REFERENCE_BYTES, CPU_RANK_BYTES = 32, 24
+FP64_BYTES = 16  # more, for a reference that computes in fp64: its copy of a weight, and the gradient of that
 SHORT_WINDOW = 5
 _NO_WEIGHTS = "No weights are at hand. {} Add --tiny to check the layout on a small random model."
 
@@ -67,15 +68,16 @@ def _compare_role(
             device = choose_device(config.run.device, cluster_accelerators)
             role, source = _real_model(name, config, fields, device)
         layout, kind = role.layout, "model" if name == "actor" else name
+        shape = shape_of(source.config.to_dict())
+        precision = "fp64" if "delta" in shape.kinds else "fp32"
         note(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} {kind} "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "
-            f"on {layout.num_ranks} {device} rank(s) with transformers in fp32: "
+            f"on {layout.num_ranks} {device} rank(s) with transformers in {precision}: "
             f"DP {layout.data_parallel_size}, TP {layout.tensor_model_parallel_size}, "
             f"PP {layout.pipeline_model_parallel_size}, CP {layout.context_parallel_size}, "
             f"EP {layout.expert_model_parallel_size}."
         )
-        shape = shape_of(source.config.to_dict())
         if (shape.window or 0) > SHORT_WINDOW:
             note(f"Its window is cut from {shape.window} to {SHORT_WINDOW} for random tokens, which are few.")
         if role.has_adapters:
@@ -96,7 +98,10 @@ def _compare_role(
                 experts = ", with every expert chosen" * hasattr(source.config, "num_experts_per_tok")
                 weights = "random" if tiny else "the real"
                 note(f"\nbf16: on {weights} weights and {text}{experts}.")
-                note("The yardstick is the error of transformers in bf16. Both are measured from its fp32.")
+                note(
+                    "The yardstick is the error of transformers in bf16. "
+                    f"Both are measured from its {precision}."
+                )
             else:
                 note(f"\nfp32: tolerance {FP32_TOLERANCE:g}")
             yield bf16, checks
@@ -153,12 +158,13 @@ def _real_model(
     if name == "teacher":
         check_teacher(config, source, load_tokenizer(config).get_vocab())
     memory = host_bytes() * 2 // 3
-    room = memory // (REFERENCE_BYTES + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
+    forms = shape_of(source.config.to_dict()).forms
+    reference = REFERENCE_BYTES + FP64_BYTES * any(kind == "delta" for kind, _ in forms)
+    room = memory // (reference + (CPU_RANK_BYTES * role.layout.num_ranks if device == "cpu" else 0))
     per_layer = np.zeros(source.config.num_hidden_layers)
     for tensor, shape in source.shapes.items():
         per_layer[max(layer_number(tensor), 0)] += math.prod(shape)
     layers = int((per_layer.cumsum() <= room).sum())
-    forms = shape_of(source.config.to_dict()).forms
     needed = 1 + max(map(forms.index, forms))  # so that a layer of every form is checked
     if layers < needed:
         raise UserError(

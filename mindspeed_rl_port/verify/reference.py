@@ -46,8 +46,25 @@ class _Bf16Products(TorchFunctionMode):
         return function(*wide[0], **wide[1]).bfloat16()
 
 
+class _NeverFp32(TorchFunctionMode):
+    """transformers casts to fp32 inside its norms and its delta rule, even from fp64."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        def wide(argument: Any) -> Any:
+            return torch.float64 if argument is torch.float32 else argument
+
+        function = Tensor.double if function is Tensor.float else function
+        return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
+
+
 class Reference:
-    """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16."""
+    """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16.
+
+    Otherwise a model with delta nets computes in fp64. Where a head's output nearly vanishes, the gated norm
+    magnifies rounding so much that transformers' own error in fp32 can pass the tolerance.
+    """
 
     def __init__(self, source: WeightSource, role: RoleConfig, temperature: float) -> None:
         adam = role.optimizer
@@ -56,6 +73,7 @@ class Reference:
         self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
         self._scale, config = role.lora.scale, copy.deepcopy(source.config)
         self._shape = shape_of(config.to_dict())
+        self.in_fp64 = "delta" in self._shape.kinds
         # transformers cannot load these.
         quantised = source.fields.get("quantization_config")
         if quantised or source.checkpoint or source.per_rank or source.drawn or source.loaded:
@@ -117,11 +135,13 @@ class Reference:
 
     def _of_turn(self, context: list[int], sampled: list[int], bf16: bool) -> Tensor:
         ids = torch.tensor([context + sampled], dtype=torch.long)
-        rounded = {name: weight.bfloat16() for name, weight in self._rounded_weights().items() if bf16}
+        cast = {name: weight.bfloat16() for name, weight in self._rounded_weights().items() if bf16}
+        if in_fp64 := self.in_fp64 and not bf16:
+            cast = {name: weight.double() for name, weight in self.model.named_parameters()}
         options = {"use_cache": False, "logits_to_keep": len(sampled) + 1}
-        weights = self._published(rounded or self.model.state_dict()) if self._factors else {}
-        with _Bf16Products(), WithAdapters(weights, self._factors, self._scale):
-            logits: Tensor = functional_call(self.model, rounded, (ids,), options).logits[0, :-1]
+        weights = self._published(cast or self.model.state_dict()) if self._factors else {}
+        with _NeverFp32() if in_fp64 else _Bf16Products(), WithAdapters(weights, self._factors, self._scale):
+            logits: Tensor = functional_call(self.model, cast, (ids,), options).logits[0, :-1]
         # In fp32, this sum over a real vocabulary puts a trained model's gradients off by several times 1e-4.
         return (logits.double() / self._temperature).log_softmax(-1)
 

@@ -8,7 +8,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from mindspeed_rl_port.verify import compare
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, WHOLE_TOLERANCE, gradient_errors
@@ -57,25 +56,13 @@ def checks_of(seed, **changes):
     return run_comparison(config, groups, episodes=episodes)
 
 
-class NeverFp32(TorchFunctionMode):
-    """transformers casts to fp32 inside its norms and its delta rule, whatever the model's dtype."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        def wide(argument):
-            return torch.float64 if argument is torch.float32 else argument
-
-        function = torch.Tensor.double if function is torch.Tensor.float else function
-        return function(*map(wide, args), **{name: wide(value) for name, value in (kwargs or {}).items()})
-
-
 def fp32_error(exact, samples, rl, seed):
     """transformers' worst gradient in fp32. One error may be small by luck, so seeds vary the rounding."""
     plain, generator = copy.deepcopy(exact), torch.Generator().manual_seed(seed)
-    plain.__class__ = Reference
+    plain.in_fp64 = False
     for weight in plain.model.parameters() if seed else ():
-        weight.data *= 1 + 2**-24 * torch.randn(weight.shape, generator=generator, dtype=torch.float64)
-    plain.model.float()
-    plain.backward(samples, rl)
+        weight.data += 2**-24 * weight.data * torch.randn(weight.shape, generator=generator)
+    Reference.backward(plain, samples, rl)
     return max(gradient_errors(plain.gradients(), exact.gradients()).values())
 
 
@@ -83,23 +70,15 @@ def fp32_error(exact, samples, rl, seed):
 def test_with_narrow_keys_transformers_is_as_far_from_fp64_as_we_are(monkeypatch, seed):
     theirs = []
 
-    class Exact(Reference):
-        def __init__(self, *args):
-            super().__init__(*args)
-            self.model.double()
-
-        def distributions(self, *args):
-            with NeverFp32():
-                return super().distributions(*args)
-
+    class AlsoInFp32(Reference):
         def backward(self, samples, rl):
             loss = super().backward(samples, rl)
             theirs.append(max(fp32_error(self, samples, rl, rounding) for rounding in range(4)))
             return loss
 
-    monkeypatch.setattr(compare, "Reference", Exact)
+    monkeypatch.setattr(compare, "Reference", AlsoInFp32)
     errors = {check.name: check.error for check in checks_of(seed, **NARROW)}
-    print(theirs, errors)
+    print(theirs, [error for name, error in errors.items() if "first replica" in name])
     assert max(theirs) > FP32_TOLERANCE
     for update, error in enumerate(theirs, 1):
         for replica in ("first", "last"):
