@@ -21,7 +21,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_npus: 16
-  max_packing_token_size: 4096
+  max_packing_token_size: 8192
   n_samples_per_prompt: 8
   max_prompt_length: 2048
   verifier_function: [acc_for_dapo]

@@ -29,7 +29,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_npus: 256
-  max_packing_token_size: 8192
+  max_packing_token_size: 24576
   n_samples_per_prompt: 16
   max_prompt_length: 1024
   verifier_function: [acc_for_dapo]

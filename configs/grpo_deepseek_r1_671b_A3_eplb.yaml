@@ -6,6 +6,7 @@ megatron_training:
   global_batch_size: 128
 
 rl_config:
+  max_packing_token_size: 8192  # or its smaller batch would leave the pipeline idle
   init_kl_coef: 0.05
 
 generate_config:

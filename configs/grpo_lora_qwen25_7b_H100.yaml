@@ -19,7 +19,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_gpus: 1
-  max_packing_token_size: 6144
+  max_packing_token_size: 8192
   n_samples_per_prompt: 8
   max_prompt_length: 2048
   verifier_function: [math_17k_acc]

@@ -19,7 +19,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_gpus: 16
-  max_packing_token_size: 6144
+  max_packing_token_size: 20480
   n_samples_per_prompt: 16
   max_prompt_length: 1024
   verifier_function: [math_verify_reward]

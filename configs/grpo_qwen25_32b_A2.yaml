@@ -22,7 +22,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_npus: 16
-  max_packing_token_size: 4096
+  max_packing_token_size: 6144
   n_samples_per_prompt: 16
   max_prompt_length: 1024
   verifier_function: [math_verify_reward]

@@ -18,7 +18,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_gpus: 8
-  max_packing_token_size: 8192
+  max_packing_token_size: 12288
   n_samples_per_prompt: 8
   max_prompt_length: 2048
   verifier_function: [math_17k_acc]

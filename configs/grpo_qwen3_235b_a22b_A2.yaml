@@ -31,7 +31,7 @@ megatron_training:
 rl_config:
   actor_resource:
     num_npus: 128
-  max_packing_token_size: 16384
+  max_packing_token_size: 24576
   n_samples_per_prompt: 8
   max_prompt_length: 8192
   verifier_function: [acc_for_dapo]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mindspeed_rl_port.config.pipeline import layers_of_chunks
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.role import ROLES
+from mindspeed_rl_port.config.schema.role import ROLES, KernelConfig
 from mindspeed_rl_port.families.lora import adapted_linears
 from mindspeed_rl_port.families.shape import Shape
 from mindspeed_rl_port.memory import working_sizes
@@ -27,6 +27,29 @@ class LayerActivations(NamedTuple):
     mlp: float
 
 
+class Forms(NamedTuple):
+    """The fused forms that change what a rank holds. The devices' own lists would need torch."""
+
+    adam: bool
+    norm: bool
+    swiglu: bool
+    compiled: bool
+    grouped_gemm: bool
+
+
+def forms_on(device: str, keys: KernelConfig) -> Forms:
+    """Whether Ascend can compile is not known here, so there only `fused_kernels: true` counts."""
+    always = device in ("cpu", "cuda")
+    compiled = device == "cuda" if keys.fused_kernels is None else keys.fused_kernels
+    return Forms(
+        adam=always or keys.fused_kernels is not False,
+        norm=always or keys.use_fused_rmsnorm,
+        swiglu=device == "cpu" or compiled or (keys.use_fused_swiglu and device != "cuda"),
+        compiled=compiled,
+        grouped_gemm=keys.moe_grouped_gemm and device != "cpu",
+    )
+
+
 class StageMemory:
     def __init__(self, config: Config, name: str, shape: Shape, number: int) -> None:
         role, device = config.roles[name], config.run.device
@@ -38,21 +61,14 @@ class StageMemory:
         self._own_rows = 1 / self._tp if role.layout.sequence_parallel else 1
         self._row = shape.hidden * self._size * self._own_rows  # between layers
         self._on_cpu = device == "cpu"
-        self._always_fused = device in ("cpu", "cuda")  # its Adam and its norms
-        self._fused_adam = self._always_fused or role.kernels.fused_kernels is not False
-        self._compiled = (
-            device == "cuda" if role.kernels.fused_kernels is None else role.kernels.fused_kernels
-        )
-        self._fused_swiglu = (
-            self._on_cpu or self._compiled or (role.kernels.use_fused_swiglu and device != "cuda")
-        )
+        self._fused = forms_on(device, role.kernels)
         self._table = 0 if role.has_adapters else shape.vocabulary * shape.hidden / self._tp  # if trained
         self._expert_tp = 1 if role.layout.moe_tp_extend_ep else self._tp
 
         tables = self._embeds + self._has_head - (shape.tied and self._embeds and self._has_head)
         expert_ranks = self._tp * role.layout.expert_model_parallel_size
-        self._grouped = role.kernels.moe_grouped_gemm and not self._on_cpu
-        self._grouped &= shape.experts * self._expert_tp > expert_ranks  # a rank has several
+        has_several = shape.experts * self._expert_tp > expert_ranks
+        self._grouped = self._fused.grouped_gemm and has_several
         layers = [layer for chunk in self._chunks for layer in chunk]
         weights = count_weights(shape, layers, tables, self._tp, expert_ranks)
         adapters = count_adapters(shape, role.lora, layers, self._tp, expert_ranks, self._expert_tp)
@@ -75,7 +91,7 @@ class StageMemory:
         largest = self._table if self._embeds or self._has_head else self._shape.hidden**2 / self._tp
         if self._role.has_adapters:
             largest = self._role.lora.lora_r * max(2 * self._shape.dense_ffn / self._tp, self._shape.hidden)
-        extra = 0 if self._fused_adam else 2 * min(largest, self._updated) * FP32
+        extra = 0 if self._fused.adam else 2 * min(largest, self._updated) * FP32
         if self._role.optimizer.swap_optimizer:
             moments = 2 * min(max(working_sizes.SWAP_ELEMENTS, largest), self._updated)
             extra += (self._updated * self._role.bf16 + moments) * FP32
@@ -84,7 +100,9 @@ class StageMemory:
     def forward(self, load: Workload) -> float:
         """A pass with no gradient keeps nothing from one layer to the next."""
         tokens = self._tokens(load)
-        widest = max(max(layer.attention, layer.mlp) for layer in self._layers.values())
+        widest = max(
+            self._copies_at_work(), *(max(layer.attention, layer.mlp) for layer in self._layers.values())
+        )
         return max(tokens * (widest + 3 * self._row) + self._delta_work(tokens), self._logits(tokens))
 
     def backward(self, load: Workload) -> float:
@@ -93,7 +111,7 @@ class StageMemory:
         held = tokens * self._in_flight(load) * sum(kept) / len(kept)
         layers = self._layers.values()
         # The gradients that are alive within one layer.
-        working = max(max(layer.attention, 0.5 * layer.mlp) for layer in layers)
+        working = max(max(layer.attention, 0.5 * layer.mlp, self._copies_at_work()) for layer in layers)
         if layout.recompute_granularity == "full":
             together = (layout.recompute_num_layers or 1) if layout.recompute_method == "uniform" else 1
             working += min(together, max(map(len, self._chunks))) * max(map(sum, layers))
@@ -111,6 +129,19 @@ class StageMemory:
         attention = max(layer.attention for layer in self._layers.values())
         layers = max(map(len, self._chunks)) * self._in_flight(load)
         return self._layout.swap_attention * self._tokens(load) * layers * attention
+
+    def _copies_at_work(self) -> float:
+        """What a layer with experts needs for a moment, in bytes for each token, beyond what it keeps."""
+        shape, copies = self._shape, self._shape.top_k * self._own_rows * self._expert_tp
+        if all(shape.is_dense[layer] for chunk in self._chunks for layer in chunk):
+            return 0
+        # Each move of the copies has a source and a target. Ranks that split an expert sum them in fp32.
+        moved = shape.hidden * (self._size + (FP32 if self._expert_tp > 1 else self._size))
+        # Unfused, the gradient of the router's weight takes three products in fp32, of all experts at once.
+        weighted = (
+            3 * FP32 * shape.expert_ffn / self._expert_tp * (self._grouped and not self._fused.compiled)
+        )
+        return copies * max(moved, weighted)
 
     def _delta_work(self, tokens: int) -> float:
         delta, cp = self._shape.delta, self._layout.context_parallel_size
@@ -143,14 +174,14 @@ class StageMemory:
         most = working_sizes.CHUNK_LOGITS if self._on_cpu else working_sizes.ACCELERATOR_CHUNK_LOGITS
         columns = min(max(most / max(tokens, hidden), working_sizes.MIN_CHUNK_COLUMNS), width)
         inputs = self._norm(hidden) * self._own_rows + hidden * (2 * self._size + FP32)
-        if self._compiled:
+        if self._fused.compiled:
             columns = working_sizes.FUSED_CHUNK_COLUMNS
-        chunk = columns * (self._size if self._compiled else FP32)
+        chunk = columns * (self._size if self._fused.compiled else FP32)
         return self._has_head * tokens * (chunk * (2 if columns >= width else 3) + inputs)
 
     def _norm(self, width: int) -> int:
         """Without its output. Unfused, it keeps its input and the normalised input in fp32."""
-        fused = self._always_fused or self._role.kernels.use_fused_rmsnorm or self._shape.norm_offset
+        fused = self._fused.norm or self._shape.norm_offset
         return width * (self._size if fused else 2 * FP32)
 
     def _layer(self, layer: int) -> LayerActivations:
@@ -161,13 +192,13 @@ class StageMemory:
         if shape.delta and shape.kinds[layer] == "delta":
             attention = shape.delta.kept_bytes(self._tp, self._layout.context_parallel_size, self._size)
         # Gate, up and their product. Unfused, also the activated gate and a copy of up.
-        per_unit = self._size * (3 if self._fused_swiglu else 5)
+        per_unit = self._size * (3 if self._fused.swiglu else 5)
         if shape.is_dense[layer]:
             return LayerActivations(norms, attention, per_unit * shape.dense_ffn / self._tp)
         expert_tp = self._expert_tp
         routed = shape.top_k * self._own_rows * expert_tp  # if the router spreads tokens evenly
         # The product again, times the router's weight, unless one kernel does both.
-        weighted = self._size * (not (self._compiled and self._grouped))
+        weighted = self._size * (not (self._fused.compiled and self._grouped))
         experts = routed * (per_unit + weighted) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
         router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
