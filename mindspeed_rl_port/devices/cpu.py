@@ -72,10 +72,6 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return create
 
 
-def _host_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
-    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
-
-
 def _all_gather_unevenly(
     outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Any:
@@ -92,8 +88,6 @@ def _all_gather_unevenly(
 @functools.cache
 def patch_for_cpu() -> None:
     """Changes torch for the whole process. Only a worker calls it."""
-    from megatron.core.transformer.moe import token_dispatcher
-
     keep_device_blocks_working()
     stand_in_for_cuda(torch.get_rng_state, torch.set_rng_state)
     patches: list[tuple[Any, str, Any]] = [
@@ -110,8 +104,6 @@ def patch_for_cpu() -> None:
         (torch.cuda, "Stream", _NoStream),
         (torch.cuda, "current_stream", _NoStream),
         (torch.cuda, "stream", contextlib.nullcontext),
-        # The dispatcher turns its split sizes into host integers only if they were on a GPU.
-        (token_dispatcher, "maybe_move_tensor_to_cpu", _host_sizes),
         # Experts split by TP gather uneven row counts, which gloo refuses.
         (torch.distributed, "all_gather", _all_gather_unevenly),
         # Its linear layers multiply through these two, which are slow on most CPUs.

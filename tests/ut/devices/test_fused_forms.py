@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,9 @@ from mindspeed_rl_port.devices.fused import FusedKernels, Softmax, plain_swiglu
 from mindspeed_rl_port.devices.fused_check import Widths, names_of, with_optional
 from mindspeed_rl_port.devices.grouped import GroupedLinear, TorchGemm
 from mindspeed_rl_port.devices.kernel import plain_merge
+from mindspeed_rl_port.devices.select import PLATFORMS
 from mindspeed_rl_port.devices.tiled import TiledKernel
+from mindspeed_rl_port.memory.stage import Forms, forms_on
 
 CPU = torch.device("cpu")
 FORMS = [form for form in vars(compiled_forms).values() if isinstance(form, compiled.Compiled)]
@@ -75,6 +78,24 @@ def test_the_key_overrides_the_devices_default(monkeypatch, platform, has_triton
         optional = platform.optional(RoleConfig().with_keys(fused_kernels=key))
         assert isinstance(optional.softmax, Softmax) if expected else not optional.softmax
         assert key is not False or optional == FusedKernels()
+
+
+@pytest.mark.parametrize("kind", PLATFORMS)
+def test_the_plan_expects_the_forms_that_a_device_offers(monkeypatch, kind):
+    monkeypatch.setattr(npu, "find_spec", lambda name: False)
+    keys = ("use_fused_rmsnorm", "use_fused_swiglu", "moe_grouped_gemm")
+    for wanted, *values in product((None, True, False), *[(True, False)] * len(keys)):
+        chosen = dict(zip(keys, values, strict=True))
+        role = RoleConfig().with_keys(fused_kernels=wanted, transformer_impl="local", **chosen)
+        offers = PLATFORMS[kind].fused(role), PLATFORMS[kind].optional(role)
+        offered = {field for offer in offers for field, form in vars(offer).items() if form}
+        assert forms_on(kind, role.kernels) == Forms(
+            adam="adam" in offered,
+            norm="norm" in offered or kind == "cuda",  # where torch's own is fused
+            swiglu="swiglu" in offered,
+            compiled={"softmax", "weighted_swiglu"} <= offered,
+            grouped_gemm="grouped_gemm" in offered,
+        )
 
 
 def test_ascends_own_operator_is_kept_where_its_key_asks_for_it():
