@@ -83,7 +83,9 @@ def add_adapters(model, lora, values):
         for module in list(holder.modules()):
             for first, second in pairwise(MEGATRON_NAMES[fused]):
                 if hasattr(module, first) and hasattr(module, second):
-                    getattr(module, second).lora_A = getattr(module, first).lora_A
+                    # The weight alone, since functional_call does not restore a module that has two names.
+                    shared = getattr(module, first).lora_A.default.weight
+                    getattr(module, second).lora_A.default.weight = shared
     if hasattr(model, "score"):
         model.score.requires_grad_(True)
     assert trained_weights(model).keys() == values.keys()
