@@ -201,7 +201,8 @@ class StageMemory:
         weighted = self._size * (not (self._fused.compiled and self._grouped))
         experts = routed * (per_unit + weighted) * shape.expert_ffn / expert_tp
         dispatched = routed * shape.hidden * self._size
-        router = (shape.hidden * role.bf16 + 4 * shape.experts) * FP32 * self._own_rows
+        # Its scores, and each copy's weight and indices. No fp32 copy of its input is kept.
+        router = (4 * shape.experts + 12 * shape.top_k) * FP32 * self._own_rows
         shared = per_unit * shape.shared_ffn / self._tp
         return LayerActivations(norms + router + dispatched, attention, experts + shared)
 

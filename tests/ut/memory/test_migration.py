@@ -61,6 +61,6 @@ def test_ppo_fits_as_it_is(tmp_path):
 def test_the_documented_override_fits_with_the_documented_figures(tmp_path, capsys, name):
     row = re.search(rf"^\| `{name}` \| (\d+) (\w+) \| (\S+) \| `(\S+)` \| (\S+) \|$", PAGE, re.M)
     devices, hardware, before, override, after = row.groups()
-    for overrides, status, figure in (([], 1, before), ([override], 0, after)):
+    for overrides, status, figure in (([], int(float(before) > 58.9), before), ([override], 0, after)):
         assert plan(tmp_path, name, devices, hardware, *overrides) == status
         assert re.search(r"^  update .* (\S+)$", capsys.readouterr().out, re.M)[1] == figure
