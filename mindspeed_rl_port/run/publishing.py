@@ -9,10 +9,11 @@ from pathlib import Path
 
 from mindspeed_rl_port.engine.role import Role, worker_groups
 from mindspeed_rl_port.errors import RunError
-from mindspeed_rl_port.storage.checkpoints import Checkpoint
+from mindspeed_rl_port.storage.checkpoints import TENSOR_FILES, Checkpoint
 from mindspeed_rl_port.weights.block_writing import is_written, write_index
 
 SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.005, 1.0  # between two looks at the ranks' receipts
+LONGEST_STALL_S = 120  # of a write whose ranks can no longer be asked whether they live
 
 
 class Publication:
@@ -46,11 +47,19 @@ class Publication:
 
     def _when_written(self, publish: Callable[[], Checkpoint]) -> Checkpoint:
         start, ranks = time.monotonic(), {self._draft / n: role.group.size for n, role in self._roles.items()}
+        written, grew_at = 0, start
         while True:
             waited = time.monotonic() - start
             is_last_look = self._giving_up.is_set() or waited > self._timeout_s
             if all(is_written(folder, size) for folder, size in ranks.items()):
                 break
+            if not all(role.group.usable for role in self._roles.values()):
+                if (
+                    size := sum(file.stat().st_size for file in self._draft.glob(f"*/*{TENSOR_FILES}"))
+                ) > written:
+                    written, grew_at = size, time.monotonic()
+                elif time.monotonic() - grew_at > LONGEST_STALL_S:
+                    raise RunError("a rank has failed, and its file has stopped growing.")
             if is_last_look:
                 raise RunError(
                     f"the ranks did not write it within {waited:.0f} s. If the disk is only slow, raise "
