@@ -117,6 +117,15 @@ def check_addresses(model: torch.nn.Module) -> None:
         )
 
 
+def refuse_spread_cpu_experts(model: torch.nn.Module) -> None:
+    """vLLM's CPU kernels take no map of a rank's experts, and read past the end of those that it has."""
+    if any(hasattr(getattr(module, "quant_method", None), "moe_kernel") for module in model.modules()):
+        raise UserError(
+            "On a CPU, vLLM cannot spread experts over ranks. In generate_config, set "
+            "infer_expert_parallel_size=1 and enable_expert_parallel=false, or backend=builtin."
+        )
+
+
 def forget_cpu_expert_kernels(model: torch.nn.Module) -> None:
     """vLLM's CPU back end packs experts only as it builds their kernel, yet reads reloaded ones as packed."""
     for module in model.modules():

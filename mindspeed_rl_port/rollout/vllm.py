@@ -55,6 +55,8 @@ class VllmEngine:
             distributed_executor_backend="external_launcher",
             enable_sleep_mode=kind != "cpu",
         )
+        if kind == "cpu" and settings.spreads_experts and settings.ranks_per_engine > 1:
+            self._llm.apply_model(vllm_platform.refuse_spread_cpu_experts)
         self._check_graphs()
         self._counts = None
         if settings.expert_counts_path:

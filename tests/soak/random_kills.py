@@ -60,7 +60,7 @@ def break_run(config, log, most, iteration_s, rng):
     while kills.total() < most and driver.is_alive():
         old, pause = drafts(), rng.uniform(0, 2 * iteration_s)
         if rng.random() < 0.4:  # aim at the next save
-            pause = rng.uniform(0, iteration_s / 3)
+            pause = iteration_s * 10 ** rng.uniform(-3, -0.5)  # its copy is brief, and its write is not
             while not drafts() - old and driver.is_alive():
                 time.sleep(0.005)
         driver.join(pause)

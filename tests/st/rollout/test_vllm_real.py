@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mindspeed_rl_port.devices import vllm_platform
 from mindspeed_rl_port.devices.vllm_platform import can_return_routes
+from mindspeed_rl_port.errors import UserError
 from tests.support import resumable
 from tests.support.paths import ROOT
 from tests.support.recorded_run import Recording, policy_folder, read_rows, record, run_config
@@ -164,13 +166,45 @@ def freed_shared_memory():
         file.unlink(missing_ok=True)
 
 
-@pytest.mark.parametrize(("family", "spread"), [("llama", False), ("qwen3_moe", False), ("qwen3_moe", True)])
-def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, spread, freed_shared_memory):
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_pipeline_resharded_to_tp_gives_the_log_probs_of_transformers(family, freed_shared_memory):
     folder = model_folder(family, **SIZES, **EXPERTS.get(family, {}))
     sampling = {"temperature": 0.7, "top_k": 5}
     generate = {"backend": "vllm", "infer_tensor_parallel_size": 2, "sampling_config": sampling}
-    generate["enable_expert_parallel"] = spread
     assert_matches(folder, updates=1, sections={"generate_config": generate}, pp=2)
+
+
+class LoadsSpreadExperts(Probe):
+    """This build loads spread experts, though it cannot run them."""
+
+    def __init__(self, *args):
+        vllm_platform.refuse_spread_cpu_experts = lambda model: None
+        super().__init__(*args)
+
+    def parameters_after_a_sync(self, of_all_experts):
+        if of_all_experts:
+            self._receivers = None
+        self.sync_sampler()
+        (found,) = self.sampler._llm.apply_model(lambda model: dict(model.named_parameters()))
+        return {name: weight.detach().numpy().tobytes() for name, weight in found.items()}
+
+
+def spread_config():
+    generate = {"backend": "vllm", "infer_tensor_parallel_size": 2, "enable_expert_parallel": True}
+    folder = model_folder("qwen3_moe", **SIZES, **EXPERTS["qwen3_moe"])
+    return make_config(folder, sections={"generate_config": generate}, pp=2)
+
+
+def test_a_ranks_own_experts_fill_its_model_as_all_experts_would(freed_shared_memory):
+    with running_actor(spread_config(), LoadsSpreadExperts) as actor:
+        own, whole = (actor.group.call_all("parameters_after_a_sync", every) for every in (False, True))
+    assert own == whole
+    assert all(own[0][name] != own[1][name] for name in own[0] if name.endswith(("w13_weight", "w2_weight")))
+
+
+def test_spread_experts_are_refused(freed_shared_memory):
+    with pytest.raises(UserError, match="cannot spread experts"), running_actor(spread_config()):
+        pass
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
