@@ -36,9 +36,9 @@ class CountingBases(Probe):
         self.bases, engine = 0, self.engines["actor"]
         engine.weights = partial(self._counted, engine.weights)
 
-    def _counted(self, stream):
+    def _counted(self, stream, *args):
         self.bases += 1
-        return stream()
+        return stream(*args)
 
     def bases_sent(self):
         return self.bases
