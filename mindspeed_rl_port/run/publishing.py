@@ -25,6 +25,7 @@ class Publication:
         self._draft, self._roles, self._timeout_s = draft, roles, timeout_s
         self._giving_up, self._thread = threading.Event(), ThreadPoolExecutor(1, "publishing")
         self.ended_at = math.inf
+        self._has_failed_ranks = False  # the thread cannot ask: a group is also unusable during any call
         self._published: Future[Checkpoint] = self._thread.submit(self._when_written, publish)
 
     @property
@@ -37,6 +38,8 @@ class Publication:
             for group in worker_groups(self._roles):
                 if group.usable:
                     group.call_all("finish_saving")
+                else:
+                    self._has_failed_ranks = True
         return self._published.result()
 
     def close(self) -> Checkpoint | None:
@@ -53,7 +56,7 @@ class Publication:
             is_last_look = self._giving_up.is_set() or waited > self._timeout_s
             if all(is_written(folder, size) for folder, size in ranks.items()):
                 break
-            if not all(role.group.usable for role in self._roles.values()):
+            if self._has_failed_ranks:
                 if (
                     size := sum(file.stat().st_size for file in self._draft.glob(f"*/*{TENSOR_FILES}"))
                 ) > written:
