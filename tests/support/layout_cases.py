@@ -151,6 +151,14 @@ def support_page():
 
 <!-- Written by `python -m tests.support.layout_cases`. -->
 
+To check your own layout, compare it with transformers on a tiny model. That needs no accelerator:
+
+```sh
+msrl verify --config-name grpo_qwen25_32b_A3 --tiny
+```
+
+## What the tests cover
+
 The tests run {len(CASES)} layouts on up to {MOST_RANKS} CPU ranks in fp32.
 `make test` has {len(QUICK)} of them, and `make test-slow` the others. Each requires
 [`verify`](../verify.md)'s checks to agree with transformers to 1e-4. Between them they hold every
