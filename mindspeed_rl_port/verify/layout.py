@@ -29,6 +29,7 @@ from mindspeed_rl_port.verify.batches import passages_batch, random_batch, rows_
 from mindspeed_rl_port.verify.compare import compare, compare_teacher
 from mindspeed_rl_port.verify.errors import FP32_TOLERANCE, Check
 from mindspeed_rl_port.verify.probe import ProbeWorker
+from mindspeed_rl_port.verify.reference import computes_in_fp64
 from mindspeed_rl_port.verify.shrink import save_random_model, tiny_architecture, with_few_ranks, with_layers
 from mindspeed_rl_port.weights.locations import NotAtHandError, pin_model
 from mindspeed_rl_port.weights.opening import describe, open_source
@@ -69,7 +70,7 @@ def _compare_role(
             role, source = _real_model(name, config, fields, device)
         layout, kind = role.layout, "model" if name == "actor" else name
         shape = shape_of(source.config.to_dict())
-        precision = "fp64" if "delta" in shape.kinds else "fp32"
+        precision = "fp64" if computes_in_fp64(source) else "fp32"
         note(
             f"Comparing {'a tiny' if tiny else 'the'} {source.config.model_type} {kind} "
             f"({source.config.num_hidden_layers} of {fields['num_hidden_layers']} layers) "

@@ -1,6 +1,7 @@
 """The independent side: transformers, one sequence at a time, with no code of the engine's."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -25,6 +26,17 @@ from mindspeed_rl_port.verify.forced_routes import ForcedRoutes
 from mindspeed_rl_port.verify.plain_adapters import WithAdapters
 from mindspeed_rl_port.weights.locations import SMALL_FILES, locate
 from mindspeed_rl_port.weights.source import WeightSource
+
+SMALL_MODEL = 20_000_000  # weights. Up to here, fp64 costs no time or memory worth saving
+
+
+def computes_in_fp64(source: WeightSource) -> bool:
+    """In fp32, transformers' own rounding can pass the tolerance, and would be counted as ours.
+
+    It does where a small tensor's gradient nearly cancels, and where a delta net's gated norm magnifies it.
+    """
+    is_small = sum(map(math.prod, source.shapes.values())) <= SMALL_MODEL
+    return is_small or "delta" in shape_of(source.config.to_dict()).kinds
 
 
 class _Bf16Products(TorchFunctionMode):
@@ -60,11 +72,7 @@ class _NeverFp32(TorchFunctionMode):
 
 
 class Reference:
-    """Its weights, gradients and optimizer are in fp32. With `bf16`, a pass computes in bf16.
-
-    Otherwise a model with delta nets computes in fp64. Where a head's output nearly vanishes, the gated norm
-    magnifies rounding so much that transformers' own error in fp32 can pass the tolerance.
-    """
+    """Its weights, gradients and optimizer are in fp32. A pass may compute in bf16 or in fp64."""
 
     def __init__(self, source: WeightSource, role: RoleConfig, temperature: float) -> None:
         adam = role.optimizer
@@ -73,7 +81,7 @@ class Reference:
         self._factors: dict[str, Tensor] = {}  # the same, with a shared A under each module's name
         self._scale, config = role.lora.scale, copy.deepcopy(source.config)
         self._shape = shape_of(config.to_dict())
-        self.in_fp64 = "delta" in self._shape.kinds
+        self.in_fp64 = computes_in_fp64(source)
         # transformers cannot load these.
         quantised = source.fields.get("quantization_config")
         if quantised or source.checkpoint or source.per_rank or source.drawn or source.loaded:

@@ -276,7 +276,7 @@ def test_tiny_cuts_a_layout_of_256_ranks(capsys):
         == 0
     )
     assert (
-        "on 16 cpu rank(s) with transformers in fp32: DP 2, TP 4, PP 2, CP 1, EP 2."
+        "on 16 cpu rank(s) with transformers in fp64: DP 2, TP 4, PP 2, CP 1, EP 2."
         in capsys.readouterr().out
     )
 
