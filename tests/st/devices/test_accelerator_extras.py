@@ -92,6 +92,26 @@ def test_vllms_graphs_follow_the_weights(setup, record_property, tmp_path, famil
     assert error < 1.05 and drift > 0.01  # so that the first weights would not pass
 
 
+@pytest.mark.parametrize("setup", [CUDA, FUSED_NPU], indirect=True)
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        pytest.param("qwen3", {"lora_target_modules": "all-linear"}, id="adapters"),
+        pytest.param("qwen3_moe", {"lora_target_modules": "all-linear"}, id="experts' adapters"),
+        pytest.param("qwen3_moe", {"rl": {"routing_replay": True}}, id="replayed routes"),
+        pytest.param("qwen3", {"rl": {"max_staleness": 2}}, id="stale samples"),
+    ],
+)
+def test_vllms_graphs_serve_each_feature(setup, record_property, tmp_path, family, keys):
+    need_library("vllm")
+    generate = {"backend": "vllm", "enforce_eager": False, "max_num_seqs": 16}
+    config = setup.run_config(tmp_path, family, {"train_iters": 6}, generate, **keys)
+    metrics = trained(config, LocalCluster(config), tmp_path)
+    errors = [row["rollout/logprob_error"] for row in metrics if row.get("staleness/ratio", 0) < 1]
+    record_property("rollout/logprob_error", " ".join(f"{error:.4f}" for error in errors))
+    assert max(errors) < 1.05 and metrics[-1]["actor/kl_loss"] > 0.01
+
+
 @pytest.mark.parametrize("setup", [WITH_TRANSFORMER_ENGINE], indirect=True)
 def test_a_run_with_transformer_engine_resumes_exactly(setup, pool, tmp_path):
     for name, iterations in (("whole", 2), ("resumed", 1), ("resumed", 2)):
