@@ -115,7 +115,7 @@ def test_the_first_command_of_the_agents_page_is_valid_and_its_limits_are_shown(
     assert main(["check", *arguments, length]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("harbour.py:high_tide", "4,096 tokens of replies", "16 rounds"))
-    assert main(["check", *arguments]) != 0
+    assert main(["check", *arguments, "rl_config.max_packing_token_size=8192"]) != 0
     assert "or rl_config.max_total_response_length to 6145 or less" in capsys.readouterr().err
 
 

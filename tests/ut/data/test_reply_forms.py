@@ -1,5 +1,7 @@
 """Where a reply ends and what is read of it, under the real templates of gpt-oss, GLM and others."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from mindspeed_rl_port.agents.dialogue import Template
@@ -64,10 +66,11 @@ def test_an_agents_next_turn_has_only_the_answer_of_gpt_oss(tmp_path, harmony, s
     assert text.endswith(f"assistant{FINAL}<|end|><|start|>user<|message|>When?<|end|><|start|>assistant")
 
 
-@pytest.mark.parametrize("name", ["gptoss", "glm4moe", "glm4_7"])
-def test_a_run_with_tools_is_refused_where_calls_cannot_be_read(tmp_path, name):
+@pytest.mark.parametrize(("name", "is_read"), [("gptoss", False), ("glm4moe", True), ("glm4_7", True)])
+def test_a_run_with_tools_is_refused_only_where_calls_cannot_be_read(tmp_path, name, is_read):
     template = Template(tokenizer_for(real_template(name)), RowSettings(), READING, [])
-    with pytest.raises(UserError, match="does not write tool calls in a form that can be read back"):
+    refusal = pytest.raises(UserError, match="does not write tool calls in a form that can be read back")
+    with nullcontext() if is_read else refusal:
         template.check(*prompts_of(tmp_path, template, [{"prompt": [QUESTION]}]), uses_tools=True)
 
 
