@@ -93,8 +93,10 @@ def with_other_families(cases):
 
 _LISTED = [dict(zip(FACTORS, row.split(), strict=True)) for row in _CASES.strip().splitlines()]
 CASES = with_other_families(_LISTED)
-# The default suite has only the first of the layouts that a family borrows.
-QUICK = [c for c in CASES if c in _LISTED or c is next(o for o in CASES if o["family"] == c["family"])]
+# The default suite has the first of the layouts that a family borrows, unless a relative has the same layers.
+_RELATIVES = ("kimi_k2", "glm4_moe_lite", "qwen3_next")
+_FIRST = {case["family"]: case for case in reversed(CASES) if case["family"] not in _RELATIVES}
+QUICK = [case for case in CASES if case in _LISTED or case in _FIRST.values()]
 
 
 def possible_pairs():

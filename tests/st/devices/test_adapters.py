@@ -20,9 +20,12 @@ from tests.support.tiny import TIMEOUT_S, Probe, assert_matches, model_folder
 FLASH = {"flash forward", "flash backward"}
 FUSION = {"npu_fusion_attention", "npu_fusion_attention_grad"}
 WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
+# The other layouts already put each vendor's kernel under a ring, Ulysses and TP.
+SLOW = ("ring 3, padded rows", "TP x PP", "hybrid CP")
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in LAYOUTS]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", NAMES)
 def test_flash_and_transformer_engine_match_transformers(name):
     family, layout = LAYOUTS[name]
     grouped = {"TE grouped GEMM"} if family in WITH_EXPERTS else set()
@@ -30,7 +33,7 @@ def test_flash_and_transformer_engine_match_transformers(name):
     assert called == {*FLASH, "TE norm", "TE linear", *grouped}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", NAMES)
 def test_ascend_kernels_match_transformers(name):
     family, layout = LAYOUTS[name]
     grouped = {"npu_grouped_matmul"} if family in WITH_EXPERTS else set()

@@ -7,9 +7,12 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from tests.support.paths import ROOT
 
 
+@pytest.mark.slow
 def test_one_file_adds_a_family(tmp_path):
     package = shutil.copytree(ROOT / "mindspeed_rl_port", tmp_path / "mindspeed_rl_port")
     (tmp_path / "configs").symlink_to(ROOT / "configs")

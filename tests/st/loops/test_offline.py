@@ -154,7 +154,7 @@ def long_context():
 
 
 @pytest.mark.parametrize("algo", ["ring", "ulysses"])
-@pytest.mark.parametrize("cp", [3, 4, 8])
+@pytest.mark.parametrize("cp", [3, 4, pytest.param(8, marks=pytest.mark.slow)])
 def test_long_context_sft(tmp_path, long_context, cp, algo):
     folder, rows, model = long_context
     run = record(run_config(tmp_path, "sft", rows, folder, {"seq_length": 8192}, cp=cp, algo=algo))

@@ -26,7 +26,7 @@ def trained_rows(save):
     ("stage", "layout"),
     [
         ("ray_grpo", {}),
-        ("ray_dapo", {}),
+        pytest.param("ray_dapo", {}, marks=slow),
         pytest.param("ray_ppo", {}, marks=slow),
         pytest.param("ray_dapo", {"dp": 2, "bf16": True}, marks=slow),
     ],

@@ -268,6 +268,7 @@ def test_tiny_runs_a_clusters_layout_without_its_weights(tmp_path, capsys):
     assert "a tiny qwen2 model (2 of 28 layers) on 8 cpu rank(s)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_tiny_cuts_a_layout_of_256_ranks(capsys):
     assert (
         main(
