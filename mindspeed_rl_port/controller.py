@@ -1,5 +1,6 @@
 """Runs a config in this process. The commands call it, and the Python API starts it as a child process."""
 
+import shlex
 import signal
 import sys
 import traceback
@@ -48,7 +49,8 @@ def run(action: str, config: Config) -> Any:
             return getattr(launch, action)(config, cluster)
     except Stopped as stop:
         if config.trains:
-            stop.args = (f"{stop} {how_to_resume(config)}",)
+            export = shlex.join(["msrl", "export", config.run.save, "OUT"])
+            stop.args = (f"{stop} {how_to_resume(config)}\nTo use its last checkpoint as a model: {export}",)
         raise
 
 

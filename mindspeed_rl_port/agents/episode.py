@@ -65,8 +65,6 @@ class Episode:
         texts = {name: value for name, value in extras.items() if isinstance(value, str)}
         return {
             "group": self.group,
-            "prompt_ids": turn.context.tolist(),
-            "response_ids": turn.ids.tolist(),
             "reward": self.reward,
             "prompt": self.prompt.text,
             "response": self.reply,
@@ -75,6 +73,8 @@ class Episode:
             "scores": scores | {name: value for name, value in extras.items() if name not in texts},
             "finish_reason": self.finish_reason,
             **({"remarks": texts} if texts else {}),
+            "prompt_ids": turn.context.tolist(),  # after the text, which is what people open the file for
+            "response_ids": turn.ids.tolist(),
             **(self.chat_log.as_row() if self.chat_log else {}),
         }
 

@@ -95,7 +95,8 @@ class Diagnosis:
                 "cut_off",
                 f"Most answers are cut off: {cut_off:.0%} reached the length limit before a stop token. "
                 "Raise generate_config.sampling_config.max_tokens, and max_model_len if it is set. If they "
-                "run on after answering, prompt_type or the EOS token does not suit the model.",
+                "run on after answering, prompt_type or the EOS token does not suit the model. If you want "
+                "shorter answers than it gives now, this is normal at first.",
             )
         if self._uses_tools and metrics.get("tool_calls/mean") == 0:
             yield (

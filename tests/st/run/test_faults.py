@@ -286,7 +286,8 @@ def test_with_resume_never_no_message_advises_the_same_command(tmp_path, capsys)
     assert "run again without resume=never" in capsys.readouterr().out
     with patch.object(launch, "train", side_effect=Stopped(signal.SIGTERM)):
         assert main(["train", "--config-dir", str(tmp_path / "run"), "--config-name", "config"]) == 143
-    assert "run again without resume=never" in capsys.readouterr().err
+    advice = capsys.readouterr().err
+    assert "run again without resume=never" in advice and f"msrl export {tmp_path / 'run'} OUT" in advice
 
 
 class WrongSampler(Faulty):
