@@ -81,35 +81,28 @@ def test_an_offloaded_run_resumes_and_vllm_follows(setup, record_property, tmp_p
 
 
 @pytest.mark.parametrize("setup", [CUDA, FUSED_NPU], indirect=True)
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss"])
-def test_vllms_graphs_follow_the_weights(setup, record_property, tmp_path, family):
-    need_library("vllm")
-    generate = {"backend": "vllm", "enforce_eager": False, "max_num_seqs": 16}
-    config = setup.run_config(tmp_path, family, {"train_iters": 6}, generate)
-    metrics = trained(config, LocalCluster(config), tmp_path)
-    error, drift = max(row["rollout/logprob_error"] for row in metrics), metrics[-1]["actor/kl_loss"]
-    record_property("rollout/logprob_error", f"{error:.4f}, with a KL of {drift:.3f} from the first weights")
-    assert error < 1.05 and drift > 0.01  # so that the first weights would not pass
-
-
-@pytest.mark.parametrize("setup", [CUDA, FUSED_NPU], indirect=True)
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
+        *(
+            pytest.param(family, {}, id=family)
+            for family in ("qwen3", "qwen3_moe", "qwen3_5_moe_text", "deepseek_v3", "gpt_oss")
+        ),
         pytest.param("qwen3", {"lora_target_modules": "all-linear"}, id="adapters"),
         pytest.param("qwen3_moe", {"lora_target_modules": "all-linear"}, id="experts' adapters"),
         pytest.param("qwen3_moe", {"rl": {"routing_replay": True}}, id="replayed routes"),
         pytest.param("qwen3", {"rl": {"max_staleness": 2}}, id="stale samples"),
     ],
 )
-def test_vllms_graphs_serve_each_feature(setup, record_property, tmp_path, family, keys):
+def test_vllms_graphs_follow_the_weights(setup, record_property, tmp_path, family, keys):
     need_library("vllm")
     generate = {"backend": "vllm", "enforce_eager": False, "max_num_seqs": 16}
     config = setup.run_config(tmp_path, family, {"train_iters": 6}, generate, **keys)
     metrics = trained(config, LocalCluster(config), tmp_path)
-    errors = [row["rollout/logprob_error"] for row in metrics if row.get("staleness/ratio", 0) < 1]
-    record_property("rollout/logprob_error", " ".join(f"{error:.4f}" for error in errors))
-    assert max(errors) < 1.05 and metrics[-1]["actor/kl_loss"] > 0.01
+    error = max(row["rollout/logprob_error"] for row in metrics if row.get("staleness/ratio", 0) < 1)
+    drift = metrics[-1]["actor/kl_loss"]
+    record_property("rollout/logprob_error", f"{error:.4f}, with a KL of {drift:.3f} from the first weights")
+    assert error < 1.05 and drift > 0.01  # so that the first weights would not pass
 
 
 @pytest.mark.parametrize("setup", [WITH_TRANSFORMER_ENGINE], indirect=True)
