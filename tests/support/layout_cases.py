@@ -95,8 +95,8 @@ _LISTED = [dict(zip(FACTORS, row.split(), strict=True)) for row in _CASES.strip(
 CASES = with_other_families(_LISTED)
 # The default suite has the first of the layouts that a family borrows, unless a relative has the same layers.
 _RELATIVES = ("kimi_k2", "glm4_moe_lite", "qwen3_next")
-_FIRST = {case["family"]: case for case in reversed(CASES) if case["family"] not in _RELATIVES}
-QUICK = [case for case in CASES if case in _LISTED or case in _FIRST.values()]
+_FIRST = [next(c for c in CASES if c["family"] == family) for family in FAMILIES if family not in _RELATIVES]
+QUICK = [case for case in CASES if case in _LISTED or case in _FIRST]
 
 
 def possible_pairs():
