@@ -73,6 +73,11 @@ def _rows(rows: Ints, device: torch.device) -> Rows:
     return indices_on(device, rows)
 
 
+def rows_of(tensor: Tensor, rows: Rows) -> Tensor:
+    """tensor[rows]. index_select copies whole rows, where indexing finds each element by itself."""
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+
 class Total:
     """A tensor that kernel calls fill by rows. A first part with all the rows becomes it, without a copy."""
 

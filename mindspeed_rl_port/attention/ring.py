@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mindspeed_rl_port.attention.blocks import Call, Schedule, Total
+from mindspeed_rl_port.attention.blocks import Call, Schedule, Total, rows_of
 from mindspeed_rl_port.devices.kernel import Kernel, KernelInputs, Merge, check_inputs
 
 
@@ -64,7 +64,7 @@ class RingAttention(torch.autograd.Function):
                 rows = call.queries
                 block = ring.kernel.forward(_inputs(call, query, keys, values, scale))
                 if not call.spans.causal:  # which is a row's first call, with nothing to merge with
-                    block = merge(outputs.tensor[rows], lses.tensor[rows], *block)
+                    block = merge(rows_of(outputs.tensor, rows), rows_of(lses.tensor, rows), *block)
                 outputs.put(rows, block[0])
                 lses.put(rows, block[1])
         output, lse = outputs.tensor, lses.tensor
@@ -86,7 +86,7 @@ class RingAttention(torch.autograd.Function):
             d_key, d_value = Total(keys, schedule.fp32_keys), Total(values, schedule.fp32_keys)
             for call in calls:
                 rows, blocks = call.queries, _inputs(call, query, keys, values, ctx.scale)
-                parts = ring.kernel.backward(blocks, grad[rows], output[rows], lse[rows])
+                parts = ring.kernel.backward(blocks, *(rows_of(x, rows) for x in (grad, output, lse)))
                 Total.add_each((d_query, d_key, d_value), (rows, call.keys, call.keys), parts)
             # Other ranks' gradients of a rank's keys follow them round the ring, and end at home.
             if receive_grads:
@@ -120,7 +120,8 @@ def _steps(
 
 
 def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, scale: float) -> KernelInputs:
-    blocks = KernelInputs(query[call.queries], key[call.keys], value[call.keys], call.spans, scale)
+    inputs = rows_of(query, call.queries), rows_of(key, call.keys), rows_of(value, call.keys)
+    blocks = KernelInputs(*inputs, call.spans, scale)
     check_inputs(blocks)
     return blocks
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
 from mindspeed_rl_port.devices.compiled_forms import COMPILED
-from mindspeed_rl_port.devices.cpu_attention import CpuBf16Kernel, CpuFlashKernel
+from mindspeed_rl_port.devices.cpu_attention import CpuFlashKernel
+from mindspeed_rl_port.devices.cpu_bf16_attention import CpuBf16Kernel
 from mindspeed_rl_port.devices.cpu_layers import CpuRMSNorm, Rotate, SwiGLU
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.host import fit_threads_to_quota, keep_freed_memory

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mindspeed_rl_port.config.schema.role import RoleConfig
-from mindspeed_rl_port.devices import cpu, cpu_attention, cuda, npu, select, tiled
+from mindspeed_rl_port.devices import cpu, cpu_attention, cpu_bf16_attention, cuda, npu, select, tiled
 from mindspeed_rl_port.devices.fused import FusedKernels
 from mindspeed_rl_port.devices.fused_check import check_fused, names_of
 from mindspeed_rl_port.devices.kernel import KernelInputs, Spans
@@ -45,7 +45,7 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     "kernel",
     [
-        *(cpu_attention.CpuFlashKernel, cpu_attention.CpuBf16Kernel),
+        *(cpu_attention.CpuFlashKernel, cpu_bf16_attention.CpuBf16Kernel),
         *(cuda.CudaFlashKernel, npu.FusionKernel, tiled.TiledKernel),
     ],
 )
@@ -77,23 +77,24 @@ def test_tiles_of_any_size_give_the_same_attention(monkeypatch, scores):
 
 @pytest.mark.parametrize(("scores", "queries"), [(1, 2), (300, 4), (1500, 128)])
 def test_bf16_tiles_of_any_size_give_the_same_gradients(monkeypatch, scores, queries):
-    monkeypatch.setattr(cpu_attention, "TILE_SCORES", scores)
-    monkeypatch.setattr(cpu_attention, "CAUSAL_TILE", queries)
+    monkeypatch.setattr(cpu_bf16_attention, "TILE_SCORES", scores)
+    monkeypatch.setattr(cpu_bf16_attention, "CAUSAL_TILE", queries)
     for windows in (False, True):
-        check_kernel(cpu_attention.CpuBf16Kernel(), CPU, torch.bfloat16, windows)
+        check_kernel(cpu_bf16_attention.CpuBf16Kernel(), CPU, torch.bfloat16, windows)
 
 
-def test_large_scores_cost_the_bf16_gradients_no_precision():
-    """Every score is near 200, where bf16 has steps of 1."""
+@pytest.mark.parametrize("score", [200, 5000, -5000, 50_000])
+def test_large_scores_cost_the_bf16_gradients_no_precision(score):
+    """bf16 has steps of 1 at 200, and of 256 at 50,000. Biases on Q and K give such scores."""
     grad, query, key, value = draw([(40, 2, 16)] * 4, torch.bfloat16)
-    query[..., 0], key[..., 0] = 40, 20
+    query[..., 0], key[..., 0] = score / 5, 20
     leaves = [x.double().requires_grad_() for x in (query, key, value)]
     exact = torch.nn.functional.scaled_dot_product_attention(
         *(x.transpose(0, 1) for x in leaves), is_causal=True
     )
     exact.transpose(0, 1).backward(grad.double())
     kernel, blocks = (
-        cpu_attention.CpuBf16Kernel(),
+        cpu_bf16_attention.CpuBf16Kernel(),
         KernelInputs(query, key, value, Spans(True, (40,), (40,)), 0.25),
     )
     for ours, leaf in zip(kernel.backward(blocks, grad, *kernel.forward(blocks)), leaves, strict=True):
