@@ -1,13 +1,15 @@
 """RMSNorm, SwiGLU and RoPE with their gradients written out.
 
 torch has no CPU kernel for these, and autograd keeps and traverses every intermediate result. These keep
-their input alone, which halves a layer's activations.
+one tensor of their input's size, which halves a layer's activations.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_INPUT_ONLY = True, False, False  # LayerNorm's kernel would sum the weight's gradient in bf16
 
 
 class _Normalise(torch.autograd.Function):
@@ -22,12 +24,15 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
         hidden, weight, scale = ctx.saved_tensors
-        unit, grad = hidden.to(torch.float32, copy=True).mul_(scale), grad.to(torch.float32, copy=True)
-        products, gains = grad * unit, weight.float()
-        along = (products @ gains).unsqueeze(-1)
-        d_hidden = grad.mul_(gains).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
-        d_weight = products.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
-        return d_hidden.to(hidden.dtype), d_weight, None
+        # LayerNorm's kernel, with means of 0, differs only in that it takes each row's mean off the result.
+        d_hidden, *_ = torch.ops.aten.native_layer_norm_backward(
+            grad, hidden, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, _INPUT_ONLY
+        )
+        d_hidden += ((grad * weight).mean(-1, keepdim=True) * scale).to(hidden.dtype)
+        if not ctx.needs_input_grad[1]:
+            return d_hidden, None, None
+        products = grad.to(torch.float32, copy=True).mul_(hidden.float()).mul_(scale)
+        return d_hidden, products.flatten(0, -2).sum(0).to(weight.dtype), None
 
 
 class CpuRMSNorm(nn.RMSNorm):
@@ -36,20 +41,24 @@ class CpuRMSNorm(nn.RMSNorm):
 
 
 class SwiGLU(torch.autograd.Function):
+    """It keeps the output's derivatives by both halves, in place of the halves, so SiLU runs once."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden)
         gate, up = hidden.tensor_split(2, dim=-1)
-        return nn.functional.silu(gate).mul_(up)
+        if not ctx.needs_input_grad[0]:
+            return nn.functional.silu(gate).mul_(up)
+        slopes = hidden.new_empty(hidden.shape)
+        by_gate, by_up = slopes.tensor_split(2, dim=-1)
+        torch.ops.aten.silu.out(gate, out=by_up)
+        torch.ops.aten.silu_backward.grad_input(up, gate, grad_input=by_gate)
+        ctx.save_for_backward(slopes)
+        return by_up * up
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        (hidden,) = ctx.saved_tensors
-        d_hidden = hidden.new_empty(hidden.shape)
-        (gate, up), (d_gate, d_up) = hidden.tensor_split(2, dim=-1), d_hidden.tensor_split(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=d_up).mul_(grad)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=d_gate), gate, grad_input=d_gate)
-        return d_hidden
+        (slopes,) = ctx.saved_tensors
+        return (slopes.unflatten(-1, (2, -1)) * grad.unsqueeze(-2)).flatten(-2)  # type: ignore[no-any-return]
 
 
 def _turned(rows: Tensor, cos: Tensor, into_first: Tensor, into_second: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mindspeed_rl_port.devices.compiled import constant
+from mindspeed_rl_port.devices.exponential import exp
 from mindspeed_rl_port.devices.fused import Softmax, rebased
 from mindspeed_rl_port.devices.matmul import operand, product
 from mindspeed_rl_port.memory import working_sizes
@@ -40,7 +41,8 @@ class _Chunk:
     def other_masses(self) -> Tensor:
         """exp(x), with 0 at the label, after a fold that kept them."""
         columns, has_label = self._label_columns()
-        return self._masses.scatter_(1, columns, self._masses.gather(1, columns) * ~has_label)
+        self._masses.scatter_(1, columns, self._masses.gather(1, columns) * ~has_label)
+        return self._masses.to(self.weight.dtype)  # only now, since a CPU widens all of bf16 for a scatter
 
 
 class _PlainChunk(_Chunk):
@@ -57,12 +59,13 @@ class _PlainChunk(_Chunk):
         label_logit = torch.where(has_label, logits.gather(1, columns), sums.label_logit)
         peak = sums.peak.maximum(logits.amax(1, keepdim=True))
         mass, moment = rebased(sums.mass, sums.moment, peak - sums.peak)
-        masses = logits.sub_(peak).exp()
+        masses = exp(logits.sub_(peak))
         mass += masses.sum(1, keepdim=True)
         if keep_masses:
-            self._masses = masses.to(self.weight.dtype, copy=True)
+            self._masses = masses
         if with_entropy:
-            moment += masses.mul_(logits).sum(1, keepdim=True)
+            moment += logits.mul_(masses).sum(1, keepdim=True)
+        del self._logits
         return Sums(peak, mass, moment, label_logit)
 
     def gradient(self, peak: Tensor, slope: Tensor, tilt: Tensor | None, d_label: Tensor) -> Tensor:
@@ -70,7 +73,8 @@ class _PlainChunk(_Chunk):
         shifted, (columns, has_label) = self._logits.sub_(peak), self._label_columns()
         if tilt is not None:
             slope = (shifted * -tilt).add_(slope)
-        return shifted.exp_().mul_(slope).scatter_add_(1, columns, d_label * has_label).to(self.weight.dtype)
+        d_logits = exp(shifted, out=shifted).mul_(slope).scatter_add_(1, columns, d_label * has_label)
+        return d_logits.to(self.weight.dtype)
 
 
 class _FusedChunk(_Chunk):
