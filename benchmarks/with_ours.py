@@ -104,6 +104,7 @@ def run(trial: Trial, report: Report, lora_rank: int = 0) -> None:
         patch("mindspeed_rl_port.engine.engine.stream_tensors", counted),  # one rank runs in this process
         patch("mindspeed_rl_port.agents.policy.Request", scripted),
         patch("mindspeed_rl_port.rollout.stops.Stops.ids", lambda *_: ()),  # agents cannot have ignore_eos
+        patch("mindspeed_rl_port.run.saving.Saver.rescue"),  # which would save when _Measured ends the run
         suppress(_Measured),
     ):
         controller.run("train", config)
