@@ -194,10 +194,11 @@ class GroupCache:
         def by_row(per_prompt: Tensor) -> Tensor:
             return per_prompt.view(len(grid.holders), -1, per_prompt.shape[2]).index_select(0, grid.places)
 
-        queries = query.reshape(rows * kv_heads, -1, dim).to(self._dtype)
-        own_scores = own_keys.bmm(queries.mT).mT  # this way round, a CPU does not rearrange the keys
-        scores = torch.cat([by_row(by_prompt(queries).bmm(prompt_keys.mT)), own_scores], dim=2)
-        scores, end = reach.mask.add(scores.float(), alpha=scale), prompt_keys.shape[1]
+        # Biases on Q and K can give scores in the thousands, whose differences bf16 would round away.
+        queries = query.reshape(rows * kv_heads, -1, dim).float()
+        own_scores = own_keys.float().bmm(queries.mT).mT  # this way round, a CPU does not rearrange the keys
+        scores = torch.cat([by_row(by_prompt(queries).bmm(prompt_keys.float().mT)), own_scores], dim=2)
+        scores, end = reach.mask.add(scores, alpha=scale), prompt_keys.shape[1]
         if sinks is not None:
             scores = torch.cat([scores, sinks.float().view(kv_heads, -1, 1).repeat(rows, 1, 1)], dim=2)
         weights = scores.softmax(2)[..., : reach.mask.shape[2]].to(self._dtype)
