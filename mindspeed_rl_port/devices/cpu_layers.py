@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_INPUT_ONLY = True, False, False  # LayerNorm's kernel would sum the weight's gradient in bf16
-
 
 class _Normalise(torch.autograd.Function):
     @staticmethod
@@ -24,15 +22,12 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
         hidden, weight, scale = ctx.saved_tensors
-        # LayerNorm's kernel, with means of 0, differs only in that it takes each row's mean off the result.
-        d_hidden, *_ = torch.ops.aten.native_layer_norm_backward(
-            grad, hidden, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, _INPUT_ONLY
-        )
-        d_hidden += ((grad * weight).mean(-1, keepdim=True) * scale).to(hidden.dtype)
-        if not ctx.needs_input_grad[1]:
-            return d_hidden, None, None
-        products = grad.to(torch.float32, copy=True).mul_(hidden.float()).mul_(scale)
-        return d_hidden, products.flatten(0, -2).sum(0).to(weight.dtype), None
+        unit, grad = hidden.to(torch.float32, copy=True).mul_(scale), grad.to(torch.float32, copy=True)
+        products, gains = grad * unit, weight.float()
+        along = (products @ gains).unsqueeze(-1)
+        d_hidden = grad.mul_(gains).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
+        d_weight = products.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return d_hidden.to(hidden.dtype), d_weight, None
 
 
 class CpuRMSNorm(nn.RMSNorm):

@@ -30,7 +30,6 @@ def assert_near(ours, exact):
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_the_norms_gradients_keep_their_digits_over_many_rows(dtype, arrange, is_frozen):
     hidden, grad, sizes, gains = draw([(3000, 3, 48), (3000, 3, 48), (3000, 3, 1), (48,)], dtype)
-    # Rows differ in size, and no mean is 0, which is where LayerNorm's gradient differs.
     hidden, grad = arrange((hidden + 1) * sizes.exp()).requires_grad_(), arrange(grad + 1)
     norm = CpuRMSNorm(48, eps=1e-5, dtype=dtype)
     norm.weight = torch.nn.Parameter(gains + 1, requires_grad=not is_frozen)
@@ -41,6 +40,16 @@ def test_the_norms_gradients_keep_their_digits_over_many_rows(dtype, arrange, is
     assert_near(hidden.grad, wide.grad)
     if not is_frozen:
         assert_near(norm.weight.grad, weight.grad)
+
+
+def test_the_norms_gradient_keeps_its_digits_where_it_nearly_cancels():
+    """A gradient along the input changes only its length, which the norm takes off."""
+    hidden, noise = draw([(200, 576)] * 2, torch.bfloat16)
+    hidden = (hidden + 1).requires_grad_()
+    grad, wide = hidden.detach() + 0.01 * noise, hidden.detach().double().requires_grad_()
+    CpuRMSNorm(576, eps=1e-5, dtype=torch.bfloat16)(hidden).backward(grad)
+    rms_norm(wide, [576], eps=1e-5).backward(grad.double())
+    assert_near(hidden.grad, wide.grad)
 
 
 @every_input
