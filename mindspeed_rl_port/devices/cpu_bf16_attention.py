@@ -53,7 +53,7 @@ def _matrices(rows: Tensor, count: int, kv_heads: int) -> Tensor:
     return _by_kv_head(rows, count, kv_heads).contiguous().view(count * kv_heads, -1, rows.shape[2])
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(8)
 def _mask(queries: int, keys: int, window: int | None, heads_each: int) -> Tensor:
     mask = torch.where(visible(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf)
     return mask.bfloat16().T.repeat_interleave(heads_each, dim=1)

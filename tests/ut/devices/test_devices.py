@@ -83,9 +83,9 @@ def test_bf16_tiles_of_any_size_give_the_same_gradients(monkeypatch, scores, que
         check_kernel(cpu_bf16_attention.CpuBf16Kernel(), CPU, torch.bfloat16, windows)
 
 
-@pytest.mark.parametrize("score", [200, 5000, -5000, 50_000])
+@pytest.mark.parametrize("score", [200, 5000, -5000, 51_000])
 def test_large_scores_cost_the_bf16_gradients_no_precision(score):
-    """bf16 has steps of 1 at 200, and of 256 at 50,000. Biases on Q and K give such scores."""
+    """bf16 has steps of 1 at 200, and of 256 at 51,000. Biases on Q and K give such scores."""
     grad, query, key, value = draw([(40, 2, 16)] * 4, torch.bfloat16)
     query[..., 0], key[..., 0] = score / 5, 20
     leaves = [x.double().requires_grad_() for x in (query, key, value)]
