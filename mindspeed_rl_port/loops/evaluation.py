@@ -98,12 +98,10 @@ def evaluate_and_show(run: Run, episodes: Episodes, iteration: int) -> Metrics:
     with episodes.set_aside() as collector:
         metrics, answers = evaluate_policy(collector, run.roles.get("teacher"), run.folder, iteration)
     rows = [shown_row(answer, job.tokenizer) for answer in answers[:SHOWN]]
-    if "eval/score" not in metrics:  # distillation alone gives no reward
-        rows = [(prompt, response, None) for prompt, response, _ in rows]
     figures = {name: metrics[f"eval/{name}"] for name in _HEADLINES if f"eval/{name}" in metrics}
     shown["after" if iteration else "before"] = figures | {"rows": rows}
     if iteration == 0:
-        job.display.table("Held-out answers before training", ("Prompt", "Response", "Reward"), rows)
+        _show_answers(job.display, "Held-out answers before training", {"Response": shown["before"]})
     elif iteration == run.config.run.train_iters:
         _compare(job.display, shown)
     return metrics
@@ -136,6 +134,17 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
 
 
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:
-    pairs = zip(shown.get("before", {}).get("rows", ()), shown["after"]["rows"], strict=False)
-    rows = [(*old, *new[1:]) for old, new in pairs if old[0] == new[0]]
-    display.table("Before and after training", ("Prompt", "Before", "Reward", "After", "Reward"), rows)
+    before = shown.get("before", {"rows": ()})
+    _show_answers(display, "Before and after training", {"Before": before, "After": shown["after"]})
+
+
+def _show_answers(display: Display, title: str, evaluations: Mapping[str, Mapping[str, Any]]) -> None:
+    """Side by side, for the prompts that all have. Distillation alone has no reward to show."""
+    width = 2 if any("score" in evaluation for evaluation in evaluations.values()) else 1
+    headers = [header for name in evaluations for header in (name, "Reward")[:width]]
+    rows = [
+        [answers[0][0], *(cell for _, *cells in answers for cell in cells[:width])]
+        for answers in zip(*(evaluation["rows"] for evaluation in evaluations.values()), strict=False)
+        if len({prompt for prompt, *_ in answers}) == 1
+    ]
+    display.table(title, ("Prompt", *headers), rows)

@@ -132,6 +132,13 @@ def test_evaluation_gives_the_reverse_kl_of_sampled_answers(tmp_path):
     assert scores == pytest.approx(expected, rel=1e-4)
 
 
+def test_distillation_alone_shows_its_answers_without_a_reward(tmp_path, capsys):
+    record(held_out_config(tmp_path, {"train_iters": 1}, **teacher()))
+    shown = capsys.readouterr().out
+    assert "| Response: " in shown and "| Before: " in shown and "| After: " in shown
+    assert "Reward" not in shown and "NaN" not in shown
+
+
 @slow
 def test_the_lowest_reverse_kl_is_the_best_checkpoint_and_another_teacher_is_another_run(tmp_path, capsys):
     settings = {"train_iters": 4, "eval_interval": 1, "save_interval": 1, "keep_checkpoints": 1, "lr": 0.3}
