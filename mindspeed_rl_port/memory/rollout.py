@@ -81,6 +81,8 @@ def sampler_memory(config: Config, shape: Shape) -> RolloutMemory:
     ffn = max(shape.dense_ffn / tp, shape.top_k * (shape.expert_ffn + shape.hidden))
     work = settings.max_num_batched_tokens * (3 * ffn + 4 * shape.hidden) * size
     work += 3 * rows * shape.vocabulary * FP32
+    if not is_vllm and cache_size < FP32:  # a decoding step widens one layer's keys, half of what it caches
+        work += rows * config.max_sample_tokens * shape.cached_values(1, False) / 2 * FP32
     # After the stream, vLLM copies one layer's gate and up projections at a time into a kernel's layout.
     copied = is_vllm * 2 / 3 * experts * size / max(shape.layers - shape.dense_layers, 1)
     buckets, received, asleep = _stream_peak(config, shape), 0.0, 0.0

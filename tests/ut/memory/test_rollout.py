@@ -129,3 +129,11 @@ def test_the_planned_sync_is_the_streams_peak_at_full_size(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert counted.peak == pytest.approx(sampler_memory(config, shape).buckets, rel=0.01)
+
+
+def test_the_built_in_sampler_counts_one_layers_keys_in_fp32():
+    def work(longest_answer):
+        settings = ("backend=builtin", "max_num_seqs=4", f"sampling_config.max_tokens={longest_answer}")
+        return sampler_memory(*preset(QWEN, *(f"generate_config.{each}" for each in settings))).work
+
+    assert work(2048) - work(1024) == 4 * 1024 * (4 * 128) * 4  # rows, tokens, KV channels, bytes
