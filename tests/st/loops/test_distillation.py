@@ -57,6 +57,13 @@ def test_added_to_rewards(tmp_path, stage, rl, rows):
     assert len({row["reward"] for row in run.rollouts(1)}) > 1
 
 
+def test_a_teacher_on_devices_of_its_own(tmp_path):
+    rl = ALONE | {"use_integrated_worker": False, "teacher_resource": {"num_npus": 2}}
+    config = run_config(tmp_path, "ray_grpo", UNLABELLED, rl=rl, sections=teacher())
+    assert {name: role.layout.num_ranks for name, role in config.roles.items()} == {"actor": 1, "teacher": 2}
+    matching_run(config)
+
+
 def test_equal_rewards_are_neither_filtered_nor_skipped_and_padding_ids_are_rated(tmp_path, capsys):
     rl = {"verifier_function": ["format"], "filter_groups_enable": True, "max_empty_iterations": 1}
     config = run_config(tmp_path, "ray_dapo", model=policy_folder(vocab_size=128), rl=rl, sections=teacher())

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from mindspeed_rl_port.commands import verify
 from mindspeed_rl_port.commands.main import main
 from mindspeed_rl_port.engine import engine
-from mindspeed_rl_port.models import heads
+from mindspeed_rl_port.models import heads, low_rank
 from mindspeed_rl_port.packing.layout import NONE, Layout, ranges
 from mindspeed_rl_port.run.setup import load_tokenizer
 from mindspeed_rl_port.verify import layout as compared_layout
@@ -116,6 +116,20 @@ def test_a_bf16_config_is_checked_in_both_precisions(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "fp32: tolerance 0.0001" in output and "bf16: this layout matches" in output
     assert "on the real weights and the built-in passages, with every expert chosen." in output
+
+
+class HalvedAdapterGradients(Probe):
+    def __init__(self, *args):
+        super().__init__(*args)
+        outer_sum = low_rank._outer_sum
+        low_rank._outer_sum = lambda left, right: outer_sum(left, right) / 2
+
+
+@pytest.mark.parametrize(("worker", "status"), [(Probe, 0), (HalvedAdapterGradients, 1)])
+def test_lora_is_checked(capsys, worker, status):
+    config = make_config(model_folder("qwen3_moe"), lora_target_modules="all-linear")
+    assert verify.run(config, tiny=False, worker=worker) == status
+    assert ("MISMATCH" in capsys.readouterr().out) == bool(status)
 
 
 class ColdTeacher(Probe):
