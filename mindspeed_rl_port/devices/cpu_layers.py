@@ -22,10 +22,10 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
         hidden, weight, scale = ctx.saved_tensors
-        unit, grad = hidden.to(torch.float32, copy=True).mul_(scale), grad.to(torch.float32, copy=True)
-        products, gains = grad * unit, weight.float()
-        along = (products @ gains).unsqueeze(-1)
-        d_hidden = grad.mul_(gains).addcmul_(unit, along, value=-1 / len(weight)).mul_(scale)
+        wide, grad = hidden.float(), grad.to(torch.float32, copy=True).mul_(scale)
+        products, gains = grad * wide, weight.float()
+        along = (products @ gains).unsqueeze(-1).mul_(scale.square())
+        d_hidden = grad.mul_(gains).addcmul_(wide, along, value=-1 / len(weight))
         d_weight = products.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return d_hidden.to(hidden.dtype), d_weight, None
 

@@ -44,8 +44,8 @@ def matmul(left: Tensor, right: Tensor, *, out: Tensor | None = None) -> Tensor:
     """In place of torch.matmul."""
     if out is not None:
         return _stock_matmul(left, right, out=out)
-    if left.dtype == right.dtype == torch.bfloat16:
-        return product(operand(left), operand(right)).to(torch.bfloat16)
+    if left.dtype == right.dtype != multiplying_dtype(left.dtype, left.device):
+        return product(operand(left), operand(right)).to(left.dtype)
     return product(left, right)
 
 

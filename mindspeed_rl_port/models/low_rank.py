@@ -11,8 +11,9 @@ from torch import Tensor
 from mindspeed_rl_port.devices.matmul import add_product_, matmul
 
 
-def _outer_sum(left: Tensor, right: Tensor) -> Tensor:
-    return matmul(left.flatten(0, -2).T, right.flatten(0, -2))
+def _outer_sum(narrow: Tensor, wide: Tensor) -> Tensor:
+    """[rank, width]. The other way round, a CPU would transpose the wide one."""
+    return matmul(narrow.flatten(0, -2).T, wide.flatten(0, -2))
 
 
 class Narrow(torch.autograd.Function):
@@ -42,4 +43,5 @@ class AddWidened(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
         narrow, b = ctx.saved_tensors
-        return grad, matmul(grad, b).mul_(ctx.scale), _outer_sum(grad, narrow).mul_(ctx.scale), None
+        d_b = torch.mul(_outer_sum(narrow, grad).T, ctx.scale, out=torch.empty_like(b))
+        return grad, matmul(grad, b).mul_(ctx.scale), d_b, None
