@@ -266,10 +266,16 @@ def resumed_state(run, folder, iteration):
 
 
 def test_a_resumed_agent_gets_its_saved_turns_and_goes_on_in_the_middle_of_one(training, tmp_path):
+    first, wanted = {}, {("stop", True), ("paused", True)}
     with training(three_turns) as run:
-        first = {number: run.iteration(number) for number in (1, 2)}
+        # Agents run in a thread of their own, so how far they have come at a given iteration varies.
+        for number in range(1, ITERATIONS):
+            first[number] = run.iteration(number)
+            turns = [turn for group in run.in_flight for each in group.attempts for turn in each.values()]
+            if number > 1 and wanted <= {(turn.finish_reason, len(turn.ids) > 0) for turn in turns}:
+                break
     saved = {group.position: group for group in run.in_flight}
-    with training(three_turns, resumed=resumed_state(run, tmp_path, 2)) as run:
+    with training(three_turns, resumed=resumed_state(run, tmp_path, number)) as run:
         rest = run.to_the_end()
     assert sorted(positions(first | rest)) == list(range(BATCH * ITERATIONS)) and max(lags(rest)) <= 2
     kinds = set()
@@ -280,7 +286,7 @@ def test_a_resumed_agent_gets_its_saved_turns_and_goes_on_in_the_middle_of_one(t
                 assert np.array_equal(turn.versions[: len(begun.ids)], begun.versions)
                 assert turn.log_probs.tolist() == list(range(1, len(turn.ids) + 1))
                 kinds.add((begun.finish_reason, len(begun.ids) > 0))
-    assert kinds >= {("stop", True), ("paused", True)}
+    assert kinds >= wanted
 
 
 def test_a_saved_turn_is_not_given_for_another_context(training, tmp_path, monkeypatch):
