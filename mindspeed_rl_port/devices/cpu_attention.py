@@ -16,7 +16,7 @@ def _batched(rows: Tensor, count: int) -> Tensor:
 
 
 @functools.lru_cache(8)
-def _band(queries: int, keys: int, window: int) -> Tensor:
+def causal_mask(queries: int, keys: int, window: int | None) -> Tensor:
     return torch.where(visible(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf)
 
 
@@ -26,7 +26,7 @@ def _calls(spans: Spans) -> Iterator[tuple[int, slice, slice, dict[str, Any]]]:
         yield from ((*run, {"is_causal": spans.causal}) for run in spans.runs())
         return
     for queries, keys in spans.tiles(lambda reach: WINDOW_TILE):
-        mask = _band(queries.stop - queries.start, keys.stop - keys.start, spans.window)
+        mask = causal_mask(queries.stop - queries.start, keys.stop - keys.start, spans.window)
         yield 1, queries, keys, {"is_causal": False, "attn_mask": mask}
 
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mindspeed_rl_port.devices.cpu_attention import CpuFlashKernel
-from mindspeed_rl_port.devices.kernel import Gradients, KernelInputs, Spans, visible
+from mindspeed_rl_port.devices.cpu_attention import CpuFlashKernel, causal_mask
+from mindspeed_rl_port.devices.kernel import Gradients, KernelInputs, Spans
 
 TILE_SCORES = 1 << 20  # so that they stay in the cache
 CAUSAL_TILE = 128  # queries. A shorter tile computes fewer hidden scores, and takes more calls
@@ -55,8 +55,7 @@ def _matrices(rows: Tensor, count: int, kv_heads: int) -> Tensor:
 
 @functools.lru_cache(8)
 def _mask(queries: int, keys: int, window: int | None, heads_each: int) -> Tensor:
-    mask = torch.where(visible(queries, keys, window, torch.device("cpu")), 0.0, -torch.inf)
-    return mask.bfloat16().T.repeat_interleave(heads_each, dim=1)
+    return causal_mask(queries, keys, window).bfloat16().T.repeat_interleave(heads_each, dim=1)
 
 
 def _hide(scores: Tensor, length: int, window: int | None) -> None:

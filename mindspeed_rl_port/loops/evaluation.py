@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain, compress, filterfalse
 from statistics import fmean, stdev
 from typing import Any
 
@@ -26,7 +26,7 @@ from mindspeed_rl_port.engine.role import Role
 from mindspeed_rl_port.loops.teacher import held_out_kl
 from mindspeed_rl_port.run.run import Run
 from mindspeed_rl_port.storage.run_folder import RunFolder
-from mindspeed_rl_port.tracking.display import Display
+from mindspeed_rl_port.tracking.display import Cell, Display
 from mindspeed_rl_port.tracking.metrics import Metrics
 
 SHOWN = 6
@@ -101,7 +101,8 @@ def evaluate_and_show(run: Run, episodes: Episodes, iteration: int) -> Metrics:
     figures = {name: metrics[f"eval/{name}"] for name in _HEADLINES if f"eval/{name}" in metrics}
     shown["after" if iteration else "before"] = figures | {"rows": rows}
     if iteration == 0:
-        _show_answers(job.display, "Held-out answers before training", {"Response": shown["before"]})
+        headers = "Prompt", "Response", "Reward"
+        _table(job.display, "Held-out answers before training", headers, rows, "score" in figures)
     elif iteration == run.config.run.train_iters:
         _compare(job.display, shown)
     return metrics
@@ -134,17 +135,16 @@ def show_again(display: Display, shown: Mapping[str, Any] | None) -> None:
 
 
 def _compare(display: Display, shown: Mapping[str, Any]) -> None:
-    before = shown.get("before", {"rows": ()})
-    _show_answers(display, "Before and after training", {"Before": before, "After": shown["after"]})
+    pairs = zip(shown.get("before", {}).get("rows", ()), shown["after"]["rows"], strict=False)
+    rows = [(*old, *new[1:]) for old, new in pairs if old[0] == new[0]]
+    is_scored = any("score" in evaluation for evaluation in shown.values())
+    headers = "Prompt", "Before", "Reward", "After", "Reward"
+    _table(display, "Before and after training", headers, rows, is_scored)
 
 
-def _show_answers(display: Display, title: str, evaluations: Mapping[str, Mapping[str, Any]]) -> None:
-    """Side by side, for the prompts that all have. Distillation alone has no reward to show."""
-    width = 2 if any("score" in evaluation for evaluation in evaluations.values()) else 1
-    headers = [header for name in evaluations for header in (name, "Reward")[:width]]
-    rows = [
-        [answers[0][0], *(cell for _, *cells in answers for cell in cells[:width])]
-        for answers in zip(*(evaluation["rows"] for evaluation in evaluations.values()), strict=False)
-        if len({prompt for prompt, *_ in answers}) == 1
-    ]
-    display.table(title, ("Prompt", *headers), rows)
+def _table(
+    display: Display, title: str, headers: Sequence[str], rows: Sequence[Sequence[Cell]], is_scored: bool
+) -> None:
+    """Distillation alone has no reward to show."""
+    kept = [is_scored or header != "Reward" for header in headers]
+    display.table(title, list(compress(headers, kept)), [list(compress(row, kept)) for row in rows])
