@@ -31,8 +31,10 @@ class Faulty(Probe):
         self._iteration, self._rollouts = iteration, 0
 
     def backward(self, role, *args):
-        if self._due("die", once=True) or self._due("die always"):
-            wait_until(lambda: not list(self._orders.glob("run/checkpoints/.*")))  # a save has its own fault
+        if self._due("die") or self._due("die always"):
+            # A save has its own fault, which may kill this rank as it waits. The order must outlive that.
+            wait_until(lambda: not list(self._orders.glob("run/checkpoints/.*")))
+            (self._orders / f"die-{self._iteration}").unlink(missing_ok=True)
             os.kill(os.getpid(), signal.SIGKILL)
         if self._due("abort"):
             os.write(2, b"NCCL WARN cannot bind NVLS memory\n")
