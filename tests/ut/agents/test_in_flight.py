@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from itertools import chain
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ from tests.support.tool_loop import PATIENCE_SECONDS, named
 TOKENIZER = tokenizer_for(real_template("qwen2_5"), eos_token="<|im_end|>")
 WORD = TOKENIZER.encode("a")[0]
 BATCH, ITERATIONS = 4, 12
+BOUNDS = [(1, None), (2, None), (2, 5), (2, 12), (3, 14)]  # max_staleness and groups_in_flight
 
 
 def length_of(seed):
@@ -83,7 +85,8 @@ def training(tmp_path):
     ).train
 
     @contextmanager
-    def trained(agent=one_turn, handle=Rollout, resumed=None, **rl):
+    def trained(agent=one_turn, handle=Rollout, resumed=None, in_step=False, **rl):
+        """A user's agent has its own thread. One `in_step` has none, so no clock decides how far it is."""
         rl = {"agent": named(agent), "rule_reward": False, "n_samples_per_prompt": 3, "max_staleness": 2} | rl
         config = data_config("rows.jsonl", rl={"filter_groups_train_batch_size": BATCH} | rl)
         config = config.replace(run={"global_batch_size": BATCH, "train_iters": ITERATIONS})
@@ -105,7 +108,12 @@ def training(tmp_path):
             return groups
 
         with ExitStack() as cleanup:
-            run.episodes = cleanup.enter_context(Episodes(run, rollout, open_player(job, cleanup)))
+            player = open_player(job, cleanup)
+            if in_step:
+                player = replace(
+                    player, agent=lambda prompt, policy: agent(policy.opening, prompt.row, policy)
+                )
+            run.episodes = cleanup.enter_context(Episodes(run, rollout, player))
             run.iteration = iteration
             run.to_the_end = lambda: {n: iteration(n) for n in range(run.resumed_after + 1, ITERATIONS + 1)}
             yield run
@@ -126,7 +134,7 @@ def positions(batches):
 
 
 @pytest.mark.parametrize("handle", [Rollout, Separate])
-@pytest.mark.parametrize(("staleness", "in_flight"), [(1, None), (2, None), (2, 5), (2, 12), (3, 14)])
+@pytest.mark.parametrize(("staleness", "in_flight"), BOUNDS)
 def test_every_row_is_trained_once_and_whole_within_the_bound(training, handle, staleness, in_flight):
     with training(max_staleness=0) as fresh:
         expected = fresh.to_the_end()
@@ -134,17 +142,27 @@ def test_every_row_is_trained_once_and_whole_within_the_bound(training, handle, 
         batches = run.to_the_end()
     assert {len(groups) for groups in batches.values()} == {BATCH}
     assert sorted(positions(batches)) == positions(expected) == list(range(BATCH * ITERATIONS))
-    assert 0 < max(lags(batches)) <= staleness and max(lags(expected)) == 0
+    assert max(lags(batches)) <= staleness and max(lags(expected)) == 0
     turns = turns_of(chain(*batches.values()))
     assert all(turn.log_probs.tolist() == list(range(1, len(turn.ids) + 1)) for turn in turns)
     assert Counter(len(t.ids) for t in turns) == Counter(
         len(t.ids) for t in turns_of(chain(*expected.values()))
     )
-    assert run.ranks.steps < fresh.ranks.steps and not run.in_flight
+    assert not run.in_flight
+
+
+@pytest.mark.parametrize("handle", [Rollout, Separate])
+@pytest.mark.parametrize(("staleness", "in_flight"), BOUNDS)
+def test_stale_samples_save_steps_of_the_sampler(training, handle, staleness, in_flight):
+    with training(max_staleness=0, in_step=True) as fresh:
+        fresh.to_the_end()
+    with training(handle=handle, max_staleness=staleness, groups_in_flight=in_flight, in_step=True) as run:
+        batches = run.to_the_end()
+    assert run.ranks.steps < fresh.ranks.steps and 0 < max(lags(batches)) <= staleness
 
 
 def test_a_quick_group_overtakes_a_slow_one_until_that_is_due(training):
-    with training() as run:
+    with training(in_step=True) as run:
         batches = run.to_the_end()
     assert positions(batches) != sorted(positions(batches))
     assert max(len(set(turn.versions)) for turn in turns_of(chain(*batches.values()))) == 3
@@ -159,7 +177,9 @@ def test_the_filter_drops_flat_groups_and_no_others(training, handle):
 
 
 def test_a_limit_on_the_filter_gives_smaller_batches_and_keeps_the_bound(training):
-    with training(filter_groups_enable=True, filter_groups_max_batches=1, max_staleness=1) as run:
+    with training(
+        filter_groups_enable=True, filter_groups_max_batches=1, max_staleness=1, in_step=True
+    ) as run:
         batches = run.to_the_end()
     assert min(map(len, batches.values())) < BATCH and max(lags(batches)) == 1
     waiting = [group.position for group in run.in_flight if group.position % 3]
@@ -184,7 +204,7 @@ async def breaking(messages, row, policy):
 
 
 def test_an_outage_that_follows_flat_groups_does_not_use_up_the_data(training):
-    with training(breaking, filter_groups_enable=True, filter_groups_max_batches=100) as run:
+    with training(breaking, filter_groups_enable=True, filter_groups_max_batches=100, in_step=True) as run:
         run.iteration(1)
         assert run.state.position <= 5 * BATCH
 
@@ -240,7 +260,7 @@ def test_an_evaluation_adds_no_token_to_the_groups_in_flight(training):
     def lengths():
         return [[len(turn.ids) for turn in a.values()] for group in run.in_flight for a in group.attempts]
 
-    with training() as run:
+    with training(in_step=True) as run:
         run.iteration(1)
         before = lengths()
         with run.episodes.set_aside() as collector:
@@ -290,7 +310,7 @@ def test_a_resumed_agent_gets_its_saved_turns_and_goes_on_in_the_middle_of_one(t
 
 
 def test_a_saved_turn_is_not_given_for_another_context(training, tmp_path, monkeypatch):
-    with training(changing) as run:
+    with training(changing, in_step=True) as run:
         run.iteration(1)
     assert any(len(attempt) == 2 for group in run.in_flight for attempt in group.attempts)
     monkeypatch.setitem(globals(), "WORDS", iter(["Why?"] * 999))
