@@ -1,6 +1,5 @@
 """LoRA in the built-in sampler: against PEFT, what a sync sends, and updates that merging would lose."""
 
-import shutil
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -8,14 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from mindspeed_rl_port.algorithms.losses import sft_loss
-from mindspeed_rl_port.algorithms.weights import weighted
 from mindspeed_rl_port.cluster.launch import ForkedCluster
 from mindspeed_rl_port.devices import matmul
 from mindspeed_rl_port.engine.role import start_roles
-from mindspeed_rl_port.packing.sample import Sample
 from mindspeed_rl_port.rollout.handle import complete
 from mindspeed_rl_port.rollout.separate.sampler import State
 from mindspeed_rl_port.rollout.turns import Request
@@ -24,6 +19,7 @@ from simulator.cluster import SimulatedCluster
 from tests.oracles.plain_algorithms import distribution, language_model
 from tests.oracles.with_peft import add_adapters
 from tests.support.sampling import large_update, loaded, ragged_requests
+from tests.support.small_update import assert_the_sampler_follows_a_small_update
 from tests.support.tiny import TIMEOUT_S, Probe, actor_source, make_config, model_folder, running_actor
 
 slow = pytest.mark.slow
@@ -118,18 +114,6 @@ def test_on_a_simulated_accelerator_the_base_waits_on_the_host():
         assert actor.group.call_all("bytes_of_sleeping_sampler") == [0]
 
 
-def without_small_weights(folder):
-    """bf16 holds a weight near zero more finely, so in an ordinary model any update moves a few."""
-    shutil.copytree(model_folder("llama", hidden_size=512, intermediate_size=512), folder)
-    tensors = load_file(folder / "model.safetensors")
-    for name in (name for name in tensors if name.endswith("proj.weight")):
-        tensors[name] = (
-            (tensors[name].sign() * (0.04 + tensors[name].abs() / 10).clamp(max=0.06)).bfloat16().float()
-        )
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return tensors
-
-
 class WithoutBf16Arithmetic(Probe):
     """On such a CPU the sampler's activations are in fp32."""
 
@@ -140,24 +124,4 @@ class WithoutBf16Arithmetic(Probe):
 
 @pytest.mark.parametrize("worker", [Probe, pytest.param(WithoutBf16Arithmetic, marks=slow)])
 def test_in_bf16_the_sampler_follows_an_update_that_would_move_no_merged_weight(tmp_path, worker):
-    base = without_small_weights(tmp_path / "model")
-    config = make_config(tmp_path / "model", run={"bf16": True}, **ALL)
-    requests = [Request(np.arange(3, 9) + 7 * n, 0, greedy=True, max_tokens=1) for n in range(8)]
-    with running_actor(config, worker) as actor:
-        before = complete(rollout := loaded(actor), requests)
-        samples = [Sample(number, turn.context, turn.ids) for number, turn in enumerate(before)]
-        start = np.concatenate(actor.infer(samples))
-        actor.update(weighted(samples, True), sft_loss, lr=2e-4)
-        trainers_gain = (np.concatenate(actor.infer(samples)) - start).mean()
-        rollout.load(actor.weights(), 1)
-        after = complete(rollout, requests)
-        adapters = actor.group.call_all("adapters", "actor")[0]
-    for name in (name for name in base if name.endswith("proj.weight")):
-        a, b = (torch.from_numpy(adapters[name.replace(".weight", f".lora_{f}.weight")]) for f in "AB")
-        change = config.actor.lora.scale * b @ a
-        assert change.any() and torch.equal((base[name] + change).bfloat16().float(), base[name])
-    assert [turn.ids.tolist() for turn in after] == [turn.ids.tolist() for turn in before]
-    samplers_gain = np.mean([new.log_probs - old.log_probs for old, new in zip(before, after, strict=True)])
-    print(f"the trainer gained {trainers_gain:.4f} nats, and the sampler {samplers_gain:.4f}")
-    assert trainers_gain > 0.03  # and a merged sampler, whose weights are as they were, would gain nothing
-    assert samplers_gain == pytest.approx(trainers_gain, rel=0.25)
+    assert_the_sampler_follows_a_small_update(tmp_path, worker)

@@ -16,6 +16,7 @@ from tests.support.paths import ROOT
 from tests.support.recorded_run import Recording, policy_folder, read_rows, record, run_config
 from tests.support.routes import assert_routes_outlast_stops_and_updates
 from tests.support.sampling import assert_episodes_are_exact, assert_partial_responses_are_exact
+from tests.support.small_update import assert_the_sampler_follows_a_small_update
 from tests.support.stopping import SAMPLING, assert_responses_end_at_their_stops
 from tests.support.tiny import Probe, assert_matches, make_config, model_folder, running_actor
 from tests.support.vllm_runs import (
@@ -125,6 +126,11 @@ def test_a_separate_sampler_logs_the_log_probs_of_each_tokens_version(tmp_path):
 
 def test_lora_samples_from_the_updated_adapters(tmp_path):
     assert_a_stale_run_replays(tmp_path, SIZES, **LORA)
+
+
+def test_in_bf16_it_follows_an_update_that_would_move_no_merged_weight(tmp_path):
+    generate = {"backend": "vllm", "sampling_config": {"temperature": 0.7}}
+    assert_the_sampler_follows_a_small_update(tmp_path, sections={"generate_config": generate})
 
 
 @pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", {}), ("llama", LORA)], ids=["experts", "lora"])
