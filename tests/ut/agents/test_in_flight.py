@@ -142,7 +142,7 @@ def test_every_row_is_trained_once_and_whole_within_the_bound(training, handle, 
         batches = run.to_the_end()
     assert {len(groups) for groups in batches.values()} == {BATCH}
     assert sorted(positions(batches)) == positions(expected) == list(range(BATCH * ITERATIONS))
-    assert max(lags(batches)) <= staleness and max(lags(expected)) == 0
+    assert 0 < max(lags(batches)) <= staleness and max(lags(expected)) == 0
     turns = turns_of(chain(*batches.values()))
     assert all(turn.log_probs.tolist() == list(range(1, len(turn.ids) + 1)) for turn in turns)
     assert Counter(len(t.ids) for t in turns) == Counter(
@@ -286,16 +286,10 @@ def resumed_state(run, folder, iteration):
 
 
 def test_a_resumed_agent_gets_its_saved_turns_and_goes_on_in_the_middle_of_one(training, tmp_path):
-    first, wanted = {}, {("stop", True), ("paused", True)}
-    with training(three_turns) as run:
-        # Agents run in a thread of their own, so how far they have come at a given iteration varies.
-        for number in range(1, ITERATIONS):
-            first[number] = run.iteration(number)
-            turns = [turn for group in run.in_flight for each in group.attempts for turn in each.values()]
-            if number > 1 and wanted <= {(turn.finish_reason, len(turn.ids) > 0) for turn in turns}:
-                break
+    with training(three_turns, in_step=True) as run:
+        first = {number: run.iteration(number) for number in (1, 2)}
     saved = {group.position: group for group in run.in_flight}
-    with training(three_turns, resumed=resumed_state(run, tmp_path, number)) as run:
+    with training(three_turns, resumed=resumed_state(run, tmp_path, 2)) as run:
         rest = run.to_the_end()
     assert sorted(positions(first | rest)) == list(range(BATCH * ITERATIONS)) and max(lags(rest)) <= 2
     kinds = set()
@@ -306,7 +300,7 @@ def test_a_resumed_agent_gets_its_saved_turns_and_goes_on_in_the_middle_of_one(t
                 assert np.array_equal(turn.versions[: len(begun.ids)], begun.versions)
                 assert turn.log_probs.tolist() == list(range(1, len(turn.ids) + 1))
                 kinds.add((begun.finish_reason, len(begun.ids) > 0))
-    assert kinds >= wanted
+    assert kinds >= {("stop", True), ("paused", True)}
 
 
 def test_a_saved_turn_is_not_given_for_another_context(training, tmp_path, monkeypatch):
