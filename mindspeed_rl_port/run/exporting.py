@@ -21,7 +21,7 @@ def export_checkpoint(
         raise UserError(f"{source} is not a LoRA adapter. Leave out --adapter, --base and --float32.")
     # These import torch, which takes seconds that a refused path should not cost.
     from mindspeed_rl_port.run.quiet import quiet_libraries
-    from mindspeed_rl_port.weights.adapter_export import export_adapter, export_merged
+    from mindspeed_rl_port.weights.adapter_export import export_adapter, export_merged, open_on_base
     from mindspeed_rl_port.weights.export import export
     from mindspeed_rl_port.weights.torch_dist import METADATA, OPTIMIZER_PREFIX, ShardedFiles
 
@@ -36,6 +36,7 @@ def export_checkpoint(
             if check_optimizer and not is_peft_folder:
                 ShardedFiles(source).check(OPTIMIZER_PREFIX)  # the weights are checked as they are read
             if lora.unmerged:
+                open_on_base(str(source), lora.base, note)  # PEFT and vLLM would take a wrong base unnoticed
                 export_adapter(source, draft, lora.base)
             elif is_adapter(source):
                 export_merged(str(source), draft, note, lora.base, lora.float32)

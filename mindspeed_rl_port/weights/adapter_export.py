@@ -111,17 +111,23 @@ def export_adapter(role_folder: Path, target: Path, base: str = "") -> None:
         write_files(files, target)
 
 
-def export_merged(adapter: str, target: Path, note: Note, base: str = "", float32: bool = False) -> None:
-    """Each tensor is merged in fp32, and then takes the precision of training, or else of the base."""
+def open_on_base(adapter: str, base: str, note: Note) -> tuple[str, RoleConfig, WeightSource]:
+    """A role's name, keys and merged weights. A base that is missing or has changed is noticed here."""
     role = RoleConfig(load=adapter, tokenizer_name_or_path=adapter, lora_base_model=base, bf16=False)
-    folder = locate_adapter(adapter)
-    name = "critic" if any(tensor.endswith(VALUE_HEAD) for tensor in open_tensors(folder)[0]) else "actor"
+    shapes, _ = open_tensors(locate_adapter(adapter))
+    name = "critic" if any(tensor.endswith(VALUE_HEAD) for tensor in shapes) else "actor"
     source = open_source(name, role, describe(name, role)[0], RunConfig())
-    record = read_base_record(folder)
-    bf16 = not float32 and (record.role_keys["bf16"] if record else source.config.dtype == torch.bfloat16)
     for notice in source.notices:
         if notice.startswith("Warning"):
             note(notice)
+    return name, role, source
+
+
+def export_merged(adapter: str, target: Path, note: Note, base: str = "", float32: bool = False) -> None:
+    """Each tensor is merged in fp32, and then takes the precision of training, or else of the base."""
+    name, role, source = open_on_base(adapter, base, note)
+    record = read_base_record(locate_adapter(adapter))
+    bf16 = not float32 and (record.role_keys["bf16"] if record else source.config.dtype == torch.bfloat16)
     if bf16 and (warning := source.rounding_warning()):
         note(f"{warning} The adapter itself keeps all of it, and so does `msrl export --float32`.")
     files = stored_tokenizer_files(locate(tokenizer_location(role), (*SMALL_FILES, "*.py")))

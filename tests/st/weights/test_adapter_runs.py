@@ -171,18 +171,21 @@ def test_a_base_that_is_missing_changed_or_moved_is_noticed(tmp_path, capsys):
     save, moved = tmp_path / "run", base.rename(tmp_path / "moved")
     with pytest.raises(UserError, match="base is not a folder"):
         run(config)
-    assert export(save, tmp_path / "out") != 0
-    assert "The base model of the adapter" in capsys.readouterr().err
+    forms = {"merged": [], "peft": ["--adapter"]}
+    for flags in forms.values():
+        assert export(save, tmp_path / "out", *flags) != 0
+        assert "The base model of the adapter" in capsys.readouterr().err
 
     tensors = load_file(shutil.copytree(moved, base) / "model.safetensors")
     tensors["model.layers.1.self_attn.v_proj.weight"][1:] += 1e-3  # as another adapter might, once merged
     save_file(tensors, base / "model.safetensors")
     with pytest.raises(UserError, match="the actor's model changed"):
         run(config)
-    assert export(save, tmp_path / "out") != 0
-    assert "has other weights than the base" in capsys.readouterr().err
-    assert export(save, tmp_path / "knowingly", "--base", base) == 0
-    assert "Warning" in capsys.readouterr().out
+    for name, flags in forms.items():
+        assert export(save, tmp_path / "out", *flags) != 0
+        assert "has other weights than the base" in capsys.readouterr().err
+        assert export(save, tmp_path / name, "--base", base, *flags) == 0
+        assert "has other weights than the base" in capsys.readouterr().out
 
     assert export(save, tmp_path / "out", "--base", moved) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (save / "hf/model.safetensors").read_bytes()
