@@ -17,7 +17,6 @@ from mindspeed_rl_port.config.schema.agents import (
     AgentSettings,
     ToolSettings,
 )
-from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.config import OFFLINE_ALGORITHMS, OFFLINE_SEQ_LENGTH, Algorithm, Config
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
@@ -32,7 +31,7 @@ from mindspeed_rl_port.config.schema.rl import (
 from mindspeed_rl_port.config.schema.role import LAYOUT_DEPENDENT_TERMS, ROLES, SHARED, LoraConfig, RoleConfig
 from mindspeed_rl_port.config.schema.run import SavingSettings
 from mindspeed_rl_port.config.schema.section import Section, nest
-from mindspeed_rl_port.config.sections import Table, Tables, block_name
+from mindspeed_rl_port.config.sections import Table, Tables, block_name, inherits
 from mindspeed_rl_port.errors import UserError, fail_on, show
 
 S = TypeVar("S", bound=Section)
@@ -132,6 +131,7 @@ class Resolver:
             key: (f"{section}.{key}", value)
             for section in sections
             for key, value in self.tables.get(section, {}).items()
+            if section != SHARED or inherits(sections[-1], key)
         }
         stated = {key: entry for key, entry in merged.items() if entry[1] not in _UNSET}
         self.stated |= {key: value for key, (_, value) in stated.items()}
@@ -202,11 +202,8 @@ class Resolver:
         return role.replace(lora_base_model=bases.get(role.load, ""))
 
     def _teacher(self, actor: RoleConfig) -> RoleConfig:
-        """It inherits a layout. The shared section's model block and tokenizer describe the actor alone."""
-        own = self.tables["teacher_config"]
+        """The shared section's tokenizer is the actor's alone."""
         teacher = self._other_role("teacher", actor, "")
-        if own.keys().isdisjoint({"model", *ModelBlock.model_fields}):
-            teacher = teacher.replace(block=ModelBlock())
         if not self._states("teacher_config", "tokenizer_name_or_path") and teacher.load != actor.load:
             teacher = teacher.replace(tokenizer_name_or_path=teacher.load)
         return teacher
@@ -226,6 +223,10 @@ class Resolver:
         if not adapted and (idle := self.stated.keys() & {"lora_r", "lora_alpha"}):
             self.hints += idle
             self.warnings.append("LoRA is off without lora_target_modules, so all weights are trained.")
+        for name in roles.keys() - adapted:
+            section = ROLES[name].section
+            own = {key for key in LoraConfig.model_fields if self._states(section, key)}
+            self.hints += [f"{section}.{key}" for key in own.difference(self.hints)]
         return roles | {name: roles[name].replace(lora=LoraConfig()) for name in roles.keys() - adapted}
 
     def _reference_weights(self, actor: RoleConfig, rl: RLConfig) -> str:
@@ -267,6 +268,9 @@ class Resolver:
             default = actor_ranks if on_actors_ranks else role.layout.ranks_per_replica
             is_actor = name == "ref" and rl.share_backbone
             placed[name] = role.with_keys(num_ranks=actor_ranks if is_actor else given[name] or default)
+        loaded = roles.keys() - ({"ref"} if rl.share_backbone else set())
+        unloaded = (ROLES[name].resource for name in ROLES.keys() - loaded)
+        self.hints += [f"{key}.num_npus" for key in unloaded if getattr(rl, key).num_npus]
         return placed
 
     def _generate(self, actor: RoleConfig) -> GenerateConfig:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_rl_port.config.mindspeed.keys import KNOWN, SECTIONS, canonical, key_space
+from mindspeed_rl_port.config.schema.block import ModelBlock
 from mindspeed_rl_port.config.schema.role import ROLE_SECTIONS, SHARED
 from mindspeed_rl_port.config.unknown_keys import refuse_unknown
 from mindspeed_rl_port.errors import UserError, show
@@ -11,6 +12,8 @@ from mindspeed_rl_port.errors import UserError, show
 WEIGHTS = f"A model's folder or hub id goes in {SHARED}.load."
 Table = dict[str, Any]
 Tables = dict[str, Table]  # by section; the block NAME is the section "model.NAME"
+_SOURCE_KEYS = ("load", "tokenizer_name_or_path", "lora_base_model")
+_BLOCK_KEYS = {"model", *ModelBlock.model_fields}
 
 
 def _mapping(place: str, value: Any) -> Mapping[Any, Any]:
@@ -56,9 +59,15 @@ def to_tables(sections: Mapping[str, Any]) -> Tables:
     return tables
 
 
+def inherits(section: str, key: str) -> bool:
+    """From the shared section. A teacher is another model, so the actor's block says nothing about it."""
+    return section != "teacher_config" or key not in _BLOCK_KEYS
+
+
 def block_name(tables: Tables, section: str) -> str | None:
     """The model block that a role section selects, if any."""
-    name = {**tables.get(SHARED, {}), **tables.get(section, {})}.get("model")
+    shared = tables.get(SHARED, {}) if inherits(section, "model") else {}
+    name = {**shared, **tables.get(section, {})}.get("model")
     if not isinstance(name, str | None):
         raise UserError(
             f"model={show(name)} should be the name of one model block, such as qwen3_8b. {WEIGHTS}"
@@ -75,6 +84,6 @@ def apply_overrides(tables: Tables, overrides: Tables) -> None:
             for fed in (SHARED, *roles):
                 uses_block = section == f"model.{block_name(tables, fed)}"
                 # The shared weights and tokenizer are the actor's. Another role's own stay.
-                feeds = fed == "actor_config" or key not in ("load", "tokenizer_name_or_path")
+                feeds = fed == "actor_config" or (key not in _SOURCE_KEYS and inherits(fed, key))
                 if (section == SHARED and feeds and key in tables.get(fed, {})) or uses_block:
                     tables[fed][key] = value

@@ -380,3 +380,12 @@ def test_overriding_the_shared_weights_leaves_other_roles_their_own(load):
     assert [role.load for role in roles.values()] == ["new", "r", "c", "m"]
     with pytest.raises(UserError, match="name different reference models"):
         load(text, "megatron_training.ref_model=other")
+
+
+def test_overriding_the_shared_base_leaves_other_roles_their_own(load):
+    others = ("ref", "critic", "reward", "teacher")
+    text = "megatron_training: {stage: ray_ppo}\nrl_config: {use_kl_in_reward: true, init_kl_coef: 0.1}\n"
+    for name in ("actor", *others):
+        text += f"{name}_config: {{load: adapter_of_{name}, lora_base_model: {name}}}\n"
+    roles = load(text, "megatron_training.lora_base_model=new").roles
+    assert [role.lora_base_model for role in roles.values()] == ["new", *others]

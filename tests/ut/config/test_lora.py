@@ -124,6 +124,16 @@ def test_a_rank_without_targets_changes_nothing_and_says_so(keys):
     assert "lora_r:" not in config.to_yaml() and "share_backbone" not in config.to_yaml()
 
 
+def test_a_rank_for_a_critic_without_targets_is_named():
+    sections = {"actor_config": LORA, "critic_config": {"lora_r": 32}}
+    assert notices(build({}, "ppo", **sections)) == ["No effect in this run: critic_config.lora_r."]
+
+
+def test_devices_for_a_reference_that_is_the_actor_are_named():
+    rl = {"share_backbone": True, "use_integrated_worker": False, "reference_resource": {"num_npus": 2}}
+    assert notices(build(rl=rl)) == ["No effect in this run: reference_resource.num_npus."]
+
+
 def test_with_targets_a_rank_of_zero_is_refused():
     with pytest.raises(UserError, match="lora_r=0: should be greater than or equal to 1"):
         build(LORA | {"lora_r": 0})
