@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from mindspeed_rl_port.config.rules.base import Violation, Violations, rules_in
 from mindspeed_rl_port.config.schema.config import Config
-from mindspeed_rl_port.config.schema.rl import ADVANTAGE_ESTIMATORS
 
 
 def teacher_weights(config: Config) -> Violations:
@@ -14,9 +13,8 @@ def teacher_weights(config: Config) -> Violations:
 
 
 def kl_needs_a_baseline(config: Config) -> Violations:
-    rl = config.rl
-    is_alone = rl.n_samples_per_prompt == 1 and rl.adv_estimator in set(ADVANTAGE_ESTIMATORS) - {"gae"}
-    if config.trains and config.distills and is_alone and "ref" in config.roles and rl.use_kl_in_reward:
+    rewards_pay_for_kl = "ref" in config.roles and config.rl.use_kl_in_reward
+    if config.trains and config.distills and config.lacks_baseline and rewards_pay_for_kl:
         problem = "With one sample a prompt no reward trains the actor, and so neither would a KL term in it"
         fix = "set rl_config.use_kl_in_reward=false, which puts that term in the loss"
         yield Violation(["use_kl_in_reward", "n_samples_per_prompt"], problem, fix)
@@ -28,10 +26,15 @@ def teacher_warnings(config: Config) -> Iterator[str]:
         return
     if rl.filter_groups_enable:
         yield "A group with equal rewards still learns from the teacher, so no group is filtered out."
-    if rl.n_samples_per_prompt == 1 and config.has_scorer and config.algorithm != "ppo":
+    if config.lacks_baseline and (config.has_scorer or rl.agent or rl.environment):
         yield (
             "With one sample a prompt, only the teacher trains the actor, and rewards are only logged. "
             "To train on them too, raise rl_config.n_samples_per_prompt."
+        )
+    if rl.overlong_buffer_enable and not (config.has_scorer or config.lacks_baseline):
+        yield (
+            "The length penalty is a reward too, so it trains the actor towards short answers. "
+            "To leave it out, set rl_config.overlong_buffer_enable=false."
         )
 
 

@@ -14,7 +14,7 @@ from mindspeed_rl_port.config.references import References, as_written
 from mindspeed_rl_port.config.schema.data import DataConfig
 from mindspeed_rl_port.config.schema.generation import GenerateConfig
 from mindspeed_rl_port.config.schema.profiling import ProfilerConfig
-from mindspeed_rl_port.config.schema.rl import RLConfig
+from mindspeed_rl_port.config.schema.rl import ADVANTAGE_ESTIMATORS, RLConfig
 from mindspeed_rl_port.config.schema.role import ROLES, SHARED, RoleConfig
 from mindspeed_rl_port.config.schema.run import RunConfig
 from mindspeed_rl_port.config.schema.section import Key, Section, nest
@@ -93,6 +93,12 @@ class Config(Section):
     def has_scorer(self) -> bool:
         """Whether anything but an agent or an environment gives rewards."""
         return self.rl.rule_reward or "reward" in self.roles
+
+    @property
+    def lacks_baseline(self) -> bool:
+        """No reward then trains the actor. A critic, or the user's estimator, needs no second sample."""
+        by_group = self.rl.adv_estimator in set(ADVANTAGE_ESTIMATORS) - {"gae"}
+        return by_group and self.rl.n_samples_per_prompt == 1
 
     @property
     def needs_rewards(self) -> bool:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mindspeed_rl_port.cluster.launch import ForkedCluster
+from mindspeed_rl_port.config.rules.validate import notices
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.loops.launch import evaluate
 from mindspeed_rl_port.storage.checkpoints import list_checkpoints
@@ -72,6 +73,15 @@ def test_equal_rewards_are_neither_filtered_nor_skipped_and_padding_ids_are_rate
     assert [run.metrics[1][name] for name in names] == [1, 12, 0]
     assert max(max(row["response_ids"]) for row in run.rollouts(1)) > 101
     assert "teach nothing" not in capsys.readouterr().out
+
+
+def test_the_length_penalty_trains_without_a_verifier_and_says_so(tmp_path):
+    rl = ALONE | {"n_samples_per_prompt": 4, "overlong_buffer_enable": True, "overlong_buffer": 4}
+    config = run_config(tmp_path, "ray_dapo", UNLABELLED, rl=rl, sections=teacher())
+    assert any("The length penalty is a reward too" in notice for notice in notices(config))
+    rows, free = matching_run(config)[0].rollouts(1), config.max_response_tokens - 4
+    rewards = [row["reward"] for row in rows]
+    assert rewards == [min(free - len(row["response_ids"]), 0) / 4 for row in rows] and len(set(rewards)) > 1
 
 
 def test_with_lora_and_the_actor_as_its_own_reference(tmp_path):

@@ -139,6 +139,15 @@ LORA = "megatron_training.lora_target_modules=q_proj,v_proj"
         (f"{LORA} rl_config.integrated_mode_config.ref_model_load_path=other", ["second model, from other"]),
         (TEACHER, ["large scores", "gains 1 x", "Rewards train the actor too"]),
         (f"{TEACHER} rl_config.rule_reward=false", ["Only the teacher trains"]),
+        (
+            f"{TEACHER} rl_config.rule_reward=false rl_config.init_kl_coef=0.1",
+            ["teacher and the KL term train"],
+        ),
+        (
+            f"{TEACHER} rl_config.rule_reward=false rl_config.overlong_buffer_enable=true "
+            "rl_config.overlong_buffer=4",
+            ["The length penalty trains the actor too"],
+        ),
         (f"{TEACHER} rl_config.distill_coef=0", ["it trains nothing"]),
     ],
 )

@@ -8,13 +8,15 @@ import yaml
 from transformers import AutoTokenizer
 
 from mindspeed_rl_port.config.criterion import criterion_of
-from mindspeed_rl_port.config.load import config_from_dict
+from mindspeed_rl_port.config.load import config_from_dict, load_config
 from mindspeed_rl_port.config.mindspeed.model_blocks import has_block
 from mindspeed_rl_port.config.rules.validate import notices, validate
 from mindspeed_rl_port.errors import UserError
 from mindspeed_rl_port.run.setup import describe_roles, load_tokenizer, open_sources
 from tests.support.adapters import save_with_peft
 from tests.support.tiny import make_config, model_folder
+
+PENALTY = {"overlong_buffer_enable": True, "overlong_buffer": 4}
 
 
 def build(algorithm="grpo", shared=(), teacher=(("load", "large"),), **rl):
@@ -33,12 +35,28 @@ def test_it_inherits_a_layout_but_not_what_describes_the_actor():
     teacher = build(shared=shared | {"lora_target_modules": ["q_proj"]}).roles["teacher"]
     assert teacher.layout.tensor_model_parallel_size == 2 and teacher.tokenizer_name_or_path == "large"
     assert not has_block(teacher) and not teacher.has_adapters
-    assert (
-        build(shared=shared, teacher={"load": "large", "model": "qwen25_32b"})
-        .roles["teacher"]
-        .block.num_layers
-        == 64
-    )
+
+
+@pytest.mark.parametrize(("own", "layers"), [({"model": "qwen25_32b"}, 64), ({"rotary_base": 5}, None)])
+@pytest.mark.parametrize(
+    ("shared", "overrides", "actors_layers"),
+    [
+        ({}, [], 28),
+        ({"num_layers": 4}, [], 4),
+        ({}, ["megatron_training.model=qwen3_8b"], 36),
+        ({}, ["megatron_training.num_layers=4", "megatron_training.rotary_base=7"], 4),
+        ({}, ["model.qwen25_7b.num_layers=4"], 4),
+    ],
+)
+def test_its_model_block_is_its_own(tmp_path, own, layers, shared, overrides, actors_layers):
+    sections = {
+        "megatron_training": {"load": "small", "model": "qwen25_7b", **shared},
+        "teacher_config": {"load": "large", **own},
+    }
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(sections))
+    actor, teacher = load_config("mine", tmp_path, overrides).roles.values()
+    assert (actor.block.num_layers, teacher.block.num_layers) == (actors_layers, layers)
+    assert teacher.block.rotary_base == own.get("rotary_base", 1e6)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +86,14 @@ def test_refusals(settings, rule):
     ("settings", "text"),
     [
         ({}, "rewards are only logged"),
+        ({"rule_reward": False, "environment": "game.py:Game"}, "rewards are only logged"),
+        ({"rule_reward": False, "n_samples_per_prompt": 2, **PENALTY}, "The length penalty is a reward too"),
+        ({"rule_reward": False, **PENALTY}, "No effect in this run: overlong_buffer_enable."),
+        ({"teacher": {}, "teacher_resource": {"num_npus": 2}}, "this run: teacher_resource.num_npus."),
+        (
+            {"rule_reward": False, "teacher": {"load": "large", "lora_target_modules": "q_proj"}},
+            "No effect in this run: teacher_config.lora_target_modules.",
+        ),
         (
             {"algorithm": "dapo", "n_samples_per_prompt": 4, "filter_groups_enable": True},
             "no group is filtered",
@@ -79,6 +105,10 @@ def test_refusals(settings, rule):
 def test_notices(settings, text):
     (notice,) = notices(build(**settings))
     assert text in notice
+
+
+def test_rewards_train_one_sample_under_the_users_own_estimator():
+    assert not notices(build(adv_estimator="mine.py:advantages"))
 
 
 def test_the_reverse_kl_chooses_the_best_checkpoint_if_nothing_scores_or_if_it_is_named():
