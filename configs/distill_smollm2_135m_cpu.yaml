@@ -6,8 +6,8 @@ megatron_training:
   data_path: openai/gsm8k:main:train
   valid_data_path: openai/gsm8k:main:test
   global_batch_size: 8
-  train_iters: 40
-  eval_iters: 8
+  train_iters: 100
+  eval_iters: 32  # with fewer questions, the evaluation's noise hides much of the gain
   bf16: true  # on a CPU with bf16 arithmetic, its products are four times as fast
   lora_target_modules: all-linear  # in bf16, whole weights would round much of a small change away
   lora_r: 16
@@ -21,7 +21,8 @@ teacher_config:
 
 rl_config:
   rule_reward: false
-  n_samples_per_prompt: 2  # they share their prompt, which makes a trained token cheaper
+  n_samples_per_prompt: 4  # they share their prompt, which makes a trained token cheaper
+  mini_batch_size: 4
 
 generate_config:
   sampling_config:
