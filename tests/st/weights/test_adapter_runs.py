@@ -185,7 +185,7 @@ def test_a_base_that_is_missing_changed_or_moved_is_noticed(tmp_path, capsys):
         assert export(save, tmp_path / "out", *flags) != 0
         assert "has other weights than the base" in capsys.readouterr().err
         assert export(save, tmp_path / name, "--base", base, *flags) == 0
-        assert "has other weights than the base" in capsys.readouterr().out
+        assert f"Warning: {base} has other weights than the base" in capsys.readouterr().out
 
     assert export(save, tmp_path / "out", "--base", moved) == 0
     assert (tmp_path / "out/model.safetensors").read_bytes() == (save / "hf/model.safetensors").read_bytes()
