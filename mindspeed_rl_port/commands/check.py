@@ -125,12 +125,11 @@ def _teacher(config: Config) -> Iterator[str]:
         yield "With distill_coef=0 it trains nothing, and only its reverse KL is logged."
         return
     yield f"A token's advantage gains {config.rl.distill_coef:g} x (the teacher's log-prob - the actor's)."
-    has_baseline = not config.lacks_baseline
-    if config.has_scorer and has_baseline:
+    if config.has_scorer and config.has_baseline:
         yield "Rewards train the actor too. With rule_reward=false, the verifiers' do not."
-    elif config.rl.has_agent and has_baseline:
+    elif config.rl.has_agent and config.has_baseline:
         yield "Any rewards that the episodes give train the actor too."
-    elif config.rl.overlong_buffer_enable and has_baseline:
+    elif config.rl.overlong_buffer_enable and config.has_baseline:
         yield "The length penalty trains the actor too."
     else:
         yield f"Only the teacher{' and the KL term train' if 'ref' in config.roles else ' trains'} the actor."

@@ -36,7 +36,7 @@ def gae_goes_with_ppo(config: Config) -> Violations:
 
 
 def group_size(config: Config) -> Violations:
-    if config.trains and config.lacks_baseline and not config.distills:
+    if config.trains and not (config.has_baseline or config.distills):
         problem = "A sample is scored against the others of its prompt, so one alone teaches nothing"
         fix = "set rl_config.n_samples_per_prompt to 2 or more; 8 is usual"
         yield Violation(["n_samples_per_prompt", "adv_estimator"], problem, fix)

@@ -137,7 +137,7 @@ def _idle_keys(config: Config) -> Iterator[str]:
     keys_by_feature = {
         "clip_ratio_low clip_ratio_high": rl.clip_higher_enable,
         "overlong_buffer overlong_buffer_penalty_factor": rl.overlong_buffer_enable,
-        "overlong_buffer_enable": config.has_scorer or not config.lacks_baseline,
+        "overlong_buffer_enable": config.has_scorer or config.has_baseline,
         "filter_groups_max_batches": rl.filter_groups_enable,
         "groups_in_flight": rl.max_staleness,
         "offload_train_param offload_train_grad offload_train_optimizer": not config.separate_devices,

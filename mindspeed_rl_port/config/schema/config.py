@@ -95,10 +95,10 @@ class Config(Section):
         return self.rl.rule_reward or "reward" in self.roles
 
     @property
-    def lacks_baseline(self) -> bool:
-        """No reward then trains the actor. A critic, or the user's estimator, needs no second sample."""
+    def has_baseline(self) -> bool:
+        """Rewards train the actor only with one. A critic, or the user's estimator, needs no group."""
         by_group = self.rl.adv_estimator in set(ADVANTAGE_ESTIMATORS) - {"gae"}
-        return by_group and self.rl.n_samples_per_prompt == 1
+        return self.rl.n_samples_per_prompt > 1 or not by_group
 
     @property
     def needs_rewards(self) -> bool:
